@@ -16,7 +16,7 @@ from nanoserve.backends.cpu.rows import Array, ceil_div, normalize, sigmoid
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
 
 BAND = 96  # rows that share one pass over the weights; their inputs stay in the L2 cache
-PREFETCH = 2048  # bytes ahead, in each panel
+PREFETCH = 4096  # bytes ahead, in each panel
 FEW_ROWS = max(TILE_ROWS // 4, 2)  # so few sums leave the core waiting, unless a pair runs together
 
 
@@ -54,7 +54,7 @@ def _product(zeros: Tile, x: Array, panel: Array, scales: Array, group: int, sum
     for g in range(len(scales)):
         tile = zeros
         for k in range(g * group, min((g + 1) * group, len(panel))):
-            simd.prefetch(panel, k + ahead, 0)
+            simd.prefetch_far(panel, k + ahead, 0)
             tile = simd.add_outer(tile, x, k, simd.load(panel, k, 0))
         simd.add_tile(tile, simd.load(scales, g, 0), sums)
 
@@ -70,8 +70,8 @@ def _products(zeros: Tile, x: Array, pair: Array, scales: Array, group: int, sum
             first = simd.add_outer(first, x, k, simd.load(pair, 0, k, 0))
             second = simd.add_outer(second, x, k, simd.load(pair, 1, k, 0))
             upcoming = k + ahead if k + ahead < depth else k + ahead + depth  # in the next pair
-            simd.prefetch(pair, 0, upcoming, 0)
-            simd.prefetch(pair, 1, upcoming, 0)
+            simd.prefetch_far(pair, 0, upcoming, 0)
+            simd.prefetch_far(pair, 1, upcoming, 0)
         simd.add_tile(first, simd.load(scales, 0, g, 0), sums[0])
         simd.add_tile(second, simd.load(scales, 1, g, 0), sums[1])
 

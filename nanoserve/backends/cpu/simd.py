@@ -234,11 +234,17 @@ def store_within(e: Emitter, value: Any, row: Any, index: Any, end: Any) -> None
     e.call("llvm.masked.store.v16f32.p0", ir.VoidType(), value, at, _I32(4), mask)
 
 
-@operation(types.void)
-def prefetch(e: Emitter, array: Any, *index: Any) -> None:
-    """Start fetching `array[index]` from memory. An index out of bounds is harmless."""
-    at = e.address(e.kinds[0], array, list(index), ir.IntType(8))
-    e.call("llvm.prefetch.p0", ir.VoidType(), at, _I32(0), _I32(3), _I32(1))
+def _prefetcher(cache_level: int) -> Any:
+    def emit(e: Emitter, array: Any, *index: Any) -> None:
+        """Start fetching `array[index]` from memory. An index out of bounds is harmless."""
+        at = e.address(e.kinds[0], array, list(index), ir.IntType(8))
+        e.call("llvm.prefetch.p0", ir.VoidType(), at, _I32(0), _I32(4 - cache_level), _I32(1))
+
+    return operation(types.void)(emit)
+
+
+# The L2 cache can await more lines at once, so a long stream that stops there stalls no arithmetic.
+prefetch, prefetch_far = _prefetcher(1), _prefetcher(2)
 
 
 @operation(_VECTOR)
