@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -115,6 +115,16 @@ class Attention(Protocol):
         """Each query's mix of the values in the slots up to its own, [tokens, heads * size]."""
 
 
+class LayerOps(Protocol):
+    """A layer of the model, as the operations that a back end made for it."""
+
+    qkv: Linear
+    attention: Attention
+    out: RowMap
+    up: Linear
+    down: RowMap
+
+
 class Fused(Protocol):
     def __call__(self, x: Tensor, turns: Tensor, caches: Sequence[Tensor], batch: Batch) -> Tensor:
         """What the layers give one after another. It may overwrite x."""
@@ -148,8 +158,8 @@ class Backend(Protocol):
 
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention: ...
 
-    def fuse(self, layers: Sequence[Sequence[object]]) -> Fused | None:
-        """A quicker way, if it has one, through layers of (attention, qkv, out, up, down)."""
+    def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
+        """A quicker way, if it has one, through all these layers."""
 
     def pages(self, spec: AttentionSpec) -> "Pages":
         """The further operations that KV policies need."""
@@ -172,6 +182,16 @@ class Backend(Protocol):
         """cap * tanh(logits / cap). It may overwrite the logits."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """Passes for the back end that it wraps. A subclass replaces some of the operations."""
+
+    inner: Backend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Affine, Backend, Linear
+from nanoserve.backends.base import Affine, Linear, Wrapper
 
 GROUP = 32
 BYTES_PER_WEIGHT = 1 + 2 / GROUP
@@ -52,14 +52,8 @@ class _InType:
         return self.inner.rows(ids).to(self.dtype)
 
 
-@dataclass(frozen=True)
-class Int8Backend:
+class Int8Backend(Wrapper):
     """A back end whose linear layers, the embedding among them, get quantised weights."""
-
-    inner: Backend
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
 
     def linear(self, layer: Affine, *, gate: Affine | None = None, **fused: Any) -> Linear:
         device = self.inner.device

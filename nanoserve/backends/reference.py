@@ -19,6 +19,7 @@ from nanoserve.backends.base import (
     Attention,
     Batch,
     Draws,
+    LayerOps,
     Linear,
     Norm,
     Rotary,
@@ -197,7 +198,7 @@ class ReferenceBackend:
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention:
         return ReferenceAttention(spec, *self._own_extras(spec, qk_norms))
 
-    def fuse(self, layers: Sequence[Sequence[object]]) -> None:
+    def fuse(self, layers: Sequence[LayerOps]) -> None:
         return None
 
     def pages(self, spec: AttentionSpec) -> Pages:

@@ -61,8 +61,7 @@ class Decoder:
             Layer(config, i, family.attention(weights, i), family.mlp(weights, i), backend)
             for i in range(len(config.layers))
         ]
-        parts = [(x.attention, x.qkv, x.out, x.up, x.down) for x in self.layers]
-        self.fused = backend.fuse(parts) if len(self.rotaries) == 1 else None
+        self.fused = backend.fuse(self.layers) if len(self.rotaries) == 1 else None
 
     def _load_outer(self, outer: OuterWeights) -> None:
         backend = self.backend

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Affine, Backend, Linear
+from nanoserve.backends.base import Affine, Linear, Wrapper
 from nanoserve.config import AttentionSpec
 from nanoserve.models.config import ModelConfig
 from nanoserve.models.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
@@ -126,15 +126,11 @@ class _Vocabulary:
 
 
 @dataclass(frozen=True)
-class ShardedBackend:
+class ShardedBackend(Wrapper):
     """A back end whose linear layers make whole what `ShardedFamily` has cut."""
 
-    inner: Backend
     ranks: Ranks
     vocab_size: int
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
 
     def linear(self, layer: Affine, **fused: Any) -> Any:
         part = self.inner.linear(layer, **fused)

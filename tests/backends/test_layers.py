@@ -38,7 +38,7 @@ def test_attention_has_jobs_for_sixteen_cores(chunks, size, context):
     queries, cache = np.empty((chunks * size, 9, 64)), np.empty((1, 3, 2, 1024))
     starts, lengths = np.arange(chunks + 1) * size, np.full((1, chunks), context)
     with pytest.MonkeyPatch.context() as patch:  # as plain Python
-        for name in ("ceil_div", "padded", "_cut_spans"):
+        for name in ("ceil_div", "_cut_spans"):
             patch.setattr(attention, name, getattr(attention, name).py_func)
         plan = attention.plan.py_func(queries, cache, chunks, starts, lengths, 16)
     assert len(plan.spans) * 3 * plan.splits >= 48

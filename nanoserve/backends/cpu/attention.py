@@ -1,14 +1,6 @@
-"""Paged attention that reads blocks where they lie.
+"""Cuts a batch's attention into jobs for the threads. `segments.py` has the arithmetic.
 
-A layer's cache is [block, KV head, 2, page]: a page of keys, then a page of values. Both are laid
-out so that the micro-kernel of a matrix product reads them in address order:
-
-    keys    [block size / w, head size, w]     w = min(block size, 16) slots side by side
-    values  [head size / 16, block size, 16]   the head size is padded to a multiple of 16
-
-A query meets its keys in segments of 256 slots that start at fixed slots. Each segment yields a
-part (weighted values, largest score, sum of weights), and the parts merge in order. One query or
-many, one thread or several, any block size: the arithmetic is the same, and so are the bits.
+A span is a few neighbouring queries of one request, which share each pass over its keys.
 """
 
 from typing import NamedTuple
@@ -17,35 +9,19 @@ import numpy as np
 
 from nanoserve.backends.cpu import simd, team
 from nanoserve.backends.cpu.jit import allocating, helper, kernel
-from nanoserve.backends.cpu.rows import Array, ceil_div, largest, soft_cap
-from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
-from nanoserve.config import AttentionSpec
+from nanoserve.backends.cpu.rows import Array, ceil_div, padded
+from nanoserve.backends.cpu.segments import (
+    SEGMENT,
+    Scoring,
+    Segment,
+    attend_segment,
+    fetch,
+    merge,
+    segments_seen,
+)
+from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
 
-SEGMENT = 256  # a multiple of every block size
-SPAN_ROWS = 48  # queries that share one pass over a segment
-AHEAD = 2  # blocks that are fetched before their turn
-KEYS, VALUES = 0, 1
-
-Ranges = tuple[tuple[int, int], tuple[int, int]]  # that of the sinks, and that of the window
-
-
-class Segment(NamedTuple):
-    """The pages that one KV head of one request holds in one segment."""
-
-    cache: Array
-    blocks: Array
-    head: int
-    block_size: int
-
-
-class Scoring(NamedTuple):
-    """How a layer turns products into scores."""
-
-    scale: float
-    window: int  # longer than any context, for full attention
-    sinks: int
-    soft_cap: float  # or zero
-    slopes: Array  # ALiBi's, [KV head, member of its group], or empty
+SPAN_ROWS = 48
 
 
 class Plan(NamedTuple):
@@ -57,146 +33,6 @@ class Plan(NamedTuple):
     scaled: Array  # these two are for each thread
     scores: Array
     parts: Array
-
-
-def scoring(spec: AttentionSpec) -> Scoring:
-    slopes = np.array(spec.alibi_slopes, np.float32).reshape(spec.kv_heads, -1)
-    window, soft_cap = int(spec.window or 2**40), float(spec.soft_cap or 0)
-    return Scoring(float(spec.scale), window, int(spec.sinks), soft_cap, slopes)
-
-
-@helper
-def padded(head_size: int) -> int:
-    return ceil_div(head_size, LANES) * LANES
-
-
-@simd.tiled(TILE_ROWS)
-@helper
-def _score(zeros: Tile, queries: Array, pages: Segment, low: int, high: int, scores: Array) -> None:
-    """scores = queries @ keys for the slots from `low` to `high`. Lanes beside them get junk."""
-    size, width = queries.shape[1], min(pages.block_size, LANES)
-    for i in range(low // pages.block_size, ceil_div(high, pages.block_size)):
-        page = pages.cache[pages.blocks[i], pages.head]
-        upcoming = pages.cache[pages.blocks[min(i + AHEAD, len(pages.blocks) - 1)], pages.head]
-        first = i * pages.block_size
-        for slot in range(0, min(pages.block_size, high - first), width):
-            tile = zeros
-            for d in range(size):
-                at = slot * size + d * width
-                simd.prefetch(upcoming, VALUES, at)
-                simd.prefetch(upcoming, KEYS, at)
-                tile = simd.add_outer(tile, queries, d, simd.load(page, KEYS, at))
-            simd.store_tile(tile, scores, first + slot)
-
-
-@helper
-def _exponentiate(
-    scores: Array, own: int, sinks: int, rule: Scoring, slope: float, part: Array
-) -> None:
-    """Turn the scores of the query at slot `own` into weights; `part` ends with offset and sum."""
-    if rule.soft_cap:
-        soft_cap(scores, rule.soft_cap)
-    if slope:
-        for slot in range(len(scores)):
-            scores[slot] -= np.float32(slope) * np.float32(own - slot)
-    for slot in range(sinks, min(own - rule.window + 1, len(scores))):
-        scores[slot] = -np.inf
-    for slot in range(max(own + 1, 0), len(scores)):
-        scores[slot] = -np.inf
-    peak, total = largest(scores), simd.splat(0)
-    for slot in range(0, len(scores), LANES):
-        weights = simd.exp(simd.load(scores, slot) - simd.splat(peak))
-        simd.store(weights, scores, slot)
-        total = total + weights
-    part[-2], part[-1] = peak, simd.lane_sum(total)
-
-
-@simd.tiled(TILE_ROWS)
-@helper
-def _weigh(zeros: Tile, weights: Array, pages: Segment, seen: Ranges, parts: Array) -> None:
-    """parts = weights @ values, over the slots in `seen` exactly: others may hold anything."""
-    for d in range(0, parts.shape[1] - LANES, LANES):
-        tile = zeros
-        for low, high in seen:
-            for i in range(low // pages.block_size, ceil_div(high, pages.block_size)):
-                page, first = pages.cache[pages.blocks[i], pages.head], i * pages.block_size
-                for slot in range(max(low - first, 0), min(pages.block_size, high - first)):
-                    values = simd.load(page, VALUES, d * pages.block_size + slot * LANES)
-                    tile = simd.add_outer(tile, weights, first + slot, values)
-        simd.store_tile(tile, parts, d)
-
-
-@helper
-def _attend_segment(
-    queries: Array,
-    own: Array,
-    base: int,
-    rule: Scoring,
-    pages: Segment,
-    scores: Array,
-    parts: Array,
-) -> None:
-    """The rows are those of tokens at the slots `own`. The segment starts at slot `base`."""
-    group = len(queries) // len(own)
-    for top in range(0, len(queries), TILE_ROWS):
-        rows = min(TILE_ROWS, len(queries) - top)
-        high = min(own[(top + rows - 1) // group] - base + 1, SEGMENT)
-        low = min(max(own[top // group] - base - rule.window + 1, 0), high)
-        seen = (0, max(min(rule.sinks - base, low), 0)), (low, high)
-        if seen[0][1] > 0 or low < high:
-            for start, end in seen:
-                if start < end:
-                    _score(rows, queries[top:], pages, start, end, scores)
-            first = 0 if seen[0][1] else low - low % LANES
-            sinks = max(rule.sinks - base - first, 0)
-            for row in range(top, top + rows):
-                slope = rule.slopes[pages.head, row % group] if rule.slopes.size else 0.0
-                lanes = scores[row - top, first : padded(high)]
-                slot = own[row // group] - base - first
-                _exponentiate(lanes, slot, sinks, rule, slope, parts[row])
-            _weigh(rows, scores, pages, seen, parts[top:])
-
-
-@helper
-def _segments(first_slot: int, last_slot: int, rule: Scoring) -> Ranges:
-    """The segments that the queries at these slots can see: those of the sinks, then the rest."""
-    first = max(first_slot - rule.window + 1, 0) // SEGMENT
-    return (0, min(ceil_div(rule.sinks, SEGMENT), first)), (first, last_slot // SEGMENT + 1)
-
-
-@helper
-def _merge(
-    own: Array, head: int, group: int, size: int, rule: Scoring, parts: Array, out: Array
-) -> None:
-    """Combine each query's parts, in the order of their segments."""
-    for row in range(len(own) * group):
-        token, member = divmod(row, group)
-        seen = _segments(own[token], own[token], rule)
-        peak, total = np.float32(-np.inf), simd.splat(0)
-        for first, end in seen:
-            for s in range(first, end):
-                peak = max(peak, parts[s, row, -2])
-        for first, end in seen:
-            for s in range(first, end):
-                share = simd.exp(simd.splat(parts[s, row, -2] - peak))
-                total = simd.fma(share, simd.splat(parts[s, row, -1]), total)
-                parts[s, row, -2] = simd.lane_max(share)
-        for d in range(0, size, LANES):
-            mixed = simd.splat(0)
-            for first, end in seen:
-                for s in range(first, end):
-                    weight = simd.splat(parts[s, row, -2])
-                    mixed = simd.fma(weight, simd.load(parts, s, row, d), mixed)
-            simd.store_within(mixed / total, out[token, (head * group + member) * size :], d, size)
-
-
-@helper
-def _fetch(pages: Segment) -> None:
-    """Start on the first blocks, which `_score` reaches too soon to fetch ahead."""
-    for block in pages.blocks[:AHEAD]:
-        page = pages.cache[block, pages.head]
-        for at in range(0, min(page.size, 8192 // page.itemsize), 64 // page.itemsize):
-            simd.prefetch(page, 0, at)
 
 
 @helper
@@ -225,16 +61,16 @@ def stage(
                     lanes = simd.load_within(query, d, size, simd.splat(0)) * simd.splat(rule.scale)
                     simd.store_within(lanes, scaled[token * group + member], d, size)
         rows, mine = scaled[: len(own) * group], plan.parts[unit if splits > 1 else thread]
-        for first, end in _segments(own[0], own[-1], rule):
+        for first, end in segments_seen(own[0], own[-1], rule):
             low = first + (end - first) * split // splits
             high = first + (end - first) * (split + 1) // splits
             for s in range(low, high):
                 pages = Segment(cache, table[s * SEGMENT // block_size :], head, block_size)
                 if s == low:
-                    _fetch(pages)
-                _attend_segment(rows, own, s * SEGMENT, rule, pages, plan.scores[thread], mine[s])
+                    fetch(pages)
+                attend_segment(rows, own, s * SEGMENT, rule, pages, plan.scores[thread], mine[s])
         if splits == 1:
-            _merge(own, head, group, size, rule, mine, out[first_token:])
+            merge(own, head, group, size, rule, mine, out[first_token:])
         done += 1
     team.finish(boards[0], done, units * splits)
     if splits > 1:
@@ -244,7 +80,7 @@ def stage(
             if unit >= units:
                 break
             span, head = plan.spans[unit // kv_heads], unit % kv_heads
-            _merge(
+            merge(
                 slots[span[1] : span[2]], head, group, size, rule, plan.parts[unit], out[span[1] :]
             )
             done += 1

@@ -15,6 +15,7 @@ from nanoserve.backends.base import (
     Batch,
     Draws,
     Fused,
+    LayerOps,
     Linear,
     Norm,
     Rotary,
@@ -25,8 +26,8 @@ from nanoserve.backends.base import (
 from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, store
 from nanoserve.backends.cpu.packing import NOTHING, floats, norm_rows, pack
 from nanoserve.backends.cpu.pages import CpuPages
-from nanoserve.backends.cpu.rows import Array, normalize_rows, raw, soft_cap_rows
-from nanoserve.backends.cpu.simd import LANES
+from nanoserve.backends.cpu.rows import Array, normalize_rows, padded, raw, soft_cap_rows
+from nanoserve.backends.cpu.segments import scoring
 from nanoserve.config import AttentionSpec
 
 SLAB_BYTES = 64 << 20
@@ -55,7 +56,7 @@ class CpuLinear:
 
 class CpuAttention:
     def __init__(self, spec: AttentionSpec, norms: tuple[Norm, Norm] | None, threads: int) -> None:
-        self.spec, self.threads, self.rule = spec, threads, attention.scoring(spec)
+        self.spec, self.threads, self.rule = spec, threads, scoring(spec)
         weights = floats(*(norm.weight for norm in norms)) if norms else NOTHING
         self.norms = store.HeadNorms(weights, float(norms[0].eps) if norms else 0.0)
 
@@ -86,25 +87,26 @@ class CpuLayers:
     def _bind(self, caches: Sequence[Tensor]) -> None:
         self._caches = ()  # until the table is whole
         self._layers, self._table = [], np.empty((len(caches), layers.LAYER_BYTES), np.uint8)
-        for (attending, *products), cache, row in zip(self.parts, caches, self._table, strict=True):
-            own = attending.norms, attending.rule, raw(cache), attending.spec.group
-            self._layers.append(layers.Layer._make([*(p.packed for p in products), *own]))
+        for part, cache, row in zip(self.parts, caches, self._table, strict=True):
+            products = part.qkv.packed, part.out.packed, part.up.packed, part.down.packed
+            own = part.attention.norms, part.attention.rule, raw(cache), part.attention.spec.group
+            self._layers.append(layers.Layer(*products, *own))
             layers.put(self._layers[-1], row)
         self._caches = caches
 
     def __call__(self, x: Tensor, turns: Tensor, caches: Sequence[Tensor], batch: Batch) -> Tensor:
         if caches is not self._caches:
             self._bind(caches)
-        (attending, qkv, out, up, _), tokens = self.parts[0], len(x)
+        part, tokens = self.parts[0], len(x)
         step = layers.Step(
             x.numpy(),
             turns.numpy(),
             batch.slots.numpy(),
             batch.tables.numpy(),
-            _floats(tokens, qkv.width),
-            _floats(tokens, attending.spec.heads, attending.spec.head_size),
-            _floats(tokens, out.depth),
-            _floats(tokens, up.width),
+            _floats(tokens, part.qkv.width),
+            _floats(tokens, part.attention.spec.heads, part.attention.spec.head_size),
+            _floats(tokens, part.out.depth),
+            _floats(tokens, part.up.width),
         )
         starts, lengths = batch.starts.numpy(), batch.lengths.numpy()
         count = max(TOKEN_LAYERS // tokens, 1)
@@ -147,16 +149,17 @@ class CpuBackend:
         packed = pack([gate, layer] if gate else [layer], norm, activation, self.empty)
         return CpuLinear(packed, layer.weight.shape, self.threads)
 
-    def fuse(self, layers: Sequence[Sequence[object]]) -> Fused | None:
-        products = [part for _, *parts in layers for part in parts]
-        kinds = {
-            (i % 4, part.packed.panels.shape, part.packed.panels.dtype)
-            for i, part in enumerate(products)
-            if isinstance(part, CpuLinear)
-        }
-        alike = len(kinds) == 4 and len({dtype for _, _, dtype in kinds}) == 1
-        plain = all(isinstance(part, CpuLinear) for part in products)
-        return CpuLayers(layers, self.threads) if alike and plain else None
+    def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
+        """One kernel is compiled for one type of weights, and has room for one shape of layer."""
+        shapes, dtypes = set[object](), set[object]()
+        for layer in layers:
+            products = layer.qkv, layer.out, layer.up, layer.down
+            panels = [p.packed.panels for p in products if isinstance(p, CpuLinear)]
+            if len(panels) < len(products):
+                return None
+            shapes.add(tuple(p.shape for p in panels))
+            dtypes.update(p.dtype for p in panels)
+        return CpuLayers(layers, self.threads) if len(shapes) == len(dtypes) == 1 else None
 
     def norm(self, norm: Norm) -> RowMap:
         weights, eps = norm_rows(norm), float(norm.eps)
@@ -185,7 +188,7 @@ class CpuBackend:
         return CpuPages(self, spec, self.threads)
 
     def block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
-        return spec.kv_heads, 2, block_size * math.ceil(spec.head_size / LANES) * LANES
+        return spec.kv_heads, 2, block_size * padded(spec.head_size)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Cut from large NumPy slabs, which get huge pages and cost nothing until touched."""

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import numba
 import xxhash
 from numba.core import event
+from numba.extending import register_jitable
 
 from nanoserve.backends import noise
 from nanoserve.log import logger
@@ -50,6 +51,11 @@ def helper(function: Function) -> Function:
     """Compile a function that kernels call. It cannot allocate, so its array views cost nothing."""
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def shared(function: Function) -> Function:
+    """Let kernels call a function that stays plain Python for other callers."""
+    return cast(Function, register_jitable(_nrt=False)(function))
 
 
 def allocating(function: Function) -> Function:

@@ -11,10 +11,11 @@ from numba import types
 from numba.core import cgutils
 
 from nanoserve.backends.cpu import attention, linear, simd, store, team
-from nanoserve.backends.cpu.attention import Plan, Scoring
+from nanoserve.backends.cpu.attention import Plan
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
 from nanoserve.backends.cpu.rows import Array
+from nanoserve.backends.cpu.segments import Scoring
 from nanoserve.backends.cpu.store import HeadNorms
 
 LAYER_BYTES = 4096  # room for a `Layer`

@@ -17,6 +17,7 @@ from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
 
 BAND = 96  # rows that share one pass over the weights; their inputs stay in the L2 cache
 PREFETCH = 4096  # bytes ahead, in each panel
+RUN = 1 << 20  # bytes of weights that keep the prefetchers busy
 FEW_ROWS = max(TILE_ROWS // 4, 2)  # so few sums leave the core waiting, unless a pair runs together
 
 
@@ -127,9 +128,9 @@ def stage(
 ) -> None:
     """One thread's part of y = layer(x) + residual. A job is a band of rows times some pairs."""
     bands, pairs, threads = ceil_div(len(x), BAND), len(layer.panels), len(room.sums)
-    # Few rows wait on memory, which likes long runs. Many rows wait on the slowest thread.
-    each = 1 if len(x) <= TILE_ROWS else 9
-    shares = min(pairs, threads * each)
+    # Small jobs even out the threads. But few rows wait on memory, which likes long runs.
+    runs = layer.panels.size * layer.panels.itemsize // (threads * RUN)
+    shares = min(pairs, threads * (9 if len(x) > TILE_ROWS else min(max(runs, 1), 9)))
     ready, done, sums = -1, 0, room.sums[thread]
     while True:
         job = team.claim(board)

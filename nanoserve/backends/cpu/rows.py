@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from nanoserve.backends.cpu import simd
-from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.jit import helper, kernel, shared
 from nanoserve.backends.cpu.simd import LANES
 
 Array = NDArray[Any]
@@ -27,6 +27,12 @@ def raw(tensor: torch.Tensor) -> Array:
 @helper
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
+
+
+@shared
+def padded(size: int) -> int:
+    """Rounded up to whole vectors."""
+    return -(-size // LANES) * LANES
 
 
 @helper

@@ -1,13 +1,13 @@
-"""RoPE, and the writing of keys and values in the layout that `attention.py` describes."""
+"""RoPE, and the writing of keys and values in the layout that `segments.py` describes."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from nanoserve.backends.cpu import simd, team
-from nanoserve.backends.cpu.attention import KEYS, VALUES, padded
 from nanoserve.backends.cpu.jit import helper, kernel
-from nanoserve.backends.cpu.rows import Array, ceil_div, normalize
+from nanoserve.backends.cpu.rows import Array, ceil_div, normalize, padded
+from nanoserve.backends.cpu.segments import KEYS, VALUES
 from nanoserve.backends.cpu.simd import LANES
 
 

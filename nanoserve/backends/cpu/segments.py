@@ -1,0 +1,182 @@
+"""The arithmetic of paged attention, which reads blocks where they lie.
+
+A layer's cache is [block, KV head, 2, page]: a page of keys, then a page of values. Both are laid
+out so that the micro-kernel of a matrix product reads them in address order:
+
+    keys    [block size / w, head size, w]     w = min(block size, 16) slots side by side
+    values  [head size / 16, block size, 16]   the head size is padded to a multiple of 16
+
+A query meets its keys in segments of 256 slots that start at fixed slots. Each segment yields a
+part (weighted values, largest score, sum of weights), and the parts merge in order. One query or
+many, one thread or several, any block size: the arithmetic is the same, and so are the bits.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nanoserve.backends.cpu import simd
+from nanoserve.backends.cpu.jit import helper
+from nanoserve.backends.cpu.rows import Array, ceil_div, largest, padded, soft_cap
+from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
+from nanoserve.config import AttentionSpec
+
+SEGMENT = 256  # a multiple of every block size
+AHEAD = 2  # blocks that are fetched before their turn
+KEYS, VALUES = 0, 1
+
+Ranges = tuple[tuple[int, int], tuple[int, int]]  # that of the sinks, and that of the window
+
+
+class Segment(NamedTuple):
+    """The pages that one KV head of one request holds in one segment."""
+
+    cache: Array
+    blocks: Array
+    head: int
+    block_size: int
+
+
+class Scoring(NamedTuple):
+    """How a layer turns products into scores."""
+
+    scale: float
+    window: int  # longer than any context, for full attention
+    sinks: int
+    soft_cap: float  # or zero
+    slopes: Array  # ALiBi's, [KV head, member of its group], or empty
+
+
+def scoring(spec: AttentionSpec) -> Scoring:
+    slopes = np.array(spec.alibi_slopes, np.float32).reshape(spec.kv_heads, -1)
+    window, soft_cap = int(spec.window or 2**40), float(spec.soft_cap or 0)
+    return Scoring(float(spec.scale), window, int(spec.sinks), soft_cap, slopes)
+
+
+@simd.tiled(TILE_ROWS)
+@helper
+def _score(zeros: Tile, queries: Array, pages: Segment, low: int, high: int, scores: Array) -> None:
+    """scores = queries @ keys for the slots from `low` to `high`. Lanes beside them get junk."""
+    size, width = queries.shape[1], min(pages.block_size, LANES)
+    for i in range(low // pages.block_size, ceil_div(high, pages.block_size)):
+        page = pages.cache[pages.blocks[i], pages.head]
+        upcoming = pages.cache[pages.blocks[min(i + AHEAD, len(pages.blocks) - 1)], pages.head]
+        first = i * pages.block_size
+        for slot in range(0, min(pages.block_size, high - first), width):
+            tile = zeros
+            for d in range(size):
+                at = slot * size + d * width
+                simd.prefetch(upcoming, VALUES, at)
+                simd.prefetch(upcoming, KEYS, at)
+                tile = simd.add_outer(tile, queries, d, simd.load(page, KEYS, at))
+            simd.store_tile(tile, scores, first + slot)
+
+
+@helper
+def _exponentiate(
+    scores: Array, own: int, sinks: int, rule: Scoring, slope: float, part: Array
+) -> None:
+    """Turn the scores of the query at slot `own` into weights; `part` ends with offset and sum."""
+    if rule.soft_cap:
+        soft_cap(scores, rule.soft_cap)
+    if slope:
+        for slot in range(len(scores)):
+            scores[slot] -= np.float32(slope) * np.float32(own - slot)
+    for slot in range(sinks, min(own - rule.window + 1, len(scores))):
+        scores[slot] = -np.inf
+    for slot in range(max(own + 1, 0), len(scores)):
+        scores[slot] = -np.inf
+    peak, total = largest(scores), simd.splat(0)
+    for slot in range(0, len(scores), LANES):
+        weights = simd.exp(simd.load(scores, slot) - simd.splat(peak))
+        simd.store(weights, scores, slot)
+        total = total + weights
+    part[-2], part[-1] = peak, simd.lane_sum(total)
+
+
+@simd.tiled(TILE_ROWS)
+@helper
+def _weigh(zeros: Tile, weights: Array, pages: Segment, seen: Ranges, parts: Array) -> None:
+    """parts = weights @ values, over the slots in `seen` exactly: others may hold anything."""
+    for d in range(0, parts.shape[1] - LANES, LANES):
+        tile = zeros
+        for low, high in seen:
+            for i in range(low // pages.block_size, ceil_div(high, pages.block_size)):
+                page, first = pages.cache[pages.blocks[i], pages.head], i * pages.block_size
+                for slot in range(max(low - first, 0), min(pages.block_size, high - first)):
+                    values = simd.load(page, VALUES, d * pages.block_size + slot * LANES)
+                    tile = simd.add_outer(tile, weights, first + slot, values)
+        simd.store_tile(tile, parts, d)
+
+
+@helper
+def attend_segment(
+    queries: Array,
+    own: Array,
+    base: int,
+    rule: Scoring,
+    pages: Segment,
+    scores: Array,
+    parts: Array,
+) -> None:
+    """The rows are those of tokens at the slots `own`. The segment starts at slot `base`."""
+    group = len(queries) // len(own)
+    for top in range(0, len(queries), TILE_ROWS):
+        rows = min(TILE_ROWS, len(queries) - top)
+        high = min(own[(top + rows - 1) // group] - base + 1, SEGMENT)
+        low = min(max(own[top // group] - base - rule.window + 1, 0), high)
+        seen = (0, max(min(rule.sinks - base, low), 0)), (low, high)
+        if seen[0][1] > 0 or low < high:
+            for start, end in seen:
+                if start < end:
+                    _score(rows, queries[top:], pages, start, end, scores)
+            first = 0 if seen[0][1] else low - low % LANES
+            sinks = max(rule.sinks - base - first, 0)
+            for row in range(top, top + rows):
+                slope = rule.slopes[pages.head, row % group] if rule.slopes.size else 0.0
+                lanes = scores[row - top, first : padded(high)]
+                slot = own[row // group] - base - first
+                _exponentiate(lanes, slot, sinks, rule, slope, parts[row])
+            _weigh(rows, scores, pages, seen, parts[top:])
+
+
+@helper
+def segments_seen(first_slot: int, last_slot: int, rule: Scoring) -> Ranges:
+    """The segments that the queries at these slots can see: those of the sinks, then the rest."""
+    first = max(first_slot - rule.window + 1, 0) // SEGMENT
+    return (0, min(ceil_div(rule.sinks, SEGMENT), first)), (first, last_slot // SEGMENT + 1)
+
+
+@helper
+def merge(
+    own: Array, head: int, group: int, size: int, rule: Scoring, parts: Array, out: Array
+) -> None:
+    """Combine each query's parts, in the order of their segments."""
+    for row in range(len(own) * group):
+        token, member = divmod(row, group)
+        seen = segments_seen(own[token], own[token], rule)
+        peak, total = np.float32(-np.inf), simd.splat(0)
+        for first, end in seen:
+            for s in range(first, end):
+                peak = max(peak, parts[s, row, -2])
+        for first, end in seen:
+            for s in range(first, end):
+                share = simd.exp(simd.splat(parts[s, row, -2] - peak))
+                total = simd.fma(share, simd.splat(parts[s, row, -1]), total)
+                parts[s, row, -2] = simd.lane_max(share)
+        for d in range(0, size, LANES):
+            mixed = simd.splat(0)
+            for first, end in seen:
+                for s in range(first, end):
+                    weight = simd.splat(parts[s, row, -2])
+                    mixed = simd.fma(weight, simd.load(parts, s, row, d), mixed)
+            simd.store_within(mixed / total, out[token, (head * group + member) * size :], d, size)
+
+
+@helper
+def fetch(pages: Segment) -> None:
+    """Start on the first blocks, which `_score` reaches too soon to fetch ahead."""
+    for block in pages.blocks[:AHEAD]:
+        page = pages.cache[block, pages.head]
+        for at in range(0, min(page.size, 8192 // page.itemsize), 64 // page.itemsize):
+            simd.prefetch(page, 0, at)
