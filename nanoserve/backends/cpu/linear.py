@@ -84,7 +84,7 @@ def _multiply(x: Array, layer: Packed, pair: int, sums: Array) -> None:
     for part in range(2):
         for row in range(len(x)):
             simd.store(simd.load(layer.bias, pair, part, 0), sums, part, row, 0)
-    if len(x) <= FEW_ROWS:
+    if len(x) <= (FEW_ROWS if panels.itemsize == 1 else 1):  # wider weights stream better singly
         _products(len(x), x, panels, scales, layer.group, sums)
         return
     for part in range(2):
