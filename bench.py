@@ -61,6 +61,7 @@ RACE_COLUMNS = {
     "seconds": ("seconds", "{:.2f}"),
     "tokens_per_s": ("out tok/s", "{:.1f}"),
     "first_token_ms": ("first token ms", "{:.0f}"),
+    "gap_mean_ms": ("gap mean ms", "{:.1f}"),
     "gap_p50_ms": ("gap p50 ms", "{:.1f}"),
     "gap_p99_ms": ("gap p99 ms", "{:.1f}"),
     "peak_mb": ("peak host MB", "{:.0f}"),

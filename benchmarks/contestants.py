@@ -63,6 +63,7 @@ def start_nanoserve(who: Contestant) -> Generate:
             "acceptance": accepted / drafts if drafts else None,
             "counts": [len(times) for times in arrivals.values()],
             "first_token_ms": percentile([times[0] - start for times in arrivals.values()], 0.5),
+            "gap_mean_ms": statistics.fmean(gaps) * 1e3 if gaps else None,
             "gap_p50_ms": percentile(gaps, 0.5),
             "gap_p99_ms": percentile(gaps, 0.99),
         }

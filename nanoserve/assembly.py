@@ -14,11 +14,12 @@ from nanoserve.intake import Intake
 from nanoserve.layout import Limits
 from nanoserve.model_files import ModelFiles
 from nanoserve.parallel.setup import build_sharded, in_company
+from nanoserve.runner.loader import Loader
 from nanoserve.runner.runner import Runner
-from nanoserve.runner.setup import Loader, build_runners, open_models
+from nanoserve.runner.setup import build_runners, open_model
 from nanoserve.scheduler import Scheduler
 from nanoserve.speculative.scheduler import SpeculativeScheduler
-from nanoserve.speculative.setup import draft_files, speculation
+from nanoserve.speculative.setup import draft_files, open_draft, speculation
 from nanoserve.stages.manager import PolicyBlockManager
 from nanoserve.stages.scheduler import PolicyScheduler, SpeculativePolicyScheduler
 from nanoserve.stages.setup import PolicyLoader
@@ -40,13 +41,14 @@ def assemble(model: str | os.PathLike[str], config: EngineConfig, guard: Guard) 
     with in_company(config) as ranks:
         files = ModelFiles(model, config.revision)
         tokenizer = load_tokenizer(files)
-        sources = [files, *draft_files(config, tokenizer)]
+        draft = draft_files(config, tokenizer)
         if config.tensor_parallel_size == 1:
             loader = partial(PolicyLoader, stages) if stages else Loader
-            models, memory = open_models(sources, config, loader)
-            target, runners = models[0], build_runners(models, memory, config)
+            target, memory = open_model(files, config, loader)
+            runners = build_runners([target, *open_draft(draft, target, memory)], memory)
         else:
-            (target, runners), guard.whole_steps = build_sharded(sources, config, ranks), True
+            target, runners = build_sharded(files, draft, config, ranks)
+            guard.whole_steps = True
     runner, limits = runners[0]
 
     manager = PolicyBlockManager if stages else BlockManager

@@ -98,7 +98,4 @@ def remark(report: "StepReport", chunk: Chunk, spell: Spell | None) -> str:
     if purpose_of(report, chunk) == "verify":
         drafts = chunk.token_ids[1:]
         return f": |{'|'.join(spell(drafts))}|" if spell else f": ids {list(drafts)}"
-    if chunk.orders and (blending := chunk.orders.blending):
-        documents = counted(len(blending.documents), "document")
-        return f", after blending {span('position', 0, chunk.start - 1)} from {documents}"
     return ""

@@ -18,9 +18,10 @@ from nanoserve.text.tokenizer import Tokenizer, cannot_fit
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 OneOrEach = SamplingParams | Sequence[SamplingParams | None] | None
-# A KV policy's: from a prompt's length, boundary, documents' ends and whether it is scored, to its
-# course and the length that it can reach.
-Planner = Callable[[int, int, list[int], bool], tuple[Any, int]]
+NewRequest = Callable[..., Request]
+# The seam of KV policies: from a prompt's length, boundary, documents' ends and parameters, to its
+# kind of request and the length that it can reach. It raises ValueError to refuse the prompt.
+Planner = Callable[[int, int, list[int], SamplingParams], tuple[NewRequest, int]]
 
 _PROMPT_FORMS = ("prompt", "prompt_token_ids", "chunks")
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -39,7 +40,7 @@ class _Tokenized:
     salt: str = ""
     boundary: int | None = None
     documents: tuple[int, ...] = ()  # where each chunk but the last ends
-    course: Any = None
+    new_request: NewRequest = Request
     longest: int = 0
 
 
@@ -212,18 +213,13 @@ class Intake:
         if len(prompt.ids) + (params.max_tokens != 0) > self._limits.max_model_len:
             raise self._too_long(f"{len(prompt.ids)} tokens")
         self._check_ids("it", prompt.ids)
-        length, course, longest = len(prompt.ids), None, self._limits.max_model_len
+        length = len(prompt.ids)
         boundary = length if prompt.boundary is None else prompt.boundary
         checks.integer("kv_boundary", boundary, 1, length)
-        if self._planner:
-            scored = params.prompt_logprobs is not None
-            course, longest = self._planner(length, boundary, list(prompt.documents), scored)
-            if length + (params.max_tokens != 0) > longest:
-                raise ValueError(
-                    f"its {length} tokens and the copies that the kv_policy makes do not fit the "
-                    "KV pool; shorten it, or raise num_blocks or kv_cache_memory_bytes"
-                )
-        return replace(prompt, course=course, longest=longest)
+        if self._planner is None:
+            return replace(prompt, longest=self._limits.max_model_len)
+        new_request, longest = self._planner(length, boundary, list(prompt.documents), params)
+        return replace(prompt, new_request=new_request, longest=longest)
 
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -258,7 +254,7 @@ class Intake:
         completions = []
         for index in range(params.n):
             text = Detokenizer(self._tokenizer, prompt.ids, params) if self._tokenizer else None
-            request = Request(
+            request = prompt.new_request(
                 id=f"{job_id}.{index}" if index else job_id,
                 params=params,
                 tokens=list(prompt.ids),
@@ -268,7 +264,6 @@ class Intake:
                 cache_salt=prompt.salt,
                 stop_ids=self._stop_ids(params),
                 text=text,
-                course=prompt.course,
             )
             completions.append(Completion(request, text))
         return Job(

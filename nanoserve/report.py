@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from nanoserve import explain
 from nanoserve.checks import brief
-from nanoserve.layout import Limits
+from nanoserve.layout import Limits, Slots, Tables
 from nanoserve.outputs import Delta, FinishReason, RequestOutput
 from nanoserve.request import Request
 from nanoserve.step import Chunk, Event, StepPlan, counted
@@ -70,25 +70,14 @@ class StepReport:
         return explain.as_html(self)
 
 
-class _Slots(NamedTuple):
-    """What the slots of one block table hold. With no KV policy, slot i holds position i."""
-
-    group: int  # of layers
-    per_block: int
-    sinks: int = 0  # leading blocks that a window never releases
-    survivors: int = 0  # leading slots that compression filled; each head may keep other tokens
-    dropped: int = 0  # every later slot holds the position that is this much greater
-    packed: int | None = None  # for a table of packed blocks, the slots that are filled
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestState:
     id: str
     token_ids: tuple[int, ...]  # the prompt, then the output so far
     prompt_length: int
     computed: int
-    tables: tuple[tuple[int, ...], ...]  # of each group of layers, then any of packed blocks
-    _slots: tuple[_Slots, ...]  # of each table, for the stepper and the page
+    tables: Tables  # of each group of layers, then any of packed blocks
+    _slots: tuple[Slots, ...]  # of each table, for the stepper and the page
     preemptions: int
     finish_reason: FinishReason | None
 
@@ -170,36 +159,14 @@ Watcher = Callable[[StepReport, Snapshot], None]
 
 
 def _state(request: Request, blocks: "BlockManager") -> RequestState:
-    size, slots = blocks.block_size, _slots_of(request, blocks.block_size)
+    shown = blocks.describe(request)
     return RequestState(
         id=request.id,
         token_ids=tuple(request.tokens),
         prompt_length=request.prompt_length,
         computed=request.computed,
-        # As attention reads them: without the entries that stand in for dropped positions.
-        tables=tuple(
-            table if own.packed is not None else table[own.dropped // size :]
-            for table, own in zip(blocks.tables_of(request), slots, strict=True)
-        ),
-        _slots=slots,
+        tables=tuple(table for table, _ in shown),
+        _slots=tuple(slots for _, slots in shown),
         preemptions=request.preemptions,
         finish_reason=request.finish_reason,
     )
-
-
-def _slots_of(request: Request, block_size: int) -> tuple[_Slots, ...]:
-    """In the order of `BlockManager.tables_of`."""
-    course = request.course
-    if course is None or not request.tables:
-        return tuple(_Slots(group, block_size) for group in range(len(request.tables)))
-    plain = [
-        _Slots(group, block_size, course.sinks[group], course.boundary - gone if gone else 0, gone)
-        for group, gone in enumerate(course.dropped_at(request.computed))
-    ]
-    filled = course.packed_at(request.computed)
-    packed = [
-        plain[group]._replace(per_block=course.packing.per_block, packed=filled[group])
-        for group, count in enumerate(course.packed_blocks(request.scheduled))
-        if count
-    ]
-    return (*plain, *packed)

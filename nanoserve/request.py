@@ -12,10 +12,11 @@ import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import xxhash
 
+from nanoserve.layout import Tables
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import Draw, Scoring
@@ -37,14 +38,13 @@ class Request:
     cache_salt: str = ""
     stop_ids: frozenset[int] = frozenset()
     text: TextSink | None = None
-    course: Any = None  # what the engine's KV policy, if it has one, will do with this request
 
     prompt_length: int = field(init=False)
     token_array: "array[int]" = field(default_factory=lambda: array("i"))  # quick to copy
     scheduled: int = 0
     computed: int = 0
     in_flight: int = 0  # tokens that are being sampled, and are not yet in `tokens`
-    tables: tuple[tuple[int, ...], ...] = ()  # these three belong to the block manager
+    tables: Tables = ()  # these three belong to the block manager
     held_blocks: int = 0
     block_names: list[bytes] = field(default_factory=list)
 

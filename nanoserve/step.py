@@ -5,8 +5,9 @@ Those made for every request in every step are named tuples, which are the quick
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from nanoserve.layout import Tables
 from nanoserve.outputs import Logprobs
 from nanoserve.sampling_params import SamplingParams
 
@@ -37,11 +38,10 @@ class Chunk(NamedTuple):
     start: int
     size: int
     token_ids: tuple[int, ...]  # one short, if the previous step is still sampling the last
-    tables: tuple[tuple[int, ...], ...]  # one for each group of layers
+    tables: Tables
     draws: tuple[Draw, ...]  # after its last rows: one if it catches up, and one for each draft
     scoring: Scoring | None
-    dropped: tuple[int, ...] = ()  # if a KV policy evicted tokens: each group's position - slot
-    orders: Any = None  # what else a KV policy has the runner do
+    dropped: tuple[int, ...] = ()  # each group's position - slot, if they are not equal
 
     def __repr__(self) -> str:
         span = f"positions {self.start}..{self.start + self.size - 1}"
@@ -74,6 +74,7 @@ EventKind = Literal[
     "evicted",
     "released",
     "drafted",
+    "blended",
     "compressed",
     "finished",
 ]

@@ -15,10 +15,8 @@ from collections.abc import Collection, Iterable
 import xxhash
 
 from nanoserve.cache.pool import BlockPool
-from nanoserve.layout import HOLE, CacheLayout
+from nanoserve.layout import HOLE, CacheLayout, Slots, Table, Tables
 from nanoserve.request import Request
-
-Tables = tuple[tuple[int, ...], ...]
 
 
 class BlockManager:
@@ -122,9 +120,9 @@ class BlockManager:
             self.release(request)
         self.pool.release_all()
 
-    def tables_of(self, request: Request) -> Tables:
-        """All that a snapshot should show of it."""
-        return request.tables
+    def describe(self, request: Request) -> list[tuple[Table, Slots]]:
+        """Its tables, for a snapshot."""
+        return [(table, Slots(i, self.block_size)) for i, table in enumerate(request.tables)]
 
     def _slide(self, request: Request, start: int) -> int:
         return self._punch(request, map(slice, self._behind(start), self._behind(request.computed)))

@@ -12,7 +12,7 @@ from nanoserve.models.config import ModelConfig
 from nanoserve.models.decoder import Decoder
 from nanoserve.parallel.ranks import Ranks, Seat
 from nanoserve.parallel.shard import ShardedBackend, ShardedFamily, divides, shard_shape
-from nanoserve.runner.setup import Loader
+from nanoserve.runner.loader import Loader
 from nanoserve.stages.compatibility import check_sharding
 from nanoserve.stages.setup import PolicyLoader
 

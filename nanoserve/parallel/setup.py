@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from nanoserve.backends.select import select_device
 from nanoserve.config import EngineConfig
-from nanoserve.layout import Limits
 from nanoserve.log import logger
 from nanoserve.model_files import ModelFiles
 from nanoserve.models.loading import FAMILIES
@@ -21,12 +20,11 @@ from nanoserve.parallel.loader import PolicyShardLoader, ShardLoader, seated
 from nanoserve.parallel.ranks import LOOPBACK, Ranks, Seat
 from nanoserve.parallel.runner import LeadRunner, follow
 from nanoserve.runner.graphs import Graphs
+from nanoserve.runner.loader import Loader
 from nanoserve.runner.memory import MemoryBudget
-from nanoserve.runner.runner import Runner
-from nanoserve.runner.setup import Loader, build_runners, open_models
+from nanoserve.runner.setup import Built, build_runners, open_model
+from nanoserve.speculative.setup import open_draft
 from nanoserve.stages.stages import Stages
-
-Built = list[tuple[Runner, Limits]]
 
 
 @contextmanager
@@ -43,22 +41,23 @@ def in_company(config: EngineConfig) -> Iterator[Ranks | None]:
 
 
 def build_sharded(
-    sources: list[ModelFiles], config: EngineConfig, ranks: Ranks | None
+    files: ModelFiles, draft: ModelFiles | None, config: EngineConfig, ranks: Ranks | None
 ) -> tuple[Loader, Built]:
     """A draft model is small, so rank 0 holds it whole. Only rank 0 returns."""
     seat, device = own_seat(config.tensor_parallel_size), select_device(config)
     if ranks and device.type == "cuda" and ":" not in config.device:
         device = torch.device("cuda", 0)  # a script may have chosen its own rank's card already
     config = replace(config, device=str(device))
-    models, memory, own = _open(sources[:1] if seat.rank else sources, config, seat)
+    target, memory = _open(files, config, seat)
+    models = [target, *open_draft(None if seat.rank else draft, target, memory)]
     stop = None
     if ranks is None:
         # Workers draft and evict nothing, but must expect the same shapes of steps.
         drafting = None if config.speculative_model is None else "ngram"
         theirs = replace(config, speculative_model=drafting, prefix_cache_eviction="lru")
-        orders = portable(sources[0].folder.absolute(), theirs, type(models[0].family))
+        orders = portable(files.folder.absolute(), theirs, type(target.family))
         ranks, stop = start_workers(seat, orders)
-    return models[0], _run(models, memory, own, ranks, stop)
+    return target, _run(models, memory, ranks, stop)
 
 
 def work(port: int, rank: int, size: int, orders: bytes) -> None:
@@ -67,34 +66,27 @@ def work(port: int, rank: int, size: int, orders: bytes) -> None:
     try:
         folder, config, family = pickle.loads(orders)
         FAMILIES.append(family)
-        _run(*_open([ModelFiles(folder)], config, seat), ranks, None)
+        target, memory = _open(ModelFiles(folder), config, seat)
+        _run([target], memory, ranks, None)
     except Exception as error:
         ranks.report(error)
 
 
-def _open(
-    sources: list[ModelFiles], config: EngineConfig, seat: Seat
-) -> tuple[list[Loader], MemoryBudget, EngineConfig]:
+def _open(files: ModelFiles, config: EngineConfig, seat: Seat) -> tuple[Loader, MemoryBudget]:
     if seat.rank:
         logger.setLevel(logging.ERROR)  # rank 0 says the same
     config = seated(config, seat, torch.device(config.device))
     loader: Callable[..., Loader] = partial(ShardLoader, seat)
     if config.kv_policy is not None:
         loader = partial(PolicyShardLoader, seat, Stages.of(config.kv_policy))
-    return *open_models(sources, config, loader, sharing=seat.local_size), config
+    return open_model(files, config, loader, sharing=seat.local_size)
 
 
-def _run(
-    models: list[Loader],
-    memory: MemoryBudget,
-    config: EngineConfig,
-    ranks: Ranks,
-    stop: Stop | None,
-) -> Built:
+def _run(models: list[Loader], memory: MemoryBudget, ranks: Ranks, stop: Stop | None) -> Built:
     assert isinstance(models[0], ShardLoader)
     models[0].ranks = ranks
     try:
-        (runner, limits), *drafts = build_runners(models, memory, config)
+        (runner, limits), *drafts = build_runners(models, memory)
         if isinstance(runner.forward, Graphs):
             ranks.discard_graphs = runner.forward.discard
         ranks.meet("warmed up")

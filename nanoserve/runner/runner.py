@@ -62,7 +62,7 @@ class Runner:
             ends = list(accumulate(chunk.size for chunk in chunks))  # of each chunk's rows
             if previous is not None:
                 self._carry_tokens(previous, chunks, ends, batch)
-            hidden = self._compute(chunks, batch)  # [tokens, hidden]
+            hidden = self._compute(plan, batch)  # [tokens, hidden]
             scores = [
                 self._score(
                     i, chunk.scoring, hidden[end - chunk.size + chunk.scoring.start - chunk.start :]
@@ -76,7 +76,7 @@ class Runner:
     def close(self) -> None:
         """End whatever dropping the runner would not end at once."""
 
-    def _compute(self, chunks: tuple[Chunk, ...], batch: Batch) -> Tensor:
+    def _compute(self, plan: StepPlan, batch: Batch) -> Tensor:
         """The seam of KV policies."""
         return self.forward(batch)
 

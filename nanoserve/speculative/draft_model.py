@@ -4,6 +4,7 @@ It keeps a shadow of each request, and brings it up to date only when asked for 
 with the target's noise, so the more alike the two distributions are, the more drafts are accepted.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
@@ -13,6 +14,7 @@ from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.layout import Limits
 from nanoserve.request import Request
+from nanoserve.speculative.lengths import Doubts
 from nanoserve.speculative.proposer import DraftRequest
 from nanoserve.step import Chunk, StepPlan, StepResult
 
@@ -24,13 +26,21 @@ class _Shadow:
     request: Request  # it holds the real tokens alone, so that no draft is ever published
     drafts: list[int] = field(default_factory=list)
     wanted: int = 0
+    doubts: Doubts = field(default_factory=Doubts)
 
 
 class DraftModel:
     def __init__(
-        self, compute: Callable[[StepPlan], StepResult], limits: Limits, *, caching: bool
+        self,
+        compute: Callable[[StepPlan], StepResult],
+        limits: Limits,
+        *,
+        caching: bool,
+        least_chance: float = 0,
     ) -> None:
+        """It stops early when the chance that all its drafts count falls under `least_chance`."""
         self._compute, self._limits, self._caching = compute, limits, caching
+        self._least_chance = least_chance
         self.reset()
 
     def reset(self) -> None:
@@ -63,9 +73,11 @@ class DraftModel:
         # The target's head may be padded further. Any id will do for those: it is only a guess.
         new = [t if t < self._limits.vocab_size else 0 for t in asked.token_ids[known:]]
         request.tokens += new
+        accepted = len(commonprefix([shadow.drafts, new]))
+        shadow.doubts.settle(accepted, missed=accepted < min(len(shadow.drafts), len(new)))
         if request.tables:
-            valid = known + len(commonprefix([shadow.drafts, new]))
-            self.blocks.commit(request, min(valid, request.scheduled, len(request.tokens) - 1))
+            valid = min(known + accepted, request.scheduled, len(request.tokens) - 1)
+            self.blocks.commit(request, valid)
             self.blocks.rewind(request)
         shadow.drafts = []
         shadow.wanted = min(asked.max_drafts, self._limits.max_model_len - len(request.tokens))
@@ -77,7 +89,7 @@ class DraftModel:
         params, size = source.params, self._limits.vocab_size
         params = replace(
             params,
-            logprobs=None,
+            logprobs=0 if self._least_chance else None,
             prompt_logprobs=None,
             logit_bias={t: bias for t, bias in (params.logit_bias or {}).items() if t < size},
             allowed_token_ids=[t for t in params.allowed_token_ids or () if t < size] or None,
@@ -111,6 +123,10 @@ class DraftModel:
             request = shadow.request
             self.blocks.commit(request, min(request.scheduled, len(request.tokens)))
             shadow.drafts += result.token_ids
+            for token, logprobs in zip(result.token_ids, result.logprobs, strict=False):
+                shadow.doubts.pending.append(1 - math.exp(logprobs[token].logprob))
+            if shadow.drafts and shadow.doubts.chance() < self._least_chance:
+                shadow.wanted = len(shadow.drafts)
         return bool(planned)
 
     def _chunk(self, shadow: _Shadow, budget: int) -> Chunk | None:

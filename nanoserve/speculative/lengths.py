@@ -4,8 +4,9 @@ A step's time goes to reading the weights until it has `free_rows` rows, and to 
 that. So drafts are nearly free in a small batch, and in a large one only displace surer work.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 HOPE = 0.7  # the acceptance assumed of a request that has no recent record
 MEMORY = 0.97  # how much of a record is left after each token
@@ -39,6 +40,28 @@ class Record:
         self.tried, self.length = self.tried * weight + min(accepted + 1, drafts), length
 
 
+@dataclass(slots=True)
+class Doubts:
+    """A draft model's doubt of a draft is the probability that it gave to other tokens.
+
+    That foretells a miss well, once it is scaled by how the request's earlier doubts turned out.
+    """
+
+    pending: list[float] = field(default_factory=list)  # of the drafts yet to be checked
+    misses: float = 1.6  # these two start from the ratio that is usual on prose
+    total: float = 2.0
+
+    def chance(self) -> float:
+        """That all the pending drafts are accepted."""
+        scale = min(self.misses / self.total, 1)
+        return math.prod(1 - scale * doubt for doubt in self.pending)
+
+    def settle(self, accepted: int, missed: bool) -> None:
+        self.total += sum(self.pending[: accepted + missed])
+        self.misses += missed
+        self.pending = []
+
+
 @dataclass(frozen=True, kw_only=True)
 class Costs:
     """In steps of the target model with one row."""
@@ -49,6 +72,15 @@ class Costs:
     def step(self, rows: int) -> float:
         load = rows / self.free_rows
         return max(load, 1) + NEARLY_FREE * min(load, 1)
+
+    @property
+    def least_chance(self) -> float:
+        """A further draft counts only if all before it do. Below this chance it does not pay.
+
+        It must repay its cost times the speed-up, which goes as one over the cost's square root.
+        The cost is a step of the draft model, and a row that is free about half the time.
+        """
+        return math.sqrt(self.draft_step + 0.5 / self.free_rows)
 
     def is_busy(self, rows: int) -> bool:
         return rows >= self.free_rows
@@ -78,3 +110,14 @@ def choose_lengths(
         if tokens / time > speed:
             best, speed = list(lengths), tokens / time
     return best
+
+
+def allow_lengths(
+    costs: Costs, rows: int, rates: Sequence[float], most: Sequence[int]
+) -> list[int]:
+    """A draft model stops when it is in doubt. So it may go up to twice as far, if rows allow."""
+    lengths = choose_lengths(costs, rows, rates, most)
+    if not (costs.draft_step and any(lengths)):
+        return lengths
+    most = [min(limit, max(2 * n - 1, 0)) for limit, n in zip(most, lengths, strict=True)]
+    return choose_lengths(replace(costs, draft_step=0), rows, rates, most)

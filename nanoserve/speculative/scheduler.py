@@ -21,7 +21,7 @@ from nanoserve.outputs import FinishReason
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.speculative.draft_model import DraftModel
-from nanoserve.speculative.lengths import Costs, Record, choose_lengths
+from nanoserve.speculative.lengths import Costs, Record, allow_lengths
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.speculative.proposer import DraftRequest, Proposer
 from nanoserve.step import Chunk, ChunkResult, StepPlan, StepResult
@@ -151,7 +151,7 @@ class SpeculativeScheduler(Scheduler):
             pays = pays and request.id not in self._barred
             most.append(min(fixed or MOST_ADAPTIVE_DRAFTS, max(to_come, 0)) if pays else 0)
             rates.append(record.rate(length))
-        return most if fixed else choose_lengths(costs, rows, rates, most)
+        return most if fixed else allow_lengths(costs, rows, rates, most)
 
     def _ask(self, request: Request, length: int) -> DraftRequest:
         self._records.setdefault(request.id, Record()).asked_at = len(request.tokens)

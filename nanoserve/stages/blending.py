@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 CHOOSING_LAYER = 1  # the first whose values depend on the context
 
 
-def blend(runner: "PolicyRunner", chunk: Chunk) -> None:
+def blend(runner: "PolicyRunner", chunk: Chunk, blending: Blending) -> None:
     model, size, device = runner.model, runner.layout.block_size, runner.backend.device
-    blending: Blending = chunk.orders.blending
     assert runner.stages.blend
     model.forward(build_batch(blending.documents, size, device), runner.caches)
 

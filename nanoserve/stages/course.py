@@ -8,13 +8,13 @@ Everything follows from positions, and nothing from how steps fall. So a request
 otherwise, or preempted and replayed, builds the same cache.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nanoserve.layout import CacheLayout
-from nanoserve.step import Chunk
+from nanoserve.layout import CacheLayout, Tables
+from nanoserve.request import Request
+from nanoserve.step import Chunk, StepPlan
 
-Tables = tuple[tuple[int, ...], ...]
 NEVER = 2**31
 
 
@@ -103,6 +103,16 @@ class Course:
         return list(zip((0, *self.documents), self.documents, strict=False))
 
 
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class PolicyRequest(Request):
+    course: Course
+
+
+def course_of(request: Request) -> Course:
+    assert isinstance(request, PolicyRequest)
+    return request.course
+
+
 class Blending(NamedTuple):
     token_ids: tuple[int, ...]  # of the positions to fill
     documents: tuple[Chunk, ...]  # the end of each that the cache lacks: at least its last token
@@ -115,3 +125,8 @@ class Orders(NamedTuple):
     packed: Tables  # each group's packed blocks
     survivors: Tables  # if the chunk ends at the boundary: where each group's survivors go
     blending: Blending | None  # to be done first
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyPlan(StepPlan):
+    orders: tuple[Orders, ...] = field(repr=False)  # for each chunk

@@ -13,10 +13,10 @@ import xxhash
 
 from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.cache.pool import BlockPool
-from nanoserve.layout import CacheLayout
+from nanoserve.layout import CacheLayout, Slots, Table, Tables
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.stages.course import Blending, Course, Orders, Tables
+from nanoserve.stages.course import Blending, Orders, course_of
 from nanoserve.step import Chunk
 
 
@@ -29,6 +29,12 @@ class _Extras:
     documents: list[Request] = field(default_factory=list)
 
 
+def _rest(document: Request) -> Chunk:
+    """The part of it that the cache lacks."""
+    tokens = tuple(document.tokens[document.computed :])
+    return Chunk("", document.computed, len(tokens), tokens, document.tables, (), None)
+
+
 class PolicyBlockManager(BlockManager):
     def __init__(self, pool: BlockPool, layout: CacheLayout, *, caching: bool) -> None:
         super().__init__(pool, layout, caching=caching)
@@ -37,7 +43,7 @@ class PolicyBlockManager(BlockManager):
         self._empty: Tables = ((),) * self.groups
 
     def find_prefix(self, request: Request, most: int | None = None) -> Tables:
-        course: Course = request.course
+        course = course_of(request)
         most = min(request.longest_hit, course.shared, course.tail)
         hit = super().find_prefix(request, most)
         while excess := len(hit[0]) * self.block_size % course.span:
@@ -58,7 +64,7 @@ class PolicyBlockManager(BlockManager):
 
     def blocks_needed(self, request: Request, hit: Tables) -> int:
         held = sum(self.pool.blocks[block].refs > 0 for block in live_blocks(hit))
-        return int(request.course.blocks_to_run(len(request.tokens)) - held)
+        return course_of(request).blocks_to_run(len(request.tokens)) - held
 
     def admit(self, request: Request, hit: Tables) -> int:
         documents, cached = self._documents(request), super().admit(request, hit)
@@ -68,13 +74,13 @@ class PolicyBlockManager(BlockManager):
             self._plain.extend(document, document.behind)
             request.held_blocks += document.held_blocks
         if documents:  # to the scheduler, the blended positions are like a hit
-            self.extend(request, request.course.blended)
+            self.extend(request, course_of(request).blended)
             request.computed = request.scheduled
         return cached
 
     def room(self, request: Request) -> int:
         """A step that ends at a stop must be committed before the request goes on."""
-        course: Course = request.course
+        course = course_of(request)
         start, stop = request.scheduled, course.next_stop(request.computed)
         room = min(super().room(request), stop - start)
         if start + room == stop and self._blocks_for(request, stop) > self.pool.num_free:
@@ -83,12 +89,12 @@ class PolicyBlockManager(BlockManager):
 
     def can_advance_all(self, requests: Collection[Request]) -> bool:
         active = [request for request in requests if request.behind]
-        ends = [request.scheduled + request.course.stride(request.scheduled) for request in active]
+        ends = [r.scheduled + course_of(r).stride(r.scheduled) for r in active]
         needed = sum(map(self._blocks_for, active, ends))
         return needed <= self.pool.num_free and all(map(self.room, active))
 
     def extend(self, request: Request, count: int) -> int:
-        course, extras, evictions = request.course, self._extras[request], self.pool.evictions
+        course, extras, evictions = course_of(request), self._extras[request], self.pool.evictions
         super().extend(request, count)
         if count and request.scheduled == course.boundary:
             extras.survivors = self._resize(request, self._empty, course.survivor_blocks())
@@ -99,7 +105,7 @@ class PolicyBlockManager(BlockManager):
         return self.pool.evictions - evictions
 
     def commit(self, request: Request, end: int) -> int:
-        course, extras, size = request.course, self._extras[request], self.block_size
+        course, extras, size = course_of(request), self._extras[request], self.block_size
         left = super().commit(request, end)
         while extras.documents:
             document = extras.documents.pop()
@@ -121,7 +127,7 @@ class PolicyBlockManager(BlockManager):
         super().rewind(request)
         extras = self._extras[request]
         extras.packed = self._resize(
-            request, extras.packed, request.course.packed_blocks(request.computed)
+            request, extras.packed, course_of(request).packed_blocks(request.computed)
         )
 
     def release(self, request: Request) -> None:
@@ -137,39 +143,50 @@ class PolicyBlockManager(BlockManager):
         self._extras.clear()
         super().release_all(requests)
 
-    def tables_of(self, request: Request) -> Tables:
-        extras = self._extras.get(request)
-        return (*request.tables, *filter(None, extras.packed)) if extras else request.tables
-
-    def with_orders(self, request: Request, chunk: Chunk) -> Chunk:
-        """The chunk as the runner needs it: with tables of slots, and with the policy's work."""
-        course, extras, blending = request.course, self._extras[request], None
-        if extras.documents and chunk.start == course.blended:
-            ends = tuple(
-                Chunk(
-                    "",
-                    d.computed,
-                    d.scheduled - d.computed,
-                    tuple(d.tokens[d.computed :]),
-                    d.tables,
-                    (),
-                    None,
-                )
-                for d in extras.documents
+    def describe(self, request: Request) -> list[tuple[Table, Slots]]:
+        """As attention reads them, and then those of packed blocks."""
+        if not request.tables:
+            return []
+        course, position = course_of(request), request.computed
+        plain = [
+            Slots(
+                group, self.block_size, course.sinks[group], gone and course.boundary - gone, gone
             )
-            blending = Blending(tuple(request.tokens[: chunk.start]), ends)
-        dropped = course.dropped_at(chunk.start)
-        return chunk._replace(
-            tables=tuple(
-                t[n // self.block_size :] for t, n in zip(chunk.tables, dropped, strict=True)
-            ),
-            dropped=dropped if any(dropped) else (),
-            orders=Orders(course, extras.packed, extras.survivors, blending),
-        )
+            for group, gone in enumerate(course.dropped_at(position))
+        ]
+        shown = list(zip(self._by_slot(request, position), plain, strict=True))
+        if packing := course.packing:
+            packed = self._extras[request].packed
+            for table, slots, filled in zip(packed, plain, course.packed_at(position), strict=True):
+                if table:
+                    shown.append(
+                        (table, slots._replace(per_block=packing.per_block, packed=filled))
+                    )
+        return shown
+
+    def in_slots(self, request: Request, chunk: Chunk) -> Chunk:
+        """The chunk as the runner needs it, with tables of slots."""
+        dropped = course_of(request).dropped_at(chunk.start)
+        if not any(dropped):
+            return chunk
+        return chunk._replace(tables=self._by_slot(request, chunk.start), dropped=dropped)
+
+    def orders(self, request: Request, start: int) -> Orders:
+        """The policy's work in the chunk that starts at this position."""
+        course, extras, blending = course_of(request), self._extras[request], None
+        if extras.documents and start == course.blended:
+            blending = Blending(tuple(request.tokens[:start]), tuple(map(_rest, extras.documents)))
+        return Orders(course, extras.packed, extras.survivors, blending)
+
+    def _by_slot(self, request: Request, position: int) -> Tables:
+        """Without the entries that stand in for dropped positions."""
+        dropped = course_of(request).dropped_at(position)
+        pairs = zip(request.tables, dropped, strict=True)
+        return tuple(table[gone // self.block_size :] for table, gone in pairs)
 
     def _blocks_for(self, request: Request, end: int) -> int:
         """The further blocks that scheduling up to this position takes."""
-        course: Course = request.course
+        course = course_of(request)
         plain = (self.layout.blocks_for(end) - len(request.tables[0])) * self.groups
         packed = sum(course.packed_blocks(end)) - sum(map(len, self._extras[request].packed))
         return plain + packed + (sum(course.survivor_blocks()) if end == course.boundary else 0)
@@ -195,21 +212,21 @@ class PolicyBlockManager(BlockManager):
                 max_length=end - start,
                 cache_salt=salt,
             )
-            for start, end in request.course.document_spans()
+            for start, end in course_of(request).document_spans()
         ]
 
     def _slide(self, request: Request, start: int) -> int:
-        firsts = map(max, self._behind(start), request.course.sinks)
+        firsts = map(max, self._behind(start), course_of(request).sinks)
         return self._punch(request, map(slice, firsts, self._behind(request.computed)))
 
     def _publish(self, request: Request, depth: int) -> None:
-        if (depth + 1) * self.block_size <= request.course.shared:
+        if (depth + 1) * self.block_size <= course_of(request).shared:
             super()._publish(request, depth)
 
     def _identify(self, request: Request, depth: int) -> tuple[bytes, tuple[int, ...]]:
         """KV in a span depends on all of its tokens, so its blocks are named after its end."""
         name, tokens = super()._identify(request, depth)
-        if (span := request.course.span) > 1:
+        if (span := course_of(request).span) > 1:
             last = (depth * self.block_size // span + 1) * span // self.block_size - 1
             for later in range(len(request.block_names), last + 1):
                 super()._identify(request, later)

@@ -3,7 +3,7 @@
 A step that needs none of that, such as a decode after eviction, takes the ordinary forward pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -19,10 +19,10 @@ from nanoserve.runner.batch import build_batch
 from nanoserve.runner.runner import Runner
 from nanoserve.runner.transfer import upload
 from nanoserve.stages.blending import blend
-from nanoserve.stages.course import Orders
+from nanoserve.stages.course import Orders, PolicyPlan
 from nanoserve.stages.stages import Stages, name_of
 from nanoserve.stages.stored import CacheLayer, Geometry, Place, Stored
-from nanoserve.step import Chunk
+from nanoserve.step import Chunk, StepPlan
 
 MASK_ROWS = 256  # queries that a reader is asked about at a time, which bounds its mask
 
@@ -35,15 +35,15 @@ class PolicyRunner(Runner):
         super().__init__(*plain)
         self.stages, self.layers, self.geometry = stages, layers, geometry
 
-    def _compute(self, chunks: tuple[Chunk, ...], batch: Batch) -> Tensor:
-        if chunks[0].orders is None or self.stages.rolling:  # a rehearsal, or just a window
+    def _compute(self, plan: StepPlan, batch: Batch) -> Tensor:
+        if not isinstance(plan, PolicyPlan) or self.stages.rolling:  # a rehearsal, or just a window
             return self.forward(batch)
         # PyTorch's sums can depend on its thread count. The CPU kernels have threads of their own.
         with torch_threads(1) if self.backend.name == "cpu" else nullcontext():
-            for chunk in chunks:
-                if chunk.orders.blending:
-                    blend(self, chunk)
-            step = _Step(self, chunks)
+            for chunk, orders in zip(plan.chunks, plan.orders, strict=True):
+                if orders.blending:
+                    blend(self, chunk, orders.blending)
+            step = _Step(self, plan)
             if not (step.shaped or step.alone or step.compressing):
                 return self.forward(batch)
             x, turns = self.model.embed(batch), self.model.turns(batch.positions)
@@ -61,8 +61,7 @@ class PolicyRunner(Runner):
 class _Work:
     """One chunk's orders. It is wholly on one side of the boundary."""
 
-    def __init__(self, chunk: Chunk, row: int, geometry: Geometry) -> None:
-        orders: Orders = chunk.orders
+    def __init__(self, chunk: Chunk, orders: Orders, row: int, geometry: Geometry) -> None:
         self.chunk = chunk
         self.row = row
         self.course = orders.course
@@ -85,15 +84,15 @@ class _Work:
 class _Step:
     """Sorts a step's rows by their rule, once for all layers."""
 
-    def __init__(self, runner: PolicyRunner, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, runner: PolicyRunner, plan: PolicyPlan) -> None:
         self.stages, self.geometry = stages, geometry = runner.stages, runner.geometry
         self.dense: list[tuple[int, Chunk]] = []  # with the row where each starts
         self.shaped: list[tuple[int, Chunk]] = []
         self.alone: list[_Work] = []  # those that a reader picks for, or that have packed KV
         self.compressing: list[_Work] = []
         row = 0
-        for chunk in chunks:
-            work, shaped = _Work(chunk, row, geometry), 0
+        for chunk, orders in zip(plan.chunks, plan.orders, strict=True):
+            work, shaped = _Work(chunk, orders, row, geometry), 0
             if (stages.decode or any(work.packed)) if work.decoding else stages.prefill:
                 self.alone.append(work)
             else:
@@ -122,16 +121,8 @@ class _Step:
         for shaped, attention in ((False, dense), (True, layer.shaped)):
             if attention and (self.shaped if shaped else self.dense):
                 rows, batch = self._batch(shaped)
-                mixed.append(
-                    (
-                        rows,
-                        attention.attend(
-                            queries if len(rows) == len(queries) else queries[rows],
-                            layer.cache,
-                            batch,
-                        ),
-                    )
-                )
+                own = queries if len(rows) == len(queries) else queries[rows]
+                mixed.append((rows, attention.attend(own, layer.cache, batch)))
         for work in self.alone:
             mixed += self._attend_alone(work, layer, dense, queries)
         for work in self.compressing:
@@ -152,12 +143,8 @@ class _Step:
         if reader is None or layer.index < reader.dense_layers:
             kv, table = stored.plain()
             rows = slice(work.row, work.row + size)
-            yield (
-                rows,
-                dense.attend(
-                    queries[rows], kv, _lone_batch(layer.group, table, size, first + size)
-                ),
-            )
+            batch = _lone_batch(layer.group, table, size, first + size)
+            yield rows, dense.attend(queries[rows], kv, batch)
             return
         if work.decoding:
             stored.note_bounds(first, first + size)

@@ -3,19 +3,26 @@
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.speculative.scheduler import SpeculativeScheduler
-from nanoserve.stages.course import Course
+from nanoserve.stages.course import PolicyPlan, course_of
 from nanoserve.stages.manager import PolicyBlockManager
-from nanoserve.step import Chunk, ChunkResult, StepPlan
+from nanoserve.step import Chunk, ChunkResult, counted
 
 
 class PolicyScheduler(Scheduler):
     blocks: PolicyBlockManager
 
-    def schedule(self) -> StepPlan:
-        chunks = (chunk for chunk in super().schedule().chunks if chunk.size)
-        return StepPlan(
-            tuple(self.blocks.with_orders(self.running[c.request_id], c) for c in chunks)
-        )
+    def schedule(self) -> PolicyPlan:
+        chunks, orders = [], []
+        for chunk in super().schedule().chunks:
+            if not chunk.size:
+                continue
+            request = self.running[chunk.request_id]
+            chunks.append(self.blocks.in_slots(request, chunk))
+            orders.append(self.blocks.orders(request, chunk.start))
+            if blending := orders[-1].blending:
+                documents = counted(len(blending.documents), "document")
+                self._note("blended", request, f"its first {chunk.start} tokens, from {documents}")
+        return PolicyPlan(tuple(chunks), tuple(orders))
 
     def _admit(self, budget: int) -> Request | None:
         request = next(iter(self.waiting.values()), None)
@@ -31,7 +38,7 @@ class PolicyScheduler(Scheduler):
         return super()._admit(budget)
 
     def _next_chunk(self, request: Request, budget: int) -> Chunk:
-        course: Course = request.course
+        course = course_of(request)
         if size := course.fit(request.scheduled, budget):
             return super()._next_chunk(request, size)
         stride = course.stride(request.scheduled)
@@ -39,7 +46,7 @@ class PolicyScheduler(Scheduler):
         return Chunk(request.id, request.scheduled, 0, (), (), (), None)
 
     def _why_chunked(self, request: Request, size: int, budget: int) -> str:
-        at_stop = request.scheduled + size == request.course.next_stop(request.computed)
+        at_stop = request.scheduled + size == course_of(request).next_stop(request.computed)
         return (
             "before the policy's next stop"
             if at_stop
@@ -47,7 +54,7 @@ class PolicyScheduler(Scheduler):
         )
 
     def _commit_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
-        course, end = request.course, chunk.start + chunk.size
+        course, end = course_of(request), chunk.start + chunk.size
         if end == course.boundary and any(course.dropped):
             counts = sorted({end - dropped for dropped in course.dropped if dropped})
             kept = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"

@@ -1,16 +1,18 @@
 """Loads a model for a policy: what it changes of layout and memory, and which prompts it takes."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nanoserve.backends.pages import Packing
-from nanoserve.intake import Planner
+from nanoserve.intake import NewRequest, Planner
 from nanoserve.layout import CacheLayout, Limits
 from nanoserve.models.config import ModelConfig
 from nanoserve.policies import Quest
-from nanoserve.runner.setup import Loader
+from nanoserve.runner.loader import Loader
+from nanoserve.sampling_params import SamplingParams
 from nanoserve.stages.compatibility import check_policy, check_prompt
-from nanoserve.stages.course import Course, PackedLayout
+from nanoserve.stages.course import PackedLayout, PolicyRequest
 from nanoserve.stages.runner import PolicyRunner
 from nanoserve.stages.stages import Stages
 from nanoserve.stages.stored import CacheLayer, Geometry
@@ -81,9 +83,17 @@ class PolicyLoader(Loader):
         stages, packed = self.stages, self._packed  # it must not keep the weights alive
 
         def plan(
-            length: int, boundary: int, documents: list[int], scored: bool
-        ) -> tuple[Course, int]:
+            length: int, boundary: int, documents: list[int], params: SamplingParams
+        ) -> tuple[NewRequest, int]:
             course = stages.course(limits.layout, packed, boundary, documents)
-            return course, check_prompt(course, limits, length, scored=scored)
+            longest = check_prompt(
+                course, limits, length, scored=params.prompt_logprobs is not None
+            )
+            if length + (params.max_tokens != 0) > longest:
+                raise ValueError(
+                    f"its {length} tokens and the copies that the kv_policy makes do not fit the "
+                    "KV pool; shorten it, or raise num_blocks or kv_cache_memory_bytes"
+                )
+            return partial(PolicyRequest, course=course), longest
 
         return plan

@@ -15,7 +15,7 @@ class Table(NamedTuple):
     title: str
     hole: str  # what became of a block that it no longer has
     blocks: tuple[int, ...]
-    per_block: int  # the rest is as in `report._Slots`
+    per_block: int  # the rest is as in `layout.Slots`
     survivors: int
     dropped: int
     packed: int | None

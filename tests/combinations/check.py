@@ -133,7 +133,7 @@ def fewest_blocks(models, case, prompts, params):
     needs = [
         plan.blocks_to_run(request.max_length)
         for request in (job.requests[0] for job in jobs)
-        for plan in filter(None, (layout, request.course))
+        for plan in filter(None, (layout, getattr(request, "course", None)))
     ]
     return -(-max(needs) // len(layout.windows))
 

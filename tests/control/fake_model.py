@@ -74,7 +74,10 @@ class FakeModel:
         scoring, end = chunk.scoring, chunk.start + chunk.size
         scored = range(scoring.start, scoring.start + len(scoring.targets)) if scoring else ()
         assert all(chunk.start <= position < chunk.start + chunk.size for position in scored)
+        tokens = tuple(map(after, range(end - len(chunk.draws), end)))
+        asked = chunk.draws and chunk.draws[0].params.logprobs is not None
         return ChunkResult(
-            token_ids=tuple(map(after, range(end - len(chunk.draws), end))),
+            token_ids=tokens,
+            logprobs=tuple({token: Logprob(-token, 1)} for token in tokens if asked),
             prompt_logprobs=tuple({after(position): Logprob(0, 1)} for position in scored),
         )

@@ -28,6 +28,7 @@ from nanoserve.speculative.lengths import Costs
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.speculative.scheduler import Speculation, SpeculativeScheduler
 from tests.control.fake_model import VOCABULARY, FakeModel, oldest
+from tests.control.history import SchedulerHistory, assert_all_blocks_can_be_taken
 
 BLOCK = 2
 # Built from a few pieces, so that prompts share prefixes, and blocks recur under other parents.
@@ -68,10 +69,6 @@ def audit(manager, holders):
                 for slot in range(oldest(window, request.computed), len(table) * BLOCK)
             }
             assert {depth for depth, block in enumerate(table) if block != HOLE} == needed
-
-
-def assert_all_blocks_can_be_taken(pool):
-    assert sorted(pool.take() for _ in range(pool.size)) == list(range(pool.size))
 
 
 class ManagerMachine(RuleBasedStateMachine):
@@ -161,7 +158,7 @@ class ManagerMachine(RuleBasedStateMachine):
             assert_all_blocks_can_be_taken(self.manager.pool)
 
 
-class SchedulerMachine(RuleBasedStateMachine):
+class SchedulerMachine(SchedulerHistory):
     seen = Counter()
 
     @initialize(
@@ -184,7 +181,10 @@ class SchedulerMachine(RuleBasedStateMachine):
                 **sizes,
             )
             self.draft_model = DraftModel(
-                FakeModel(manager.layout).run, limits, caching=manager.caching
+                FakeModel(manager.layout).run,
+                limits,
+                caching=manager.caching,
+                least_chance=0 if drafts else 0.3,
             )
         if proposer:
             speculation = Speculation(
@@ -198,8 +198,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.scheduler = SpeculativeScheduler(
                 manager, speculation, token_budget=budget, max_running=most
             )
-        self.model, self.requests, self.ids = FakeModel(manager.layout), [], count()
-        self.in_flight = []
+        self.model, self.ids = FakeModel(manager.layout), count()
         self.capacity = manager.layout.longest_request(manager.pool.size, 24)
 
     def propose(self, requests):
@@ -213,10 +212,6 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def forget(self, request_id):
         self.asked.remove(request_id)
-
-    @property
-    def unfinished(self):
-        return [request for request in self.requests if request.finish_reason is None]
 
     @rule(
         prompt=prompts,
@@ -237,11 +232,9 @@ class SchedulerMachine(RuleBasedStateMachine):
                 cache_salt=salt,
                 stop_ids=stops,
             )
-            self.requests.append(request)
-            self.scheduler.add(request)
+            self.submit(request)
 
-    def launch(self):
-        """Plan a step, check the plan, and return it."""
+    def plan(self):
         scheduler, ahead = self.scheduler, bool(self.in_flight)
         decoding = [request.id for request in scheduler.running.values() if request.behind == 1]
         scheduler.take_events()
@@ -267,38 +260,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         audit(scheduler.blocks, list(scheduler.running.values()))
         return plan
 
-    @property
-    def can_launch(self):
-        return not self.in_flight or (len(self.in_flight) == 1 and self.scheduler.can_plan_ahead())
-
-    @precondition(lambda self: self.can_launch)
-    @rule()
-    def launch_ahead(self):
-        plan = self.launch()
-        if plan.chunks:
-            self.in_flight.append((plan, self.model.run(plan)))
-
-    @rule(times=st.integers(1, 4), overlap=st.booleans())
-    def step(self, times, overlap):
-        for _ in range(times):
-            for _ in range(1 + overlap - len(self.in_flight)):
-                if self.can_launch:
-                    self.launch_ahead()
-            if self.in_flight:
-                self.scheduler.commit(*self.in_flight.pop(0))
-                self.seen.update(event.kind for event in self.scheduler.take_events())
-
     @rule()
     def failed_step(self):
         if self.can_launch:
-            self.model.crash(self.launch())
+            self.model.crash(self.plan())
         self.in_flight.clear()
         self.scheduler.roll_back()
-
-    @precondition(lambda self: self.unfinished)
-    @rule(which=st.integers(0, 9))
-    def abort(self, which):
-        self.scheduler.finish(self.unfinished[which % len(self.unfinished)], "abort")
 
     @rule()
     def reset_cache(self):
@@ -311,13 +278,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         audit(scheduler.blocks, self.unfinished)
 
     def teardown(self):
-        if not hasattr(self, "scheduler"):
+        if not self.scheduler:
             return
-        for _ in range(2 + sum(request.max_length + 1 for request in self.requests)):
-            if self.unfinished:
-                self.step(1, overlap=True)
-        assert not self.unfinished
-        assert_all_blocks_can_be_taken(self.scheduler.blocks.pool)
+        self.finish_within(2 + sum(request.max_length + 1 for request in self.requests))
         assert not self.asked
         if self.draft_model:
             assert_all_blocks_can_be_taken(self.draft_model.blocks.pool)

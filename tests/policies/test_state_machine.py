@@ -7,10 +7,8 @@ from types import SimpleNamespace
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
-    RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -19,18 +17,18 @@ from nanoserve import SamplingParams
 from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.pool import BlockPool
 from nanoserve.layout import HOLE, CacheLayout
-from nanoserve.request import Request
 from nanoserve.speculative.lengths import Costs
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.speculative.scheduler import Speculation
 from nanoserve.stages.compatibility import check_prompt
-from nanoserve.stages.course import PackedLayout
+from nanoserve.stages.course import PackedLayout, PolicyRequest
 from nanoserve.stages.manager import PolicyBlockManager
 from nanoserve.stages.scheduler import PolicyScheduler, SpeculativePolicyScheduler
 from nanoserve.stages.stages import Stages
 from nanoserve.step import ChunkResult
 from tests.control.fake_model import VOCABULARY, oldest
-from tests.control.test_state_machines import BLOCK, assert_all_blocks_can_be_taken, prompts
+from tests.control.history import SchedulerHistory
+from tests.control.test_state_machines import BLOCK, prompts
 
 PACKED = PackedLayout(group=2, residual=1, per_block=6)
 SNAP, SPANS = "snapkv:budget=3,window=2,pool=1", "minference:span=4,tile=1"
@@ -58,6 +56,11 @@ def survivors(entries, dropped):
 def alone(entries):
     """The second layer's entry for the last token of a document, as dense prefill makes it."""
     return hash((tuple((False, entry) for entry in entries), 0, False))
+
+
+def with_orders(plan):
+    pairs = zip(plan.chunks, plan.orders, strict=True)
+    return [SimpleNamespace(**chunk._asdict(), orders=orders) for chunk, orders in pairs]
 
 
 class Model:
@@ -140,19 +143,20 @@ class Model:
             self.memory[home] = self.memory[self.address(table, slot)]
 
     def run(self, plan):
-        for chunk in plan.chunks:
+        chunks = with_orders(plan)
+        for chunk in chunks:
             if chunk.orders.blending:
                 self.blend(chunk)
-        for chunk in plan.chunks:
+        for chunk in chunks:
             tokens = (*chunk.token_ids, self.sampled.get(chunk.request_id))[: chunk.size]
             for i, token in enumerate(tokens, chunk.start):
                 self.store(chunk, 0, i, (i, token))
-        for chunk in plan.chunks:
+        for chunk in chunks:
             for i in range(chunk.start, chunk.start + chunk.size):
                 entry = self.second_layer(chunk.orders.course, i, self.reader(chunk, 0))
                 self.store(chunk, 1, i, entry)
         results = []
-        for chunk in plan.chunks:
+        for chunk in chunks:
             end, read = chunk.start + chunk.size, self.reader(chunk, 1)
             seen = [
                 self.seen(chunk.orders.course, 1, i, read)
@@ -161,12 +165,12 @@ class Model:
             results.append(ChunkResult(tuple(hash(s) % 1009 % VOCABULARY for s in seen)))
             self.compress(chunk, 0)
             self.compress(chunk, 1)
-        pairs = zip(plan.chunks, results, strict=True)
+        pairs = zip(chunks, results, strict=True)
         self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.draws}
         return tuple(results)
 
 
-class Machine(RuleBasedStateMachine):
+class Machine(SchedulerHistory):
     seen = Counter()
 
     @initialize(
@@ -192,11 +196,7 @@ class Machine(RuleBasedStateMachine):
             )
             self.scheduler = SpeculativePolicyScheduler(manager, speculation, **bounds)
         self.model = Model(self.layout, self.stages.dense_tail)
-        self.requests, self.in_flight, self.ids = [], [], count()
-
-    @property
-    def unfinished(self):
-        return [request for request in self.requests if request.finish_reason is None]
+        self.ids = count()
 
     @rule(
         parts=st.tuples(prompts, prompts | st.just([])),
@@ -212,24 +212,22 @@ class Machine(RuleBasedStateMachine):
         limits = SimpleNamespace(max_model_len=24, num_blocks=self.scheduler.blocks.pool.size)
         longest = check_prompt(course, limits, len(prompt), scored=False)
         for _ in range(copies if longest > len(prompt) else 0):
-            request = Request(
+            request = PolicyRequest(
                 id=str(next(self.ids)),
                 params=SamplingParams(),
                 tokens=list(prompt),
                 max_length=min(len(prompt) + outputs, longest),
                 course=course,
             )
-            self.requests.append(request)
-            self.scheduler.add(request)
+            self.submit(request)
 
-    def launch(self):
+    def plan(self):
         scheduler = self.scheduler
         decoding = {r.id for r in scheduler.running.values() if r.behind == 1 and r.output_length}
         plan, events = scheduler.schedule(), scheduler.take_events()
         self.seen.update(event.kind for event in events)
-        self.seen["blends"] += any(chunk.orders.blending for chunk in plan.chunks)
         self.seen["packed reads"] += any(
-            any(c.orders.course.packed_at(c.start)) for c in plan.chunks
+            any(c.orders.course.packed_at(c.start)) for c in with_orders(plan)
         )
         self.seen["tokens in flight"] += any(len(c.token_ids) < c.size for c in plan.chunks)
         preempted = {event.request_id for event in events if event.kind == "preempted"}
@@ -237,19 +235,7 @@ class Machine(RuleBasedStateMachine):
         assert not (preempted and self.in_flight)
         assert self.in_flight or bool(plan.chunks) == bool(self.unfinished)
         assert decoding - preempted <= {chunk.request_id for chunk in plan.chunks}
-        if plan.chunks:
-            self.in_flight.append((plan, self.model.run(plan)))
-
-    @rule(times=st.integers(1, 6), overlap=st.booleans())
-    def step(self, times, overlap):
-        for _ in range(times):
-            if not self.in_flight:
-                self.launch()
-            if overlap and len(self.in_flight) == 1 and self.scheduler.can_plan_ahead():
-                self.launch()
-            if self.in_flight:
-                self.scheduler.commit(*self.in_flight.pop(0))
-                self.seen.update(event.kind for event in self.scheduler.take_events())
+        return plan
 
     @rule()
     def failed_step(self):
@@ -261,11 +247,6 @@ class Machine(RuleBasedStateMachine):
             if not self.scheduler.blocks.pool.blocks[block].name:
                 self.model.memory[block, offset] = "half written"
 
-    @precondition(lambda self: self.unfinished)
-    @rule(which=st.integers(0, 9))
-    def abort(self, which):
-        self.scheduler.finish(self.unfinished[which % len(self.unfinished)], "abort")
-
     @invariant()
     def blocks_add_up(self):
         pool, running = self.scheduler.blocks.pool, self.scheduler.running.values()
@@ -274,13 +255,9 @@ class Machine(RuleBasedStateMachine):
         assert pool.num_free == pool.size - sum(block.refs > 0 for block in pool.blocks)
 
     def teardown(self):
-        if not hasattr(self, "scheduler"):
+        if not self.scheduler:
             return
-        for _ in range(2 + sum(2 * request.max_length for request in self.requests)):
-            if self.unfinished:
-                self.step(1, overlap=True)
-        assert not self.unfinished
-        assert_all_blocks_can_be_taken(self.scheduler.blocks.pool)
+        self.finish_within(2 + sum(2 * request.max_length for request in self.requests))
         for request in self.requests:
             tokens, length = request.tokens, request.prompt_length
             predicted = [
@@ -297,7 +274,7 @@ def test_no_history_of_compaction_packing_or_blending_breaks_an_invariant():
         "cache_hit",
         "preempted",
         "drafted",
-        "blends",
+        "blended",
         "packed reads",
         "tokens in flight",
     ]

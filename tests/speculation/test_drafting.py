@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from nanoserve.speculative.lengths import Costs, choose_lengths
+from nanoserve.speculative import setup
+from nanoserve.speculative.lengths import Costs, Doubts, allow_lengths, choose_lengths
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.speculation.test_same_answer import Scripted, wrong_at
@@ -14,6 +15,7 @@ SMALL_DRAFT = Costs(free_rows=6, draft_step=0.1)
 
 def with_small_draft(engine):
     engine._scheduler.speculation = replace(engine._scheduler.speculation, costs=SMALL_DRAFT)
+    engine._scheduler.speculation.proposer._least_chance = SMALL_DRAFT.least_chance
     return engine
 
 
@@ -42,6 +44,50 @@ def test_the_length_follows_acceptance_and_load():
     assert lengths == [[0], [2], [5]]
     assert choose_lengths(SMALL_DRAFT, 2, [0.95, 0.1], [8, 8]) == [4, 0]
     assert choose_lengths(SMALL_DRAFT, 32, [0.9] * 32, [8] * 32) == [0] * 32
+
+
+def test_a_draft_model_that_pays_may_go_further_within_the_free_rows():
+    lengths = [allow_lengths(SMALL_DRAFT, 1, [rate], [8]) for rate in (0.05, 0.5, 0.9)]
+    assert lengths == [[0], [3], [5]]
+    assert allow_lengths(SMALL_DRAFT, 32, [0.9] * 32, [8] * 32) == [0] * 32
+
+
+def test_doubts_count_for_as_much_as_they_have_foretold():
+    chances = {}
+    for missed in (False, True):
+        doubts = Doubts()
+        for _ in range(50):
+            doubts.pending = [0.6]
+            doubts.settle(accepted=1 - missed, missed=missed)
+        doubts.pending = [0.6, 0.5]
+        chances[missed] = doubts.chance()
+    assert chances[False] > 0.9 and chances[True] == pytest.approx(0.4 * 0.5)
+
+
+def test_a_draft_model_stops_when_in_doubt_and_learns_when_that_is_groundless(make_engine, tiny):
+    engine = with_small_draft(make_engine(speculative_model=tiny))
+    engine.add_request([1], greedy(99, temperature=5, seed=1))
+    drafts = []
+    while engine.has_unfinished_requests():
+        drafts += [chunk.size - 1 for chunk in engine.step().plan.chunks]
+    drafts = list(filter(None, drafts))
+    assert drafts[0] <= 2 and drafts[-2] >= 5
+    assert engine.stats.accepted_tokens == sum(drafts)
+
+
+def test_a_small_draft_is_held_in_int8_on_a_cpu_and_changes_no_bit(make_engine):
+    def engine(**options):
+        return make_engine(checkpoints.REAL, **options)
+
+    prompt, params = "The capital of France is", greedy(12, logprobs=2)
+    with pytest.MonkeyPatch.context() as patch:  # so that a model counts as small beside itself
+        patch.setattr(setup, "SMALL_DRAFT", 2)
+        guessing = engine(speculative_model=checkpoints.REAL, num_speculative_tokens=3)
+    assert answer(run(guessing, prompt, params)[0]) == answer(run(engine(), prompt, params)[0])
+    assert guessing.stats.accepted_tokens >= 6
+    draft = guessing._scheduler.speculation.proposer._compute.args[0]
+    assert draft.model.head.packed.panels.dtype == "int8"
+    assert guessing._runner.model.head.packed.panels.dtype != "int8"
 
 
 def test_a_proposer_that_is_always_wrong_is_seldom_asked(make_engine):

@@ -79,4 +79,4 @@ def test_with_overlap_a_block_in_no_table_says_so():
 
 def test_a_report_tells_of_blending():
     report = under_policy("blend").step()
-    assert "after blending positions 0..19 from 2 documents" in str(report)
+    assert "blended: its first 20 tokens, from 2 documents" in str(report)
