@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.engine import Engine
@@ -45,7 +46,12 @@ STAGES = {
     "report": (Job, "id_of"),
 }
 OWN_STAGES = {
-    "overlap": {"preempt": (Scheduler, "_requeue"), "carry": (runner.Runner, "_carry_tokens")},
+    "overlap": {
+        "preempt": (Scheduler, "_requeue"),
+        "carry": (runner.Runner, "_carry_tokens"),
+        "cache": (LeastRecentlyUsed, "add"),
+        "evict": (LeastRecentlyUsed, "evict"),
+    },
     "drafts": {"draft": (DraftModel, "_chunk"), "verify": (speculative, "verify")},
     "policy": {
         "blend": (policy_runner, "blend"),
@@ -116,7 +122,7 @@ def test_a_failure_at_any_stage_leaks_nothing(make_engine, tiny, monkeypatch, se
         (other,) = engine.step().finished
         assert_idle(engine)
         if other.finish_reason == "abort":  # the error struck as it took a token
-            assert fail is out_of_memory and name in ("decode", "commit", "finish", "release")
+            assert fail is out_of_memory and name in ("decode", "commit", "finish", "release", "add")
             assert other.logprobs == expected[0][1][0].logprobs[: len(other.token_ids)]
         else:
             assert answer(other) == expected[0]

@@ -36,15 +36,16 @@ class BlockPool:
 
     def take(self) -> int:
         """Hold a block for new content. Used blanks go first: their memory is already touched."""
+        fresh = Block(refs=1)
         if self._blank:
             block_id = self._blank.pop()
         elif len(self.blocks) < self.size:
             block_id = len(self.blocks)
-            self.blocks.append(Block())
+            self.blocks.append(fresh)
         else:
             block_id = self._evict()
             self.evictions += 1
-        self.blocks[block_id] = Block(refs=1)
+        self.blocks[block_id] = fresh
         self.num_free -= 1
         return block_id
 
@@ -57,16 +58,16 @@ class BlockPool:
         block.hits += 1
 
     def release(self, block_id: int) -> None:
+        """The counts change last, so a failure leaves the block held, for `release_all`."""
         block = self.blocks[block_id]
+        if block.refs == 1:
+            if block.name is not None and block.written:
+                self._order.add(CachedBlock(id=block_id, hits=block.hits, depth=block.depth))
+            else:
+                self._withdraw(block)
+                self._blank.append(block_id)
+            self.num_free += 1
         block.refs -= 1
-        if block.refs > 0:
-            return
-        self.num_free += 1
-        if block.name is not None and block.written:
-            self._order.add(CachedBlock(id=block_id, hits=block.hits, depth=block.depth))
-        else:
-            self._withdraw(block)
-            self._blank.append(block_id)
 
     def release_all(self) -> None:
         """Whoever holds them, and tails first."""

@@ -43,15 +43,15 @@ def run_batch(source: Path, target: Path, model: str, options: dict[str, Any]) -
     except Timeout:
         raise ValueError(f"another batch is writing {target}") from None
     with lock:
-        todo = bytearray(map(bool, _lines(source)))  # for each line: is a result still due?
-        total, origin = sum(todo), _origin(source, model, options)
-        errors = _resume(target, origin, todo)
-        if any(todo):
-            lines = compress(enumerate(_lines(source), 1), todo)
+        due = bytearray(map(bool, _lines(source)))  # for each line: does it lack a result?
+        total, origin = sum(due), _origin(source, model, options)
+        errors = _resume(target, origin, due)
+        if any(due):
+            lines = compress(enumerate(_lines(source), 1), due)
             with (
                 nanoserve.Engine(model, **options) as engine,
                 target.open("ab") as file,
-                tqdm(total=total, initial=total - sum(todo), unit="line", smoothing=0) as bar,
+                tqdm(total=total, initial=total - sum(due), unit="line", smoothing=0) as bar,
             ):
                 for record in _results(engine, model, config, lines):
                     file.write(json.dumps(record).encode() + b"\n")
@@ -86,8 +86,8 @@ def _origin(source: Path, model: str, options: dict[str, Any]) -> Json:
     }
 
 
-def _resume(target: Path, origin: Json, todo: bytearray) -> int:
-    """Strike earlier results from `todo`, and count their errors. A refusal changes nothing."""
+def _resume(target: Path, origin: Json, due: bytearray) -> int:
+    """Strike earlier results from `due`, and count their errors. A refusal changes nothing."""
     note, advice = Path(f"{target}.resume"), "To start afresh, delete it or name another output"
     if not target.exists() or target.stat().st_size == 0:
         with note.open("w", encoding="utf-8") as file:
@@ -111,7 +111,7 @@ def _resume(target: Path, origin: Json, todo: bytearray) -> int:
                 break
             try:
                 record = json.loads(line)
-                todo[int(record["id"].removeprefix(_ID)) - 1] = False
+                due[int(record["id"].removeprefix(_ID)) - 1] = False
                 errors += record["error"] is not None
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ValueError(f"{target} has no result on line {number}. {advice}") from None

@@ -14,6 +14,7 @@ import pytest
 from nanoserve import SamplingParams
 from nanoserve.models.loading import FAMILIES
 from nanoserve.parallel import setup
+from nanoserve.parallel.ranks import Ranks
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.policies import cases
@@ -48,6 +49,8 @@ class ThreadAsWorker(BytesIO):
 def in_threads(make_engine, monkeypatch):
     """The CPU kernels run for one thread at a time, so these use the reference back end."""
     monkeypatch.setattr(subprocess, "Popen", ThreadAsWorker)
+    # A thread cannot be killed, so it would report the end as an error, to a store that is gone.
+    monkeypatch.setattr(Ranks, "report", lambda ranks, error: print(repr(error)))
     monkeypatch.setattr(setup.logger, "setLevel", lambda _: None)
     monkeypatch.setattr(setup, "FAMILIES", [])
     return lambda *model, **options: make_engine(*model, backend="reference", **options)
