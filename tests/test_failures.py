@@ -122,7 +122,13 @@ def test_a_failure_at_any_stage_leaks_nothing(make_engine, tiny, monkeypatch, se
         (other,) = engine.step().finished
         assert_idle(engine)
         if other.finish_reason == "abort":  # the error struck as it took a token
-            assert fail is out_of_memory and name in ("decode", "commit", "finish", "release", "add")
+            assert fail is out_of_memory and name in (
+                "decode",
+                "commit",
+                "finish",
+                "release",
+                "add",
+            )
             assert other.logprobs == expected[0][1][0].logprobs[: len(other.token_ids)]
         else:
             assert answer(other) == expected[0]

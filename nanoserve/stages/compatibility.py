@@ -8,6 +8,7 @@ from nanoserve.layout import Limits
 from nanoserve.log import logger
 from nanoserve.models.config import ModelConfig
 from nanoserve.policies import Policy, Quest, SnapKV, StreamingLLM
+from nanoserve.sampling_params import SamplingParams
 from nanoserve.stages.course import Course
 from nanoserve.stages.stages import Stages, name_of
 
@@ -110,11 +111,18 @@ def check_sharding(s: Stages, *, copied: bool) -> None:
             )
 
 
-def check_prompt(course: Course, limits: Limits, length: int, *, scored: bool) -> int:
+def check_prompt(course: Course, limits: Limits, length: int, params: SamplingParams) -> int:
     """Returns the length that the request can reach alone in the pool."""
+    scored = params.prompt_logprobs is not None
     if scored and course.blended:
         raise ValueError("blend skips positions, so it has no prompt_logprobs; join the chunks")
     if scored and course.span > 1:
         raise ValueError("the kv_policy looks ahead in the prompt, so it has no prompt_logprobs")
     lengths = range(length, limits.max_model_len + 1)
-    return length - 1 + bisect_right(lengths, limits.num_blocks, key=course.blocks_to_run)
+    longest = length - 1 + bisect_right(lengths, limits.num_blocks, key=course.blocks_to_run)
+    if length + (params.max_tokens != 0) > longest:
+        raise ValueError(
+            f"its {length} tokens and the copies that the kv_policy makes do not fit the "
+            "KV pool; shorten it, or raise num_blocks or kv_cache_memory_bytes"
+        )
+    return longest

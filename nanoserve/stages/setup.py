@@ -86,14 +86,7 @@ class PolicyLoader(Loader):
             length: int, boundary: int, documents: list[int], params: SamplingParams
         ) -> tuple[NewRequest, int]:
             course = stages.course(limits.layout, packed, boundary, documents)
-            longest = check_prompt(
-                course, limits, length, scored=params.prompt_logprobs is not None
-            )
-            if length + (params.max_tokens != 0) > longest:
-                raise ValueError(
-                    f"its {length} tokens and the copies that the kv_policy makes do not fit the "
-                    "KV pool; shorten it, or raise num_blocks or kv_cache_memory_bytes"
-                )
+            longest = check_prompt(course, limits, length, params)
             return partial(PolicyRequest, course=course), longest
 
         return plan

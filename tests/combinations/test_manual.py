@@ -11,7 +11,7 @@ from tests.combinations.cases import rules
 ROOT = Path(__file__).parents[2]
 RULE_FILES = ["runner/compatibility.py", "stages/compatibility.py", "parallel/loader.py"]
 # These refuse mostly bad input, but also a few combinations.
-OTHER_FILES = ["stages/stages.py", "intake.py", "speculative/setup.py"]
+OTHER_FILES = ["stages/stages.py", "speculative/setup.py"]
 
 
 def messages(files):

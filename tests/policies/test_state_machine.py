@@ -210,8 +210,11 @@ class Machine(SchedulerHistory):
         packing = PACKED if self.stages.packer else None
         course = self.stages.course(self.layout, packing, max(len(prompt) - question, 1), documents)
         limits = SimpleNamespace(max_model_len=24, num_blocks=self.scheduler.blocks.pool.size)
-        longest = check_prompt(course, limits, len(prompt), scored=False)
-        for _ in range(copies if longest > len(prompt) else 0):
+        try:
+            longest = check_prompt(course, limits, len(prompt), SamplingParams())
+        except ValueError:  # the pool is too small for it
+            return
+        for _ in range(copies):
             request = PolicyRequest(
                 id=str(next(self.ids)),
                 params=SamplingParams(),
