@@ -59,6 +59,17 @@ class DraftModel:
             raise
         return [shadow.drafts for shadow in shadows]
 
+    def cached_tokens(self, source: Request) -> int:
+        """How many of a request's tokens it would not have to read. The target's hit may differ."""
+        probe = Request(
+            id="",
+            params=source.params,
+            tokens=source.tokens,
+            max_length=0,
+            cache_salt=source.cache_salt,
+        )
+        return len(self.blocks.find_prefix(probe, len(source.tokens))[0]) * self.blocks.block_size
+
     def forget(self, request_id: str) -> None:
         if shadow := self._shadows.pop(request_id, None):
             self.blocks.release(shadow.request)

@@ -7,6 +7,9 @@ that. So drafts are nearly free in a small batch, and in a large one only displa
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+
+from nanoserve.config import MOST_ADAPTIVE_DRAFTS
 
 HOPE = 0.7  # the acceptance assumed of a request that has no recent record
 MEMORY = 0.97  # how much of a record is left after each token
@@ -21,7 +24,7 @@ class Record:
 
     accepted: float = 0.0
     tried: float = 0.0
-    length: int = 0  # of the request, when it last had drafts
+    length: int = 0  # how far the proposer has read: to its last drafts, or a hit in its own cache
     blanks: int = 0  # empty guesses in a row
     asked_at: int = 0  # its length, when the proposer was last asked
 
@@ -85,12 +88,23 @@ class Costs:
     def is_busy(self, rows: int) -> bool:
         return rows >= self.free_rows
 
-    def catch_up_pays(self, unseen: int, so_far: int, allowed: int) -> bool:
-        """Whether the tokens to come can repay a draft model's reading of those it has not seen.
+    def catch_up_pays(self, unread: int, rows: int, so_far: int, allowed: int) -> bool:
+        """Whether the tokens to come should repay, twice over, a draft model's reading of others.
 
         `allowed` is only a limit. The longer an answer has run, the longer it is likely to go on.
+        The `rows` of a step share what it saves, but each has its own reading to pay for.
         """
-        return self.draft_step * unseen / self.free_rows < min(allowed, 16 + 2 * so_far) / 3
+        saved = _usual_saving(self, rows) * min(allowed, 16 + 2 * so_far) / rows
+        return 2 * self.draft_step * unread / self.free_rows <= saved
+
+
+@cache
+def _usual_saving(costs: Costs, rows: int) -> float:
+    """The share of the time that drafts save a batch whose acceptance is as hoped."""
+    lengths = choose_lengths(costs, rows, [HOPE] * rows, [MOST_ADAPTIVE_DRAFTS] * rows)
+    tokens = sum(HOPE**depth for length in lengths for depth in range(length + 1))
+    time = costs.step(rows + sum(lengths)) + costs.draft_step * max(lengths)
+    return max(1 - time / tokens * rows / costs.step(rows), 0)
 
 
 def choose_lengths(

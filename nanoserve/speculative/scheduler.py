@@ -57,8 +57,10 @@ class SpeculativeScheduler(Scheduler):
     ) -> None:
         super().__init__(blocks, token_budget=token_budget, max_running=max_running)
         self.speculation = speculation
-        self._records: dict[str, Record] = {}  # of the requests that the proposer was asked about
-        self._barred: set[str] = set()  # those that it failed on, which go on without drafts
+        self._records: dict[str, Record] = {}  # of the running requests that might have had drafts
+        self._barred: set[str] = (
+            set()
+        )  # those that the proposer failed on, which go on without drafts
 
     def can_plan_ahead(self) -> bool:
         """Drafting needs every token on the host, so steps overlap only while it does not pay."""
@@ -129,14 +131,18 @@ class SpeculativeScheduler(Scheduler):
         self._forget(request)
 
     def _forget(self, request: Request) -> None:
-        if self._records.pop(request.id, None):
+        if self._records.pop(request.id, Record()).asked_at:
             try:
                 self.speculation.proposer.forget(request.id)
             except Exception:  # it must not stop the bookkeeping half-way
                 logger.exception("The proposer's forget() failed.")
 
     def _record(self, request: Request) -> Record:
-        return self._records.get(request.id) or Record()
+        if request.id not in self._records:
+            proposer = self.speculation.proposer
+            read = proposer.cached_tokens(request) if isinstance(proposer, DraftModel) else 0
+            self._records[request.id] = Record(length=read)
+        return self._records[request.id]
 
     def _lengths(self, requests: list[Request], rows: int) -> list[int]:
         fixed, costs = self.speculation.fixed_length, self.speculation.costs
@@ -146,15 +152,15 @@ class SpeculativeScheduler(Scheduler):
         for request in requests:
             length, record = len(request.tokens), self._record(request)
             to_come = request.max_length - length - 1  # after the token that is due anyway
-            unseen = length - max(record.length, request.cached_tokens or 0)
-            pays = fixed or costs.catch_up_pays(unseen, request.output_length, to_come)
+            unread = length - record.length
+            pays = fixed or costs.catch_up_pays(unread, rows, request.output_length, to_come)
             pays = pays and request.id not in self._barred
             most.append(min(fixed or MOST_ADAPTIVE_DRAFTS, max(to_come, 0)) if pays else 0)
             rates.append(record.rate(length))
         return most if fixed else allow_lengths(costs, rows, rates, most)
 
     def _ask(self, request: Request, length: int) -> DraftRequest:
-        self._records.setdefault(request.id, Record()).asked_at = len(request.tokens)
+        self._record(request).asked_at = len(request.tokens)
         return DraftRequest(
             request_id=request.id,
             token_ids=tuple(request.tokens),

@@ -97,6 +97,7 @@ def speculation(config: EngineConfig, runners: Built, guard: Guard) -> Speculati
     proposer, costs = config.speculative_model, Costs(free_rows=free_rows, draft_step=0)
     if drafts:
         draft, draft_limits = drafts[0]
+        # int8 is not counted: it speeds up reading the weights, and not the rest of a small step.
         sizes = draft.model.config.num_parameters / target.model.config.num_parameters
         costs = replace(costs, draft_step=sizes + DRAFT_OVERHEAD)
         proposer = DraftModel(

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from nanoserve.backends.int8 import Int8Backend
 from nanoserve.speculative import setup
-from nanoserve.speculative.lengths import Costs, Doubts, allow_lengths, choose_lengths
+from nanoserve.speculative.lengths import HOPE, Costs, Doubts, allow_lengths, choose_lengths
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.speculation.test_same_answer import Scripted, wrong_at
@@ -75,19 +76,67 @@ def test_a_draft_model_stops_when_in_doubt_and_learns_when_that_is_groundless(ma
     assert engine.stats.accepted_tokens == sum(drafts)
 
 
-def test_a_small_draft_is_held_in_int8_on_a_cpu_and_changes_no_bit(make_engine):
-    def engine(**options):
-        return make_engine(checkpoints.REAL, **options)
+@pytest.fixture(scope="module")
+def deep_and_shallow(tmp_path_factory):
+    """A target, and an unrelated draft that is small beside it."""
+    return [
+        checkpoints.save(tmp_path_factory.mktemp("model"), num_hidden_layers=n) for n in (16, 1)
+    ]
 
-    prompt, params = "The capital of France is", greedy(12, logprobs=2)
-    with pytest.MonkeyPatch.context() as patch:  # so that a model counts as small beside itself
-        patch.setattr(setup, "SMALL_DRAFT", 2)
-        guessing = engine(speculative_model=checkpoints.REAL, num_speculative_tokens=3)
-    assert answer(run(guessing, prompt, params)[0]) == answer(run(engine(), prompt, params)[0])
-    assert guessing.stats.accepted_tokens >= 6
-    draft = guessing._scheduler.speculation.proposer._compute.args[0]
-    assert draft.model.head.packed.panels.dtype == "int8"
-    assert guessing._runner.model.head.packed.panels.dtype != "int8"
+
+def test_an_engine_lets_its_draft_go_further_and_the_draft_learns_from_misses(
+    make_engine, deep_and_shallow
+):
+    target, small = deep_and_shallow
+    engine = make_engine(target, speculative_model=small)
+    speculation, asked = engine._scheduler.speculation, []
+    draft, propose = speculation.proposer, speculation.proposer.propose
+    draft.propose = lambda requests: asked.extend(requests) or propose(requests)
+    engine.add_request([1], greedy(99))
+    engine.step()
+    (chunk,) = engine.step().plan.chunks
+    (usual,) = choose_lengths(speculation.costs, 1, [HOPE], [8])
+    assert asked[0].max_drafts > usual > chunk.size - 1 > 0
+    while len(asked) < 2:
+        engine.step()
+    assert engine.stats.accepted_tokens == 0
+    assert draft._shadows["0"].doubts.misses == Doubts().misses + 1
+
+
+def test_only_a_small_draft_on_the_cpu_back_end_is_held_in_int8(
+    make_engine, deep_and_shallow, monkeypatch
+):
+    target, small = deep_and_shallow
+
+    def start(draft, **options):
+        engine = make_engine(target, speculative_model=draft, num_speculative_tokens=3, **options)
+        runners = engine._runner, engine._scheduler.speculation.proposer._compute.args[0]
+        return engine, [isinstance(runner.model.backend, Int8Backend) for runner in runners]
+
+    assert start(small)[1] == [False, False]  # it fits in a cache
+    monkeypatch.setattr(setup, "CACHED_WEIGHTS", 0)
+    assert start(target)[1] == start(small, backend="reference")[1] == [False, False]
+    (engine, rounded), params = start(small), greedy(30, logprobs=2, temperature=3, seed=1)
+    assert rounded == [False, True]
+    assert answer(run(engine, [1], params)[0]) == answer(run(make_engine(target), [1], params)[0])
+    assert engine.stats.accepted_tokens > 0
+
+
+def test_reading_a_prompt_must_pay_for_a_requests_own_share_of_the_steps():
+    pays = [SMALL_DRAFT.catch_up_pays(150, rows, so_far=8, allowed=32) for rows in (1, 4)]
+    assert pays == [True, False]
+    assert not replace(SMALL_DRAFT, draft_step=0.4).catch_up_pays(150, 1, so_far=8, allowed=32)
+
+
+def test_a_hit_spares_the_draft_its_reading_only_in_its_own_cache(make_engine, tiny):
+    engine, prompt = with_small_draft(make_engine(speculative_model=tiny)), random_ids(700)
+    rows = draft_rows(engine)
+    assert [run(engine, prompt, greedy(8))[0].num_cached_tokens for _ in range(2)] == [0, 696]
+    assert not rows
+    run(engine, prompt, greedy(100))
+    rows.clear()
+    run(engine, prompt, greedy(8))
+    assert 0 < sum(rows) < 20
 
 
 def test_a_proposer_that_is_always_wrong_is_seldom_asked(make_engine):
