@@ -22,6 +22,8 @@ from tests.conftest import pytest_configure
 
 pytest_configure()  # before anything imports Triton
 
+import transformers  # noqa: E402
+
 from nanoserve.host import usable_cores  # noqa: E402
 from nanoserve.log import logger  # noqa: E402
 from tests.combinations import check  # noqa: E402
@@ -82,6 +84,7 @@ def main():
     parser.add_argument("--case", type=json.loads, help="run this one alone")
     args, counts = parser.parse_args(), Counter()
     logger.setLevel(logging.ERROR)
+    transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")
     with tempfile.TemporaryDirectory() as folder:
         models = check.Models(Path(folder))

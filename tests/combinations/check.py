@@ -177,17 +177,25 @@ def watch(engine):
     return happened
 
 
-def distance(outputs, plain):
-    """The largest difference in a log-probability, for as long as the sequences are the same."""
+def gaps(outputs, plain):
+    """Each position's largest difference in a log-probability, while the sequences are the same.
+
+    It is infinite where the two report no token in common.
+    """
     rows = []
     for ours, theirs in zip(outputs, plain, strict=True):
         rows += list(zip(ours.prompt_logprobs or [], theirs.prompt_logprobs or [], strict=True))[1:]
         for a, b in zip(ours.outputs, theirs.outputs, strict=True):
             same = len(commonprefix([a.token_ids, b.token_ids]))
             rows += zip(a.logprobs[: same + 1], b.logprobs, strict=False)
-    gaps = [abs(a[t].logprob - b[t].logprob) for a, b in rows for t in a.keys() & b.keys()]
-    assert not any(map(math.isnan, gaps))
-    return max(gaps) if all(a.keys() & b.keys() for a, b in rows) else math.inf
+    for a, b in rows:
+        differences = [abs(a[t].logprob - b[t].logprob) for t in a.keys() & b.keys()]
+        assert not any(map(math.isnan, differences))
+        yield max(differences, default=math.inf)
+
+
+def distance(outputs, plain):
+    return max(gaps(outputs, plain))
 
 
 def tokens(outputs):
@@ -245,6 +253,6 @@ def check_same_answer(models, case, seed=0):
     # A large case stores too many numbers to escape. It must be right with a wide cache, and
     # with the narrow one stray less than narrowing itself does.
     wide = case | {"kv": "float32"}
-    loss = distance(plain, compute(models, wide, seed + attempt)[1])
-    assert min(distances) < loss < math.inf, f"they differ by {distances}; narrowing costs {loss}"
+    loss = max(filter(math.isfinite, gaps(plain, compute(models, wide, seed + attempt)[1])))
+    assert min(distances) < loss, f"they differ by {distances}; narrowing costs {loss}"
     return check_same_answer(models, wide, seed) | {"judged with a wide cache"}
