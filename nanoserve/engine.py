@@ -41,6 +41,7 @@ class Engine:
         self._jobs: dict[str, Job] = {}  # the unfinished, by id
         self._stepped: set[Job] = set()  # those from `add_request` that are still to be reported
         self._changed: dict[str, Job] = {}  # those of them with news for the next report
+        self._undelivered: deque[StepReport] = deque()  # a signal kept them from their caller
         self._watchers: list[Watcher] = []  # the seam of tracing
 
     def __repr__(self) -> str:
@@ -98,15 +99,15 @@ class Engine:
 
     def step(self) -> StepReport:
         """Run one batch, and report what became of the requests from `add_request`."""
-        with self._guard.held():
-            plan, events, active = self._advance()
-            changed, self._changed = self._changed.values(), {}
-            deltas = [delta for job in changed for delta in job.take_deltas()]
-            finished = [job for job in changed if job.finished]
-            self._stepped.difference_update(finished)
-            outputs = [job.output() for job in finished]
-            report = StepReport.of(self._scheduler, plan, events, active)
-            return replace(report, deltas=deltas, finished=outputs)
+        report, kept = None, self._undelivered
+        try:
+            with self._guard.held():
+                report = kept.popleft() if kept else self._report(*self._advance())
+            return report
+        except BaseException:  # a Ctrl-C that came during the bookkeeping takes effect after it
+            if report:
+                kept.appendleft(report)
+            raise
 
     def snapshot(self) -> Snapshot:
         """The queues, the block tables and the pool, as they stand between two steps."""
@@ -121,7 +122,8 @@ class Engine:
     def has_unfinished_requests(self) -> bool:
         """Whether `step` has work to do, or tokens to report that another call computed."""
         with self._guard.held():
-            return bool(self._jobs) or any(not job.aborted for job in self._changed.values())
+            news = any(not job.aborted for job in self._changed.values())
+            return bool(self._jobs or self._undelivered) or news
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their blocks."""
@@ -155,28 +157,21 @@ class Engine:
 
     def _advance(self) -> tuple[StepPlan, list[Event], list[Job]]:
         """One step. Returns its plan, its events and the jobs that took part."""
-        earlier = self._scheduler.take_events()
-        while self._in_flight and not self._scheduler.running:  # its requests have all ended
-            earlier += self._in_flight.pop()[1]
+        earlier = self._events_between_steps()
         try:
-            self._launch_steps()
-            plan, events = self._commit_step() if self._in_flight else (StepPlan(()), [])
-            ids = dict.fromkeys(Job.id_of(chunk.request_id) for chunk in plan.chunks)
-            active = [self._jobs[job_id] for job_id in ids if job_id in self._jobs]
+            self._plan_and_launch()
+            plan, events = self._wait_and_commit()
+            active = self._jobs_in(plan)
             self._note_changes(active)
         except BaseException:
-            self._in_flight.clear()
-            self._scheduler.roll_back()
-            self._note_changes([job for job in self._jobs.values() if job.finished])
+            self._roll_back()
             raise
         events = earlier + events + self._scheduler.take_events()
-        for watcher in self._watchers:
-            report = StepReport.of(self._scheduler, plan, events, active)
-            watcher(report, Snapshot.of(self._scheduler, self._limits, active))
+        self._tell_watchers(plan, events, active)
         return plan, events, active
 
-    def _launch_steps(self) -> None:
-        """Plan and launch one step, or with overlap a second, while the device runs the first."""
+    def _plan_and_launch(self) -> None:
+        """One step, and with overlap a second, which is planned while the device runs the first."""
         runner, scheduler, queue = self._open_runner(), self._scheduler, self._in_flight
         while not queue or (
             len(queue) < self._limits.steps_in_flight and scheduler.can_plan_ahead()
@@ -188,12 +183,43 @@ class Engine:
                 launched = runner.launch(plan, queue[-1][0] if queue else None)
             queue.append((launched, scheduler.take_events()))
 
-    def _commit_step(self) -> tuple[StepPlan, list[Event]]:
+    def _wait_and_commit(self) -> tuple[StepPlan, list[Event]]:
+        if not self._in_flight:
+            return StepPlan(()), []
         launched, events = self._in_flight.popleft()
         with self._guard.interruptible():
             results = launched.wait()
         self._scheduler.commit(launched.plan, results)
         return launched.plan, events
+
+    def _roll_back(self) -> None:
+        self._in_flight.clear()
+        self._scheduler.roll_back()
+        self._note_changes([job for job in self._jobs.values() if job.finished])
+
+    def _events_between_steps(self) -> list[Event]:
+        """Such as aborts. If nobody is left for the step in flight, it is dropped."""
+        events = self._scheduler.take_events()
+        while self._in_flight and not self._scheduler.running:
+            events += self._in_flight.pop()[1]
+        return events
+
+    def _jobs_in(self, plan: StepPlan) -> list[Job]:
+        ids = dict.fromkeys(Job.id_of(chunk.request_id) for chunk in plan.chunks)
+        return [self._jobs[job_id] for job_id in ids if job_id in self._jobs]
+
+    def _tell_watchers(self, plan: StepPlan, events: list[Event], active: list[Job]) -> None:
+        for watcher in self._watchers:
+            report = StepReport.of(self._scheduler, plan, events, active)
+            watcher(report, Snapshot.of(self._scheduler, self._limits, active))
+
+    def _report(self, plan: StepPlan, events: list[Event], active: list[Job]) -> StepReport:
+        changed, self._changed = self._changed.values(), {}
+        deltas = [delta for job in changed for delta in job.take_deltas()]
+        finished = [job for job in changed if job.finished]
+        self._stepped.difference_update(finished)
+        report = StepReport.of(self._scheduler, plan, events, active)
+        return replace(report, deltas=deltas, finished=[job.output() for job in finished])
 
     def _note_changes(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -205,6 +231,7 @@ class Engine:
     def _shut_down(self) -> None:
         self._abort(list(self._jobs.values()))
         self._changed.clear()
+        self._undelivered.clear()
         self._in_flight.clear()
         self._scheduler.close()
         if self._runner:

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 # Ctrl-C, shutdowns and timeouts: the signals whose handlers raise.
@@ -15,6 +15,9 @@ _SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGALRM") if hasa
 class Guard:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        # Held while waiting for the lock. Without it, a thread that steps in a loop would take the
+        # lock again before a waiting one had woken, for as long as it had work.
+        self._line = threading.RLock()
         self._owner: int | None = None
         self._chores: deque[Callable[[], None]] = deque()
         self._handlers: dict[int, Any] = {}  # the program's own
@@ -28,8 +31,10 @@ class Guard:
         if self._owner == threading.get_ident():
             raise RuntimeError("the engine was called from inside one of its own steps")
         try:
+            self._line.acquire()
             with self._lock, self._deferring_signals():
                 self._owner = threading.get_ident()
+                self._leave_line()
                 try:
                     self._do_chores()
                     yield
@@ -37,6 +42,7 @@ class Guard:
                     self._do_chores()
                     self._owner = None
         finally:
+            self._leave_line()  # a signal may have ended the wait
             self._deliver()
 
     @contextmanager
@@ -54,6 +60,10 @@ class Guard:
         if self._owner != threading.get_ident() and (wait or not self._lock.locked()):
             with self.held():
                 pass
+
+    def _leave_line(self) -> None:
+        with suppress(RuntimeError):  # this thread is not in it
+            self._line.release()
 
     def _do_chores(self) -> None:
         while self._chores:

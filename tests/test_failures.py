@@ -1,6 +1,7 @@
 """An error or a Ctrl-C at any stage of a step leaks nothing, and spoils no other answer."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.engine import Engine
+from nanoserve.guard import Guard
 from nanoserve.job import Job
 from nanoserve.models.decoder import Decoder, Layer
 from nanoserve.runner import runner
@@ -132,6 +134,41 @@ def test_a_failure_at_any_stage_leaks_nothing(make_engine, tiny, monkeypatch, se
             assert other.logprobs == expected[0][1][0].logprobs[: len(other.token_ids)]
         else:
             assert answer(other) == expected[0]
+
+
+@pytest.mark.parametrize("number", [1, 3])  # the last token comes with the output
+@pytest.mark.parametrize(("owner", "name"), [(BlockManager, "commit"), (Job, "take_deltas")])
+def test_ctrl_c_loses_no_report(make_engine, monkeypatch, owner, name, number):
+    engine, reports, interrupts = make_engine(), [], 0
+    (expected,) = run(make_engine(), "abc", greedy(3))
+    engine.add_request("abc", greedy(3))
+    on_call(monkeypatch, owner, name, number, ctrl_c)
+    while engine.has_unfinished_requests():
+        try:
+            reports.append(engine.step())
+        except KeyboardInterrupt:
+            interrupts += 1
+    assert interrupts == 1 and [report.number for report in reports] == [1, 2, 3]
+    assert [report.deltas[0].token_ids[0] for report in reports] == expected.token_ids
+    assert list(map(answer, reports[-1].finished)) == [answer(expected)]
+
+
+def test_a_waiting_thread_goes_before_one_that_comes_straight_back():
+    guard, turns = Guard(), []
+
+    def take_turn(name):
+        with guard.held():
+            turns.append(name)
+
+    waiter = threading.Thread(target=take_turn, args=["waiter"])
+    with guard.held():
+        waiter.start()
+        while guard._line.acquire(blocking=False):
+            guard._line.release()
+            time.sleep(0.001)
+    take_turn("holder")
+    waiter.join()
+    assert turns == ["waiter", "holder"]
 
 
 def test_threads_may_step_stream_abort_and_generate_at_once(make_engine):
