@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from nanoserve.backends.select import select_device
 from nanoserve.cache.eviction import eviction_order
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
@@ -16,7 +17,7 @@ from nanoserve.model_files import ModelFiles
 from nanoserve.parallel.setup import build_sharded, in_company
 from nanoserve.runner.loader import Loader
 from nanoserve.runner.runner import Runner
-from nanoserve.runner.setup import build_runners, open_model
+from nanoserve.runner.setup import build_runners, open_model, usual_budget
 from nanoserve.scheduler import Scheduler
 from nanoserve.speculative.scheduler import SpeculativeScheduler
 from nanoserve.speculative.setup import draft_files, open_draft, speculation
@@ -33,6 +34,12 @@ class Parts:
     scheduler: Scheduler
     runner: Runner
     limits: Limits
+
+
+def step_budget(config: EngineConfig, on_cpu: int, on_gpu: int) -> int:
+    """For a front end with defaults of its own. A KV policy may need more than they allow."""
+    least = 1 if config.kv_policy is None else Stages.of(config.kv_policy).least_budget
+    return usual_budget(select_device(config), least, on_cpu, on_gpu)
 
 
 def assemble(model: str | os.PathLike[str], config: EngineConfig, guard: Guard) -> Parts:

@@ -5,6 +5,7 @@ from inspect import Parameter, Signature, signature
 from typing import Any
 
 from nanoserve import checks
+from nanoserve.sampling_params import SamplingParams
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 MOST_ADAPTIVE_DRAFTS, MOST_DRAFTS = 8, 64
@@ -68,6 +69,8 @@ class EngineConfig:
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "EngineConfig":
         options = {option.name: option for option in fields(cls)}
+        if misplaced := (keywords.keys() - options) & {f.name for f in fields(SamplingParams)}:
+            raise TypeError(f"{min(misplaced)} is no Engine keyword; give it in SamplingParams")
         checks.known_names("Engine keyword", keywords, options)
         values = {}
         for name, value in keywords.items():

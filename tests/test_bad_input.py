@@ -115,6 +115,7 @@ def test_messages(engine, messages, message):
     ("options", "message"),
     [
         ({"max_model_length": 5}, "did you mean 'max_model_len'"),
+        ({"max_tokens": 5}, "give it in SamplingParams"),
         ({"block_size": 12}, "power of two"),
         ({"num_blocks": 0}, "num_blocks must be at least 1"),
         ({"num_blocks": 4, "kv_cache_memory_bytes": 10**6}, "give one"),

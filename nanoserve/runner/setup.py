@@ -17,9 +17,12 @@ from nanoserve.runner.runner import Runner
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import Chunk, Draw, StepPlan
 
-CPU_BUDGET, GPU_BUDGET = 512, 8192  # larger steps gain little, and stall running streams
-
 Built = list[tuple[Runner, Limits]]
+
+
+def usual_budget(device: torch.device, least: int, on_cpu: int = 512, on_gpu: int = 8192) -> int:
+    """Tokens in a step. Larger steps gain little, and stall running streams."""
+    return max(on_cpu if device.type == "cpu" else on_gpu, 2 * least)
 
 
 def open_model(
@@ -36,8 +39,7 @@ def build_runners(models: list[Loader], memory: MemoryBudget) -> Built:
     """The first model is the engine's. All pools hold as many tokens, within one memory budget."""
     first, config = models[0], models[0].config
     on_gpu = first.backend.device.type != "cpu"
-    usual = max(GPU_BUDGET if on_gpu else CPU_BUDGET, 2 * first.least_budget)
-    budget = config.max_num_batched_tokens or usual
+    budget = config.max_num_batched_tokens or usual_budget(first.backend.device, first.least_budget)
     overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
     blocks = _load(models, memory, budget)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import nanoserve
 from nanoserve import checks
 from nanoserve.commands import DEFAULT_MODEL, add_engine_flags, engine_options
+from nanoserve.config import EngineConfig
 from nanoserve.log import logger
 from nanoserve.startup import collector_paused
 
@@ -23,7 +24,9 @@ CPU_BUDGET, GPU_BUDGET = 256, 2048  # below the engine's: streams wait out every
 
 def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     serve = commands.add_parser("serve", allow_abbrev=False, help="serve OpenAI's API over HTTP")
-    serve.add_argument("model", help="a hub id or a folder")
+    model = serve.add_mutually_exclusive_group(required=True)
+    model.add_argument("model", nargs="?", help="a hub id or a folder")
+    model.add_argument("-m", "--model", dest="flagged", metavar="MODEL", help="the same, as a flag")
     serve.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     serve.add_argument("--port", type=int, default=8000, help="0 takes any (default: %(default)s)")
     serve.add_argument("--api-key", help=f"that /v1 requests must carry; or set {KEY_VARIABLE}")
@@ -53,9 +56,10 @@ def _serve(args: argparse.Namespace) -> int:
     if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
         raise ValueError("the API key must be printable ASCII without spaces, and not empty")
     checks.integer("--max-queue", args.max_queue, 1)
+    model = args.flagged if args.model is None else args.model
     with _listen(args.host, args.port) as listener:  # first: a model can take minutes to load
-        engine = _start_engine(args.model, engine_options(args))
-        name = args.served_model_name or args.model
+        engine = _start_engine(model, engine_options(args))
+        name = args.served_model_name or model
         server = Server(engine, model=name, api_key=key, max_queue=args.max_queue)
 
         def stop(number: int, _: object) -> None:
@@ -84,10 +88,9 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
     with collector_paused():
-        import torch
+        from nanoserve.assembly import step_budget
 
-    wants_cpu = options.get("device", "").startswith("cpu") or options.get("backend") == "cpu"
-    budget = CPU_BUDGET if wants_cpu or not torch.cuda.is_available() else GPU_BUDGET
+    budget = step_budget(EngineConfig.from_keywords(options), CPU_BUDGET, GPU_BUDGET)
     return nanoserve.Engine(model, **{"max_num_batched_tokens": budget, **options})
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -195,6 +196,25 @@ def test_the_command_serves_on_loopback_logs_no_prompt_and_drains_on_sigterm(tin
             assert log.startswith("nanoserve: Stopping once") and child.returncode == 0
         finally:
             child.kill()
+
+
+@pytest.mark.parametrize(
+    ("flags", "budget"),
+    [([], 256), (["--kv-policy=minference"], None), (["--max-num-batched-tokens=9"], 9)],
+)
+def test_the_commands_budget_is_small_unless_a_policy_or_a_flag_needs_another(
+    make_engine, tiny, monkeypatch, flags, budget
+):
+    started = []
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
+    monkeypatch.setattr(
+        "nanoserve.server.app.Server",
+        lambda engine, **_: started.append(engine) or SimpleNamespace(run=lambda _: True),
+    )
+    assert cli.main(["serve", "-m", str(tiny), "--port=0", "--backend=reference", *flags]) == 0
+    budget = budget or make_engine(kv_policy="minference").step().token_budget
+    assert started[0].step().token_budget == budget
 
 
 def test_bad_settings_are_refused_before_the_model_loads(served, capsys, monkeypatch):
