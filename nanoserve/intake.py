@@ -14,7 +14,7 @@ from nanoserve.model_files import ModelFiles
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.text.detokenizer import Detokenizer
-from nanoserve.text.tokenizer import Tokenizer, cannot_fit
+from nanoserve.text.tokenizer import Tokenizer, encode_within
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 OneOrEach = SamplingParams | Sequence[SamplingParams | None] | None
@@ -197,9 +197,11 @@ class Intake:
         return _Tokenized(text, list(chain.from_iterable(parts)), documents=ends)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if cannot_fit(self.tokenizer, text, self._limits.max_model_len):
+        most = self._limits.max_model_len
+        ids = encode_within(self.tokenizer, text, most, add_special_tokens=add_special_tokens)
+        if ids is None:
             raise self._too_long(f"{len(text)} characters")
-        return self.tokenizer.encode(text, add_special_tokens) if text else []
+        return ids
 
     def _too_long(self, size: str) -> ValueError:
         return ValueError(

@@ -9,6 +9,7 @@ import nanoserve
 from nanoserve import checks
 from nanoserve.config import EngineConfig
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.text.tokenizer import encode_within
 
 try:
     import pyarrow as pa
@@ -108,4 +109,7 @@ class _Actor:
             else message
             for message in checks.listed("messages", given["messages"])
         ]
-        return self.engine.get_tokenizer().apply_chat_template(messages, add_generation_prompt=True)
+        tokenizer, most = self.engine.get_tokenizer(), self.engine.max_model_len
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        ids = encode_within(tokenizer, text, most, add_special_tokens=False)
+        return text if ids is None else ids  # the engine refuses the text in its usual words

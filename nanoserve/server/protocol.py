@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanoserve import checks
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.text.tokenizer import cannot_fit
+from nanoserve.text.tokenizer import encode_within
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -201,12 +201,10 @@ def _tokenize(
         message = f"prompt {index} is too long: {size}, and {limit}"
         return ApiError(400, message, code="context_length_exceeded")
 
-    if isinstance(prompt, str):
-        tokenizer = engine.get_tokenizer()
-        if cannot_fit(tokenizer, prompt, engine.max_model_len):
-            raise too_long(f"{len(prompt)} characters")
-        # A template writes BOS itself. An empty text stays empty, for the engine to refuse.
-        prompt = tokenizer.encode(prompt, add_special_tokens=not chat) if prompt else []
+    if isinstance(text := prompt, str):  # a chat's template writes BOS itself
+        tokenizer, most = engine.get_tokenizer(), engine.max_model_len
+        if (prompt := encode_within(tokenizer, text, most, add_special_tokens=not chat)) is None:
+            raise too_long(f"{len(text)} characters")
     if not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
         raise TypeError(f"prompt {index} must be text or token ids, not {checks.brief(prompt)}")
     if len(prompt) + (params.max_tokens != 0) > engine.max_model_len:

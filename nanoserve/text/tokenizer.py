@@ -144,7 +144,16 @@ def own_text(tokenizer: Tokenizer, token: int) -> str:
     return piece
 
 
-def cannot_fit(tokenizer: Tokenizer, text: str, max_tokens: int) -> bool:
+def encode_within(
+    tokenizer: Tokenizer, text: str, max_tokens: int, *, add_special_tokens: bool
+) -> list[int] | None:
+    """A prompt's ids, or None if it is far too long. An empty text stays empty, to be refused."""
+    if _cannot_fit(tokenizer, text, max_tokens):
+        return None
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+
+
+def _cannot_fit(tokenizer: Tokenizer, text: str, max_tokens: int) -> bool:
     """True if the text is far too long, seen by tokenising at most its start."""
     if len(text) <= max_tokens:
         return False

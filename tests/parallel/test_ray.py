@@ -71,6 +71,7 @@ def test_bad_rows_get_errors_and_the_others_answers(generate, make_engine, tiny)
         {},
         {"messages": [{"role": "user"}]},
         {"prompt": "x" * 2000},
+        {"messages": [{"role": "user", "content": "x" * 10**6}]},  # refused before it has tokens
     ]
     rows = ray.data.from_items(
         [empty | row | {"id": i} for i, row in enumerate(given)], override_num_blocks=1
@@ -79,7 +80,8 @@ def test_bad_rows_get_errors_and_the_others_answers(generate, make_engine, tiny)
     good, *bad = sorted(job.take_all(), key=lambda row: row["id"])
     assert good["error"] is None
     assert good["generated_text"] == make_engine().chat(chat, PARAMS, use_tqdm=False)[0].text
-    for row, cause in zip(bad, ["empty", "259", "exactly one", "content", "too long"], strict=True):
+    causes = ["empty", "259", "exactly one", "content", "too long", " characters"]
+    for row, cause in zip(bad, causes, strict=True):
         assert cause in row["error"] and row["generated_text"] is None
 
 
