@@ -31,9 +31,10 @@ def imported(node):
     if isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING":
         return
     if isinstance(node, ast.Import | ast.ImportFrom):
+        assert not getattr(node, "level", 0), "a relative import would hide its tier"
         prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
         names = [(prefix + alias.name).split(".") for alias in node.names]
-        yield from (name[1] for name in names if name[0] == "nanoserve" and name[1:])
+        yield from ([*name, "__init__"][1] for name in names if name[0] == "nanoserve")
     for child in ast.iter_child_nodes(node):
         yield from imported(child)
 

@@ -7,21 +7,28 @@ from nanoserve.backends.select import select_backend
 from nanoserve.config import AttentionSpec, EngineConfig
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
+from tests.combinations.cases import FLASH
 from tests.combinations.check import distance, libraries, tokens
 from tests.gpu.device import triton_device
 from tests.helpers import greedy, random_ids, run
 
 
-@pytest.fixture(params=["cpu", "reference", "triton"])
+@pytest.fixture(params=["cpu", "reference", "triton", *FLASH])
 def on(request):
     """The options that choose a back end."""
     options = {"backend": request.param, "enforce_eager": True}
-    if request.param in ("triton", "flash3"):
+    if request.param in ("triton", *FLASH):
         options["device"] = triton_device()
-    if request.param == "flash3":
+    if request.param in FLASH:
         options |= {"backend": "flash", "dtype": "float16", "kv_cache_dtype": "float16"}
+    if request.param == "flash2":
+        options["block_size"] = 256
     with libraries(request.param):
         yield options
+
+
+def tolerance(options):
+    return 0.05 if options.get("dtype") == "float16" else 1e-3
 
 
 def test_a_pool_full_of_nan_changes_no_logit(make_engine, on):
@@ -30,7 +37,7 @@ def test_a_pool_full_of_nan_changes_no_logit(make_engine, on):
         for cache in engine._runner.caches:
             cache.fill_(torch.nan)
     ours, theirs = (run(e, random_ids(5), params) for e in (engine, make_engine()))
-    assert tokens(ours) == tokens(theirs) and distance(ours, theirs) < 1e-3
+    assert tokens(ours) == tokens(theirs) and distance(ours, theirs) < tolerance(on)
 
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])  # tests/gpu has Triton's
@@ -49,7 +56,6 @@ def test_a_block_beyond_element_two_to_the_31(name):
     assert results[0].equal(results[1]) and cache[0].isnan().all()
 
 
-@pytest.mark.parametrize("on", ["cpu", "reference", "triton", "flash3"], indirect=True)
 def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch, on):
     """Across block edges, after rejections and after a cache hit."""
     engine = make_engine(speculative_model=tiny, num_speculative_tokens=2, num_blocks=16, **on)
@@ -70,12 +76,14 @@ def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch
 
     monkeypatch.setattr(draft, "_copy", with_logprobs)
     monkeypatch.setattr(draft, "_compute", recording)
-    run(engine, random_ids(5), greedy(8))
+    size = on.get("block_size", 4)
+    prompt = random_ids(2 * size - 3)
+    run(engine, prompt, greedy(8))
     assert 0 < engine.stats.accepted_tokens < engine.stats.draft_tokens
     cold = len(drawn)
-    run(engine, random_ids(5), greedy(3))
-    assert (drawn[0][0], drawn[cold][0]) == (0, 4)
-    fresh, tolerance = make_engine(enable_prefix_caching=False), 0.05 if "dtype" in on else 1e-3
+    run(engine, prompt, greedy(3))
+    assert (drawn[0][0], drawn[cold][0]) == (0, size)
+    fresh = make_engine(enable_prefix_caching=False)
     for _, context, row in drawn:
         (expected,) = run(fresh, context, greedy(1, logprobs=259))[0].logprobs
-        assert all(abs(row[t].logprob - expected[t].logprob) < tolerance for t in range(259))
+        assert all(abs(row[t].logprob - expected[t].logprob) < tolerance(on) for t in range(259))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
 
 from nanoserve import DraftRequest, Engine, SamplingParams
 from nanoserve.speculative.ngram import NgramProposer
@@ -181,6 +182,9 @@ def test_heads_padded_differently_work(make_engine, tmp_path, target, draft):
     target, draft = (
         checkpoints.save(tmp_path / str(size), vocab_size=size) for size in (target, draft)
     )
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(60)}, "w0"))
+    for folder in (target, draft):
+        tokenizer.save(str(folder / "tokenizer.json"))
     engine = make_engine(target, speculative_model=draft, num_speculative_tokens=3)
     last = engine._limits.vocab_size - 1
     params = greedy(60, temperature=3, seed=1, logit_bias={last: 2}, repetition_penalty=1.1)

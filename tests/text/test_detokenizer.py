@@ -7,6 +7,7 @@ from nanoserve.model_files import ModelFiles
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer, load_tokenizer
 from tests import checkpoints
+from tests.helpers import greedy, run
 
 ID = checkpoints.PIECES
 
@@ -39,6 +40,15 @@ def test_a_completion_keeps_its_leading_space(pieces):
     assert stream(pieces, ids("▁Hello"), ids("▁world"))[0] == [" world"]
     assert stream(pieces, ids("▁Hello", *["<s>"] * 20), ids("<s>", "▁world"))[0] == [" world"]
     assert stream(pieces, ids("<s>"), ids("▁Hello", "▁", "▁world"))[0] == ["Hello", " ", " world"]
+
+
+def test_the_leading_space_reaches_the_user(make_engine, tmp_path):
+    checkpoints.save(tmp_path, vocab_size=len(ID))
+    checkpoints.sentencepiece_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    engine, params = make_engine(tmp_path), greedy(1, allowed_token_ids=ids("▁world"))
+    (out,) = run(engine, "Hello", params)
+    assert out.text == "".join(engine.stream("Hello", params)) == " world"
+    assert engine.get_tokenizer().decode(out.prompt_token_ids + out.token_ids) == "Hello world"
 
 
 def test_special_tokens_show_on_request(pieces):
