@@ -11,7 +11,8 @@ from tests.combinations.cases import rules
 ROOT = Path(__file__).parents[2]
 RULE_FILES = ["runner/compatibility.py", "stages/compatibility.py", "parallel/loader.py"]
 # These refuse mostly bad input, but also a few combinations.
-OTHER_FILES = ["stages/stages.py", "speculative/setup.py"]
+OTHER_FILES = ["stages/stages.py", "speculative/setup.py", "config.py"]
+OTHER_FILES += ["backends/cpu/backend.py", "backends/gpu/backend.py"]
 
 
 def messages(files):
