@@ -11,22 +11,10 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 HOLE = -1  # in a block table, where a block was released behind a window
 Table = tuple[int, ...]  # a request's blocks, in the order of its tokens
 Tables = tuple[Table, ...]  # one for each group of layers
-
-
-class Slots(NamedTuple):
-    """What the slots of one block table hold. With no KV policy, slot i holds position i."""
-
-    group: int  # of layers
-    per_block: int
-    sinks: int = 0  # leading blocks that a window never releases
-    survivors: int = 0  # leading slots that compression filled; each head may keep other tokens
-    dropped: int = 0  # every later slot holds the position that is this much greater
-    packed: int | None = None  # for a table of packed blocks, the slots that are filled
 
 
 @dataclass(frozen=True)

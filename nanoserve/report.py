@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from nanoserve import explain
 from nanoserve.checks import brief
-from nanoserve.layout import Limits, Slots, Tables
+from nanoserve.layout import Limits, Tables
 from nanoserve.outputs import Delta, FinishReason, RequestOutput
 from nanoserve.request import Request
 from nanoserve.step import Chunk, Event, StepPlan, counted
 
 if TYPE_CHECKING:
     from nanoserve.cache.manager import BlockManager
+    from nanoserve.cache.slots import Slots
     from nanoserve.job import Job
     from nanoserve.scheduler import Scheduler
 
@@ -77,7 +78,7 @@ class RequestState:
     prompt_length: int
     computed: int
     tables: Tables  # of each group of layers, then any of packed blocks
-    _slots: tuple[Slots, ...]  # of each table, for the stepper and the page
+    _slots: tuple["Slots", ...]  # of each table, for the stepper and the page
     preemptions: int
     finish_reason: FinishReason | None
 

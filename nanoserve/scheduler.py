@@ -100,7 +100,7 @@ class Scheduler:
         self.blocks.pool.forget_all()
 
     def close(self) -> None:
-        """Let go of whatever is large. The plain scheduler holds nothing of the kind."""
+        """For a subclass that holds something large, such as a draft model."""
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -167,6 +167,7 @@ class Scheduler:
         return Chunk(request.id, start, size, tokens, request.tables, draws, scoring)
 
     def _why_chunked(self, request: Request, size: int, budget: int) -> str:
+        """For the event. A subclass that cuts chunks for other reasons gives its own."""
         return "the token budget" if size == budget else "the free blocks"
 
     def _extend(self, request: Request, size: int) -> None:

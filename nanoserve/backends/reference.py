@@ -34,7 +34,7 @@ from nanoserve.config import AttentionSpec
 QUERY_TILE = 64  # bounds the matrix of scores
 
 
-def _activation(x: Tensor) -> Tensor:
+def _widen_on_cpu(x: Tensor) -> Tensor:
     return x.float() if x.is_cpu else x
 
 
@@ -73,7 +73,7 @@ class ReferenceLinear:
         return y if residual is None else y + residual
 
     def rows(self, ids: Tensor) -> Tensor:
-        return _activation(embed(self.layer, ids))
+        return _widen_on_cpu(embed(self.layer, ids))
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from collections.abc import Collection, Iterable
 import xxhash
 
 from nanoserve.cache.pool import BlockPool
-from nanoserve.layout import HOLE, CacheLayout, Slots, Table, Tables
+from nanoserve.cache.slots import Slots
+from nanoserve.layout import HOLE, CacheLayout, Table, Tables
 from nanoserve.request import Request
 
 

@@ -52,7 +52,7 @@ def join_torchrun(seat: Seat) -> Ranks | None:
     return Ranks(seat, store)
 
 
-def start_workers(seat: Seat, orders: bytes) -> tuple[Ranks, Stop]:
+def start_workers(seat: Seat, briefing: bytes) -> tuple[Ranks, Stop]:
     """Workers are fresh interpreters that never import the program, so it needs no main guard."""
     listener = socket.create_server((LOOPBACK, 0))  # a store of its own would listen everywhere
     port = listener.getsockname()[1]
@@ -84,7 +84,7 @@ def start_workers(seat: Seat, orders: bytes) -> tuple[Ranks, Stop]:
             workers.append(worker)
             assert worker.stdin
             with suppress(BrokenPipeError), worker.stdin:  # `dead` will tell
-                worker.stdin.write(orders)
+                worker.stdin.write(briefing)
     except BaseException:
         stop()
         raise

@@ -55,16 +55,16 @@ def build_sharded(
         # Workers draft and evict nothing, but must expect the same shapes of steps.
         drafting = None if config.speculative_model is None else "ngram"
         theirs = replace(config, speculative_model=drafting, prefix_cache_eviction="lru")
-        orders = portable(files.folder.absolute(), theirs, type(target.family))
-        ranks, stop = start_workers(seat, orders)
+        briefing = portable(files.folder.absolute(), theirs, type(target.family))
+        ranks, stop = start_workers(seat, briefing)
     return target, _run(models, memory, ranks, stop)
 
 
-def work(port: int, rank: int, size: int, orders: bytes) -> None:
+def work(port: int, rank: int, size: int, briefing: bytes) -> None:
     seat = Seat(rank=rank, size=size, local_rank=rank, local_size=size)
     ranks = Ranks(seat, dist.TCPStore(LOOPBACK, port, use_libuv=False))
     try:
-        folder, config, family = pickle.loads(orders)
+        folder, config, family = pickle.loads(briefing)
         FAMILIES.append(family)
         target, memory = _open(ModelFiles(folder), config, seat)
         _run([target], memory, ranks, None)

@@ -20,9 +20,9 @@ def _end_with(parent: int) -> None:
 def main() -> None:
     parent, port, rank, size = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    orders = sys.stdin.buffer.read()
+    briefing = sys.stdin.buffer.read()
 
     from nanoserve.parallel.setup import work  # only now, since importing torch takes seconds
 
-    work(port, rank, size, orders)
+    work(port, rank, size, briefing)
     os._exit(1)  # it returns only on an error, after which a card may never finish its work

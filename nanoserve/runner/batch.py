@@ -27,7 +27,7 @@ def build_batch(chunks: Sequence[Chunk], block_size: int, device: torch.device) 
     first_positions = np.array([chunk.start for chunk in chunks])
     first_slots = np.tile(first_positions, (len(tables), 1))  # [groups, chunks]
     for i, chunk in enumerate(chunks):
-        if chunk.dropped:
+        if chunk.dropped:  # a KV policy has compacted its cache, so slots lag behind positions
             first_slots[:, i] -= chunk.dropped
     depths, within = np.divmod(first_slots[:, owners] + offsets, block_size)
     token_ids = np.zeros(starts[-1], np.int32)  # a token in flight is filled in on the device

@@ -1,7 +1,7 @@
-"""Every rule about which models, back ends, cards and options go together.
+"""The rules about which models, back ends, cards and options go together.
 
 They are checked before any weight is loaded. Each refusal names both sides and the way out.
-Those of KV policies are in `stages/compatibility.py`.
+Features keep their own rules; docs/compatibility.md lists them all.
 """
 
 from collections.abc import Iterator

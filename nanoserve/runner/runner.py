@@ -17,7 +17,7 @@ from nanoserve.runner.batch import build_batch
 from nanoserve.runner.logprobs import Ranking, rankings_by_chunk
 from nanoserve.runner.memory import explaining_exhaustion
 from nanoserve.runner.sampler import sample
-from nanoserve.runner.transfer import checkpoint, download, upload
+from nanoserve.runner.transfer import download, fence, upload
 from nanoserve.step import Chunk, ChunkResult, Scoring, StepPlan, StepResult
 
 SCORED_ROWS = 32  # a long prompt's logits would take gigabytes, so few exist at a time
@@ -71,7 +71,7 @@ class Runner:
                 if chunk.scoring
             ]
             tokens, logprobs = self._draw(chunks, ends, batch, hidden)
-            return Launched(plan, tokens, download(tokens), logprobs, scores, checkpoint(device))
+            return Launched(plan, tokens, download(tokens), logprobs, scores, fence(device))
 
     def close(self) -> None:
         """End whatever dropping the runner would not end at once."""

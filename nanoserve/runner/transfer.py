@@ -27,11 +27,11 @@ def upload(device: torch.device, dtype: Any, *values: Any) -> list[Tensor]:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A copy on the host, which may be read once a later `checkpoint` has been waited for."""
+    """A copy on the host, which may be read once a later `fence` has been waited for."""
     return tensor.to("cpu", non_blocking=True)
 
 
-def checkpoint(device: torch.device) -> Callable[[], None]:
+def fence(device: torch.device) -> Callable[[], None]:
     """A function that waits for the work queued so far, and not for any queued later."""
     if device.type == "cpu":
         return lambda: None

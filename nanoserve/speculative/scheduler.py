@@ -58,9 +58,7 @@ class SpeculativeScheduler(Scheduler):
         super().__init__(blocks, token_budget=token_budget, max_running=max_running)
         self.speculation = speculation
         self._records: dict[str, Record] = {}  # of the running requests that might have had drafts
-        self._barred: set[str] = (
-            set()
-        )  # those that the proposer failed on, which go on without drafts
+        self._barred: set[str] = set()  # the proposer failed on these, so they get no drafts
 
     def can_plan_ahead(self) -> bool:
         """Drafting needs every token on the host, so steps overlap only while it does not pay."""
@@ -123,7 +121,7 @@ class SpeculativeScheduler(Scheduler):
             self.speculation.proposer.blocks.pool.forget_all()
 
     def close(self) -> None:
-        """Free a draft model."""
+        """Free a draft model, by putting a proposer that holds nothing in its place."""
         self.speculation = replace(self.speculation, proposer=NgramProposer())
 
     def _requeue(self, request: Request) -> None:

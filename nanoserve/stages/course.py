@@ -118,7 +118,7 @@ class Blending(NamedTuple):
     documents: tuple[Chunk, ...]  # the end of each that the cache lacks: at least its last token
 
 
-class Orders(NamedTuple):
+class Duties(NamedTuple):
     """A chunk's part of the course."""
 
     course: Course
@@ -129,4 +129,4 @@ class Orders(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PolicyPlan(StepPlan):
-    orders: tuple[Orders, ...] = field(repr=False)  # for each chunk
+    duties: tuple[Duties, ...] = field(repr=False)  # for each chunk

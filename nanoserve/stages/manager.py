@@ -13,10 +13,11 @@ import xxhash
 
 from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.cache.pool import BlockPool
-from nanoserve.layout import CacheLayout, Slots, Table, Tables
+from nanoserve.cache.slots import Slots
+from nanoserve.layout import CacheLayout, Table, Tables
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.stages.course import Blending, Orders, course_of
+from nanoserve.stages.course import Blending, Duties, course_of
 from nanoserve.step import Chunk
 
 
@@ -171,12 +172,12 @@ class PolicyBlockManager(BlockManager):
             return chunk
         return chunk._replace(tables=self._by_slot(request, chunk.start), dropped=dropped)
 
-    def orders(self, request: Request, start: int) -> Orders:
+    def duties(self, request: Request, start: int) -> Duties:
         """The policy's work in the chunk that starts at this position."""
         course, extras, blending = course_of(request), self._extras[request], None
         if extras.documents and start == course.blended:
             blending = Blending(tuple(request.tokens[:start]), tuple(map(_rest, extras.documents)))
-        return Orders(course, extras.packed, extras.survivors, blending)
+        return Duties(course, extras.packed, extras.survivors, blending)
 
     def _by_slot(self, request: Request, position: int) -> Tables:
         """Without the entries that stand in for dropped positions."""

@@ -19,7 +19,7 @@ from nanoserve.runner.batch import build_batch
 from nanoserve.runner.runner import Runner
 from nanoserve.runner.transfer import upload
 from nanoserve.stages.blending import blend
-from nanoserve.stages.course import Orders, PolicyPlan
+from nanoserve.stages.course import Duties, PolicyPlan
 from nanoserve.stages.stages import Stages, name_of
 from nanoserve.stages.stored import CacheLayer, Geometry, Place, Stored
 from nanoserve.step import Chunk, StepPlan
@@ -40,9 +40,9 @@ class PolicyRunner(Runner):
             return self.forward(batch)
         # PyTorch's sums can depend on its thread count. The CPU kernels have threads of their own.
         with torch_threads(1) if self.backend.name == "cpu" else nullcontext():
-            for chunk, orders in zip(plan.chunks, plan.orders, strict=True):
-                if orders.blending:
-                    blend(self, chunk, orders.blending)
+            for chunk, duties in zip(plan.chunks, plan.duties, strict=True):
+                if duties.blending:
+                    blend(self, chunk, duties.blending)
             step = _Step(self, plan)
             if not (step.shaped or step.alone or step.compressing):
                 return self.forward(batch)
@@ -59,12 +59,12 @@ class PolicyRunner(Runner):
 
 
 class _Work:
-    """One chunk's orders. It is wholly on one side of the boundary."""
+    """One chunk's duties. It is wholly on one side of the boundary."""
 
-    def __init__(self, chunk: Chunk, orders: Orders, row: int, geometry: Geometry) -> None:
+    def __init__(self, chunk: Chunk, duties: Duties, row: int, geometry: Geometry) -> None:
         self.chunk = chunk
         self.row = row
-        self.course = orders.course
+        self.course = duties.course
         self.end = chunk.start + chunk.size
         self.decoding = chunk.start >= self.course.boundary
         self.at_boundary = self.end == self.course.boundary
@@ -74,9 +74,9 @@ class _Work:
         @cache
         def place(group: int, moved: bool = False, packed: bool = False) -> Place:
             """Before the step's compression; or with the survivors moved, and then packed."""
-            table = (moved and orders.survivors[group]) or chunk.tables[group]
+            table = (moved and duties.survivors[group]) or chunk.tables[group]
             slots = self.packed_after if packed else self.packed
-            return Place(geometry, table, orders.packed[group], slots[group])
+            return Place(geometry, table, duties.packed[group], slots[group])
 
         self.place = place
 
@@ -91,8 +91,8 @@ class _Step:
         self.alone: list[_Work] = []  # those that a reader picks for, or that have packed KV
         self.compressing: list[_Work] = []
         row = 0
-        for chunk, orders in zip(plan.chunks, plan.orders, strict=True):
-            work, shaped = _Work(chunk, orders, row, geometry), 0
+        for chunk, duties in zip(plan.chunks, plan.duties, strict=True):
+            work, shaped = _Work(chunk, duties, row, geometry), 0
             if (stages.decode or any(work.packed)) if work.decoding else stages.prefill:
                 self.alone.append(work)
             else:

@@ -12,17 +12,17 @@ class PolicyScheduler(Scheduler):
     blocks: PolicyBlockManager
 
     def schedule(self) -> PolicyPlan:
-        chunks, orders = [], []
+        chunks, duties = [], []
         for chunk in super().schedule().chunks:
             if not chunk.size:
                 continue
             request = self.running[chunk.request_id]
             chunks.append(self.blocks.in_slots(request, chunk))
-            orders.append(self.blocks.orders(request, chunk.start))
-            if blending := orders[-1].blending:
+            duties.append(self.blocks.duties(request, chunk.start))
+            if blending := duties[-1].blending:
                 documents = counted(len(blending.documents), "document")
                 self._note("blended", request, f"its first {chunk.start} tokens, from {documents}")
-        return PolicyPlan(tuple(chunks), tuple(orders))
+        return PolicyPlan(tuple(chunks), tuple(duties))
 
     def _admit(self, budget: int) -> Request | None:
         request = next(iter(self.waiting.values()), None)

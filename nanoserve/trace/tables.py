@@ -15,7 +15,7 @@ class Table(NamedTuple):
     title: str
     hole: str  # what became of a block that it no longer has
     blocks: tuple[int, ...]
-    per_block: int  # the rest is as in `layout.Slots`
+    per_block: int  # the rest is as in `cache/slots.py`
     survivors: int
     dropped: int
     packed: int | None

@@ -28,10 +28,10 @@ class ThreadAsWorker(BytesIO):
     def __init__(self, command, **_):
         self.stdin, self.numbers = self, map(int, command[-3:])
 
-    def write(self, orders):
+    def write(self, briefing):
         def work():
             with suppress(SystemExit):
-                setup.work(*self.numbers, orders)
+                setup.work(*self.numbers, briefing)
 
         self.thread = threading.Thread(target=work, daemon=True)
         self.thread.start()

@@ -58,9 +58,9 @@ def alone(entries):
     return hash((tuple((False, entry) for entry in entries), 0, False))
 
 
-def with_orders(plan):
-    pairs = zip(plan.chunks, plan.orders, strict=True)
-    return [SimpleNamespace(**chunk._asdict(), orders=orders) for chunk, orders in pairs]
+def with_duties(plan):
+    pairs = zip(plan.chunks, plan.duties, strict=True)
+    return [SimpleNamespace(**chunk._asdict(), duties=duties) for chunk, duties in pairs]
 
 
 class Model:
@@ -110,7 +110,7 @@ class Model:
     def reader(self, chunk, layer):
         def read(slot, packed):
             if packed:
-                return self.memory[self.address(chunk.orders.packed[layer], slot, PACKED.per_block)]
+                return self.memory[self.address(chunk.duties.packed[layer], slot, PACKED.per_block)]
             return self.memory[self.address(chunk.tables[layer], slot)]
 
         return read
@@ -121,31 +121,31 @@ class Model:
 
     def blend(self, chunk):
         entries = []
-        for document in chunk.orders.blending.documents:
+        for document in chunk.duties.blending.documents:
             read = self.reader(document, 0)
             for i, token in enumerate(document.token_ids, document.start):
                 self.store(document, 0, i, (i, token))
                 self.store(document, 1, i, alone(read(s, False) for s in range(i + 1)))
             entries += [self.reader(document, 1)(s, False) for s in range(i + 1)]
-        for i, token in enumerate(chunk.orders.blending.token_ids):
+        for i, token in enumerate(chunk.duties.blending.token_ids):
             self.store(chunk, 0, i, (i, token))
             self.store(chunk, 1, i, entries[i])
 
     def compress(self, chunk, layer):
-        course, end, table = chunk.orders.course, chunk.start + chunk.size, chunk.tables[layer]
+        course, end, table = chunk.duties.course, chunk.start + chunk.size, chunk.tables[layer]
         if end == course.boundary and course.dropped[layer]:
             entries = [self.memory[self.address(table, slot)] for slot in range(end)]
-            table = chunk.orders.survivors[layer]
+            table = chunk.duties.survivors[layer]
             for slot, entry in enumerate(survivors(entries, course.dropped[layer])):
                 self.memory[self.address(table, slot)] = entry
         for slot in range(course.packed_at(chunk.start)[layer], course.packed_at(end)[layer]):
-            home = self.address(chunk.orders.packed[layer], slot, PACKED.per_block)
+            home = self.address(chunk.duties.packed[layer], slot, PACKED.per_block)
             self.memory[home] = self.memory[self.address(table, slot)]
 
     def run(self, plan):
-        chunks = with_orders(plan)
+        chunks = with_duties(plan)
         for chunk in chunks:
-            if chunk.orders.blending:
+            if chunk.duties.blending:
                 self.blend(chunk)
         for chunk in chunks:
             tokens = (*chunk.token_ids, self.sampled.get(chunk.request_id))[: chunk.size]
@@ -153,13 +153,13 @@ class Model:
                 self.store(chunk, 0, i, (i, token))
         for chunk in chunks:
             for i in range(chunk.start, chunk.start + chunk.size):
-                entry = self.second_layer(chunk.orders.course, i, self.reader(chunk, 0))
+                entry = self.second_layer(chunk.duties.course, i, self.reader(chunk, 0))
                 self.store(chunk, 1, i, entry)
         results = []
         for chunk in chunks:
             end, read = chunk.start + chunk.size, self.reader(chunk, 1)
             seen = [
-                self.seen(chunk.orders.course, 1, i, read)
+                self.seen(chunk.duties.course, 1, i, read)
                 for i in range(end - len(chunk.draws), end)
             ]
             results.append(ChunkResult(tuple(hash(s) % 1009 % VOCABULARY for s in seen)))
@@ -230,7 +230,7 @@ class Machine(SchedulerHistory):
         plan, events = scheduler.schedule(), scheduler.take_events()
         self.seen.update(event.kind for event in events)
         self.seen["packed reads"] += any(
-            any(c.orders.course.packed_at(c.start)) for c in with_orders(plan)
+            any(c.duties.course.packed_at(c.start)) for c in with_duties(plan)
         )
         self.seen["tokens in flight"] += any(len(c.token_ids) < c.size for c in plan.chunks)
         preempted = {event.request_id for event in events if event.kind == "preempted"}

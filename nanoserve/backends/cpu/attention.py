@@ -12,7 +12,7 @@ from nanoserve.backends.cpu.jit import allocating, helper, kernel
 from nanoserve.backends.cpu.rows import Array, ceil_div, padded
 from nanoserve.backends.cpu.segments import (
     SEGMENT,
-    Scoring,
+    ScoreRule,
     Segment,
     attend_segment,
     fetch,
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
 @helper
 def stage(
-    thread: int, queries: Array, rule: Scoring, cache: Array, tables: Array, layer_group: int,
+    thread: int, queries: Array, rule: ScoreRule, cache: Array, tables: Array, layer_group: int,
     plan: Plan, out: Array, boards: Array,
 ) -> None:  # fmt: skip
     """One thread's part. A job is one KV head of one span: all its segments, or some if split."""
@@ -137,7 +137,7 @@ _together = team.together(stage)
 
 @kernel
 def attend(
-    queries: Array, rule: Scoring, cache: Array, tables: Array, starts: Array, lengths: Array,
+    queries: Array, rule: ScoreRule, cache: Array, tables: Array, starts: Array, lengths: Array,
     out: Array, threads: int,
 ) -> None:  # fmt: skip
     """Causal attention of `queries` [token, head, size] over each chunk's blocks."""

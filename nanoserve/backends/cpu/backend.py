@@ -27,7 +27,7 @@ from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, sto
 from nanoserve.backends.cpu.packing import NOTHING, floats, norm_rows, pack
 from nanoserve.backends.cpu.pages import CpuPages
 from nanoserve.backends.cpu.rows import Array, normalize_rows, padded, raw, soft_cap_rows
-from nanoserve.backends.cpu.segments import scoring
+from nanoserve.backends.cpu.segments import score_rule
 from nanoserve.config import AttentionSpec
 
 SLAB_BYTES = 64 << 20
@@ -56,7 +56,7 @@ class CpuLinear:
 
 class CpuAttention:
     def __init__(self, spec: AttentionSpec, norms: tuple[Norm, Norm] | None, threads: int) -> None:
-        self.spec, self.threads, self.rule = spec, threads, scoring(spec)
+        self.spec, self.threads, self.rule = spec, threads, score_rule(spec)
         weights = floats(*(norm.weight for norm in norms)) if norms else NOTHING
         self.norms = store.HeadNorms(weights, float(norms[0].eps) if norms else 0.0)
 

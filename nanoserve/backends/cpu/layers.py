@@ -15,7 +15,7 @@ from nanoserve.backends.cpu.attention import Plan
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
 from nanoserve.backends.cpu.rows import Array
-from nanoserve.backends.cpu.segments import Scoring
+from nanoserve.backends.cpu.segments import ScoreRule
 from nanoserve.backends.cpu.store import HeadNorms
 
 LAYER_BYTES = 4096  # room for a `Layer`
@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     up: Packed
     down: Packed
     norms: HeadNorms
-    rule: Scoring
+    rule: ScoreRule
     cache: Array
     group: int
 

@@ -13,7 +13,7 @@ from nanoserve.backends.base import Backend
 from nanoserve.backends.cpu import attention, simd
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, ceil_div, padded, raw
-from nanoserve.backends.cpu.segments import KEYS, VALUES, scoring
+from nanoserve.backends.cpu.segments import KEYS, VALUES, score_rule
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.backends.pages import Packing, Pages, Picks
 from nanoserve.config import AttentionSpec
@@ -192,7 +192,7 @@ def unpack(
 class CpuPages(Pages):
     def __init__(self, backend: Backend, spec: AttentionSpec, threads: int) -> None:
         super().__init__(backend, spec)
-        self.threads, self.rule = threads, scoring(self.spec)
+        self.threads, self.rule = threads, score_rule(self.spec)
         self.padded = padded(spec.head_size)
         self._copies: Array = np.empty(0, np.uint8)  # kept, since fresh memory is slow to touch
 

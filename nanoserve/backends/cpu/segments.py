@@ -37,7 +37,7 @@ class Segment(NamedTuple):
     block_size: int
 
 
-class Scoring(NamedTuple):
+class ScoreRule(NamedTuple):
     """How a layer turns products into scores."""
 
     scale: float
@@ -47,10 +47,10 @@ class Scoring(NamedTuple):
     slopes: Array  # ALiBi's, [KV head, member of its group], or empty
 
 
-def scoring(spec: AttentionSpec) -> Scoring:
+def score_rule(spec: AttentionSpec) -> ScoreRule:
     slopes = np.array(spec.alibi_slopes, np.float32).reshape(spec.kv_heads, -1)
     window, soft_cap = int(spec.window or 2**40), float(spec.soft_cap or 0)
-    return Scoring(float(spec.scale), window, int(spec.sinks), soft_cap, slopes)
+    return ScoreRule(float(spec.scale), window, int(spec.sinks), soft_cap, slopes)
 
 
 @simd.tiled(TILE_ROWS)
@@ -74,7 +74,7 @@ def _score(zeros: Tile, queries: Array, pages: Segment, low: int, high: int, sco
 
 @helper
 def _exponentiate(
-    scores: Array, own: int, sinks: int, rule: Scoring, slope: float, part: Array
+    scores: Array, own: int, sinks: int, rule: ScoreRule, slope: float, part: Array
 ) -> None:
     """Turn the scores of the query at slot `own` into weights; `part` ends with offset and sum."""
     if rule.soft_cap:
@@ -114,7 +114,7 @@ def attend_segment(
     queries: Array,
     own: Array,
     base: int,
-    rule: Scoring,
+    rule: ScoreRule,
     pages: Segment,
     scores: Array,
     parts: Array,
@@ -141,7 +141,7 @@ def attend_segment(
 
 
 @helper
-def segments_seen(first_slot: int, last_slot: int, rule: Scoring) -> Ranges:
+def segments_seen(first_slot: int, last_slot: int, rule: ScoreRule) -> Ranges:
     """The segments that the queries at these slots can see: those of the sinks, then the rest."""
     first = max(first_slot - rule.window + 1, 0) // SEGMENT
     return (0, min(ceil_div(rule.sinks, SEGMENT), first)), (first, last_slot // SEGMENT + 1)
@@ -149,7 +149,7 @@ def segments_seen(first_slot: int, last_slot: int, rule: Scoring) -> Ranges:
 
 @helper
 def merge(
-    own: Array, head: int, group: int, size: int, rule: Scoring, parts: Array, out: Array
+    own: Array, head: int, group: int, size: int, rule: ScoreRule, parts: Array, out: Array
 ) -> None:
     """Combine each query's parts, in the order of their segments."""
     for row in range(len(own) * group):
