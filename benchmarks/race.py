@@ -25,10 +25,14 @@ def peer_python(peer: str, packages: list[str], given: str | None) -> str:
         print(f"Installing {peer} into {home}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
         torch = "torch==" + importlib.import_module("torch").__version__.partition("+")[0]
-        for batch in ([torch], packages):
-            subprocess.run(
-                [python, "-m", "pip", "install", "-q", *batch], check=True, stdout=sys.stderr
-            )
+        # Exporting text needs no torchvision, and PyPI's fails to import beside a CPU's torch.
+        steps = (
+            ["install", torch],
+            ["install", torch, *packages],
+            ["uninstall", "-y", "torchvision"],
+        )
+        for step in steps:
+            subprocess.run([python, "-m", "pip", "-q", *step], check=True, stdout=sys.stderr)
         (home / "ready").touch()
     return python
 
