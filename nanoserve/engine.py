@@ -102,7 +102,8 @@ class Engine:
         report, kept = None, self._undelivered
         try:
             with self._guard.held():
-                report = kept.popleft() if kept else self._report(*self._advance())
+                bare = kept.popleft() if kept else StepReport.of(self._scheduler, *self._advance())
+                report = self._with_news(bare)
             return report
         except BaseException:  # a Ctrl-C that came during the bookkeeping takes effect after it
             if report:
@@ -213,13 +214,13 @@ class Engine:
             report = StepReport.of(self._scheduler, plan, events, active)
             watcher(report, Snapshot.of(self._scheduler, self._limits, active))
 
-    def _report(self, plan: StepPlan, events: list[Event], active: list[Job]) -> StepReport:
+    def _with_news(self, report: StepReport) -> StepReport:
         changed, self._changed = self._changed.values(), {}
         deltas = [delta for job in changed for delta in job.take_deltas()]
         finished = [job for job in changed if job.finished]
         self._stepped.difference_update(finished)
-        report = StepReport.of(self._scheduler, plan, events, active)
-        return replace(report, deltas=deltas, finished=[job.output() for job in finished])
+        outputs = [job.output() for job in finished]
+        return replace(report, deltas=report.deltas + deltas, finished=report.finished + outputs)
 
     def _note_changes(self, jobs: Sequence[Job]) -> None:
         for job in jobs:

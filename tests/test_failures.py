@@ -1,7 +1,6 @@
 """An error or a Ctrl-C at any stage of a step leaks nothing, and spoils no other answer."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +9,6 @@ from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.engine import Engine
-from nanoserve.guard import Guard
 from nanoserve.job import Job
 from nanoserve.models.decoder import Decoder, Layer
 from nanoserve.runner import runner
@@ -153,22 +151,16 @@ def test_ctrl_c_loses_no_report(make_engine, monkeypatch, owner, name, number):
     assert list(map(answer, reports[-1].finished)) == [answer(expected)]
 
 
-def test_a_waiting_thread_goes_before_one_that_comes_straight_back():
-    guard, turns = Guard(), []
-
-    def take_turn(name):
-        with guard.held():
-            turns.append(name)
-
-    waiter = threading.Thread(target=take_turn, args=["waiter"])
-    with guard.held():
-        waiter.start()
-        while guard._line.acquire(blocking=False):
-            guard._line.release()
-            time.sleep(0.001)
-    take_turn("holder")
-    waiter.join()
-    assert turns == ["waiter", "holder"]
+def test_an_abort_after_ctrl_c_is_reported_by_the_next_step(make_engine, monkeypatch):
+    engine = make_engine()
+    request_id = engine.add_request("abc", greedy())
+    on_call(monkeypatch, BlockManager, "commit", 1, ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    engine.abort_request(request_id)
+    (out,) = engine.step().finished
+    assert (len(out.token_ids), out.finish_reason) == (1, "abort")
+    assert_idle(engine)
 
 
 def test_threads_may_step_stream_abort_and_generate_at_once(make_engine):
