@@ -15,10 +15,14 @@ PARAMS = SamplingParams(seed=5, max_tokens=100, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
-def generate():
+def generate(tmp_path_factory):
     from nanoserve.ray_data import generate
 
+    # Without this file Ray asks the clouds' metadata servers where it runs, even with reports off.
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         ray.init(
             address="local",
