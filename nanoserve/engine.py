@@ -123,8 +123,8 @@ class Engine:
     def has_unfinished_requests(self) -> bool:
         """Whether `step` has work to do, or tokens to report that another call computed."""
         with self._guard.held():
-            news = any(not job.aborted for job in self._changed.values())
-            return bool(self._jobs or self._undelivered) or news
+            news = (not job.aborted for job in self._changed.values())
+            return bool(self._jobs or self._undelivered) or any(news)
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their blocks."""

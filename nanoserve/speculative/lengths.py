@@ -76,6 +76,10 @@ class Costs:
         load = rows / self.free_rows
         return max(load, 1) + NEARLY_FREE * min(load, 1)
 
+    def step_with(self, rows: int, lengths: Sequence[int]) -> float:
+        """With these drafts: the making of them, and their rows."""
+        return self.step(rows + sum(lengths)) + self.draft_step * max(lengths)
+
     @property
     def least_chance(self) -> float:
         """A further draft counts only if all before it do. Below this chance it does not pay.
@@ -103,7 +107,7 @@ def _usual_saving(costs: Costs, rows: int) -> float:
     """The share of the time that drafts save a batch whose acceptance is as hoped."""
     lengths = choose_lengths(costs, rows, [HOPE] * rows, [MOST_ADAPTIVE_DRAFTS] * rows)
     tokens = sum(HOPE**depth for length in lengths for depth in range(length + 1))
-    time = costs.step(rows + sum(lengths)) + costs.draft_step * max(lengths)
+    time = costs.step_with(rows, lengths)
     return max(1 - time / tokens * rows / costs.step(rows), 0)
 
 
@@ -117,10 +121,10 @@ def choose_lengths(
     )
     lengths, best = [0] * len(rates), [0] * len(rates)
     tokens, speed = float(rows), rows / costs.step(rows) * MARGIN
-    for added, (chance, i) in enumerate(chances, start=1):
+    for chance, i in chances:
         lengths[i] += 1
         tokens += chance
-        time = costs.step(rows + added) + costs.draft_step * max(lengths)
+        time = costs.step_with(rows, lengths)
         if tokens / time > speed:
             best, speed = list(lengths), tokens / time
     return best
