@@ -1,0 +1,77 @@
+import subprocess
+import sys
+
+import pytest
+
+from nanoserve.cli import main
+from tests.release import recorded, surface
+
+EITHER, KEYWORD = "positional_or_keyword", "keyword_only"
+A, B, C = ["a", EITHER], ["b", EITHER, "1"], ["c", KEYWORD, "2"]
+OLD = {"f": [A, B, C], "field": None, "run": {"required": []}, "run --port": {"default": 8000}}
+
+
+@pytest.mark.parametrize("part", surface.PARTS)
+def test_all_that_the_release_offered_is_still_offered(part, tmp_path):
+    if part == surface.RAY:
+        pytest.importorskip("ray.data")
+    old, new = recorded("surface.json")[part], surface.describe(part, tmp_path)
+    assert old
+    assert list(surface.breaks(old, new)) == []
+
+
+def words(text):
+    return set(text.replace(",", " ").split())
+
+
+def test_the_scenarios_keep_their_names(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")  # so that no name is broken at its hyphen
+    with pytest.raises(SystemExit):
+        main(["trace", "--help"])
+    names = "prefix-sharing chunked-prefill preemption eviction speculation sliding-window"
+    assert words(f"{names} kv-compression") <= words(capsys.readouterr().out)
+
+
+def test_the_benchmarks_keep_their_names(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
+    monkeypatch.setattr(sys, "argv", ["bench.py", "--help"])
+    with pytest.raises(SystemExit):
+        surface.run_bench()
+    races = "throughput latency prefix long full natural natural-sampled copy serving"
+    costs = "startup memory scheduler host perplexity policies http stall soak"
+    listed = capsys.readouterr().out.partition("positional arguments:")[2]
+    assert words(f"{races} {costs}") <= words(listed)
+
+
+def test_the_package_runs_as_a_module():
+    command = [sys.executable, "-m", "nanoserve", "--help"]
+    shown = subprocess.check_output(command, cwd=surface.BENCH.parent, text=True)
+    assert words("generate chat debug trace serve batch") <= words(shown)
+
+
+def test_additions_break_nothing():
+    new = OLD | {"f": [A, B, ["d", EITHER, "0"], C], "g": [A], "run --host": {}}
+    assert list(surface.breaks(OLD, new)) == []
+
+
+@pytest.mark.parametrize("name", OLD)
+def test_a_removal_is_a_break(name):
+    new = {other: OLD[other] for other in OLD if other != name}
+    assert list(surface.breaks(OLD, new)) == [f"{name} is gone"]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"f": [A, B]}, "c is gone"),
+        ({"f": [B, A, C]}, "a has moved"),
+        ({"f": [A, ["b", KEYWORD, "1"], C]}, "b is now keyword_only"),
+        ({"f": [A, B, ["c", KEYWORD, "3"]]}, "c no longer defaults to 2"),
+        ({"f": [A, B, C, ["d", KEYWORD]]}, "d is new and required"),
+        ({"f": None}, "is now None"),
+        ({"run": {"required": ["--port"]}}, "now requires --port"),
+        ({"run --port": {"default": 80}}, "is now {'default': 80}"),
+    ],
+)
+def test_a_change_that_a_caller_would_notice_is_a_break(change, complaint):
+    assert complaint in "\n".join(surface.breaks(OLD, OLD | change))
