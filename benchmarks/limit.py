@@ -83,7 +83,7 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
     """Noise only ever lowers a ceiling, so each is the best of all its measurements."""
     import torch
 
-    from nanoserve.host import usable_cores
+    from nanoserve.support.host import usable_cores
 
     if on_gpu(who):
         device, ceilings = torch.cuda.get_device_name(), gpu_ceilings()
@@ -95,8 +95,8 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
 
 
 def model_shape(who: Contestant) -> Any:
-    from nanoserve.model_files import ModelFiles
-    from nanoserve.models.loading import read_family
+    from nanoserve.families.registry import read_family
+    from nanoserve.loading.files import ModelFiles
 
     return read_family(ModelFiles(who.model, who.options.get("revision"))).config
 

@@ -49,7 +49,7 @@ def _decode_attention(engine: Engine, prompt: list[int], owner: type) -> float:
 
 
 def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, float]:
-    from nanoserve.stages.runner import _Step
+    from nanoserve.policies.runtime.forward import _Step
 
     def ratio(first: Callable[[], float], second: Callable[[], float], times: int) -> float:
         return statistics.median(first() / second() for _ in range(times))

@@ -25,7 +25,7 @@ from benchmarks.workloads import Figures, Work, make_work
 @contextmanager
 def server(who: Contestant) -> Iterator[int]:
     """The port of a `nanoserve serve`, warmed up."""
-    from nanoserve.commands import flag
+    from nanoserve.support.terminal import flag
 
     flags = [
         flag(name if value else f"no_{name}") if type(value) is bool else f"{flag(name)}={value}"

@@ -70,7 +70,7 @@ TEMPERATURES = {"full": 0.6, "natural-sampled": 0.7}
 
 
 def chat_work(name: str, model: str) -> Work:
-    from nanoserve.model_files import ModelFiles
+    from nanoserve.loading.files import ModelFiles
     from nanoserve.text.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(ModelFiles(model))

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from nanoserve.cache.eviction import CachedBlock, EvictionOrder
 from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput
-from nanoserve.report import StepReport
+from nanoserve.report.step_report import StepReport
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.speculative.proposer import DraftRequest, Proposer
-from nanoserve.startup import collector_paused
+from nanoserve.support.startup import collector_paused
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

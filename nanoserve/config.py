@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, fields
 from inspect import Parameter, Signature, signature
 from typing import Any
 
-from nanoserve import checks
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.support import checks
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 MOST_ADAPTIVE_DRAFTS, MOST_DRAFTS = 8, 64

@@ -2,25 +2,27 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from nanoserve import checks
-from nanoserve.assembly import assemble
+from nanoserve.builder import assemble
 from nanoserve.config import EngineConfig, engine_signature
-from nanoserve.guard import Guard
-from nanoserve.intake import OneOrEach, Prompt
-from nanoserve.job import Job
 from nanoserve.outputs import RequestOutput, Stats
-from nanoserve.progress import progress
-from nanoserve.report import Snapshot, StepReport, Watcher
+from nanoserve.processing.inputs import OneOrEach, Prompt
+from nanoserve.processing.progress import progress
+from nanoserve.processing.request_group import RequestGroup
+from nanoserve.report.snapshot import Snapshot
+from nanoserve.report.step_report import StepReport
+from nanoserve.request import Request
 from nanoserve.runner.memory import return_memory
 from nanoserve.runner.runner import Launched, Runner
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.startup import collector_paused
 from nanoserve.step import Event, StepPlan
+from nanoserve.support import checks
+from nanoserve.support.guard import Guard
+from nanoserve.support.startup import collector_paused
 from nanoserve.text.chat_template import Message
 from nanoserve.text.tokenizer import Tokenizer
 
@@ -34,19 +36,21 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._guard = Guard()
         parts = assemble(model, EngineConfig.from_keywords(options), self._guard)
-        self._intake, self._scheduler, self._limits = parts.intake, parts.scheduler, parts.limits
+        self._inputs, self._scheduler, self._limits = parts.intake, parts.scheduler, parts.limits
         self._runner: Runner | None = parts.runner
         self._pool = parts.scheduler.blocks.pool
         self._in_flight: deque[tuple[Launched, list[Event]]] = deque()
-        self._jobs: dict[str, Job] = {}  # the unfinished, by id
-        self._stepped: set[Job] = set()  # those from `add_request` that are still to be reported
-        self._changed: dict[str, Job] = {}  # those of them with news for the next report
+        self._jobs: dict[str, RequestGroup] = {}  # the unfinished, by id
+        self._stepped: set[RequestGroup] = (
+            set()
+        )  # those from `add_request` that are still to be reported
+        self._changed: dict[str, RequestGroup] = {}  # those of them with news for the next report
         self._undelivered: deque[StepReport] = deque()  # a signal kept them from their caller
-        self._watchers: list[Watcher] = []  # the seam of tracing
+        self._watchers: list[Callable[[StepReport, Snapshot], None]] = []  # the seam of tracing
 
     def __repr__(self) -> str:
         state = f"{self._scheduler}, {self._pool}" if self._runner else "closed"
-        return f"Engine({self._intake.model!r}, {state})"
+        return f"Engine({self._inputs.model!r}, {state})"
 
     def generate(
         self,
@@ -56,7 +60,7 @@ class Engine:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Complete one prompt or many. Outputs are in the order of the prompts."""
-        return self._complete(self._intake.prompt_jobs(prompts, sampling_params), use_tqdm)
+        return self._complete(self._inputs.prompt_groups(prompts, sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -70,7 +74,7 @@ class Engine:
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template."""
-        jobs = self._intake.chat_jobs(
+        jobs = self._inputs.chat_groups(
             messages,
             sampling_params,
             chat_template=chat_template,
@@ -87,11 +91,11 @@ class Engine:
         **chat_options: Any,
     ) -> Generator[str, None, None]:
         """Yield one completion in pieces. Closing or dropping the stream cancels it."""
-        return self._pieces(self._intake.stream_job(prompt, sampling_params, chat_options))
+        return self._pieces(self._inputs.stream_group(prompt, sampling_params, chat_options))
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> str:
         """Queue a prompt for `step` to work on, and return its id."""
-        job = self._intake.prompt_job(prompt, sampling_params)
+        job = self._inputs.prompt_group(prompt, sampling_params)
         with self._guard.held():
             self._queue([job])
             self._stepped.add(job)
@@ -131,11 +135,11 @@ class Engine:
         self._guard.run(self._scheduler.forget_prefixes)
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._intake.tokenizer
+        return self._inputs.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation_config.json recommends."""
-        return replace(self._intake.defaults)
+        return replace(self._inputs.defaults)
 
     @property
     def max_model_len(self) -> int:
@@ -156,7 +160,7 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _advance(self) -> tuple[StepPlan, list[Event], list[Job]]:
+    def _advance(self) -> tuple[StepPlan, list[Event], list[Request]]:
         """One step. Returns its plan, its events and the jobs that took part."""
         earlier = self._events_between_steps()
         try:
@@ -168,8 +172,9 @@ class Engine:
             self._roll_back()
             raise
         events = earlier + events + self._scheduler.take_events()
-        self._tell_watchers(plan, events, active)
-        return plan, events, active
+        ran = [request for job in active for request in job.requests]
+        self._tell_watchers(plan, events, ran)
+        return plan, events, ran
 
     def _plan_and_launch(self) -> None:
         """One step, and with overlap a second, which is planned while the device runs the first."""
@@ -205,11 +210,11 @@ class Engine:
             events += self._in_flight.pop()[1]
         return events
 
-    def _jobs_in(self, plan: StepPlan) -> list[Job]:
-        ids = dict.fromkeys(Job.id_of(chunk.request_id) for chunk in plan.chunks)
+    def _jobs_in(self, plan: StepPlan) -> list[RequestGroup]:
+        ids = dict.fromkeys(RequestGroup.id_of(chunk.request_id) for chunk in plan.chunks)
         return [self._jobs[job_id] for job_id in ids if job_id in self._jobs]
 
-    def _tell_watchers(self, plan: StepPlan, events: list[Event], active: list[Job]) -> None:
+    def _tell_watchers(self, plan: StepPlan, events: list[Event], active: list[Request]) -> None:
         for watcher in self._watchers:
             report = StepReport.of(self._scheduler, plan, events, active)
             watcher(report, Snapshot.of(self._scheduler, self._limits, active))
@@ -222,7 +227,7 @@ class Engine:
         outputs = [job.output() for job in finished]
         return replace(report, deltas=report.deltas + deltas, finished=report.finished + outputs)
 
-    def _note_changes(self, jobs: Sequence[Job]) -> None:
+    def _note_changes(self, jobs: Sequence[RequestGroup]) -> None:
         for job in jobs:
             if job in self._stepped:
                 self._changed[job.id] = job
@@ -245,14 +250,14 @@ class Engine:
             raise RuntimeError("this engine is closed")
         return self._runner
 
-    def _queue(self, jobs: Sequence[Job]) -> None:
+    def _queue(self, jobs: Sequence[RequestGroup]) -> None:
         self._open_runner()
         for job in jobs:
             self._jobs[job.id] = job
             for request in job.requests:
                 self._scheduler.add(request)
 
-    def _abort(self, jobs: Sequence[Job]) -> None:
+    def _abort(self, jobs: Sequence[RequestGroup]) -> None:
         live = [job for job in jobs if job.id in self._jobs]
         for job in live:
             for request in job.requests:
@@ -261,7 +266,7 @@ class Engine:
         self._note_changes(live)
 
     @contextmanager
-    def _queued(self, jobs: Sequence[Job]) -> Iterator[None]:
+    def _queued(self, jobs: Sequence[RequestGroup]) -> Iterator[None]:
         """However the caller leaves, its jobs do not stay behind."""
         try:
             with self._guard.held():
@@ -270,16 +275,16 @@ class Engine:
         finally:
             self._guard.run(lambda: self._abort(jobs), wait=False)  # it may be in a finaliser
 
-    def _complete(self, jobs: Sequence[Job], use_tqdm: bool) -> list[RequestOutput]:
+    def _complete(self, jobs: Sequence[RequestGroup], use_tqdm: bool) -> list[RequestOutput]:
         with self._queued(jobs), progress(jobs, self._scheduler.stats, shown=use_tqdm) as update:
             for job in jobs:
                 while not job.finished:
                     with self._guard.held():
-                        _, _, active = self._advance()
-                    update(active)
+                        self._advance()
+                    update(jobs)
         return [job.output() for job in jobs]
 
-    def _pieces(self, job: Job) -> Generator[str, None, None]:
+    def _pieces(self, job: RequestGroup) -> Generator[str, None, None]:
         with self._queued([job]):
             finished = False
             while not finished:

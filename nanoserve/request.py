@@ -16,10 +16,10 @@ from typing import Protocol
 
 import xxhash
 
-from nanoserve.layout import Tables
+from nanoserve.cache.layout import Tables
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import Draw, Scoring
+from nanoserve.step import SampleRequest, Scoring
 
 
 class TextSink(Protocol):
@@ -46,7 +46,7 @@ class Request:
     in_flight: int = 0  # tokens that are being sampled, and are not yet in `tokens`
     tables: Tables = ()  # these three belong to the block manager
     held_blocks: int = 0
-    block_names: list[bytes] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
 
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
@@ -70,7 +70,7 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def behind(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         """Tokens to compute. None is left if the token in flight will be its last."""
         length = len(self.tokens) + self.in_flight
         return 0 if self.in_flight and length >= self.max_length else length - self.scheduled
@@ -85,22 +85,24 @@ class Request:
         """The cache holds no logits, so a hit ends at the first position whose logits are due."""
         return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
 
-    def draws_after(self, end: int) -> tuple[Draw, ...]:
+    def samples_after(self, end: int) -> tuple[SampleRequest, ...]:
         """The token that is due once the positions before `end` are computed, if one is."""
         is_due = len(self.tokens) + self.in_flight <= end < self.max_length
-        return (self.draw_at(end),) if is_due else ()
+        return (self.sample_at(end),) if is_due else ()
 
-    def draw_at(self, position: int, drafts: Sequence[int] = ()) -> Draw:
+    def sample_at(self, position: int, drafts: Sequence[int] = ()) -> SampleRequest:
         """How to sample the token at this position, which may follow some drafts."""
         key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
         params, split = self.params, self.prompt_length
         banned = self.stop_ids if position - split < params.min_tokens else frozenset()
         if not params.penalizes:
-            return Draw(params, key, banned)
+            return SampleRequest(params, key, banned)
         self.token_array.extend(self.tokens[len(self.token_array) :])
         prompt = self.token_array[: split if params.repetition_penalty != 1 else 0].tobytes()
         output = (self.token_array[split:] + array("i", drafts)).tobytes()
-        return Draw(params, key, banned, prompt, output, position > len(self.tokens) + len(drafts))
+        return SampleRequest(
+            params, key, banned, prompt, output, position > len(self.tokens) + len(drafts)
+        )
 
     def scoring_within(self, start: int, end: int) -> Scoring | None:
         if start >= self.prompt_length or not self.unscored:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nanoserve import checks
+from nanoserve.support import checks
 
 MAX_COMPLETIONS = 16384
 

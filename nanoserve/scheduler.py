@@ -39,7 +39,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self.token_budget, self.stats.preemptions
         for request in list(self.running.values()):
-            if budget > 0 and request.behind and self._make_room(request):
+            if budget > 0 and request.num_uncomputed_tokens and self._make_room(request):
                 chunks.append(self._next_chunk(request, budget))
                 budget -= chunks[-1].size
         # After a preemption the pool is tight: a newcomer would only be the next victim.
@@ -68,18 +68,18 @@ class Scheduler:
         before = len(request.tokens)
         stopped = any(map(request.append, result.token_ids))
         taken = len(request.tokens) - before
-        request.in_flight -= bool(chunk.draws)
+        request.in_flight -= bool(chunk.samples)
         if result.logprobs or result.prompt_logprobs:
             request.logprobs += result.logprobs[:taken]
             request.prompt_logprobs += result.prompt_logprobs
         self.stats.generated_tokens += taken
 
-        unused = len(chunk.draws) - taken  # rows whose token did not come true
+        unused = len(chunk.samples) - taken  # rows whose token did not come true
         if left := self.blocks.commit(request, chunk.start + chunk.size - unused):
             self._note("released", request, f"{counted(left, 'block')} fell behind the window")
         if unused:
             self.blocks.rewind(request)
-        caught_up = chunk.draws or request.computed == len(request.tokens)
+        caught_up = chunk.samples or request.computed == len(request.tokens)
         if stopped or (caught_up and len(request.tokens) >= request.max_length):
             self.finish(request, "stop" if stopped else "length")
 
@@ -154,7 +154,7 @@ class Scheduler:
         self.blocks.release(request)
 
     def _next_chunk(self, request: Request, budget: int) -> Chunk:
-        start, behind = request.scheduled, request.behind
+        start, behind = request.scheduled, request.num_uncomputed_tokens
         size = min(behind, budget, self.blocks.room(request))
         if size < behind:
             limit = self._why_chunked(request, size, budget)
@@ -162,7 +162,7 @@ class Scheduler:
         self._extend(request, size)
         end = request.scheduled
         tokens = tuple(request.tokens[start:end])
-        draws, scoring = request.draws_after(end), request.scoring_within(start, end)
+        draws, scoring = request.samples_after(end), request.scoring_within(start, end)
         request.in_flight += len(draws)
         return Chunk(request.id, start, size, tokens, request.tables, draws, scoring)
 

@@ -7,12 +7,12 @@ Those made for every request in every step are named tuples, which are the quick
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from nanoserve.layout import Tables
+from nanoserve.cache.layout import Tables
 from nanoserve.outputs import Logprobs
 from nanoserve.sampling_params import SamplingParams
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """All that decides a sampled token, apart from the logits."""
 
     params: SamplingParams
@@ -39,13 +39,15 @@ class Chunk(NamedTuple):
     size: int
     token_ids: tuple[int, ...]  # one short, if the previous step is still sampling the last
     tables: Tables
-    draws: tuple[Draw, ...]  # after its last rows: one if it catches up, and one for each draft
+    samples: tuple[
+        SampleRequest, ...
+    ]  # after its last rows: one if it catches up, and one for each draft
     scoring: Scoring | None
     dropped: tuple[int, ...] = ()  # each group's position - slot, if they are not equal
 
     def __repr__(self) -> str:
         span = f"positions {self.start}..{self.start + self.size - 1}"
-        return f"Chunk(request {self.request_id}, {span}{', samples' if self.draws else ''})"
+        return f"Chunk(request {self.request_id}, {span}{', samples' if self.samples else ''})"
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,14 +9,14 @@ from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.engine import Engine
-from nanoserve.job import Job
 from nanoserve.models.decoder import Decoder, Layer
+from nanoserve.policies import runner as policy_runner
+from nanoserve.policies.runtime.stored import Stored
+from nanoserve.processing.request_group import RequestGroup
 from nanoserve.runner import runner
 from nanoserve.scheduler import Scheduler
 from nanoserve.speculative import scheduler as speculative
 from nanoserve.speculative.draft_model import DraftModel
-from nanoserve.stages import runner as policy_runner
-from nanoserve.stages.stored import Stored
 from nanoserve.text.tokenizer import Tokenizer
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.test_engine import ctrl_c, on_call
@@ -34,16 +34,16 @@ SETUPS = {
 STAGES = {
     "admit": (BlockPool, "share"),
     "allocate": (BlockPool, "take"),
-    "publish": (BlockPool, "publish"),
+    "publish": (BlockPool, "cache"),
     "prepare": (runner, "build_batch"),
-    "forward": (Decoder, "turns"),  # its blocks are published, and not yet written
+    "forward": (Decoder, "cos_sin"),  # its blocks are published, and not yet written
     "sample": (runner, "sample"),
     "wait": (runner.Launched, "wait"),
     "detokenize": (Tokenizer, "decode"),
     "commit": (BlockManager, "commit"),
     "finish": (Scheduler, "finish"),
     "free": (BlockPool, "release"),
-    "report": (Job, "id_of"),
+    "report": (RequestGroup, "id_of"),
 }
 OWN_STAGES = {
     "overlap": {
@@ -135,7 +135,9 @@ def test_a_failure_at_any_stage_leaks_nothing(make_engine, tiny, monkeypatch, se
 
 
 @pytest.mark.parametrize("number", [1, 3])  # the last token comes with the output
-@pytest.mark.parametrize(("owner", "name"), [(BlockManager, "commit"), (Job, "take_deltas")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(BlockManager, "commit"), (RequestGroup, "take_deltas")]
+)
 def test_ctrl_c_loses_no_report(make_engine, monkeypatch, owner, name, number):
     engine, reports, interrupts = make_engine(), [], 0
     (expected,) = run(make_engine(), "abc", greedy(3))

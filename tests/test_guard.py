@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from nanoserve.guard import Guard
+from nanoserve.support.guard import Guard
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from nanoserve import Engine, SamplingParams
-from nanoserve.host import usable_cores
+from nanoserve.support.host import usable_cores
 from tests.checkpoints import REAL
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 

@@ -50,8 +50,8 @@ def test_a_block_beyond_element_two_to_the_31(name):
         cache[0] = torch.nan
         batch = build_batch([Chunk("", 0, 3, (0, 0, 0), ((block,),), (), None)], 256, cache.device)
         with backend.running():
-            turns = backend.rotary(torch.ones(128), 1.0)(batch.positions)
-            queries = attention.rotate_and_store(qkv, turns, cache, batch)
+            cos_sin = backend.rotary(torch.ones(128), 1.0)(batch.positions)
+            queries = attention.rotate_and_store(qkv, cos_sin, cache, batch)
             results.append(attention.attend(queries, cache, batch))
     assert results[0].equal(results[1]) and cache[0].isnan().all()
 

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from nanoserve.layout import CacheLayout
+from nanoserve.cache.layout import CacheLayout
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 

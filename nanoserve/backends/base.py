@@ -36,7 +36,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Draws:
+class SamplingBatch:
     """How to sample each row of logits."""
 
     temperature: Tensor  # [rows] float32; 0 is greedy
@@ -108,7 +108,7 @@ class Rotary(Protocol):
 
 
 class Attention(Protocol):
-    def rotate_and_store(self, qkv: Tensor, turns: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         """Norm and rotate q and k, store k and v, and return q as [tokens, heads, head size]."""
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
@@ -126,7 +126,9 @@ class LayerOps(Protocol):
 
 
 class Fused(Protocol):
-    def __call__(self, x: Tensor, turns: Tensor, caches: Sequence[Tensor], batch: Batch) -> Tensor:
+    def __call__(
+        self, x: Tensor, cos_sin: Tensor, caches: Sequence[Tensor], batch: Batch
+    ) -> Tensor:
         """What the layers give one after another. It may overwrite x."""
 
 
@@ -170,7 +172,7 @@ class Backend(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Room for the cache. It may hold anything, NaN included."""
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, settings: SamplingBatch) -> Tensor:
         """One int64 token for each row of float32 logits.
 
         Greedy rows take the first largest logit. Others drop the tokens under `min_p` times the

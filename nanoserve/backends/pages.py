@@ -14,7 +14,7 @@ from nanoserve.config import AttentionSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Picks:
+class SelectedPages:
     """What some consecutive queries of one request read, in tiles of queries and pages of slots.
 
     Whatever the mask says, a query reads from the page where its tile starts up to its own slot.
@@ -88,32 +88,34 @@ class Pages:
         slots: Tensor,
         keys: Tensor,
         values: Tensor,
-        turns: Tensor | None = None,
+        cos_sin: Tensor | None = None,
     ) -> None:
         """Store keys, rotated further by `turns`, and values."""
-        turns = keys.new_empty((len(keys), 2, 0)) if turns is None else turns
+        cos_sin = keys.new_empty((len(keys), 2, 0)) if cos_sin is None else cos_sin
         batch = Batch(
             slots, slots, slots.int()[None], slots, slots, slots, 0, 0
         )  # only slots count
         self._storing.rotate_and_store(
-            torch.cat([keys, keys, values], 1).flatten(1), turns, cache, batch
+            torch.cat([keys, keys, values], 1).flatten(1), cos_sin, cache, batch
         )
 
-    def attend(self, queries: Tensor, cache: Tensor, table: Tensor, picks: Picks) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
+    ) -> Tensor:
         """Attention over the picked slots alone, [tokens, heads * size]."""
-        spec, device, mask = self.spec, cache.device, picks.earlier(self.spec.kv_heads)
+        spec, device, mask = self.spec, cache.device, selected.earlier(self.spec.kv_heads)
         keys, values = (
             self.read(cache, table, part).repeat_interleave(spec.heads // spec.kv_heads, 1)
             for part in (0, 1)
         )
         slots, out = torch.arange(len(keys), device=device), []
-        for tile, rows in enumerate(queries.float().split(picks.tile)):
-            first = picks.first_slot + tile * picks.tile
+        for tile, rows in enumerate(queries.float().split(selected.tile)):
+            first = selected.first_slot + tile * selected.tile
             own = torch.arange(first, first + len(rows), device=device)[:, None]
-            listed = mask[tile].repeat_interleave(picks.page, 1)
+            listed = mask[tile].repeat_interleave(selected.page, 1)
             listed = F.pad(listed, (0, len(slots) - listed.shape[1]))
             listed = listed.repeat_interleave(spec.heads // len(listed), 0)[:, None]
-            seen = listed | ((slots >= first - first % picks.page) & (slots <= own))
+            seen = listed | ((slots >= first - first % selected.page) & (slots <= own))
             scores = torch.einsum("qhd,khd->hqk", rows, keys) * spec.scale
             if spec.soft_cap is not None:
                 scores = (scores / spec.soft_cap).tanh() * spec.soft_cap

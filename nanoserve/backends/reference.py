@@ -18,12 +18,12 @@ from nanoserve.backends.base import (
     Affine,
     Attention,
     Batch,
-    Draws,
     LayerOps,
     Linear,
     Norm,
     Rotary,
     RowMap,
+    SamplingBatch,
     Traits,
     torch_threads,
 )
@@ -76,9 +76,9 @@ class ReferenceLinear:
         return _widen_on_cpu(embed(self.layer, ids))
 
 
-def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    cos, sin = turns[:, None].unbind(2)  # each [tokens, 1, pairs]
-    pairs = turns.shape[2]
+def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].unbind(2)  # each [tokens, 1, pairs]
+    pairs = cos_sin.shape[2]
     a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
 
@@ -107,15 +107,15 @@ class ReferenceAttention:
     k_norm: Norm | None
     slopes: Tensor | None  # [heads] float32, for ALiBi
 
-    def rotate_and_store(self, qkv: Tensor, turns: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         spec, block_size = self.spec, cache.shape[2]
         heads = qkv.unflatten(1, (-1, spec.head_size))
         q, k, v = torch.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        kv = torch.stack([_rotate(normalize(k, self.k_norm), turns), v], dim=1)
+        kv = torch.stack([_rotate(normalize(k, self.k_norm), cos_sin), v], dim=1)
         limit = min(torch.finfo(cache.dtype).max, torch.finfo(kv.dtype).max)
         slots = batch.slots[spec.group]
         cache[slots // block_size, :, slots % block_size] = kv.clamp(-limit, limit).to(cache.dtype)
-        return _rotate(normalize(q, self.q_norm), turns)
+        return _rotate(normalize(q, self.q_norm), cos_sin)
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         spec, block_size, starts = self.spec, cache.shape[2], batch.starts.tolist()
@@ -189,11 +189,11 @@ class ReferenceBackend:
     def rotary(self, frequencies: Tensor, scale: float) -> Rotary:
         frequencies = self._own(frequencies)
 
-        def turns(positions: Tensor) -> Tensor:
+        def cos_sin(positions: Tensor) -> Tensor:
             angles = positions[:, None].float() * frequencies
             return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
 
-        return turns
+        return cos_sin
 
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention:
         return ReferenceAttention(spec, *self._own_extras(spec, qk_norms))
@@ -210,21 +210,21 @@ class ReferenceBackend:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        greedy = draws.temperature == 0
-        temperature = draws.temperature.masked_fill(greedy, 1)[:, None]
+    def sample(self, logits: Tensor, settings: SamplingBatch) -> Tensor:
+        greedy = settings.temperature == 0
+        temperature = settings.temperature.masked_fill(greedy, 1)[:, None]
         scaled = (logits.double() - logits.amax(-1, keepdim=True)) / temperature
-        scaled.masked_fill_(scaled < draws.min_p.double().log()[:, None], -torch.inf)
+        scaled.masked_fill_(scaled < settings.min_p.double().log()[:, None], -torch.inf)
 
         ordered = scaled.sort(descending=True).values
         probabilities = ordered.softmax(-1)
         mass_before = probabilities.cumsum(-1) - probabilities
-        kept = ((mass_before < draws.top_p[:, None]) | (draws.top_p[:, None] == 1)).sum(-1)
+        kept = ((mass_before < settings.top_p[:, None]) | (settings.top_p[:, None] == 1)).sum(-1)
         edge = ordered.gather(1, (kept[:, None] - 1).clamp(min=0))
         scaled.masked_fill_(scaled < edge, -torch.inf)
 
         tokens = torch.arange(logits.shape[1], device=logits.device)
-        v = (noise.bits(tokens, draws.keys[:, :1], draws.keys[:, 1:]).double() + 0.5) / 2**32
+        v = (noise.bits(tokens, settings.keys[:, :1], settings.keys[:, 1:]).double() + 0.5) / 2**32
         sampled = (scaled - (-(-v).log1p()).log()).argmax(-1)
         return torch.where(greedy, logits.argmax(-1), sampled)
 

@@ -6,10 +6,10 @@ import importlib.util
 import torch
 
 from nanoserve.backends.base import Backend
-from nanoserve.checks import one_of
 from nanoserve.config import EngineConfig
-from nanoserve.host import usable_cores
-from nanoserve.log import logger
+from nanoserve.support.checks import one_of
+from nanoserve.support.host import usable_cores
+from nanoserve.support.log import logger
 
 # Imported on demand, so that one back end's libraries cost the others nothing.
 BACKENDS = {

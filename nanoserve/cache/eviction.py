@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from nanoserve.checks import brief
-from nanoserve.log import logger
+from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

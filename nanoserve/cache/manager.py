@@ -14,9 +14,9 @@ from collections.abc import Collection, Iterable
 
 import xxhash
 
+from nanoserve.cache.layout import NULL_BLOCK, CacheLayout, Table, Tables
 from nanoserve.cache.pool import BlockPool
 from nanoserve.cache.slots import Slots
-from nanoserve.layout import HOLE, CacheLayout, Table, Tables
 from nanoserve.request import Request
 
 
@@ -37,7 +37,7 @@ class BlockManager:
             name, tokens = self._identify(request, depth)
             for group, table in enumerate(found):
                 block = self.pool.find((name, group), tokens)
-                table.append(HOLE if block is None else block)
+                table.append(NULL_BLOCK if block is None else block)
                 intact_from[group] = depth + 1 if block is None else intact_from[group]
             behind = self._behind((depth + 1) * self.block_size)
             if all(map(operator.le, intact_from, behind)):
@@ -46,7 +46,7 @@ class BlockManager:
                 break  # no longer prefix leaves that gap behind
         holes = self._behind(best * self.block_size)
         return tuple(
-            (HOLE,) * n + tuple(table[n:best]) for n, table in zip(holes, found, strict=True)
+            (NULL_BLOCK,) * n + tuple(table[n:best]) for n, table in zip(holes, found, strict=True)
         )
 
     def blocks_needed(self, request: Request, hit: Tables) -> int:
@@ -70,7 +70,9 @@ class BlockManager:
     def can_advance_all(self, requests: Collection[Request]) -> bool:
         """Whether the free blocks let each request schedule at least one more token."""
         spare = self.pool.num_free // self.groups
-        full = (r for r in requests if r.behind and r.scheduled % self.block_size == 0)
+        full = (
+            r for r in requests if r.num_uncomputed_tokens and r.scheduled % self.block_size == 0
+        )
         return spare >= len(requests) or spare >= sum(1 for _ in full)
 
     def extend(self, request: Request, count: int) -> int:
@@ -85,14 +87,14 @@ class BlockManager:
         if end % self.block_size < count:  # it has filled a block
             known = min(end, len(request.tokens))  # not a token in flight, and not a draft
             for depth in range(start // self.block_size, known // self.block_size):
-                self._publish(request, depth)
+                self._cache_block(request, depth)
         return self.pool.evictions - evictions
 
     def commit(self, request: Request, end: int) -> int:
         """The KV of the positions before `end` now exists. Returns the blocks that windows left."""
         for depth in range(request.computed // self.block_size, end // self.block_size):
-            if depth == len(request.block_names):  # it held a token in flight, or a draft
-                self._publish(request, depth)
+            if depth == len(request.block_hashes):  # it held a token in flight, or a draft
+                self._cache_block(request, depth)
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True
         start, request.computed = request.computed, end
@@ -132,9 +134,9 @@ class BlockManager:
         """Release a span of each table, and leave holes. Returns how many blocks that was."""
         tables, before = list(request.tables), request.held_blocks
         for group, span in enumerate(spans):
-            if left := [block for block in tables[group][span] if block != HOLE]:
+            if left := [block for block in tables[group][span] if block != NULL_BLOCK]:
                 head, tail = tables[group][: span.start], tables[group][span.stop :]
-                tables[group] = head + (HOLE,) * (span.stop - span.start) + tail
+                tables[group] = head + (NULL_BLOCK,) * (span.stop - span.start) + tail
                 request.held_blocks -= len(left)
                 for block in left:
                     self.pool.release(block)
@@ -144,16 +146,16 @@ class BlockManager:
     def _behind(self, position: int) -> list[int]:
         return [self.layout.blocks_behind(window, position) for window in self.layout.windows]
 
-    def _publish(self, request: Request, depth: int) -> None:
+    def _cache_block(self, request: Request, depth: int) -> None:
         if self.caching:
             name, tokens = self._identify(request, depth)
             for group, table in enumerate(request.tables):
-                self.pool.publish(table[depth], (name, group), tokens, depth)
+                self.pool.cache(table[depth], (name, group), tokens, depth)
 
     def _identify(self, request: Request, depth: int) -> tuple[bytes, tuple[int, ...]]:
         """The name and tokens of a full block. Its parent has been identified before."""
         tokens = tuple(request.tokens[depth * self.block_size : (depth + 1) * self.block_size])
-        names = request.block_names
+        names = request.block_hashes
         if depth == len(names):
             # The salt's hash has a seed of its own, so no salt can pose as a block.
             parent = names[-1] if names else xxhash.xxh3_128_digest(request.cache_salt.encode(), 1)
@@ -163,4 +165,6 @@ class BlockManager:
 
 def live_blocks(tables: Tables) -> list[int]:
     """In order of depth."""
-    return [block for blocks in zip(*tables, strict=True) for block in blocks if block != HOLE]
+    return [
+        block for blocks in zip(*tables, strict=True) for block in blocks if block != NULL_BLOCK
+    ]

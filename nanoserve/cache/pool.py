@@ -76,7 +76,7 @@ class BlockPool:
             self.blocks[block_id].refs = 1
             self.release(block_id)
 
-    def publish(self, block_id: int, name: Name, tokens: tuple[int, ...], depth: int) -> None:
+    def cache(self, block_id: int, name: Name, tokens: tuple[int, ...], depth: int) -> None:
         """Make a block findable. If a twin has the name already, this one stays private."""
         if name not in self.index:
             self.index[name] = block_id

@@ -1,1 +1,1 @@
-"""Model families, and the reading of their configs and weights."""
+"""The decoder that every family runs on, and the records in which a family describes itself."""

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nanoserve import checks
 from nanoserve.backends.base import SIGMOID_FORMS, Activation
 from nanoserve.config import AttentionSpec
 from nanoserve.models.rope import Rope
+from nanoserve.support import checks
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

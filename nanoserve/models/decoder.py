@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from nanoserve.backends.base import Affine, Backend, Batch, Norm, RowMap
+from nanoserve.families.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
 from nanoserve.models.config import ModelConfig
-from nanoserve.models.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
 from nanoserve.models.weights import Weights
 
 
@@ -39,12 +39,12 @@ class Layer:
         self.up = backend.linear(mlp.up, norm=mlp.norm, gate=mlp.gate, activation=config.activation)
         self.down = _closing(backend, mlp.down, mlp.post_norm)
 
-    def forward(self, x: Tensor, turns: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        queries = self.attention.rotate_and_store(self.qkv(x), turns, cache, batch)
+    def forward(self, x: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        queries = self.attention.rotate_and_store(self.qkv(x), cos_sin, cache, batch)
         return self.finish(x, self.attention.attend(queries, cache, batch))
 
-    def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
-        x = self.out(mixed, residual=x)
+    def finish(self, x: Tensor, attention_output: Tensor) -> Tensor:
+        x = self.out(attention_output, residual=x)
         return self.down(self.up(x), residual=x)
 
 
@@ -80,18 +80,18 @@ class Decoder:
             x = x + self.positions.rows(batch.positions)
         return self.embedding_norm(x) if self.embedding_norm else x
 
-    def turns(self, positions: Tensor) -> list[Tensor]:
+    def cos_sin(self, positions: Tensor) -> list[Tensor]:
         """Each layer's RoPE."""
-        turns = {rope: rotary(positions) for rope, rotary in self.rotaries.items()}
-        return [turns[rope] for rope in self.config.ropes]
+        cos_sin = {rope: rotary(positions) for rope, rotary in self.rotaries.items()}
+        return [cos_sin[rope] for rope in self.config.ropes]
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """The hidden state of every token. Each layer has its own entry in `caches`."""
-        x, turns = self.embed(batch), self.turns(batch.positions)
+        x, cos_sin = self.embed(batch), self.cos_sin(batch.positions)
         if self.fused:
-            return self.fused(x, turns[0], caches, batch)
-        for layer, turn, cache in zip(self.layers, turns, caches, strict=True):
-            x = layer.forward(x, turn, cache, batch)
+            return self.fused(x, cos_sin[0], caches, batch)
+        for layer, own_cos_sin, cache in zip(self.layers, cos_sin, caches, strict=True):
+            x = layer.forward(x, own_cos_sin, cache, batch)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

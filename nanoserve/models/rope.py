@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanoserve import checks
+from nanoserve.support import checks
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nanoserve.backends.base import Affine
-from nanoserve.checks import brief
-from nanoserve.log import logger
-from nanoserve.model_files import ModelFiles
+from nanoserve.loading.files import ModelFiles
+from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nanoserve.log import logger
+from nanoserve.support.log import logger
 
 STEP_SECONDS = 120.0  # a rank that keeps the others waiting for longer is taken to be stuck
 START_SECONDS = 3600.0  # loading a large model can take many minutes
@@ -28,7 +28,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class Rank:
     rank: int
     size: int
     local_rank: int  # on its machine
@@ -37,10 +37,10 @@ class Seat:
 
 class Ranks:
     def __init__(
-        self, seat: Seat, store: Any, dead: Callable[[], str | None] = lambda: None
+        self, rank_info: Rank, store: Any, dead: Callable[[], str | None] = lambda: None
     ) -> None:
         """`dead` names a rank whose process is known to have ended."""
-        self.seat, self._store, self._dead = seat, store, dead
+        self.rank_info, self._store, self._dead = rank_info, store, dead
         self._control: Any = None  # plans and counts, always through the host
         self._data: Any = None  # activations
         self._patience = timedelta(seconds=START_SECONDS)
@@ -51,10 +51,10 @@ class Ranks:
 
     def meet(self, occasion: str) -> None:
         """Wait for all ranks, at a point that some may take long to reach or may never reach."""
-        self._store.set(f"{occasion}/{self.seat.rank}", "")
+        self._store.set(f"{occasion}/{self.rank_info.rank}", "")
         start, told = time.monotonic(), False
         while missing := [
-            r for r in range(self.seat.size) if not self._store.check([f"{occasion}/{r}"])
+            r for r in range(self.rank_info.size) if not self._store.check([f"{occasion}/{r}"])
         ]:
             if trouble := self.trouble():
                 raise RuntimeError(trouble)
@@ -78,7 +78,9 @@ class Ranks:
                 self._patience
             )  # its watchdog ends the process; the host gives up first
             store = dist.PrefixStore("data", self._store)
-            self._data = dist.ProcessGroupNCCL(store, self.seat.rank, self.seat.size, options)
+            self._data = dist.ProcessGroupNCCL(
+                store, self.rank_info.rank, self.rank_info.size, options
+            )
             threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
@@ -101,30 +103,30 @@ class Ranks:
 
     def _gloo(self, name: str) -> Any:
         gloo: Any = dist.ProcessGroupGloo
-        seat, store = self.seat, dist.PrefixStore(name, self._store)
-        if seat.local_size < seat.size:
-            return gloo(store, seat.rank, seat.size, self._patience)
+        rank_info, store = self.rank_info, dist.PrefixStore(name, self._store)
+        if rank_info.local_size < rank_info.size:
+            return gloo(store, rank_info.rank, rank_info.size, self._patience)
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=LOOPBACK)]
         options._timeout = self._patience
-        return gloo(store, seat.rank, seat.size, options)
+        return gloo(store, rank_info.rank, rank_info.size, options)
 
     def begin_serving(self) -> None:
         """From here on a step must be quick, and a worker may wait long for the next."""
         self._control.set_timeout(
-            timedelta(seconds=_IDLE_SECONDS if self.seat.rank else STEP_SECONDS)
+            timedelta(seconds=_IDLE_SECONDS if self.rank_info.rank else STEP_SECONDS)
         )
         if self._data.name() == "gloo":
             self._data.set_timeout(timedelta(seconds=STEP_SECONDS))
 
     def broadcast(self, message: Any = None) -> Any:
         """Rank 0's message, on every rank."""
-        data = bytearray(b"" if self.seat.rank else pickle.dumps(message))
+        data = bytearray(b"" if self.rank_info.rank else pickle.dumps(message))
         size = torch.tensor([len(data)])
         self._control.broadcast([size]).wait()
         data = data or bytearray(int(size))
         self._control.broadcast([torch.frombuffer(data, dtype=torch.uint8)]).wait()
-        return pickle.loads(data) if self.seat.rank else message
+        return pickle.loads(data) if self.rank_info.rank else message
 
     def least(self, number: int) -> int:
         return int(self._gather(self._control, torch.tensor([number])).min())
@@ -134,7 +136,7 @@ class Ranks:
         return self._gather(self._data, x)
 
     def _gather(self, group: Any, x: Tensor) -> Tensor:
-        parts = x.new_empty((self.seat.size, *x.shape))
+        parts = x.new_empty((self.rank_info.size, *x.shape))
         group.allgather([list(parts)], [x.contiguous()]).wait()
         return parts
 
@@ -147,7 +149,7 @@ class Ranks:
 
     def report(self, error: BaseException) -> None:
         """Leave word for the others. The first report is the cause, and the rest its echoes."""
-        text = f"rank {self.seat.rank} failed with {type(error).__name__}: {error}"
+        text = f"rank {self.rank_info.rank} failed with {type(error).__name__}: {error}"
         with suppress(RuntimeError):  # the store is gone with its host
             self._store.compare_set("error", "", text)
 

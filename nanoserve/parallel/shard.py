@@ -14,10 +14,10 @@ from torch import Tensor
 
 from nanoserve.backends.base import Affine, Linear, Wrapper
 from nanoserve.config import AttentionSpec
+from nanoserve.families.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
 from nanoserve.models.config import ModelConfig
-from nanoserve.models.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
 from nanoserve.models.weights import Weights
-from nanoserve.parallel.ranks import Ranks, Seat
+from nanoserve.parallel.ranks import Rank, Ranks
 
 
 def divides(model: ModelConfig, size: int) -> bool:
@@ -28,23 +28,23 @@ def divides(model: ModelConfig, size: int) -> bool:
     )
 
 
-def _share(count: int, seat: Seat, unit: int = 1) -> slice:
+def _share(count: int, rank_info: Rank, unit: int = 1) -> slice:
     """This rank's of `count` things that are `unit` wide."""
-    first = count * seat.rank // seat.size
-    return slice(first * unit, (first + max(count // seat.size, 1)) * unit)
+    first = count * rank_info.rank // rank_info.size
+    return slice(first * unit, (first + max(count // rank_info.size, 1)) * unit)
 
 
-def shard_shape(model: ModelConfig, seat: Seat) -> ModelConfig:
+def shard_shape(model: ModelConfig, rank_info: Rank) -> ModelConfig:
     def cut(spec: AttentionSpec) -> AttentionSpec:
         return replace(
             spec,
-            heads=spec.heads // seat.size,
-            kv_heads=max(spec.kv_heads // seat.size, 1),
-            alibi_slopes=spec.alibi_slopes[_share(spec.heads, seat)],
+            heads=spec.heads // rank_info.size,
+            kv_heads=max(spec.kv_heads // rank_info.size, 1),
+            alibi_slopes=spec.alibi_slopes[_share(spec.heads, rank_info)],
         )
 
     layers = tuple(map(cut, model.layers))
-    return replace(model, layers=layers, mlp_size=model.mlp_size // seat.size)
+    return replace(model, layers=layers, mlp_size=model.mlp_size // rank_info.size)
 
 
 class _SomeInputs(Affine):
@@ -65,16 +65,16 @@ def _outputs(layer: Affine, *spans: slice) -> Affine:
 class ShardedFamily(Llama):
     """A checkpoint's tensors are mapped and not read, so the other ranks' parts cost no memory."""
 
-    def __init__(self, whole: Llama, seat: Seat) -> None:
-        self.whole, self.config, self.seat = whole, whole.config, seat
+    def __init__(self, whole: Llama, rank_info: Rank) -> None:
+        self.whole, self.config, self.rank_info = whole, whole.config, rank_info
 
     def _inputs(self, layer: Affine) -> Affine:
-        weight = layer.weight[:, _share(layer.weight.shape[1], self.seat)].contiguous()
-        return _SomeInputs(weight, None if self.seat.rank else layer.bias)
+        weight = layer.weight[:, _share(layer.weight.shape[1], self.rank_info)].contiguous()
+        return _SomeInputs(weight, None if self.rank_info.rank else layer.bias)
 
     def _tokens(self, layer: Affine) -> Affine:
-        count = -(-len(layer.weight) // self.seat.size)
-        own = _outputs(layer, _share(count * self.seat.size, self.seat))
+        count = -(-len(layer.weight) // self.rank_info.size)
+        own = _outputs(layer, _share(count * self.rank_info.size, self.rank_info))
         padding = count - len(own.weight)
         bias = None if own.bias is None else F.pad(own.bias, (0, padding))
         return _SomeTokens(F.pad(own.weight, (0, 0, 0, padding)) if padding else own.weight, bias)
@@ -89,13 +89,13 @@ class ShardedFamily(Llama):
         whole, spec = self.whole.attention(weights, index), self.config.layers[index]
         spans, start = [], 0
         for heads in (spec.heads, spec.kv_heads, spec.kv_heads):
-            own = _share(heads, self.seat, spec.head_size)
+            own = _share(heads, self.rank_info, spec.head_size)
             spans.append(slice(start + own.start, start + own.stop))
             start += heads * spec.head_size
         return replace(whole, qkv=_outputs(whole.qkv, *spans), out=self._inputs(whole.out))
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        whole, own = self.whole.mlp(weights, index), _share(self.config.mlp_size, self.seat)
+        whole, own = self.whole.mlp(weights, index), _share(self.config.mlp_size, self.rank_info)
         gate = whole.gate and _outputs(whole.gate, own)
         return replace(whole, gate=gate, up=_outputs(whole.up, own), down=self._inputs(whole.down))
 
@@ -106,7 +106,7 @@ class _Summed:
     ranks: Ranks
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.ranks.sum(self.part(x, None if self.ranks.seat.rank else residual))
+        return self.ranks.sum(self.part(x, None if self.ranks.rank_info.rank else residual))
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class _Vocabulary:
         return parts.transpose(0, 1).flatten(1)[:, : self.total].contiguous()
 
     def rows(self, ids: Tensor) -> Tensor:
-        elsewhere = ids // self.own != self.ranks.seat.rank
+        elsewhere = ids // self.own != self.ranks.rank_info.rank
         return self.ranks.sum(self.part.rows(ids % self.own).masked_fill_(elsewhere[:, None], 0))
 
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from nanoserve import checks
 from nanoserve.backends.reference import adjust_scores
+from nanoserve.support import checks
 
 if TYPE_CHECKING:
-    from nanoserve.stages.stored import Stored
+    from nanoserve.policies.runtime.stored import Stored
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

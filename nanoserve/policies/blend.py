@@ -5,8 +5,8 @@
 
 from dataclasses import dataclass
 
-from nanoserve import checks
 from nanoserve.policies.base import Policy
+from nanoserve.support import checks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nanoserve import checks
 from nanoserve.policies.base import Evictor, LayerSize, View
+from nanoserve.support import checks
 
 
 @dataclass(frozen=True, kw_only=True)

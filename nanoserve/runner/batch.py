@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nanoserve.backends.base import Batch
-from nanoserve.layout import HOLE
+from nanoserve.cache.layout import NULL_BLOCK
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk
 
@@ -39,7 +39,9 @@ def build_batch(chunks: Sequence[Chunk], block_size: int, device: torch.device) 
         "slots": tables[np.arange(len(tables))[:, None], owners, depths] * block_size + within,
         "starts": starts,
         "lengths": first_slots + counts,
-        "tables": np.where(tables == HOLE, 0, tables),  # flash-attn may load what it then masks
+        "tables": np.where(
+            tables == NULL_BLOCK, 0, tables
+        ),  # flash-attn may load what it then masks
     }
     tensors = dict(zip(arrays, upload(device, np.int32, *arrays.values()), strict=True))
     return Batch(**tensors, longest_chunk=max(counts), longest_context=int(arrays["lengths"].max()))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from nanoserve.config import EngineConfig
-from nanoserve.host import available_memory
+from nanoserve.support.host import available_memory
 
 CPU_POOL_SHARE = 0.25  # of the memory that the weights leave
 GPU_SHARE = 0.9  # of the card's total, unless `gpu_memory_utilization` says otherwise

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.backends.base import Backend, Batch
-from nanoserve.layout import CacheLayout
+from nanoserve.cache.layout import CacheLayout
 from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.logprobs import Ranking, rankings_by_chunk
@@ -40,7 +40,7 @@ class Launched:
         tokens, end, results = tuple(self.host_tokens.tolist()), 0, []
         logprobs, scores = rankings_by_chunk(self.logprobs), rankings_by_chunk(self.prompt_logprobs)
         for i, chunk in enumerate(self.plan.chunks):
-            start, end = end, end + len(chunk.draws)
+            start, end = end, end + len(chunk.samples)
             results.append(ChunkResult(tokens[start:end], logprobs.get(i, ()), scores.get(i, ())))
         return tuple(results)
 
@@ -83,7 +83,7 @@ class Runner:
     def _carry_tokens(
         self, previous: Launched, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch
     ) -> None:
-        drawn = (chunk.request_id for chunk in previous.plan.chunks for _ in chunk.draws)
+        drawn = (chunk.request_id for chunk in previous.plan.chunks for _ in chunk.samples)
         row_of = {request_id: row for row, request_id in enumerate(drawn)}
         moves = [
             (row_of[chunk.request_id], end - 1)
@@ -98,14 +98,15 @@ class Runner:
         self, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch, hidden: Tensor
     ) -> tuple[Tensor, list[Ranking]]:
         """Sample after the last rows of each chunk, one for each of its draws."""
-        drawing = [i for i, chunk in enumerate(chunks) for _ in chunk.draws]
-        draws = [draw for chunk in chunks for draw in chunk.draws]
+        drawing = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]
+        draws = [draw for chunk in chunks for draw in chunk.samples]
         if not draws:
             return torch.empty(0), []
         latest = batch.token_ids
         if len(draws) < len(hidden):
             last = (
-                range(end - len(chunk.draws), end) for chunk, end in zip(chunks, ends, strict=True)
+                range(end - len(chunk.samples), end)
+                for chunk, end in zip(chunks, ends, strict=True)
             )
             (rows,) = upload(hidden.device, np.int64, list(chain.from_iterable(last)))
             hidden, latest = hidden[rows], latest[rows]

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Backend, Draws
+from nanoserve.backends.base import Backend, SamplingBatch
 from nanoserve.runner.transfer import upload
-from nanoserve.step import Draw
+from nanoserve.step import SampleRequest
 
 
-def sample(backend: Backend, logits: Tensor, draws: Sequence[Draw], latest: Tensor) -> Tensor:
+def sample(
+    backend: Backend, logits: Tensor, draws: Sequence[SampleRequest], latest: Tensor
+) -> Tensor:
     """One token for each row. `latest` has the token that each follows. Overwrites the logits."""
     params = [draw.params for draw in draws]
     if any(p.penalizes for p in params):
@@ -44,7 +46,7 @@ def sample(backend: Backend, logits: Tensor, draws: Sequence[Draw], latest: Tens
     temperature, top_p, min_p = upload(logits.device, np.float32, *settings)
     halves = np.array([draw.key for draw in draws], ">u8").view(">u4").reshape(-1, 2)
     (keys,) = upload(logits.device, np.int64, halves)
-    return backend.sample(logits, Draws(temperature, top_p, min_p, keys))
+    return backend.sample(logits, SamplingBatch(temperature, top_p, min_p, keys))
 
 
 def _flat(logits: Tensor, tokens: Sequence[Collection[int]]) -> Tensor:
@@ -57,7 +59,7 @@ def _flat_packed(logits: Tensor, tokens: Sequence[bytes]) -> Tensor:
     return upload(logits.device, np.int64, offsets + np.frombuffer(b"".join(tokens), np.int32))[0]
 
 
-def _penalize(logits: Tensor, draws: Sequence[Draw], latest: Tensor) -> None:
+def _penalize(logits: Tensor, draws: Sequence[SampleRequest], latest: Tensor) -> None:
     """Repetition counts the prompt too; presence and frequency count the output alone.
 
     An index may repeat, since every copy then writes the same value.

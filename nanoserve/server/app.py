@@ -20,12 +20,12 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from nanoserve.checks import brief
 from nanoserve.server.dispatcher import Progress
 from nanoserve.server.driver import Driver, News
 from nanoserve.server.metrics import Metrics
 from nanoserve.server.protocol import MAX_BODY, ApiError, Order, read_object, read_order
 from nanoserve.server.replies import Json, Reply
+from nanoserve.support.checks import brief
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

@@ -17,12 +17,12 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import nanoserve
-from nanoserve.checks import brief
 from nanoserve.config import EngineConfig
-from nanoserve.log import logger
 from nanoserve.server.dispatcher import Dispatcher
 from nanoserve.server.protocol import MAX_BODY, ApiError, Order, present, read_object, read_order
 from nanoserve.server.replies import Json, Reply
+from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

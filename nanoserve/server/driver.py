@@ -10,9 +10,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from nanoserve.log import logger
 from nanoserve.server.dispatcher import Dispatcher, Progress
 from nanoserve.server.protocol import ApiError, Order
+from nanoserve.support.log import logger
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

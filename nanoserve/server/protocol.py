@@ -8,8 +8,8 @@ import json
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from nanoserve import checks
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.support import checks
 from nanoserve.text.tokenizer import encode_within
 
 if TYPE_CHECKING:

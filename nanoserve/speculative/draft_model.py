@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 
 from nanoserve.cache.eviction import LeastRecentlyUsed
+from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.layout import Limits
 from nanoserve.request import Request
 from nanoserve.speculative.lengths import Doubts
 from nanoserve.speculative.proposer import DraftRequest
@@ -154,5 +154,5 @@ class DraftModel:
             return None
         blocks.extend(request, size)
         tokens = shadow.drafts[-1:] or request.tokens[start : start + size]
-        draws = (request.draw_at(length, shadow.drafts),) if start + size == length else ()
+        draws = (request.sample_at(length, shadow.drafts),) if start + size == length else ()
         return Chunk(request.id, start, size, tuple(tokens), request.tables, draws, None)

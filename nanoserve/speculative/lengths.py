@@ -11,7 +11,7 @@ from functools import cache
 
 from nanoserve.config import MOST_ADAPTIVE_DRAFTS
 
-HOPE = 0.7  # the acceptance assumed of a request that has no recent record
+PRIOR_ACCEPTANCE = 0.7  # the acceptance assumed of a request that has no recent record
 MEMORY = 0.97  # how much of a record is left after each token
 NEARLY_FREE = 0.12  # what `free_rows` rows add to the time of a step
 LONGEST_REST = 32  # tokens
@@ -30,7 +30,7 @@ class Record:
 
     def rate(self, length: int) -> float:
         weight = MEMORY ** (length - self.length)
-        return (self.accepted * weight + HOPE) / (self.tried * weight + 1)
+        return (self.accepted * weight + PRIOR_ACCEPTANCE) / (self.tried * weight + 1)
 
     def is_resting(self, length: int) -> bool:
         """Whether the proposer has lately had no guess, so that asking is not worth a stall."""
@@ -105,8 +105,8 @@ class Costs:
 @cache
 def _usual_saving(costs: Costs, rows: int) -> float:
     """The share of the time that drafts save a batch whose acceptance is as hoped."""
-    lengths = choose_lengths(costs, rows, [HOPE] * rows, [MOST_ADAPTIVE_DRAFTS] * rows)
-    tokens = sum(HOPE**depth for length in lengths for depth in range(length + 1))
+    lengths = choose_lengths(costs, rows, [PRIOR_ACCEPTANCE] * rows, [MOST_ADAPTIVE_DRAFTS] * rows)
+    tokens = sum(PRIOR_ACCEPTANCE**depth for length in lengths for depth in range(length + 1))
     time = costs.step_with(rows, lengths)
     return max(1 - time / tokens * rows / costs.step(rows), 0)
 

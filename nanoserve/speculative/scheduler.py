@@ -14,9 +14,7 @@ from os.path import commonprefix
 from typing import Any
 
 from nanoserve.cache.manager import BlockManager
-from nanoserve.checks import brief
 from nanoserve.config import MOST_ADAPTIVE_DRAFTS
-from nanoserve.log import logger
 from nanoserve.outputs import FinishReason
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
@@ -25,6 +23,8 @@ from nanoserve.speculative.lengths import Costs, Record, allow_lengths
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.speculative.proposer import DraftRequest, Proposer
 from nanoserve.step import Chunk, ChunkResult, StepPlan, StepResult
+from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
 
 _CONTRACT = "propose() must return a list of token ids for each request, in order"
 
@@ -63,14 +63,14 @@ class SpeculativeScheduler(Scheduler):
     def can_plan_ahead(self) -> bool:
         """Drafting needs every token on the host, so steps overlap only while it does not pay."""
         running = list(self.running.values())
-        if any(request.behind < 0 for request in running):  # drafts are in flight
+        if any(request.num_uncomputed_tokens < 0 for request in running):  # drafts are in flight
             return False
         hopeful = [r for r in running if not self._record(r).is_resting(len(r.tokens))]
         return not any(self._lengths(hopeful, len(running))) and super().can_plan_ahead()
 
     def schedule(self) -> StepPlan:
         plan = super().schedule()
-        decodes = (c for c in plan.chunks if c.draws and c.size == len(c.token_ids) == 1)
+        decodes = (c for c in plan.chunks if c.samples and c.size == len(c.token_ids) == 1)
         requests = [self.running[chunk.request_id] for chunk in decodes]
         budget = spare = self.token_budget - plan.num_tokens
         asked = []
@@ -93,12 +93,12 @@ class SpeculativeScheduler(Scheduler):
     def commit(self, plan: StepPlan, results: StepResult) -> None:
         verified = list(results)
         for i, chunk in enumerate(plan.chunks):
-            if len(chunk.draws) > 1:
+            if len(chunk.samples) > 1:
                 verified[i] = verify(chunk, results[i])
         drafted = [
             (self.running[chunk.request_id], chunk, len(result.token_ids) - 1)
             for chunk, result in zip(plan.chunks, verified, strict=True)
-            if len(chunk.draws) > 1 and chunk.request_id in self.running
+            if len(chunk.samples) > 1 and chunk.request_id in self.running
         ]
         super().commit(plan, tuple(verified))
         for request, chunk, matched in drafted:
@@ -199,5 +199,5 @@ class SpeculativeScheduler(Scheduler):
             size=1 + len(drafts),
             token_ids=(*chunk.token_ids, *drafts),
             tables=request.tables,
-            draws=tuple(request.draw_at(len(request.tokens) + n, drafts[:n]) for n in ends),
+            samples=tuple(request.sample_at(len(request.tokens) + n, drafts[:n]) for n in ends),
         )

@@ -4,22 +4,22 @@ import os
 from dataclasses import replace
 from functools import partial
 
-from nanoserve.checks import brief
 from nanoserve.config import EngineConfig
-from nanoserve.guard import Guard
-from nanoserve.log import logger
-from nanoserve.model_files import ModelFiles
-from nanoserve.models.loading import read_family
-from nanoserve.runner.loader import Loader
+from nanoserve.families.registry import read_family
+from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.loader import Loader
+from nanoserve.loading.runners import Built
 from nanoserve.runner.memory import MemoryBudget
 from nanoserve.runner.runner import Runner
-from nanoserve.runner.setup import Built
 from nanoserve.speculative.draft_model import DraftModel
-from nanoserve.speculative.lengths import HOPE, Costs
+from nanoserve.speculative.lengths import PRIOR_ACCEPTANCE, Costs
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.speculative.proposer import Proposer
 from nanoserve.speculative.scheduler import Speculation
 from nanoserve.step import StepPlan, StepResult
+from nanoserve.support.checks import brief
+from nanoserve.support.guard import Guard
+from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer, load_tokenizer, same_vocabulary
 
 CPU_FREE_ROWS, GPU_FREE_ROWS = 6, 192  # rows that cost about what one does
@@ -106,7 +106,7 @@ def speculation(config: EngineConfig, runners: Built, guard: Guard) -> Speculati
             caching=config.enable_prefix_caching,
             least_chance=0 if config.num_speculative_tokens else costs.least_chance,
         )
-        if costs.draft_step > HOPE and not config.num_speculative_tokens:
+        if costs.draft_step > PRIOR_ACCEPTANCE and not config.num_speculative_tokens:
             logger.warning("The draft model is too near the target's size to be worth asking.")
         if draft_limits.max_model_len < limits.max_model_len:
             logger.info(f"The draft model stops drafting at {draft_limits.max_model_len} tokens.")

@@ -11,7 +11,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nanoserve import checks
+from nanoserve.support import checks
 
 Message = Mapping[str, Any]
 

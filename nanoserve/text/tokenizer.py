@@ -7,8 +7,8 @@ from typing import Any
 
 import tokenizers
 
-from nanoserve import checks
-from nanoserve.model_files import ModelFiles
+from nanoserve.loading.files import ModelFiles
+from nanoserve.support import checks
 from nanoserve.text.chat_template import Message, render
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")

@@ -15,9 +15,11 @@ from pathlib import Path
 from string import Template
 from typing import TYPE_CHECKING, Any
 
-from nanoserve import checks, explain
-from nanoserve.report import RequestState, Snapshot, StepReport
+from nanoserve.report import step_report
+from nanoserve.report.snapshot import RequestState, Snapshot
+from nanoserve.report.step_report import StepReport
 from nanoserve.step import counted
+from nanoserve.support import checks
 from nanoserve.trace.spelling import Speller
 from nanoserve.trace.tables import NO_TABLE_NOTE, SURVIVOR, SURVIVOR_NOTE, tables_of
 
@@ -89,17 +91,17 @@ class Recorder:
 
     def _watch(self, report: StepReport, snapshot: Snapshot) -> None:
         chunks = [
-            (chunk.request_id, explain.purpose_of(report, chunk), chunk.start, chunk.size)
+            (chunk.request_id, step_report.purpose_of(report, chunk), chunk.start, chunk.size)
             for chunk in report.plan.chunks
         ]
         events = [(event.request_id, event.kind, event.reason) for event in report.events]
         remarks = {
             chunk.request_id: remark
             for chunk in report.plan.chunks
-            if (remark := explain.remark(report, chunk, self._spell))
+            if (remark := step_report.remark(report, chunk, self._spell))
         }
         if chunks or events:
-            step = {"headline": explain.headline(report), "chunks": chunks, "events": events}
+            step = {"headline": step_report.headline(report), "chunks": chunks, "events": events}
             self._add_frame(snapshot, number=report.number, remarks=remarks, **step)
 
     def _add_frame(self, snapshot: Snapshot, **step: Any) -> None:
@@ -158,8 +160,8 @@ class Recorder:
         return {
             **self._heading,
             **self._sizes,
-            "reasons": explain.REASONS,
-            "atCommit": explain.AT_COMMIT,
+            "reasons": step_report.REASONS,
+            "atCommit": step_report.AT_COMMIT,
             "survivor": SURVIVOR,
             "notes": {"survivor": SURVIVOR_NOTE, "noTable": NO_TABLE_NOTE},
             "frames": self._frames,

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import nanoserve
-from nanoserve import checks
-from nanoserve.commands import flag
-from nanoserve.log import logger
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import EventKind
+from nanoserve.support import checks
+from nanoserve.support.log import logger
+from nanoserve.support.terminal import flag
 from nanoserve.trace import stand_in
 from nanoserve.trace.recorder import Recorder
 

@@ -6,9 +6,9 @@ import sys
 from collections import defaultdict
 from itertools import groupby
 
-from nanoserve.explain import span
-from nanoserve.layout import HOLE
-from nanoserve.report import BlockState, RequestState, Snapshot
+from nanoserve.cache.layout import NULL_BLOCK
+from nanoserve.report.snapshot import BlockState, RequestState, Snapshot
+from nanoserve.report.step_report import span
 from nanoserve.step import counted
 from nanoserve.trace.spelling import Speller
 from nanoserve.trace.tables import (
@@ -65,7 +65,7 @@ def request_details(request: RequestState, snapshot: Snapshot, spell: Speller) -
         lines.append(f"  {table.title}:")
         for block_id, run in groupby(range(len(table.blocks)), table.blocks.__getitem__):
             depths = list(run)  # only holes repeat
-            if block_id == HOLE:
+            if block_id == NULL_BLOCK:
                 lines.append(f"    {counted(len(depths), 'block')} {table.hole}")
             else:
                 status = snapshot.blocks[block_id].status

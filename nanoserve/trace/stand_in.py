@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import nanoserve
-from nanoserve.log import logger
+from nanoserve.support.log import logger
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

@@ -9,10 +9,12 @@ import sys
 from collections.abc import Callable
 from typing import get_args
 
-from nanoserve import checks, explain
-from nanoserve.commands import harmless
-from nanoserve.report import RequestState, Snapshot, StepReport
+from nanoserve.report import step_report
+from nanoserve.report.snapshot import RequestState, Snapshot
+from nanoserve.report.step_report import StepReport
 from nanoserve.step import EventKind
+from nanoserve.support import checks
+from nanoserve.support.terminal import harmless
 from nanoserve.trace import screen
 from nanoserve.trace.recorder import aborted
 from nanoserve.trace.scenarios import Experiment
@@ -139,7 +141,7 @@ class Stepper(cmd.Cmd):
         found = False
         while not found and self._engine.has_unfinished_requests():
             report = self._engine.step()
-            headline, *rows = explain.as_text(report, self._spell).splitlines()
+            headline, *rows = step_report.as_text(report, self._spell).splitlines()
             print(screen.paint(headline, "bold"), *rows, sep="\n")
             found = reached(report)
         print()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nanoserve.report import RequestState, Snapshot
+from nanoserve.report.snapshot import RequestState, Snapshot
 from nanoserve.step import counted
 
 PLAIN_TITLE = "Block table"

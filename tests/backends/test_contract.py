@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nanoserve.backends.base import Affine, Draws, Norm
+from nanoserve.backends.base import Affine, Norm, SamplingBatch
 from nanoserve.backends.int8 import Int8Backend
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import BACKENDS, select_backend
@@ -149,10 +149,12 @@ class PagedAttention:
             for table in self.tables:
                 self.cache[list(table[:behind])] = torch.nan  # released, and so anything
             batch = build_batch(chunks, self.block_size, self.cache.device)
-            qkv, turns = torch.cat(list(parts.values())), self.rotary(batch.positions)
-            queries = self.attention.rotate_and_store(qkv, turns, self.cache, batch)
-            mixed = self.attention.attend(queries, self.cache, batch)
-            for i, rows in zip(parts, mixed.split([c.size for c in chunks]), strict=True):
+            qkv, cos_sin = torch.cat(list(parts.values())), self.rotary(batch.positions)
+            queries = self.attention.rotate_and_store(qkv, cos_sin, self.cache, batch)
+            attention_output = self.attention.attend(queries, self.cache, batch)
+            for i, rows in zip(
+                parts, attention_output.split([c.size for c in chunks]), strict=True
+            ):
                 outputs[i].append(rows)
         assert self.cache[[0, -1]].float().isnan().all()
         return torch.cat([rows for request in outputs for rows in request])
@@ -228,14 +230,14 @@ def test_a_narrow_cache_saturates(backend, dtype, largest):
     attention = backend.attention(spec, None)
     cache = backend.empty((1, *backend.block_shape(spec, 4)), dtype)
     batch = build_batch([Chunk("", 0, 1, (0,), ((0,),), (), None)], 4, backend.device)
-    turns = backend.rotary(torch.ones(8), 1.0)(batch.positions)
-    queries = attention.rotate_and_store(torch.full((1, 48), -1e6), turns, cache, batch)
+    cos_sin = backend.rotary(torch.ones(8), 1.0)(batch.positions)
+    queries = attention.rotate_and_store(torch.full((1, 48), -1e6), cos_sin, cache, batch)
     assert attention.attend(queries, cache, batch).tolist() == [[-largest] * 16]
 
 
 def draws(rows, temperature, top_p=1.0, min_p=0.0):
     keys = torch.randint(2**32, (rows, 2), generator=torch.Generator().manual_seed(1), device="cpu")
-    return Draws(
+    return SamplingBatch(
         *(torch.full((rows,), float(x)) for x in (temperature, top_p, min_p)),
         keys.to(torch.get_default_device()),
     )

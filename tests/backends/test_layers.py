@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nanoserve.backends.cpu import attention
-from nanoserve.host import usable_cores
-from nanoserve.models.loading import FAMILIES
+from nanoserve.families.registry import FAMILIES
+from nanoserve.support.host import usable_cores
 from tests import checkpoints
 from tests.helpers import answer, greedy, random_ids, run
 

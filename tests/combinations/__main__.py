@@ -24,8 +24,8 @@ pytest_configure()  # before anything imports Triton
 
 import transformers  # noqa: E402
 
-from nanoserve.host import usable_cores  # noqa: E402
-from nanoserve.log import logger  # noqa: E402
+from nanoserve.support.host import usable_cores  # noqa: E402
+from nanoserve.support.log import logger  # noqa: E402
 from tests.combinations import check  # noqa: E402
 from tests.combinations.cases import DIMENSIONS, INTERPRETED, refusals  # noqa: E402
 

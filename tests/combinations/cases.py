@@ -3,7 +3,7 @@
 A case is a dict with one value for each dimension.
 """
 
-from nanoserve.models.loading import FAMILIES
+from nanoserve.families.registry import FAMILIES
 
 # Small enough to bite on a prompt of 15 tokens; kivi's smallest page takes 16.
 POLICIES = {

@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, silu
 
 from nanoserve import Engine, SamplingParams
 from nanoserve.backends import reference
-from nanoserve.models.loading import FAMILIES
+from nanoserve.families.registry import FAMILIES
 from tests import checkpoints
 from tests.combinations.cases import FLASH, INTERPRETED, POLICIES, SAMPLING, SOME_WINDOWS, refusals
 from tests.gpu.device import triton_device
@@ -129,7 +129,7 @@ def build(models, case, backend=None, **options):
 def fewest_blocks(models, case, prompts, params):
     """The smallest pool in which each request can finish alone."""
     engine = build(models, case, "reference", block_size=case["block_size"])
-    layout, jobs = engine._limits.layout, engine._intake.prompt_jobs(prompts, params)
+    layout, jobs = engine._limits.layout, engine._inputs.prompt_groups(prompts, params)
     needs = [
         plan.blocks_to_run(request.max_length)
         for request in (job.requests[0] for job in jobs)

@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 from nanoserve.backends.select import BACKENDS
-from nanoserve.stages.stages import NAMED
+from nanoserve.policies.runtime.policy_set import NAMED
 from tests.combinations import check
 from tests.combinations.cases import DIMENSIONS, POLICIES, masks, refusals
 from tests.combinations.pairs import HARMLESS, pairs_of, refused_cases, running_cases

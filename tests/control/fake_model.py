@@ -64,7 +64,7 @@ class FakeModel:
         self._store(plan, 1, lambda chunk, i: hash(self._read(chunk, 0, chunk.start + i + 1)))
         results = tuple(map(self._result, plan.chunks))
         pairs = zip(plan.chunks, results, strict=True)
-        self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.draws}
+        self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.samples}
         return results
 
     def _result(self, chunk):
@@ -74,8 +74,8 @@ class FakeModel:
         scoring, end = chunk.scoring, chunk.start + chunk.size
         scored = range(scoring.start, scoring.start + len(scoring.targets)) if scoring else ()
         assert all(chunk.start <= position < chunk.start + chunk.size for position in scored)
-        tokens = tuple(map(after, range(end - len(chunk.draws), end)))
-        asked = chunk.draws and chunk.draws[0].params.logprobs is not None
+        tokens = tuple(map(after, range(end - len(chunk.samples), end)))
+        asked = chunk.samples and chunk.samples[0].params.logprobs is not None
         return ChunkResult(
             token_ids=tokens,
             logprobs=tuple({token: Logprob(-token, 1)} for token in tokens if asked),

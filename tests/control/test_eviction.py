@@ -2,9 +2,9 @@ import pytest
 
 from nanoserve import CachedBlock
 from nanoserve.cache.eviction import ORDERS
+from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.layout import CacheLayout
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
 
@@ -14,7 +14,7 @@ def serve(manager, tokens):
     request = Request(id="", params=SamplingParams(), tokens=tokens, max_length=99)
     hit = manager.find_prefix(request)
     manager.admit(request, hit)
-    manager.extend(request, request.behind)
+    manager.extend(request, request.num_uncomputed_tokens)
     manager.commit(request, len(tokens))
     manager.release(request)
     return len(hit[0])
@@ -43,6 +43,6 @@ def test_each_order_picks_its_own_victim(order, victim):
 
 def test_equal_names_with_other_tokens_are_no_hit():
     pool = BlockPool(1, ORDERS["lru"]())
-    pool.publish(pool.take(), (b"name", 0), (1, 2), 0)
+    pool.cache(pool.take(), (b"name", 0), (1, 2), 0)
     assert pool.find((b"name", 0), (1, 2)) == 0
     assert pool.find((b"name", 0), (2, 1)) is None

@@ -17,10 +17,10 @@ from hypothesis.stateful import (
 
 from nanoserve import SamplingParams
 from nanoserve.cache.eviction import ORDERS
+from nanoserve.cache.layout import NULL_BLOCK, CacheLayout, Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.config import MOST_ADAPTIVE_DRAFTS
-from nanoserve.layout import HOLE, CacheLayout, Limits
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.speculative.draft_model import DraftModel
@@ -52,7 +52,7 @@ managers = st.builds(
 def audit(manager, holders):
     pool = manager.pool
     held = Counter(block for request in holders for table in request.tables for block in table)
-    del held[HOLE]
+    del held[NULL_BLOCK]
     assert held == {i: block.refs for i, block in enumerate(pool.blocks) if block.refs}
     assert pool.num_free == pool.size - len(held)
     assert sum(request.held_blocks for request in holders) == held.total()
@@ -68,7 +68,7 @@ def audit(manager, holders):
                 slot // BLOCK
                 for slot in range(oldest(window, request.computed), len(table) * BLOCK)
             }
-            assert {depth for depth, block in enumerate(table) if block != HOLE} == needed
+            assert {depth for depth, block in enumerate(table) if block != NULL_BLOCK} == needed
 
 
 class ManagerMachine(RuleBasedStateMachine):
@@ -113,11 +113,11 @@ class ManagerMachine(RuleBasedStateMachine):
         if self.manager.blocks_needed(request, hit) <= self.manager.pool.num_free:
             self.manager.admit(request, hit)
             assert self.manager.room(request) >= (
-                1 if any(self.manager.layout.windows) else request.behind
+                1 if any(self.manager.layout.windows) else request.num_uncomputed_tokens
             )
             self.live.append(request)
             self.seen["hits"] += len(hit[0])
-            self.seen["hits with holes"] += any(HOLE in table for table in hit)
+            self.seen["hits with holes"] += any(NULL_BLOCK in table for table in hit)
             self.advance(len(self.live) - 1, 99, fails=False)
 
     @precondition(lambda self: self.live)
@@ -125,7 +125,10 @@ class ManagerMachine(RuleBasedStateMachine):
     def advance(self, which, most, fails):
         request = self.live[which % len(self.live)]
         request.tokens += [0, 1, 0, 1, 0][: most % 99]
-        start, size = request.scheduled, min(most, request.behind, self.manager.room(request))
+        start, size = (
+            request.scheduled,
+            min(most, request.num_uncomputed_tokens, self.manager.room(request)),
+        )
         self.seen["evictions"] += self.manager.extend(request, size)
         for slot, content in self.slots(request, start, start + size):
             self.memory[slot] = "half written" if fails else content
@@ -236,7 +239,11 @@ class SchedulerMachine(SchedulerHistory):
 
     def plan(self):
         scheduler, ahead = self.scheduler, bool(self.in_flight)
-        decoding = [request.id for request in scheduler.running.values() if request.behind == 1]
+        decoding = [
+            request.id
+            for request in scheduler.running.values()
+            if request.num_uncomputed_tokens == 1
+        ]
         scheduler.take_events()
         plan = scheduler.schedule()
         events = scheduler.take_events()
@@ -249,7 +256,7 @@ class SchedulerMachine(SchedulerHistory):
         assert all(chunk.size > 0 for chunk in plan.chunks)
         for chunk in plan.chunks if self.draft_model else ():
             tokens = list(scheduler.running[chunk.request_id].tokens)
-            for draft in chunk.token_ids[1:] if len(chunk.draws) > 1 else ():
+            for draft in chunk.token_ids[1:] if len(chunk.samples) > 1 else ():
                 assert draft == self.model.predict(tokens)  # so its cache is right
                 tokens.append(draft)
                 self.seen["drafts of a model"] += 1

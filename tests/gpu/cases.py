@@ -56,15 +56,17 @@ def check_attention(backend, spec, sizes, dtype, kv_dtype=None, block_size=16, n
     qkv = torch.randn(len(batch.token_ids), (spec.heads + 2 * spec.kv_heads) * spec.head_size)
     norms = [Norm((torch.rand(spec.head_size) + 0.5).to(dtype), 1e-6) for _ in "qk"]
     ours, theirs = (b.attention(spec, norms if normed else None) for b in (backend, reference))
-    turns = backend.rotary(100 ** -torch.linspace(0, 1, spec.head_size // 2), 1.1)(batch.positions)
+    cos_sin = backend.rotary(100 ** -torch.linspace(0, 1, spec.head_size // 2), 1.1)(
+        batch.positions
+    )
 
     qkv, expected_cache = qkv.to(device, dtype), cache.clone()
-    queries = ours.rotate_and_store(qkv, turns, cache, batch)
-    close(queries, theirs.rotate_and_store(qkv.float(), turns, expected_cache, batch), dtype)
+    queries = ours.rotate_and_store(qkv, cos_sin, cache, batch)
+    close(queries, theirs.rotate_and_store(qkv.float(), cos_sin, expected_cache, batch), dtype)
     close(cache, expected_cache, kv_dtype if dtype == torch.float32 and kv_dtype else dtype)
-    mixed = ours.attend(queries, cache, batch)
-    assert mixed.isfinite().all()
-    close(mixed, theirs.attend(queries.float(), cache, batch), dtype)
+    attention_output = ours.attend(queries, cache, batch)
+    assert attention_output.isfinite().all()
+    close(attention_output, theirs.attend(queries.float(), cache, batch), dtype)
 
 
 PROMPTS = [random_ids(13), [*random_ids(13)[:9], 7], [5]]

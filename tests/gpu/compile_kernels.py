@@ -23,12 +23,12 @@ from benchmarks.workloads import SHAPES
 from nanoserve import Engine
 from nanoserve.backends.base import Affine, Norm
 from nanoserve.backends.int8 import Int8Backend
-from nanoserve.backends.pages import Picks
+from nanoserve.backends.pages import SelectedPages
 from nanoserve.backends.select import select_backend
 from nanoserve.config import AttentionSpec, EngineConfig
 from nanoserve.runner.batch import build_batch
 from tests.gpu.cases import PARAMS, PROMPTS, shuffled_chunks
-from tests.gpu.fake_card import META, FakeCard
+from tests.gpu.fake_card import META, FakeGpu
 from tests.helpers import greedy, random_ids, run
 
 
@@ -60,16 +60,16 @@ def exercise_variants():
         qkv = cache.new_empty(99, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
         qkv = qkv.bfloat16() if dtype.itemsize == 1 else qkv
         pairs = 0 if spec.alibi_slopes else spec.head_size * 3 // 8
-        turns = backend.rotary(torch.ones(pairs), 1.0)(batch.positions)
-        attention.attend(attention.rotate_and_store(qkv, turns, cache, batch), cache, batch)
+        cos_sin = backend.rotary(torch.ones(pairs), 1.0)(batch.positions)
+        attention.attend(attention.rotate_and_store(qkv, cos_sin, cache, batch), cache, batch)
     spec = AttentionSpec(8, 2, 128, 0.1)
     cache = backend.empty((9, *backend.block_shape(spec, 16)), torch.bfloat16)
     queries = cache.new_empty(99, 8, 128)
     backend.attention(replace(spec, window=64, sinks=4), None).attend(queries, cache, batch)
     for rows, heads, tile, page in [(1, 2, 1, 16), (64, 8, 64, 1)]:
         mask = queries.new_empty((1, heads, 700), dtype=torch.bool)
-        picks = Picks(mask, 600, tile, page)
-        backend.pages(spec).attend(queries[:rows], cache, batch.tables[0, 0], picks)
+        selected = SelectedPages(mask, 600, tile, page)
+        backend.pages(spec).attend(queries[:rows], cache, batch.tables[0, 0], selected)
     x = backend.empty((3, 768), torch.float16)
     layer_norm = Norm(torch.ones(768), 1e-5, torch.ones(768))
     backend.norm(layer_norm)(x, x)
@@ -110,7 +110,7 @@ def main(capability, *shapes):
 
     with tempfile.TemporaryDirectory() as folder:
         for shape in shapes:
-            with FakeCard(divmod(target.arch, 10)).installed(JITFunction, compile_only):
+            with FakeGpu(divmod(target.arch, 10)).installed(JITFunction, compile_only):
                 exercise_variants() if shape == "variants" else exercise_engine(
                     shape, Path(folder), compiled
                 )

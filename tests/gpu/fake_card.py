@@ -20,7 +20,7 @@ META = torch.device("meta")
 GB = 10**9
 
 
-class FakeCard(TorchFunctionMode):
+class FakeGpu(TorchFunctionMode):
     def __init__(self, capability=(9, 0), total=80 * GB, free=79 * GB, held=2 * GB, peak=GB):
         super().__init__()
         self.capability = capability

@@ -12,7 +12,7 @@ from nanoserve.models.decoder import Decoder
 from tests.checkpoints import edit_json
 from tests.gpu.cases import PARAMS, PROMPTS
 from tests.gpu.device import stands_in_for_gpu
-from tests.gpu.fake_card import GB, META, FakeCard
+from tests.gpu.fake_card import GB, META, FakeGpu
 from tests.helpers import assert_idle, greedy, run
 from tests.policies import cases
 
@@ -21,7 +21,7 @@ interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 
 def card(**properties):
-    return FakeCard(**properties).installed(interpreter.InterpretedFunction)
+    return FakeGpu(**properties).installed(interpreter.InterpretedFunction)
 
 
 @pytest.fixture

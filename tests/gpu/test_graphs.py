@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from nanoserve.models.loading import FAMILIES
-from nanoserve.runner import setup
+from nanoserve.families.registry import FAMILIES
+from nanoserve.loading import runners as setup
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.graphs import Graphs, buckets
 from tests import checkpoints

@@ -99,9 +99,9 @@ def test_a_block_beyond_element_two_to_the_31(backend):
         cache[0] = torch.nan
         chunk = Chunk("", 0, 3, (0, 0, 0), ((block,),), (), None)
         batch = build_batch([chunk], 256, backend.device)
-        turns = backend.rotary(torch.ones(128), 1.0)(batch.positions)
+        cos_sin = backend.rotary(torch.ones(128), 1.0)(batch.positions)
         results.append(
-            attention.attend(attention.rotate_and_store(qkv, turns, cache, batch), cache, batch)
+            attention.attend(attention.rotate_and_store(qkv, cos_sin, cache, batch), cache, batch)
         )
     assert results[0].equal(results[1]) and cache[0].isnan().all()
 
@@ -126,12 +126,12 @@ def test_norm_gate_and_residual(backend, dtype, inputs, width):
 
 @pytest.mark.parametrize("vocabulary", [5, 4097])
 def test_rows_with_different_settings_draw_the_references_tokens(backend, vocabulary):
-    from nanoserve.backends.base import Draws
+    from nanoserve.backends.base import SamplingBatch
 
     torch.manual_seed(0)
     settings = [(0, 1, 0), (1, 1, 0), (0.6, 0.9, 0), (2, 0.01, 0), (1, 0.5, 0.01), (9, 1, 0.8)] * 3
     columns = torch.tensor(settings, device=backend.device).T.contiguous()
-    draws = Draws(*columns, torch.randint(2**32, (18, 2)).to(backend.device))
+    draws = SamplingBatch(*columns, torch.randint(2**32, (18, 2)).to(backend.device))
     logits = (torch.randn(18, vocabulary) * 2).bfloat16().float().to(backend.device)  # with ties
     assert backend.sample(logits, draws).equal(
         ReferenceBackend(backend.device, 1).sample(logits, draws)

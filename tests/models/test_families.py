@@ -8,16 +8,15 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from nanoserve import SamplingParams
-from nanoserve.families import Llama, register_family
-from nanoserve.host import usable_cores
-from nanoserve.models import loading
+from nanoserve.families import Llama, register_family, registry
+from nanoserve.support.host import usable_cores
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 
 PROMPTS = [random_ids(40), [*random_ids(40)[:30], 1, 2], random_ids(6, seed=1)]
 SEEDED = SamplingParams(seed=5, max_tokens=20, logprobs=2, top_p=0.9, presence_penalty=0.5)
 PARAMS = [greedy(20, logprobs=2), SEEDED, greedy(30, logprobs=2, prompt_logprobs=2)]
-each_family = pytest.mark.parametrize("family", loading.FAMILIES, ids=lambda f: f.model_type)
+each_family = pytest.mark.parametrize("family", registry.FAMILIES, ids=lambda f: f.model_type)
 
 
 @each_family
@@ -59,7 +58,7 @@ def test_dummy_weights_and_no_tensor_left_unread(make_engine, tmp_path, family, 
 
 
 def test_the_manuals_own_family_loads(make_engine, tiny_copy, monkeypatch):
-    monkeypatch.setattr(loading, "FAMILIES", list(loading.FAMILIES))
+    monkeypatch.setattr(registry, "FAMILIES", list(registry.FAMILIES))
     tensors = load_file(tiny_copy / "model.safetensors")
     renamed = {name.replace(".mlp.", ".feed_forward."): x.clone() for name, x in tensors.items()}
     for name in [name for name in renamed if name.endswith("norm.weight")]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nanoserve.models.loading import FAMILIES
+from nanoserve.families.registry import FAMILIES
 from tests import checkpoints
 from tests.helpers import greedy, random_ids, run
 

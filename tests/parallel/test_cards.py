@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from nanoserve.config import EngineConfig
 from nanoserve.parallel.loader import seated
-from nanoserve.parallel.ranks import Ranks, Seat
+from nanoserve.parallel.ranks import Rank, Ranks
 from nanoserve.parallel.runner import LeadRunner
 from nanoserve.runner.runner import Launched
 from nanoserve.step import StepPlan
@@ -39,7 +39,7 @@ def lead(monkeypatch):
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
     dead = []
     ranks = Ranks(
-        Seat(rank=0, size=1, local_rank=0, local_size=1), dist.HashStore(), lambda: "".join(dead)
+        Rank(rank=0, size=1, local_rank=0, local_size=1), dist.HashStore(), lambda: "".join(dead)
     )
     ranks.connect(torch.device("cuda", 0))
     group = ranks._data
@@ -72,7 +72,7 @@ def test_a_step_that_waits_for_a_lost_rank_is_aborted(lead, monkeypatch, news, s
 
 def test_ranks_take_consecutive_cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    seat = Seat(rank=3, size=4, local_rank=1, local_size=2)
-    assert seated(EngineConfig(), seat, torch.device("cuda", 2)).device == "cuda:3"
+    rank_info = Rank(rank=3, size=4, local_rank=1, local_size=2)
+    assert seated(EngineConfig(), rank_info, torch.device("cuda", 2)).device == "cuda:3"
     with pytest.raises(ValueError, match=r"needs 2 cards .* from cuda:3 on"):
-        seated(EngineConfig(), seat, torch.device("cuda", 3))
+        seated(EngineConfig(), rank_info, torch.device("cuda", 3))

@@ -12,7 +12,7 @@ from io import BytesIO
 import pytest
 
 from nanoserve import SamplingParams
-from nanoserve.models.loading import FAMILIES
+from nanoserve.families.registry import FAMILIES
 from nanoserve.parallel import setup
 from nanoserve.parallel.ranks import Ranks
 from tests import checkpoints

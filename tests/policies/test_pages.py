@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nanoserve.backends.pages import Packing, Picks, top_mask
+from nanoserve.backends.pages import Packing, SelectedPages, top_mask
 from nanoserve.config import AttentionSpec
 from tests.backends.test_contract import backend, close  # noqa: F401 (a fixture)
 
@@ -40,7 +40,9 @@ def test_slots_that_are_not_picked_may_hold_nan(paged, queries, tile, page, head
     pages.write(cache, places, *(x.masked_fill(unread, 777) for x in (keys, values)))
     cache[cache == 777] = torch.nan  # a store may saturate NaN itself
     assert pages.read(cache, table, 1)[16:32].isnan().all()
-    close(pages.attend(q, cache, table, Picks(mask, first, tile, page)), expected.flatten(1))
+    close(
+        pages.attend(q, cache, table, SelectedPages(mask, first, tile, page)), expected.flatten(1)
+    )
 
 
 @pytest.mark.parametrize("bits", [2, 4])

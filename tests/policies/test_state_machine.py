@@ -15,16 +15,16 @@ from hypothesis.stateful import (
 
 from nanoserve import SamplingParams
 from nanoserve.cache.eviction import LeastRecentlyUsed
+from nanoserve.cache.layout import NULL_BLOCK, CacheLayout
 from nanoserve.cache.pool import BlockPool
-from nanoserve.layout import HOLE, CacheLayout
+from nanoserve.policies.runtime.blocks import PolicyBlockManager
+from nanoserve.policies.runtime.chunks import PolicyScheduler, SpeculativePolicyScheduler
+from nanoserve.policies.runtime.policy_set import PolicySet
+from nanoserve.policies.runtime.rules import check_prompt
+from nanoserve.policies.runtime.schedule import PackedLayout, PolicyRequest
 from nanoserve.speculative.lengths import Costs
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.speculative.scheduler import Speculation
-from nanoserve.stages.compatibility import check_prompt
-from nanoserve.stages.course import PackedLayout, PolicyRequest
-from nanoserve.stages.manager import PolicyBlockManager
-from nanoserve.stages.scheduler import PolicyScheduler, SpeculativePolicyScheduler
-from nanoserve.stages.stages import Stages
 from nanoserve.step import ChunkResult
 from tests.control.fake_model import VOCABULARY, oldest
 from tests.control.history import SchedulerHistory
@@ -59,8 +59,8 @@ def alone(entries):
 
 
 def with_duties(plan):
-    pairs = zip(plan.chunks, plan.duties, strict=True)
-    return [SimpleNamespace(**chunk._asdict(), duties=duties) for chunk, duties in pairs]
+    pairs = zip(plan.chunks, plan.work, strict=True)
+    return [SimpleNamespace(**chunk._asdict(), work=work) for chunk, work in pairs]
 
 
 class Model:
@@ -69,48 +69,48 @@ class Model:
     def __init__(self, layout, dense_tail):
         self.layout, self.dense_tail, self.memory, self.sampled = layout, dense_tail, {}, {}
 
-    def seen(self, course, layer, position, read):
+    def seen(self, schedule, layer, position, read):
         """`read(slot, packed)` is what the cache holds."""
         group, window = layer, self.layout.windows[layer]
-        slot, packed = position - course.dropped_at(position)[group], course.packed_at(position)
-        slots = {*range(oldest(window, slot), slot + 1), *range(course.sinks[group] * BLOCK)}
+        slot, packed = position - schedule.dropped_at(position)[group], schedule.packed_at(position)
+        slots = {*range(oldest(window, slot), slot + 1), *range(schedule.sinks[group] * BLOCK)}
         return tuple(
             (s < packed[group], read(s, s < packed[group])) for s in sorted(slots) if s <= slot
         )
 
-    def second_layer(self, course, position, read):
+    def second_layer(self, schedule, position, read):
         """Sparse prefill depends on a span's later tokens, and on how near the boundary is."""
         last = position
-        if position < course.boundary:
-            last = min(position - position % course.span + course.span, course.boundary) - 1
-        shaped = self.dense_tail and position < course.boundary - self.dense_tail
+        if position < schedule.boundary:
+            last = min(position - position % schedule.span + schedule.span, schedule.boundary) - 1
+        shaped = self.dense_tail and position < schedule.boundary - self.dense_tail
         ahead = read(last, False) if last > position else None
-        return hash((self.seen(course, 0, position, read), ahead or 0, shaped))
+        return hash((self.seen(schedule, 0, position, read), ahead or 0, shaped))
 
-    def predict(self, course, tokens):
+    def predict(self, schedule, tokens):
         """The token that follows, computed with no cache."""
 
         def reader(entries, layer, position):
-            kept = survivors(entries, course.dropped_at(position)[layer])
+            kept = survivors(entries, schedule.dropped_at(position)[layer])
             return lambda slot, _: kept[slot]
 
         first = list(enumerate(tokens))
-        second = [self.second_layer(course, i, reader(first, 0, i)) for i in range(len(tokens))]
-        for start, end in course.document_spans():
-            for i in range(start, min(end, course.blended)):
+        second = [self.second_layer(schedule, i, reader(first, 0, i)) for i in range(len(tokens))]
+        for start, end in schedule.document_spans():
+            for i in range(start, min(end, schedule.blended)):
                 second[i] = alone(enumerate(tokens[start : i + 1]))
         last = len(tokens) - 1
-        return hash(self.seen(course, 1, last, reader(second, 1, last))) % 1009 % VOCABULARY
+        return hash(self.seen(schedule, 1, last, reader(second, 1, last))) % 1009 % VOCABULARY
 
     @staticmethod
     def address(table, slot, size=BLOCK):
-        assert table[slot // size] != HOLE
+        assert table[slot // size] != NULL_BLOCK
         return table[slot // size], slot % size
 
     def reader(self, chunk, layer):
         def read(slot, packed):
             if packed:
-                return self.memory[self.address(chunk.duties.packed[layer], slot, PACKED.per_block)]
+                return self.memory[self.address(chunk.work.packed[layer], slot, PACKED.per_block)]
             return self.memory[self.address(chunk.tables[layer], slot)]
 
         return read
@@ -121,31 +121,31 @@ class Model:
 
     def blend(self, chunk):
         entries = []
-        for document in chunk.duties.blending.documents:
+        for document in chunk.work.blending.documents:
             read = self.reader(document, 0)
             for i, token in enumerate(document.token_ids, document.start):
                 self.store(document, 0, i, (i, token))
                 self.store(document, 1, i, alone(read(s, False) for s in range(i + 1)))
             entries += [self.reader(document, 1)(s, False) for s in range(i + 1)]
-        for i, token in enumerate(chunk.duties.blending.token_ids):
+        for i, token in enumerate(chunk.work.blending.token_ids):
             self.store(chunk, 0, i, (i, token))
             self.store(chunk, 1, i, entries[i])
 
     def compress(self, chunk, layer):
-        course, end, table = chunk.duties.course, chunk.start + chunk.size, chunk.tables[layer]
-        if end == course.boundary and course.dropped[layer]:
+        schedule, end, table = chunk.work.schedule, chunk.start + chunk.size, chunk.tables[layer]
+        if end == schedule.boundary and schedule.dropped[layer]:
             entries = [self.memory[self.address(table, slot)] for slot in range(end)]
-            table = chunk.duties.survivors[layer]
-            for slot, entry in enumerate(survivors(entries, course.dropped[layer])):
+            table = chunk.work.survivors[layer]
+            for slot, entry in enumerate(survivors(entries, schedule.dropped[layer])):
                 self.memory[self.address(table, slot)] = entry
-        for slot in range(course.packed_at(chunk.start)[layer], course.packed_at(end)[layer]):
-            home = self.address(chunk.duties.packed[layer], slot, PACKED.per_block)
+        for slot in range(schedule.packed_at(chunk.start)[layer], schedule.packed_at(end)[layer]):
+            home = self.address(chunk.work.packed[layer], slot, PACKED.per_block)
             self.memory[home] = self.memory[self.address(table, slot)]
 
     def run(self, plan):
         chunks = with_duties(plan)
         for chunk in chunks:
-            if chunk.duties.blending:
+            if chunk.work.blending:
                 self.blend(chunk)
         for chunk in chunks:
             tokens = (*chunk.token_ids, self.sampled.get(chunk.request_id))[: chunk.size]
@@ -153,20 +153,20 @@ class Model:
                 self.store(chunk, 0, i, (i, token))
         for chunk in chunks:
             for i in range(chunk.start, chunk.start + chunk.size):
-                entry = self.second_layer(chunk.duties.course, i, self.reader(chunk, 0))
+                entry = self.second_layer(chunk.work.schedule, i, self.reader(chunk, 0))
                 self.store(chunk, 1, i, entry)
         results = []
         for chunk in chunks:
             end, read = chunk.start + chunk.size, self.reader(chunk, 1)
             seen = [
-                self.seen(chunk.duties.course, 1, i, read)
-                for i in range(end - len(chunk.draws), end)
+                self.seen(chunk.work.schedule, 1, i, read)
+                for i in range(end - len(chunk.samples), end)
             ]
             results.append(ChunkResult(tuple(hash(s) % 1009 % VOCABULARY for s in seen)))
             self.compress(chunk, 0)
             self.compress(chunk, 1)
         pairs = zip(chunks, results, strict=True)
-        self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.draws}
+        self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.samples}
         return tuple(results)
 
 
@@ -180,12 +180,12 @@ class Machine(SchedulerHistory):
         drafts=st.sampled_from([0, 0, 3]),
     )
     def start(self, setting, blocks, spare_budget, drafts):
-        self.stages = Stages.of(setting[0])
+        self.policies = PolicySet.of(setting[0])
         self.layout = CacheLayout(BLOCK, setting[1], ((0, 0), (1, 0)))
         manager = PolicyBlockManager(
             BlockPool(blocks, LeastRecentlyUsed()), self.layout, caching=True
         )
-        bounds = {"token_budget": self.stages.least_budget + spare_budget, "max_running": 4}
+        bounds = {"token_budget": self.policies.least_budget + spare_budget, "max_running": 4}
         self.scheduler = PolicyScheduler(manager, **bounds)
         if drafts:
             speculation = Speculation(
@@ -195,7 +195,7 @@ class Machine(SchedulerHistory):
                 costs=Costs(free_rows=4, draft_step=0),
             )
             self.scheduler = SpeculativePolicyScheduler(manager, speculation, **bounds)
-        self.model = Model(self.layout, self.stages.dense_tail)
+        self.model = Model(self.layout, self.policies.dense_tail)
         self.ids = count()
 
     @rule(
@@ -207,11 +207,13 @@ class Machine(SchedulerHistory):
     def add(self, parts, copies, outputs, question):
         prompt = [token for part in parts for token in part][:14]
         documents = [len(parts[0])] if len(parts[0]) < len(prompt) else []
-        packing = PACKED if self.stages.packer else None
-        course = self.stages.course(self.layout, packing, max(len(prompt) - question, 1), documents)
+        packing = PACKED if self.policies.packer else None
+        schedule = self.policies.schedule(
+            self.layout, packing, max(len(prompt) - question, 1), documents
+        )
         limits = SimpleNamespace(max_model_len=24, num_blocks=self.scheduler.blocks.pool.size)
         try:
-            longest = check_prompt(course, limits, len(prompt), SamplingParams())
+            longest = check_prompt(schedule, limits, len(prompt), SamplingParams())
         except ValueError:  # the pool is too small for it
             return
         for _ in range(copies):
@@ -220,17 +222,21 @@ class Machine(SchedulerHistory):
                 params=SamplingParams(),
                 tokens=list(prompt),
                 max_length=min(len(prompt) + outputs, longest),
-                course=course,
+                schedule=schedule,
             )
             self.submit(request)
 
     def plan(self):
         scheduler = self.scheduler
-        decoding = {r.id for r in scheduler.running.values() if r.behind == 1 and r.output_length}
+        decoding = {
+            r.id
+            for r in scheduler.running.values()
+            if r.num_uncomputed_tokens == 1 and r.output_length
+        }
         plan, events = scheduler.schedule(), scheduler.take_events()
         self.seen.update(event.kind for event in events)
         self.seen["packed reads"] += any(
-            any(c.duties.course.packed_at(c.start)) for c in with_duties(plan)
+            any(c.work.schedule.packed_at(c.start)) for c in with_duties(plan)
         )
         self.seen["tokens in flight"] += any(len(c.token_ids) < c.size for c in plan.chunks)
         preempted = {event.request_id for event in events if event.kind == "preempted"}
@@ -264,7 +270,7 @@ class Machine(SchedulerHistory):
         for request in self.requests:
             tokens, length = request.tokens, request.prompt_length
             predicted = [
-                self.model.predict(request.course, tokens[:i]) for i in range(length, len(tokens))
+                self.model.predict(request.schedule, tokens[:i]) for i in range(length, len(tokens))
             ]
             assert tokens[length:] == predicted
             assert request.finish_reason == "abort" or len(tokens) == request.max_length

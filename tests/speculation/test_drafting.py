@@ -6,7 +6,13 @@ import pytest
 
 from nanoserve.backends.int8 import Int8Backend
 from nanoserve.speculative import setup
-from nanoserve.speculative.lengths import HOPE, Costs, Doubts, allow_lengths, choose_lengths
+from nanoserve.speculative.lengths import (
+    PRIOR_ACCEPTANCE,
+    Costs,
+    Doubts,
+    allow_lengths,
+    choose_lengths,
+)
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.speculation.test_same_answer import Scripted, wrong_at
@@ -95,7 +101,7 @@ def test_an_engine_lets_its_draft_go_further_and_the_draft_learns_from_misses(
     engine.add_request([1], greedy(99))
     engine.step()
     (chunk,) = engine.step().plan.chunks
-    (usual,) = choose_lengths(speculation.costs, 1, [HOPE], [8])
+    (usual,) = choose_lengths(speculation.costs, 1, [PRIOR_ACCEPTANCE], [8])
     assert asked[0].max_drafts > usual > chunk.size - 1 > 0
     while len(asked) < 2:
         engine.step()

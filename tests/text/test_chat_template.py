@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from nanoserve.model_files import ModelFiles
+from nanoserve.loading.files import ModelFiles
 from nanoserve.text.tokenizer import load_tokenizer
 from tests import checkpoints
 from tests.checkpoints import BOS, edit_json

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanoserve import SamplingParams
-from nanoserve.model_files import ModelFiles
+from nanoserve.loading.files import ModelFiles
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer, load_tokenizer
 from tests import checkpoints

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from nanoserve.layout import HOLE
+from nanoserve.cache.layout import NULL_BLOCK
 from nanoserve.trace import screen
 from nanoserve.trace.spelling import Speller
 from nanoserve.trace.tables import NO_TABLE_NOTE, tables_of
@@ -52,7 +52,7 @@ def test_a_slot_holds_the_token_that_is_shown(name, tokens_in):
                 (table.position(slot), token)
                 for table in (table for table, own in tables if own.group == 0)
                 for depth, block_id in enumerate(table.blocks)
-                if block_id != HOLE
+                if block_id != NULL_BLOCK
                 for slot, token in zip(
                     table.slots(depth, request.computed),
                     tokens_in(engine, table, block_id),

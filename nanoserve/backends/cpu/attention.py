@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 @helper
 def stage(
     thread: int, queries: Array, rule: ScoreRule, cache: Array, tables: Array, layer_group: int,
-    plan: Plan, out: Array, boards: Array,
+    plan: Plan, out: Array, counters: Array,
 ) -> None:  # fmt: skip
     """One thread's part. A job is one KV head of one span: all its segments, or some if split."""
     kv_heads, size, splits = cache.shape[1], queries.shape[2], plan.splits
@@ -48,7 +48,7 @@ def stage(
     scaled = plan.scaled[thread]
     done = 0
     while True:
-        job = team.claim(boards[0])
+        job = team.claim(counters[0])
         if job >= units * splits:
             break
         unit, split = divmod(job, splits)
@@ -72,11 +72,11 @@ def stage(
         if splits == 1:
             merge(own, head, group, size, rule, mine, out[first_token:])
         done += 1
-    team.finish(boards[0], done, units * splits)
+    team.finish(counters[0], done, units * splits)
     if splits > 1:
         done = 0
         while True:
-            unit = team.claim(boards[1])
+            unit = team.claim(counters[1])
             if unit >= units:
                 break
             span, head = plan.spans[unit // kv_heads], unit % kv_heads
@@ -84,7 +84,7 @@ def stage(
                 slots[span[1] : span[2]], head, group, size, rule, plan.parts[unit], out[span[1] :]
             )
             done += 1
-        team.finish(boards[1], done, units)
+        team.finish(counters[1], done, units)
 
 
 @helper
@@ -142,5 +142,5 @@ def attend(
 ) -> None:  # fmt: skip
     """Causal attention of `queries` [token, head, size] over each chunk's blocks."""
     jobs = plan(queries, cache, len(tables), starts, lengths, threads)
-    boards = np.zeros((2, team.BOARD), np.intp)
-    _together(threads, queries, rule, cache, tables, 0, jobs, out, boards)
+    counters = np.zeros((2, team.COUNTER_WORDS), np.intp)
+    _together(threads, queries, rule, cache, tables, 0, jobs, out, counters)

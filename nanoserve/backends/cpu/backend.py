@@ -13,13 +13,13 @@ from nanoserve.backends.base import (
     Activation,
     Affine,
     Batch,
-    Draws,
     Fused,
     LayerOps,
     Linear,
     Norm,
     Rotary,
     RowMap,
+    SamplingBatch,
     Traits,
     torch_threads,
 )
@@ -60,11 +60,11 @@ class CpuAttention:
         weights = floats(*(norm.weight for norm in norms)) if norms else NOTHING
         self.norms = store.HeadNorms(weights, float(norms[0].eps) if norms else 0.0)
 
-    def rotate_and_store(self, qkv: Tensor, turns: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         slots = batch.slots.numpy()[self.spec.group]
         queries = _floats(len(slots), self.spec.heads, self.spec.head_size)
         store.rotate_and_store(
-            qkv.numpy(), self.norms, turns.numpy(), slots, raw(cache), queries, self.threads
+            qkv.numpy(), self.norms, cos_sin.numpy(), slots, raw(cache), queries, self.threads
         )
         return torch.from_numpy(queries)
 
@@ -94,13 +94,15 @@ class CpuLayers:
             layers.put(self._layers[-1], row)
         self._caches = caches
 
-    def __call__(self, x: Tensor, turns: Tensor, caches: Sequence[Tensor], batch: Batch) -> Tensor:
+    def __call__(
+        self, x: Tensor, cos_sin: Tensor, caches: Sequence[Tensor], batch: Batch
+    ) -> Tensor:
         if caches is not self._caches:
             self._bind(caches)
         part, tokens = self.parts[0], len(x)
         step = layers.Step(
             x.numpy(),
-            turns.numpy(),
+            cos_sin.numpy(),
             batch.slots.numpy(),
             batch.tables.numpy(),
             _floats(tokens, part.qkv.width),
@@ -174,12 +176,12 @@ class CpuBackend:
     def rotary(self, frequencies: Tensor, scale: float) -> Rotary:
         (rates,) = floats(frequencies)
 
-        def turns(positions: Tensor) -> Tensor:
+        def cos_sin(positions: Tensor) -> Tensor:
             out = _floats(len(positions), 2, len(rates))
             store.rotation(positions.numpy(), rates, float(scale), out)
             return torch.from_numpy(out)
 
-        return turns
+        return cos_sin
 
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> CpuAttention:
         return CpuAttention(spec, qk_norms, self.threads)
@@ -199,10 +201,14 @@ class CpuBackend:
         memory, self._slab = self._slab[start : start + size], self._slab[start + size :]
         return torch.from_numpy(memory).view(dtype).view(shape)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, sampling_batch: SamplingBatch) -> Tensor:
         tokens = np.empty(len(logits), np.int64)
-        settings = (draws.temperature.numpy(), draws.top_p.numpy(), draws.min_p.numpy())
-        sampling.sample(logits.numpy(), *settings, draws.keys.numpy(), tokens)
+        settings = (
+            sampling_batch.temperature.numpy(),
+            sampling_batch.top_p.numpy(),
+            sampling_batch.min_p.numpy(),
+        )
+        sampling.sample(logits.numpy(), *settings, sampling_batch.keys.numpy(), tokens)
         return torch.from_numpy(tokens)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:

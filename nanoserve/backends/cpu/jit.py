@@ -17,7 +17,7 @@ from numba.core import event
 from numba.extending import register_jitable
 
 from nanoserve.backends import noise
-from nanoserve.log import logger
+from nanoserve.support.log import logger
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

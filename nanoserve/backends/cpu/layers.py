@@ -37,12 +37,12 @@ class Step(NamedTuple):
     """A batch, and room for the activations between stages."""
 
     x: Array
-    turns: Array
+    cos_sin: Array
     slots: Array
     tables: Array
     qkv: Array
     queries: Array
-    mixed: Array
+    attention_output: Array
     inner: Array
 
 
@@ -69,23 +69,30 @@ def put(layer: Layer, row: Array) -> None:
 @team.together
 @helper
 def _work(
-    thread: int, first: Layer, table: Array, step: Step, room: Scratch, plan: Plan, boards: Array
+    thread: int, first: Layer, table: Array, step: Step, room: Scratch, plan: Plan, counters: Array
 ) -> None:
     x, nothing = step.x, step.x[:0]
     for i in range(len(table)):
-        layer, board = _get(first, table[i]), boards[i]
-        linear.stage(thread, x, layer.qkv, nothing, step.qkv, room, board[0])
+        layer, job_counters = _get(first, table[i]), counters[i]
+        linear.stage(thread, x, layer.qkv, nothing, step.qkv, room, job_counters[0])
         slots, tables = step.slots[layer.group], step.tables[layer.group]
         store.stage(
-            thread, step.qkv, layer.norms, step.turns, slots, layer.cache, step.queries, board[1]
+            thread,
+            step.qkv,
+            layer.norms,
+            step.cos_sin,
+            slots,
+            layer.cache,
+            step.queries,
+            job_counters[1],
         )
         attention.stage(
-            thread, step.queries, layer.rule, layer.cache, tables, layer.group, plan, step.mixed,
-            board[2:],
+            thread, step.queries, layer.rule, layer.cache, tables, layer.group, plan, step.attention_output,
+            job_counters[2:],
         )  # fmt: skip
-        linear.stage(thread, step.mixed, layer.out, x, x, room, board[4])
-        linear.stage(thread, x, layer.up, nothing, step.inner, room, board[5])
-        linear.stage(thread, step.inner, layer.down, x, x, room, board[6])
+        linear.stage(thread, step.attention_output, layer.out, x, x, room, job_counters[4])
+        linear.stage(thread, x, layer.up, nothing, step.inner, room, job_counters[5])
+        linear.stage(thread, step.inner, layer.down, x, x, room, job_counters[6])
 
 
 @kernel
@@ -93,7 +100,15 @@ def forward(
     first: Layer, table: Array, step: Step, starts: Array, lengths: Array, threads: int
 ) -> None:
     """Turns `step.x` into the last layer's output. `first` gives the type of the table's rows."""
-    depth = max(step.x.shape[1], step.inner.shape[1], step.mixed.shape[1])
+    depth = max(step.x.shape[1], step.inner.shape[1], step.attention_output.shape[1])
     room = linear.scratch(len(step.x), depth, threads)
     plan = attention.plan(step.queries, first.cache, len(starts) - 1, starts, lengths, threads)
-    _work(threads, first, table, step, room, plan, np.zeros((len(table), 7, team.BOARD), np.intp))
+    _work(
+        threads,
+        first,
+        table,
+        step,
+        room,
+        plan,
+        np.zeros((len(table), 7, team.COUNTER_WORDS), np.intp),
+    )

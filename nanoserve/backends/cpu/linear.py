@@ -124,7 +124,13 @@ def _write(sums: Array, layer: Packed, pair: int, residual: Array, y: Array) -> 
 
 @helper
 def stage(
-    thread: int, x: Array, layer: Packed, residual: Array, y: Array, room: Scratch, board: Array
+    thread: int,
+    x: Array,
+    layer: Packed,
+    residual: Array,
+    y: Array,
+    room: Scratch,
+    job_counters: Array,
 ) -> None:
     """One thread's part of y = layer(x) + residual. A job is a band of rows times some pairs."""
     bands, pairs, threads = ceil_div(len(x), BAND), len(layer.panels), len(room.sums)
@@ -133,7 +139,7 @@ def stage(
     shares = min(pairs, threads * (9 if len(x) > TILE_ROWS else min(max(runs, 1), 9)))
     ready, done, sums = -1, 0, room.sums[thread]
     while True:
-        job = team.claim(board)
+        job = team.claim(job_counters)
         if job >= bands * shares:
             break
         band, share = divmod(job, shares)
@@ -146,7 +152,7 @@ def stage(
             _multiply(inputs, layer, pair, sums)
             _write(sums, layer, pair, residual[top:bottom], y[top:bottom])
         ready, done = band, done + 1
-    team.finish(board, done, bands * shares)
+    team.finish(job_counters, done, bands * shares)
 
 
 _together = team.together(stage)
@@ -155,8 +161,8 @@ _together = team.together(stage)
 @kernel
 def linear(x: Array, layer: Packed, residual: Array, y: Array, threads: int) -> None:
     """An empty `residual` is skipped."""
-    room, board = scratch(len(x), x.shape[1], threads), np.zeros(team.BOARD, np.intp)
-    _together(threads, x, layer, residual, y, room, board)
+    room, job_counters = scratch(len(x), x.shape[1], threads), np.zeros(team.COUNTER_WORDS, np.intp)
+    _together(threads, x, layer, residual, y, room, job_counters)
 
 
 @kernel

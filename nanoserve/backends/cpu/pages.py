@@ -15,7 +15,7 @@ from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, ceil_div, padded, raw
 from nanoserve.backends.cpu.segments import KEYS, VALUES, score_rule
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.backends.pages import Packing, Pages, Picks
+from nanoserve.backends.pages import Packing, Pages, SelectedPages
 from nanoserve.config import AttentionSpec
 
 COPIED_SLOTS = 1 << 16  # at a time, so that the copies are still in the L3 cache when they are read
@@ -207,11 +207,13 @@ class CpuPages(Pages):
         values = torch.unflatten(pages, 2, (-1, block_size, LANES)).permute(0, 3, 1, 2, 4)
         return values.flatten(3).flatten(0, 1)[..., :size].contiguous()
 
-    def attend(self, queries: Tensor, cache: Tensor, table: Tensor, picks: Picks) -> Tensor:
-        rows, mask, stored = queries.numpy(), picks.mask.numpy(), raw(cache)
+    def attend(
+        self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
+    ) -> Tensor:
+        rows, mask, stored = queries.numpy(), selected.mask.numpy(), raw(cache)
         heads, blocks = max(mask.shape[1], self.spec.kv_heads), table.numpy()
-        block_size, tile = stored.shape[3] // self.padded, picks.tile
-        in_place = picks.page % block_size == 0
+        block_size, tile = stored.shape[3] // self.padded, selected.tile
+        in_place = selected.page % block_size == 0
         step = len(mask) if in_place else max(1, COPIED_SLOTS // (heads * len(blocks) * block_size))
 
         def some_tiles(t: int) -> Array:
@@ -220,15 +222,17 @@ class CpuPages(Pages):
                 np.ascontiguousarray(mask[t : t + step]),
             )
             copies = self._room(stored, 0 if in_place else heads * len(tiles) * len(blocks))
-            posing, tables, starts, lengths, mixed = pose(
-                own, stored, blocks, tiles, heads, picks.first_slot + t * tile, tile, picks.page,
+            posing, tables, starts, lengths, attention_output = pose(
+                own, stored, blocks, tiles, heads, selected.first_slot + t * tile, tile, selected.page,
                 copies,
             )  # fmt: skip
             source = stored.reshape(-1, 1, *stored.shape[2:]) if in_place else copies
             attention.attend(
-                posing, self.rule, source, tables, starts, lengths, mixed, self.threads
+                posing, self.rule, source, tables, starts, lengths, attention_output, self.threads
             )
-            return mixed.reshape(heads, len(own), -1).swapaxes(0, 1).reshape(len(own), -1)
+            return (
+                attention_output.reshape(heads, len(own), -1).swapaxes(0, 1).reshape(len(own), -1)
+            )
 
         parts = [some_tiles(t) for t in range(0, len(mask), step)]
         return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))

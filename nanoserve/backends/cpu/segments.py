@@ -165,12 +165,14 @@ def merge(
                 total = simd.fma(share, simd.splat(parts[s, row, -1]), total)
                 parts[s, row, -2] = simd.lane_max(share)
         for d in range(0, size, LANES):
-            mixed = simd.splat(0)
+            weighted = simd.splat(0)
             for first, end in seen:
                 for s in range(first, end):
                     weight = simd.splat(parts[s, row, -2])
-                    mixed = simd.fma(weight, simd.load(parts, s, row, d), mixed)
-            simd.store_within(mixed / total, out[token, (head * group + member) * size :], d, size)
+                    weighted = simd.fma(weight, simd.load(parts, s, row, d), weighted)
+            simd.store_within(
+                weighted / total, out[token, (head * group + member) * size :], d, size
+            )
 
 
 @helper

@@ -18,8 +18,10 @@ from nanoserve.backends.cpu.jit import PRANGE_ONLY, helper
 from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import Emitter, operation
 
-BOARD = 32  # words of zeros for a stage: jobs claimed and jobs done, on cache lines of their own
-_DONE = BOARD // 2
+COUNTER_WORDS = (
+    32  # words of zeros for a stage: jobs claimed and jobs done, on cache lines of their own
+)
+_DONE = COUNTER_WORDS // 2
 PATIENCE = 2000  # spins, or some tens of microseconds
 
 
@@ -66,16 +68,16 @@ def _call_compiled(e: Emitter, function: Any, kinds: tuple[Any, ...], values: li
 
 
 @operation(types.intp)
-def _add(e: Emitter, board: Any, index: Any, amount: Any) -> Any:
-    at = e.address(e.kinds[0], board, [index], amount.type)
+def _add(e: Emitter, job_counters: Any, index: Any, amount: Any) -> Any:
+    at = e.address(e.kinds[0], job_counters, [index], amount.type)
     return e.builder.atomic_rmw("add", at, amount, "acq_rel")
 
 
 @operation(types.intp)
-def _watch(e: Emitter, board: Any, index: Any) -> Any:
+def _watch(e: Emitter, job_counters: Any, index: Any) -> Any:
     if platform.machine().lower() in ("x86_64", "amd64"):  # leaves a shared core to its sibling
         e.call("llvm.x86.sse2.pause", ir.VoidType())
-    at = e.address(e.kinds[0], board, [index], index.type)
+    at = e.address(e.kinds[0], job_counters, [index], index.type)
     return e.builder.load_atomic(at, "acquire", 8)
 
 
@@ -86,16 +88,16 @@ def _give_way(e: Emitter, _: Any) -> None:
 
 
 @helper
-def claim(board: Array) -> int:
+def claim(job_counters: Array) -> int:
     """The number of a job that no other thread gets. It may be beyond the last."""
-    return int(_add(board, 0, 1))
+    return int(_add(job_counters, 0, 1))
 
 
 @helper
-def finish(board: Array, mine: int, jobs: int) -> None:
+def finish(job_counters: Array, mine: int, jobs: int) -> None:
     """Hand in this thread's jobs, and wait for the others'."""
-    done, spins = _add(board, _DONE, mine) + mine, 0
+    done, spins = _add(job_counters, _DONE, mine) + mine, 0
     while done < jobs:
-        done, spins = _watch(board, _DONE), spins + 1
+        done, spins = _watch(job_counters, _DONE), spins + 1
         if spins > PATIENCE:  # the job's thread may be waiting for this very core
             _give_way(0)

@@ -25,7 +25,7 @@ LEAST_SHARE = tl.constexpr(128)  # slots in a split; with fewer, merging costs m
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     cores: int
     old: bool  # before compute capability 8.0, where Triton has no tensor cores for tall tiles
 
@@ -92,7 +92,7 @@ def _attend(
     table = tables + chunk.to(tl.int64) * table_width
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees nothing is no NaN
     total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, DIMS], tl.float32)
+    weighted = tl.zeros([ROWS, DIMS], tl.float32)
     for base in range(low, high, COLUMNS):
         slot = base + tl.arange(0, COLUMNS)
         walked = slot < high
@@ -123,11 +123,11 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(q.dtype), v, mixed * decay[:, None], input_precision="ieee")
+        weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1.0)  # the peak's own weight is 1, unless nothing was seen
     part = row * splits + split
-    tl.store(out + part[:, None] * SIZE + dim, mixed / total[:, None], mask=wanted)
+    tl.store(out + part[:, None] * SIZE + dim, weighted / total[:, None], mask=wanted)
     if log_sums is not None:
         tl.store(log_sums + part, peak + tl.log2(total), mask=token < stop)
 
@@ -142,8 +142,8 @@ def _merge(
     log_sum = tl.load(log_sums + part, mask=split < splits, other=-float("inf"))
     weights = tl.exp2(log_sum - tl.max(log_sum, 0))
     present = (split < splits)[:, None] & (dim < SIZE)[None, :]
-    mixed = tl.load(parts + part[:, None] * SIZE + dim[None, :], mask=present, other=0.0)
-    merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0)
+    weighted = tl.load(parts + part[:, None] * SIZE + dim[None, :], mask=present, other=0.0)
+    merged = tl.sum(weighted * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + row * SIZE + dim, merged, mask=dim < SIZE)
 
 
@@ -153,7 +153,7 @@ def attend(
     queries: Tensor,
     cache: Tensor,
     batch: Batch,
-    card: Card,
+    gpu: Gpu,
     lists: Tensor | None = None,
     page: int = 1,
 ) -> Tensor:
@@ -167,15 +167,15 @@ def attend(
     dims = max(16, triton.next_power_of_2(size))
     # Tiles shrink as a head's bytes grow, to stay within the shared memory of every card.
     line_bytes = dims * max(queries.itemsize, cache.itemsize)
-    columns = max(16, min(64, (8192 if card.old else 16384) // line_bytes))
-    rows = 16 if batch.longest_chunk * group <= 16 or line_bytes > 512 or card.old else 64
+    columns = max(16, min(64, (8192 if gpu.old else 16384) // line_bytes))
+    rows = 16 if batch.longest_chunk * group <= 16 or line_bytes > 512 or gpu.old else 64
     rows = max(rows, triton.next_power_of_2(group))
 
     lengths, tables = batch.lengths[spec.group], batch.tables[spec.group]
     programs = (len(queries) // (rows // group) + len(lengths)) * kv_heads
     visible = min(batch.longest_context, spec.window or batch.longest_context)
     # Decodes aim at many programs a core, so that one long request among short ones is split too.
-    wanted = card.cores * (16 if rows == 16 else 4)
+    wanted = gpu.cores * (16 if rows == 16 else 4)
     splits = max(1, min(wanted // programs, visible // LEAST_SHARE.value, MAX_SPLITS))
 
     out = parts = torch.empty_like(queries)

@@ -13,15 +13,15 @@ from nanoserve.backends.base import (
     Affine,
     Attention,
     Batch,
-    Draws,
     Linear,
     Norm,
     RowMap,
+    SamplingBatch,
     Traits,
     stack,
 )
 from nanoserve.backends.gpu import attention, elementwise, int8, sampling
-from nanoserve.backends.pages import Pages, Picks
+from nanoserve.backends.pages import Pages, SelectedPages
 from nanoserve.backends.reference import ReferenceAttention, ReferenceBackend, embed
 from nanoserve.config import AttentionSpec
 
@@ -56,37 +56,39 @@ class TritonLinear:
 
 @dataclass(frozen=True)
 class TritonAttention(ReferenceAttention):
-    card: attention.Card
+    gpu: attention.Gpu
 
-    def rotate_and_store(self, qkv: Tensor, turns: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         slots = batch.slots[self.spec.group]
         return elementwise.rotate_and_store(
-            self.spec, self.q_norm, self.k_norm, qkv, turns, slots, cache
+            self.spec, self.q_norm, self.k_norm, qkv, cos_sin, slots, cache
         )
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return attention.attend(self.spec, self.slopes, queries, cache, batch, self.card).flatten(1)
+        return attention.attend(self.spec, self.slopes, queries, cache, batch, self.gpu).flatten(1)
 
 
 class TritonPages(Pages):
     def __init__(self, backend: "TritonBackend", spec: AttentionSpec) -> None:
         super().__init__(backend, spec)
-        self.card = backend.card
+        self.gpu = backend.gpu
 
-    def attend(self, queries: Tensor, cache: Tensor, table: Tensor, picks: Picks) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
+    ) -> Tensor:
         """Each tile is a chunk of its own, with a list of the pages that it reads."""
-        mask, tiles = picks.earlier(self.spec.kv_heads), len(picks.mask)
+        mask, tiles = selected.earlier(self.spec.kv_heads), len(selected.mask)
         order = mask.byte().argsort(dim=2, descending=True, stable=True)
         lists = torch.cat([mask.sum(2, keepdim=True), order], dim=2).int().contiguous()
-        starts = torch.arange(tiles + 1, dtype=torch.int32, device=cache.device) * picks.tile
+        starts = torch.arange(tiles + 1, dtype=torch.int32, device=cache.device) * selected.tile
         starts = starts.clamp(max=len(queries))
-        lengths, tables = (starts[1:] + picks.first_slot)[None], table.expand(1, tiles, -1)
-        longest = picks.first_slot + len(queries)
-        batch = Batch(starts, starts, starts, starts, lengths, tables, picks.tile, longest)
-        mixed = attention.attend(
-            self.spec, None, queries, cache, batch, self.card, lists, picks.page
+        lengths, tables = (starts[1:] + selected.first_slot)[None], table.expand(1, tiles, -1)
+        longest = selected.first_slot + len(queries)
+        batch = Batch(starts, starts, starts, starts, lengths, tables, selected.tile, longest)
+        attention_output = attention.attend(
+            self.spec, None, queries, cache, batch, self.gpu, lists, selected.page
         )
-        return mixed.flatten(1)
+        return attention_output.flatten(1)
 
 
 def _start_triton() -> None:
@@ -106,10 +108,10 @@ class TritonBackend(ReferenceBackend):
 
     def __init__(self, device: torch.device, threads: int) -> None:
         super().__init__(device, threads)
-        self.card = attention.Card(cores=8, old=False)  # under the interpreter
+        self.gpu = attention.Gpu(cores=8, old=False)  # under the interpreter
         if device.type != "cpu":
             cores = torch.cuda.get_device_properties(device).multi_processor_count
-            self.card = attention.Card(cores, torch.cuda.get_device_capability(device) < (8, 0))
+            self.gpu = attention.Gpu(cores, torch.cuda.get_device_capability(device) < (8, 0))
         elif os.environ.get("TRITON_INTERPRET") != "1":
             raise ValueError(
                 f"backend={self.name!r} needs a CUDA device; use backend='auto', or set "
@@ -136,10 +138,10 @@ class TritonBackend(ReferenceBackend):
         return lambda x, residual=None: elementwise.normalize(x, own, residual)
 
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention:
-        return TritonAttention(spec, *self._own_extras(spec, qk_norms), self.card)
+        return TritonAttention(spec, *self._own_extras(spec, qk_norms), self.gpu)
 
     def pages(self, spec: AttentionSpec) -> Pages:
         return TritonPages(self, spec)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, settings: SamplingBatch) -> Tensor:
+        return sampling.sample(logits, settings)

@@ -67,7 +67,7 @@ def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
 
 @triton.jit
 def _rotated(
-    source: tl.tensor, norm: tl.tensor, turn: tl.tensor, at: tl.tensor, inside: tl.tensor,
+    source: tl.tensor, norm: tl.tensor, own_cos_sin: tl.tensor, at: tl.tensor, inside: tl.tensor,
     EPS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The heads at `source + at`, normed, with dimensions d and d + HALF turned as a pair."""
@@ -79,14 +79,14 @@ def _rotated(
         x *= scale * _load(norm + dim, dim < SIZE)
         partner *= scale * _load(norm + dim + to_partner, turning)
     if HALF > 0:
-        cos, sin = tl.load(turn + dim % HALF), tl.load(turn + HALF + dim % HALF)
+        cos, sin = tl.load(own_cos_sin + dim % HALF), tl.load(own_cos_sin + HALF + dim % HALF)
         x = tl.where(turning, x * cos + partner * tl.where(dim < HALF, -sin, sin), x)
     return x
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
 def _rotate_and_store(
-    qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, turns: tl.tensor, slots: tl.tensor,
+    qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, cos_sin: tl.tensor, slots: tl.tensor,
     cache: tl.tensor, queries: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     EPS: tl.constexpr, HALF: tl.constexpr, LIMIT: tl.constexpr,
@@ -96,17 +96,17 @@ def _rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
-    at, turn = head * SIZE + dim, turns + token * (2 * HALF)
+    at, own_cos_sin = head * SIZE + dim, cos_sin + token * (2 * HALF)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
 
     inside = (head < HEADS) & (dim < SIZE)
-    q = _rotated(source, q_norm, turn, at, inside, EPS, SIZE, DIMS, HALF)
+    q = _rotated(source, q_norm, own_cos_sin, at, inside, EPS, SIZE, DIMS, HALF)
     tl.store(queries + token * (HEADS * SIZE) + at, q, mask=inside)
 
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0 and tl.program_id(1) * ROWS < KV_HEADS:  # padding has no slot
         stored = (head < KV_HEADS) & (dim < SIZE)
-        k = _rotated(source + HEADS * SIZE, k_norm, turn, at, stored, EPS, SIZE, DIMS, HALF)
+        k = _rotated(source + HEADS * SIZE, k_norm, own_cos_sin, at, stored, EPS, SIZE, DIMS, HALF)
         v = _load(source + (HEADS + KV_HEADS) * SIZE + at, stored)
         line = slot // BLOCK_SIZE * (2 * BLOCK_SIZE) + slot % BLOCK_SIZE
         keys = cache + line * (KV_HEADS * SIZE) + at
@@ -116,14 +116,14 @@ def _rotate_and_store(
 
 def rotate_and_store(
     spec: AttentionSpec, q_norm: Norm | None, k_norm: Norm | None,
-    qkv: Tensor, turns: Tensor, slots: Tensor, cache: Tensor,
+    qkv: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor,
 ) -> Tensor:  # fmt: skip
     queries = qkv.new_empty((len(qkv), spec.heads, spec.head_size))
     rows = 8
     _rotate_and_store[len(qkv), triton.cdiv(spec.heads, rows)](
-        qkv, q_norm and q_norm.weight, k_norm and k_norm.weight, turns, slots, cache, queries,
+        qkv, q_norm and q_norm.weight, k_norm and k_norm.weight, cos_sin, slots, cache, queries,
         spec.heads, spec.kv_heads, spec.head_size, cache.shape[2],
-        q_norm.eps if q_norm else 0.0, turns.shape[2], min(torch.finfo(cache.dtype).max, 1e38),
+        q_norm.eps if q_norm else 0.0, cos_sin.shape[2], min(torch.finfo(cache.dtype).max, 1e38),
         rows, triton.next_power_of_2(spec.head_size),
     )  # fmt: skip
     return queries

@@ -25,7 +25,7 @@ class Flash2Attention(TritonAttention):
         if self.spec.sinks:  # flash-attn's windows have none
             return super().attend(queries, cache, batch)
         window = self.spec.window
-        mixed = self._call(
+        attention_output = self._call(
             queries,
             cache[:, 0],
             cache[:, 1],
@@ -37,10 +37,10 @@ class Flash2Attention(TritonAttention):
             window_size=(-1, -1) if window is None else (window - 1, 0),
             softcap=self.spec.soft_cap or 0.0,
         )
-        return mixed.flatten(1)
+        return attention_output.flatten(1)
 
     def _call(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, **shared: Any) -> Tensor:
-        mixed: Tensor = self.library.flash_attn_varlen_func(
+        attention_output: Tensor = self.library.flash_attn_varlen_func(
             q,
             k,
             v,
@@ -50,16 +50,16 @@ class Flash2Attention(TritonAttention):
             alibi_slopes=self.slopes,
             **shared,
         )
-        return mixed
+        return attention_output
 
 
 class Flash3Attention(Flash2Attention):
     def _call(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, **shared: Any) -> Tensor:
         lengths, tables = batch.lengths[self.spec.group], batch.tables[self.spec.group]
-        mixed: Tensor = self.library.flash_attn_with_kvcache(
+        attention_output: Tensor = self.library.flash_attn_with_kvcache(
             q, k, v, cache_seqlens=lengths, page_table=tables, **shared
         )
-        return mixed
+        return attention_output
 
 
 class FlashBackend(TritonBackend):
@@ -79,7 +79,7 @@ class FlashBackend(TritonBackend):
         self._attention, self.traits = Flash2Attention, replace(_TRAITS, min_block_size=256)
 
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention:
-        return self._attention(spec, *self._own_extras(spec, qk_norms), self.card, self._library)
+        return self._attention(spec, *self._own_extras(spec, qk_norms), self.gpu, self._library)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return super().empty(shape, dtype).zero_()  # flash-attn promises nothing about stray NaN

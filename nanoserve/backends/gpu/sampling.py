@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends import noise
-from nanoserve.backends.base import Draws
+from nanoserve.backends.base import SamplingBatch
 
 FIRST, SECOND = (tl.constexpr(multiplier) for multiplier in noise.MULTIPLIERS)
 NEVER = tl.constexpr(-float("inf"))
@@ -95,12 +95,12 @@ def _sample(
     tl.store(tokens + i, token)
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, settings: SamplingBatch) -> Tensor:
     rows, vocabulary = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int64)
     width = min(4096, triton.next_power_of_2(vocabulary))
     _sample[(rows,)](
-        logits, draws.temperature, draws.top_p, draws.min_p, draws.keys, tokens, vocabulary, width,
+        logits, settings.temperature, settings.top_p, settings.min_p, settings.keys, tokens, vocabulary, width,
         num_warps=16,
     )  # fmt: skip
     return tokens

@@ -1,0 +1,101 @@
+"""The flags of `nanoserve serve` and `nanoserve batch`. What they run is imported only when run."""
+
+import argparse
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import nanoserve
+from nanoserve.cli.flags import DEFAULT_MODEL, add_engine_flags, engine_options
+from nanoserve.config import EngineConfig
+from nanoserve.support import checks
+from nanoserve.support.log import logger
+from nanoserve.support.startup import collector_paused
+
+if TYPE_CHECKING:
+    from nanoserve.engine import Engine
+
+KEY_VARIABLE = "NANOSERVE_API_KEY"
+CPU_BUDGET, GPU_BUDGET = 256, 2048  # below the engine's: streams wait out every prefill chunk
+
+
+def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
+    serve = commands.add_parser("serve", allow_abbrev=False, help="serve OpenAI's API over HTTP")
+    model = serve.add_mutually_exclusive_group(required=True)
+    model.add_argument("model", nargs="?", help="a hub id or a folder")
+    model.add_argument("-m", "--model", dest="flagged", metavar="MODEL", help="the same, as a flag")
+    serve.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
+    serve.add_argument("--port", type=int, default=8000, help="0 takes any (default: %(default)s)")
+    serve.add_argument("--api-key", help=f"that /v1 requests must carry; or set {KEY_VARIABLE}")
+    serve.add_argument("--served-model-name", help="the name for clients (default: the model's)")
+    serve.add_argument(
+        "--max-queue", type=int, default=1024, help="open choices before 429 (default: %(default)s)"
+    )
+    add_engine_flags(serve)
+    serve.set_defaults(run=_serve)
+
+    batch = commands.add_parser("batch", allow_abbrev=False, help="answer a file of requests")
+    batch.add_argument("input", type=Path, help="JSON lines, each a request")
+    batch.add_argument("-o", "--output", type=Path, required=True, help="resumed if it exists")
+    batch.add_argument(
+        "-m", "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
+    )
+    add_engine_flags(batch)
+    batch.set_defaults(run=_batch)
+
+
+def _serve(args: argparse.Namespace) -> int:
+    try:
+        from nanoserve.server.app import Server
+    except ImportError as error:
+        raise ImportError(f"{error}. To serve, run: pip install 'nanoserve[server]'") from None
+    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
+        raise ValueError("the API key must be printable ASCII without spaces, and not empty")
+    checks.integer("--max-queue", args.max_queue, 1)
+    model = args.flagged if args.model is None else args.model
+    with _listen(args.host, args.port) as listener:  # first: a model can take minutes to load
+        engine = _start_engine(model, engine_options(args))
+        name = args.served_model_name or model
+        server = Server(engine, model=name, api_key=key, max_queue=args.max_queue)
+
+        def stop(number: int, _: object) -> None:
+            if server.http.should_exit:
+                os._exit(128 + number)  # nothing is stored, so nothing needs an orderly end
+            server.http.should_exit = True
+            logger.info("Stopping once open requests are answered. Signal again to stop now.")
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+        # After each kernel, the engine waits this long for a thread that is running Python.
+        sys.setswitchinterval(1e-4)
+        host, port = listener.getsockname()[:2]
+        logger.info(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        return 0 if server.run(listener) else 1
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if not host:  # as from a variable that is not set; to a socket it means every network
+        raise ValueError("--host is empty; to listen on every network, give 0.0.0.0")
+    listener = socket.create_server((host, checks.integer("--port", port, 0, 65535)), family=family)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # send each token at once
+    return listener
+
+
+def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
+    with collector_paused():
+        from nanoserve.builder import step_budget
+
+    budget = step_budget(EngineConfig.from_keywords(options), CPU_BUDGET, GPU_BUDGET)
+    return nanoserve.Engine(model, **{"max_num_batched_tokens": budget, **options})
+
+
+def _batch(args: argparse.Namespace) -> int:
+    from nanoserve.server.batch import run_batch
+
+    run_batch(args.input, args.output, args.model, engine_options(args))
+    return 0

@@ -1,0 +1,20 @@
+"""Model families, one to a file, and the names that a family of your own needs (docs/models.md)."""
+
+from nanoserve.backends.base import Affine, Norm
+from nanoserve.families.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
+from nanoserve.families.registry import register_family
+from nanoserve.models.config import ModelConfig, Settings
+from nanoserve.models.weights import Weights
+
+__all__ = [
+    "Affine",
+    "AttentionWeights",
+    "Llama",
+    "MlpWeights",
+    "ModelConfig",
+    "Norm",
+    "OuterWeights",
+    "Settings",
+    "Weights",
+    "register_family",
+]

@@ -1,0 +1,65 @@
+"""BLOOM: like GPT-2, but with ALiBi for positions, and each head's q, k and v stored together."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from nanoserve.backends.base import Affine
+from nanoserve.families.gpt2 import EarlyDecoder
+from nanoserve.families.llama import AttentionWeights, MlpWeights, OuterWeights
+from nanoserve.models.config import ModelConfig, Settings
+from nanoserve.models.weights import Weights
+
+
+def alibi_slopes(heads: int) -> tuple[float, ...]:
+    """A geometric series over the largest power of two of heads; the rest fall in its gaps."""
+    whole = 1 << heads.bit_length() - 1
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return tuple(2 ** (-4 * step / whole) for step in steps)
+
+
+class Bloom(EarlyDecoder):
+    architectures = ("BloomForCausalLM", "BloomModel")
+    model_type = "bloom"
+
+    def read_config(self, settings: Settings) -> ModelConfig:
+        settings.require("apply_residual_connection_post_layernorm", False)
+        if settings.size("pretraining_tp", 1) > 1:
+            settings.require("slow_but_exact", False)
+        hidden = settings.get("n_embed") or settings["hidden_size"]
+        config = super().read_config(Settings({**settings, "hidden_size": hidden, "n_inner": None}))
+        slopes = alibi_slopes(config.layers[0].heads)
+        return replace(
+            config,
+            layers=tuple(replace(spec, alibi_slopes=slopes) for spec in config.layers),
+            activation="gelu_tanh",
+            default_length=2048,  # what it was trained on, but ALiBi sets no limit
+            max_length=2**20,
+        )
+
+    def outer(self, weights: Weights) -> OuterWeights:
+        embedding, head = self.vocabulary(weights, "word_embeddings")
+        first, last = (self.norm(weights, name) for name in ("word_embeddings_layernorm", "ln_f"))
+        return OuterWeights(embedding=embedding, embedding_norm=first, norm=last, head=head)
+
+    def attention(self, weights: Weights, index: int) -> AttentionWeights:
+        name, hidden = f"h.{index}.self_attention", self.config.hidden_size
+
+        def regrouped(part: str, *inputs: int) -> Tensor:
+            stored = weights.tensor(f"{name}.query_key_value.{part}", 3 * hidden, *inputs)
+            by_head: Tensor = stored.unflatten(0, (self.config.layers[index].heads, 3, -1))
+            return by_head.transpose(0, 1).reshape(stored.shape)
+
+        return AttentionWeights(
+            norm=self.norm(weights, f"h.{index}.input_layernorm"),
+            qkv=Affine(regrouped("weight", hidden), regrouped("bias")),
+            out=weights.affine(f"{name}.dense", hidden, hidden, bias=True),
+        )
+
+    def mlp(self, weights: Weights, index: int) -> MlpWeights:
+        name, hidden, inner = f"h.{index}", self.config.hidden_size, self.config.mlp_size
+        return MlpWeights(
+            norm=self.norm(weights, f"{name}.post_attention_layernorm"),
+            up=weights.affine(f"{name}.mlp.dense_h_to_4h", inner, hidden, bias=True),
+            down=weights.affine(f"{name}.mlp.dense_4h_to_h", hidden, inner, bias=True),
+        )

@@ -1,0 +1,157 @@
+"""Llama 1 to 3.x: how its config.json reads and what its tensors are called.
+
+Every other family is a subclass that states its difference. `decoder.py` runs them all.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from nanoserve.backends.base import Affine, Norm, stack
+from nanoserve.config import AttentionSpec
+from nanoserve.models.config import ModelConfig, Settings
+from nanoserve.models.rope import Rope, read_rope
+from nanoserve.models.weights import Weights
+from nanoserve.support import checks
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionWeights:
+    """x + post_norm(out(attend(qkv(norm(x)))))."""
+
+    norm: Norm
+    qkv: Affine  # all queries, then all keys, then all values
+    qk_norms: tuple[Norm, Norm] | None = None  # over each head, before RoPE
+    out: Affine
+    post_norm: Norm | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpWeights:
+    """x + post_norm(down(act(gate(norm(x))) * up(norm(x)))). With no gate, `up` is activated."""
+
+    norm: Norm
+    gate: Affine | None = None
+    up: Affine
+    down: Affine
+    post_norm: Norm | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OuterWeights:
+    """What comes before the first layer, and after the last."""
+
+    embedding: Affine
+    positions: Affine | None = None  # learned, and added to the embedding
+    embedding_norm: Norm | None = None
+    norm: Norm
+    head: Affine  # the same object as `embedding`, if they are tied
+
+
+class Llama:
+    architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM",)
+    model_type: ClassVar[str] = "llama"
+    activation_key: ClassVar[str] = "hidden_act"
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that config.json leaves out
+
+    def __init__(self, config_json: Mapping[str, Any]) -> None:
+        self.settings = Settings({**self.defaults, **config_json})
+        self.config = self.read_config(self.settings)
+
+    def read_config(self, settings: Settings) -> ModelConfig:
+        settings.require("is_causal", True)
+        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+        kv_heads = settings.size("num_key_value_heads", heads)
+        size = settings.size("head_dim", hidden // heads)
+        if heads % kv_heads:
+            raise ValueError(f"num_key_value_heads={kv_heads} does not divide the {heads} heads")
+        layers = settings.size("num_hidden_layers", most=10_000)
+        if len(windows := self.windows(settings, layers)) != layers:
+            raise ValueError(f"there are {len(windows)} windows for {layers} layers")
+        rope = self.rope(settings, size)
+        return ModelConfig(
+            vocab_size=settings.size("vocab_size"),
+            hidden_size=hidden,
+            mlp_size=settings.size("intermediate_size"),
+            layers=tuple(AttentionSpec(heads, kv_heads, size, size**-0.5, w) for w in windows),
+            ropes=(rope,) * len(windows),
+            max_length=max(settings.size("max_position_embeddings", 2048), rope.reach),
+            norm_eps=settings.number("rms_norm_eps", 1e-6),
+            activation=settings.activation(self.activation_key, "silu"),
+            tied_head=settings.flag("tie_word_embeddings"),
+            dtype=str(settings.get("dtype", settings.get("torch_dtype"))),
+        )
+
+    def windows(self, settings: Settings, layers: int) -> list[int | None]:
+        """Each layer's sliding window."""
+        return [None] * layers
+
+    def rope(self, settings: Settings, head_size: int) -> Rope:
+        settings.require("rope_interleaved", False)
+        return read_rope(settings, head_size)
+
+    def rename(self, stored_name: str) -> str | None:
+        """This class's name for a tensor of the checkpoint; None if it is not needed."""
+        return None if stored_name.endswith("inv_freq") else stored_name
+
+    def norm(self, weights: Weights, name: str, size: int | None = None) -> Norm:
+        return Norm(
+            weights.tensor(f"{name}.weight", size or self.config.hidden_size), self.config.norm_eps
+        )
+
+    def outer(self, weights: Weights) -> OuterWeights:
+        embedding, head = self.vocabulary(weights, "model.embed_tokens")
+        return OuterWeights(embedding=embedding, norm=self.norm(weights, "model.norm"), head=head)
+
+    def vocabulary(self, weights: Weights, embedding_name: str) -> tuple[Affine, Affine]:
+        """The embedding and the head. If they are tied, a checkpoint may store either, or both."""
+        names, config = [embedding_name, "lm_head"], self.config
+        if config.tied_head:
+            names = [name for name in names if f"{name}.weight" in weights] or names[:1]
+        embedding, *rest = (weights.affine(n, config.vocab_size, config.hidden_size) for n in names)
+        if not rest or (config.tied_head and rest[0].weight.equal(embedding.weight)):
+            return embedding, embedding
+        return embedding, rest[0]
+
+    def attention(self, weights: Weights, index: int) -> AttentionWeights:
+        name = f"model.layers.{index}"
+        spec = self.config.layers[index]
+        hidden = self.config.hidden_size
+        bias, inner = self.settings.flag("attention_bias"), spec.heads * spec.head_size
+        return AttentionWeights(
+            norm=self.norm(weights, f"{name}.input_layernorm"),
+            qkv=self.qkv(weights, f"{name}.self_attn", spec, bias=bias),
+            out=weights.affine(f"{name}.self_attn.o_proj", hidden, inner, bias=bias),
+        )
+
+    def qkv(self, weights: Weights, name: str, spec: AttentionSpec, *, bias: bool) -> Affine:
+        heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
+        hidden = self.config.hidden_size
+        sizes = {f"{name}.{part}_proj": count * spec.head_size for part, count in heads.items()}
+        return stack(
+            *(weights.affine(part, size, hidden, bias=bias) for part, size in sizes.items())
+        )
+
+    def mlp(self, weights: Weights, index: int) -> MlpWeights:
+        name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size
+        bias = self.settings.flag("mlp_bias")
+        return MlpWeights(
+            norm=self.norm(weights, f"{name}.post_attention_layernorm"),
+            gate=weights.affine(f"{name}.mlp.gate_proj", inner, hidden, bias=bias),
+            up=weights.affine(f"{name}.mlp.up_proj", inner, hidden, bias=bias),
+            down=weights.affine(f"{name}.mlp.down_proj", hidden, inner, bias=bias),
+        )
+
+
+def windows_by_type(settings: Settings, slides: list[bool]) -> list[int | None]:
+    """`sliding_window` where `layer_types` says, or without that key, where `slides` does."""
+    if "layer_types" in settings:
+        kinds = ("full_attention", "sliding_attention")
+        stated = checks.listed("layer_types", settings["layer_types"])
+        if len(stated) != len(slides):
+            raise ValueError(f"layer_types has {len(stated)} entries for {len(slides)} layers")
+        slides = [checks.one_of("layer_types", kind, kinds) == kinds[1] for kind in stated]
+    window = (
+        settings.size("sliding_window") if "sliding_window" in settings and any(slides) else None
+    )
+    return [window if sliding else None for sliding in slides]

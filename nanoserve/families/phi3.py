@@ -1,0 +1,39 @@
+"""Phi-3 and Phi-4: Llama with fused weights, and a rope that may be partial or LongRoPE."""
+
+from nanoserve.backends.base import Affine
+from nanoserve.config import AttentionSpec
+from nanoserve.families.llama import Llama, MlpWeights
+from nanoserve.models.config import Settings
+from nanoserve.models.rope import Rope, read_rope
+from nanoserve.models.weights import Weights
+
+
+class Phi3(Llama):
+    architectures = ("Phi3ForCausalLM",)
+    model_type = "phi3"
+    defaults = {
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    }
+
+    def windows(self, settings: Settings, layers: int) -> list[int | None]:
+        return [settings.size("sliding_window") if "sliding_window" in settings else None] * layers
+
+    def rope(self, settings: Settings, head_size: int) -> Rope:
+        early_names = {"su": "longrope", "yarn": "longrope"}
+        return read_rope(settings, head_size, partial=True, aliases=early_names)
+
+    def qkv(self, weights: Weights, name: str, spec: AttentionSpec, *, bias: bool) -> Affine:
+        size = (spec.heads + 2 * spec.kv_heads) * spec.head_size
+        return weights.affine(f"{name}.qkv_proj", size, self.config.hidden_size)
+
+    def mlp(self, weights: Weights, index: int) -> MlpWeights:
+        name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size
+        gate, up = weights.tensor(f"{name}.mlp.gate_up_proj.weight", 2 * inner, hidden).chunk(2)
+        return MlpWeights(
+            norm=self.norm(weights, f"{name}.post_attention_layernorm"),
+            gate=Affine(gate),
+            up=Affine(up),
+            down=weights.affine(f"{name}.mlp.down_proj", hidden, inner),
+        )

@@ -1,0 +1,44 @@
+"""Qwen2 and 2.5 add biases to Llama's q, k and v. Qwen3 norms each head's q and k instead."""
+
+from dataclasses import replace
+
+from nanoserve.backends.base import Affine, Norm
+from nanoserve.config import AttentionSpec
+from nanoserve.families.llama import AttentionWeights, Llama, windows_by_type
+from nanoserve.models.config import Settings
+from nanoserve.models.weights import Weights
+from nanoserve.support import checks
+
+
+class _Qwen(Llama):
+    defaults = {"max_position_embeddings": 32768, "sliding_window": 4096}
+
+    def windows(self, settings: Settings, layers: int) -> list[int | None]:
+        if not settings.flag("use_sliding_window"):  # checkpoints state a window and switch it off
+            return [None] * layers
+        first = checks.integer("max_window_layers", settings.get("max_window_layers", 28))
+        return windows_by_type(settings, [index >= first for index in range(layers)])
+
+
+class Qwen2(_Qwen):
+    architectures = ("Qwen2ForCausalLM",)
+    model_type = "qwen2"
+
+    def qkv(self, weights: Weights, name: str, spec: AttentionSpec, *, bias: bool) -> Affine:
+        return super().qkv(weights, name, spec, bias=True)
+
+
+class Qwen3(_Qwen):
+    architectures = ("Qwen3ForCausalLM",)
+    model_type = "qwen3"
+    defaults = {**_Qwen.defaults, "head_dim": 128}
+
+    def attention(self, weights: Weights, index: int) -> AttentionWeights:
+        return replace(super().attention(weights, index), qk_norms=head_norms(self, weights, index))
+
+
+def head_norms(family: Llama, weights: Weights, index: int) -> tuple[Norm, Norm]:
+    name, size = f"model.layers.{index}.self_attn", family.config.layers[index].head_size
+    return family.norm(weights, f"{name}.q_norm", size), family.norm(
+        weights, f"{name}.k_norm", size
+    )

@@ -1,0 +1,132 @@
+"""A model's files, from a folder or the Hugging Face Hub. Each is fetched only when asked for."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
+
+
+class ModelFiles:
+    """Without a `revision`, a cached model is used as it is, and works offline."""
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            raise TypeError(f"model must be a hub id or a folder, not {brief(model)}")
+        self.name = os.fspath(model)
+        self.folder = Path(os.path.expanduser(self.name))
+        self._on_hub = isinstance(model, str) and not self.folder.exists()
+        self._unreachable: set[str] = set()  # files that the hub could not be asked for
+        if self._on_hub:
+            cached = self._cached("config.json", None) if revision is None else None
+            self.folder = (cached or self._download_config(revision)).parent
+        elif not self.folder.is_dir():
+            raise FileNotFoundError(f"{self.name} is not a folder; give the one with config.json")
+        elif revision is not None:
+            raise ValueError(f"revision is for hub models, and {self.name} is a folder")
+
+    def find(self, filename: str) -> Path | None:
+        path = self.folder / filename
+        if path.is_file():
+            return path
+        return self._download(filename) if self._on_hub else None
+
+    def require(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise self.missing(filename)
+        return path
+
+    def missing(self, filename: str, advice: str = "") -> FileNotFoundError:
+        if filename in self._unreachable:
+            return FileNotFoundError(self._not_fetched(filename))
+        return FileNotFoundError(f"{self.name} has no {filename}{advice}")
+
+    def text(self, filename: str) -> str | None:
+        path = self.find(filename)
+        if path is None:
+            if filename in self._unreachable:
+                logger.warning(f"{self._not_fetched(filename)}; going on as if it had none.")
+            return None
+        data = path.read_bytes()
+        try:
+            return data.decode(json.detect_encoding(data))  # UTF-8, or as Windows tools save it
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """The file's object; empty if there is no such file."""
+        text = self.text(filename)
+        try:
+            content = {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{self.folder / filename} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{self.folder / filename} must hold a JSON object")
+        return content
+
+    def _cached(self, filename: str, revision: str | None) -> Path | None:
+        import huggingface_hub as hub
+
+        try:
+            found = hub.try_to_load_from_cache(self.name, filename, revision=revision)
+        except ValueError:
+            return None  # not a hub id; the download says so
+        return Path(found) if isinstance(found, str) else None
+
+    def _download_config(self, revision: str | None) -> Path:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        try:
+            return Path(hub.hf_hub_download(self.name, "config.json", revision=revision))
+        except errors.GatedRepoError as error:
+            raise self._gated() from error
+        except errors.HFValidationError:
+            raise FileNotFoundError(f"{self.name!r} is neither a folder nor a hub id") from None
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(f"{self.name} has no revision {revision!r}") from error
+        except errors.RemoteEntryNotFoundError as error:
+            raise self.missing(
+                "config.json", "; GGUF and adapter repositories do not work"
+            ) from error
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, is not in the cache, and could not be fetched from "
+                "the hub. Check the name and the connection; for a private or gated model, log in "
+                "with `hf auth login` or set HF_TOKEN"
+            ) from error
+
+    def _download(self, filename: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        commit = self.folder.name  # so that all files are of one version
+        if hub.try_to_load_from_cache(self.name, filename, revision=commit) is not None:
+            return None  # the cache remembers that the file does not exist
+        try:
+            return Path(hub.hf_hub_download(self.name, filename, revision=commit))
+        except errors.GatedRepoError as error:
+            raise self._gated() from error
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            response = getattr(error.__cause__, "response", None)
+            if response is None or response.status_code != 404:  # mirrors send a plain 404
+                self._unreachable.add(filename)
+            return None
+        except Exception as error:  # of the HTTP library, or of the disk
+            raise OSError(
+                f"fetching {filename} of {self.name} failed: {error}. Try again"
+            ) from error
+
+    def _not_fetched(self, filename: str) -> str:
+        return f"{filename} of {self.name} is not in the cache, and the hub cannot be reached"
+
+    def _gated(self) -> PermissionError:
+        return PermissionError(
+            f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
+            "then log in with `hf auth login` or set HF_TOKEN"
+        )

@@ -1,0 +1,132 @@
+"""What a policy will do with one request, as plain numbers that are known before it runs.
+
+    positions   0 . . . . . . . . . . tail . . . boundary . . . . . + group . . . . + 2 groups
+    rule        prefill                         | decode
+    steps end                         (unsplit) ^ evict, pack       ^ pack          ^ pack
+
+Everything follows from positions, and nothing from how steps fall. So a request that is chunked
+otherwise, or preempted and replayed, builds the same cache.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nanoserve.cache.layout import CacheLayout, Tables
+from nanoserve.request import Request
+from nanoserve.step import Chunk, StepPlan
+
+NEVER = 2**31
+
+
+@dataclass(frozen=True, slots=True)
+class PackedLayout:
+    group: int  # tokens in a packed page
+    residual: int
+    per_block: int  # tokens in a block of packed pages
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PolicySchedule:
+    layout: CacheLayout
+    boundary: int
+    tail: int  # the positions from here to the boundary are computed in one step
+    span: int = 1  # before the tail, steps end at multiples of this
+    shared: int  # the KV before this position is that of any prompt that starts alike
+    sinks: tuple[int, ...]  # of each group: blocks that its window never releases
+    dropped: tuple[int, ...]  # by each group, at the boundary
+    packing: PackedLayout | None = None
+    documents: tuple[int, ...] = ()  # where each one that is blended ends
+    blended: int = 0  # the positions that they supply
+
+    def dropped_at(self, position: int) -> tuple[int, ...]:
+        return self.dropped if position >= self.boundary else (0,) * len(self.dropped)
+
+    def packed_at(self, position: int) -> list[int]:
+        """Each group's leading slots that are packed once this many positions are computed."""
+        if self.packing is None or position < self.boundary:
+            return [0] * len(self.dropped)
+        page, residual = self.packing.group, self.packing.residual
+        pages = (position - self.boundary) // page
+        return [
+            0 if window else max((self.boundary - dropped - residual) // page + pages, 0) * page
+            for window, dropped in zip(self.layout.windows, self.dropped, strict=True)
+        ]
+
+    def packed_blocks(self, position: int) -> list[int]:
+        per_block = self.packing.per_block if self.packing else 1
+        return [-(-slots // per_block) for slots in self.packed_at(position)]
+
+    def survivor_blocks(self) -> list[int]:
+        """The fresh blocks that each group's survivors move to."""
+        depth, size = self.layout.blocks_for(self.boundary), self.layout.block_size
+        return [depth - dropped // size if dropped else 0 for dropped in self.dropped]
+
+    def next_stop(self, position: int) -> int:
+        """The next position that no step may run past."""
+        if position < self.boundary:
+            return self.boundary
+        page = self.packing.group if self.packing else NEVER
+        return position + page - (position - self.boundary) % page
+
+    def fit(self, position: int, most: int) -> int:
+        """The longest chunk from here, up to `most`, that splits neither a span nor the tail."""
+        if position + most >= self.boundary:
+            return most
+        size = max(min(most, self.tail - position), 0)
+        return size - size % self.span
+
+    def stride(self, position: int) -> int:
+        """The shortest chunk that can start here."""
+        if position < self.tail:
+            return self.span
+        return max(self.boundary - position, 1)
+
+    def blocks_to_run(self, tokens: int) -> int:
+        """Enough blocks to take the request to this length."""
+        layout, size = self.layout, self.layout.block_size
+        at_boundary = layout.blocks_to_run(min(self.boundary, tokens)) + sum(self.survivor_blocks())
+        after = layout.blocks_to_run(tokens)
+        for window, dropped in zip(layout.windows, self.dropped, strict=True):
+            after -= dropped // size
+            if self.packing and not window:  # only the latest slots stay in plain blocks
+                plain = layout.blocks_for(self.packing.residual + 2 * self.packing.group) + 2
+                after -= max(layout.blocks_for(tokens) - dropped // size - plain, 0)
+        peak = max(
+            at_boundary + sum(self.packed_blocks(min(self.boundary, tokens))),
+            after + sum(self.packed_blocks(tokens)),
+        )
+        unsplit = layout.blocks_for(max(self.span, self.boundary - self.tail) - 1)
+        documents = sum(layout.blocks_to_run(end - start) for start, end in self.document_spans())
+        return peak + unsplit * sum(map(bool, layout.windows)) + sum(self.sinks) + documents
+
+    def document_spans(self) -> list[tuple[int, int]]:
+        return list(zip((0, *self.documents), self.documents, strict=False))
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class PolicyRequest(Request):
+    schedule: PolicySchedule
+
+
+def schedule_of(request: Request) -> PolicySchedule:
+    assert isinstance(request, PolicyRequest)
+    return request.schedule
+
+
+class Blending(NamedTuple):
+    token_ids: tuple[int, ...]  # of the positions to fill
+    documents: tuple[Chunk, ...]  # the end of each that the cache lacks: at least its last token
+
+
+class PolicyWork(NamedTuple):
+    """A chunk's part of the course."""
+
+    schedule: PolicySchedule
+    packed: Tables  # each group's packed blocks
+    survivors: Tables  # if the chunk ends at the boundary: where each group's survivors go
+    blending: Blending | None  # to be done first
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyPlan(StepPlan):
+    work: tuple[PolicyWork, ...] = field(repr=False)  # for each chunk

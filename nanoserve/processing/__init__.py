@@ -1,0 +1,1 @@
+"""Turns users' prompts into requests, and finished requests into outputs."""

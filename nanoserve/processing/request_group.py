@@ -1,0 +1,124 @@
+"""One prompt as its user sees it: `n` sibling requests, their text, and the output they become."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+from nanoserve.outputs import CompletionOutput, Delta, Logprobs, RequestMetrics, RequestOutput
+from nanoserve.request import Request
+from nanoserve.text.detokenizer import Detokenizer
+from nanoserve.text.tokenizer import Tokenizer
+
+
+@dataclass(eq=False, slots=True)
+class Completion:
+    request: Request
+    detokenizer: Detokenizer | None
+    tokens_reported: int = 0
+    pieces_reported: int = 0
+    end_reported: bool = False
+
+    @property
+    def pieces(self) -> list[str]:
+        if self.detokenizer is None:
+            return []
+        if self.request.finish_reason:
+            self.detokenizer.finish()
+        return self.detokenizer.pieces
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class RequestGroup:
+    id: str
+    prompt: str | None
+    completions: list[Completion]
+    tokenizer: Tokenizer | None
+    block_bytes: int
+    arrival_time: float = field(default_factory=time.perf_counter)
+
+    @staticmethod
+    def id_of(request_id: str) -> str:
+        """The requests of job "7" are "7", "7.1", "7.2" and so on."""
+        return request_id.partition(".")[0]
+
+    @property
+    def aborted(self) -> bool:
+        return any(request.finish_reason == "abort" for request in self.requests)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [completion.request for completion in self.completions]
+
+    @property
+    def finished(self) -> bool:
+        last = self.completions[-1].request  # it alone answers for nearly every step
+        return bool(last.finish_reason) and all(r.finish_reason for r in self.requests)
+
+    def take_deltas(self) -> list[Delta]:
+        """What the completions gained since the last call."""
+        deltas = []
+        for c in self.completions:
+            request, pieces, first = c.request, c.pieces, c.tokens_reported
+            tokens = request.tokens[request.prompt_length + first :]
+            if tokens or (request.finish_reason and not c.end_reported):
+                delta = Delta(
+                    request_id=self.id,
+                    index=request.index,
+                    text="".join(pieces[c.pieces_reported :]),
+                    token_ids=tokens,
+                    logprobs=self._logprobs(request, first),
+                    finish_reason=request.finish_reason,
+                )
+                deltas.append(delta)
+                c.tokens_reported, c.pieces_reported = first + len(tokens), len(pieces)
+                c.end_reported = request.finish_reason is not None
+        return deltas
+
+    def output(self) -> RequestOutput:
+        requests, first = self.requests, self.completions[0].request
+        first_tokens = [r.first_token_time for r in requests if r.first_token_time is not None]
+        scores = [None, *map(self._with_text, first.prompt_logprobs)]
+        return RequestOutput(
+            request_id=self.id,
+            finished=self.finished,
+            prompt=self.prompt,
+            prompt_token_ids=first.tokens[: first.prompt_length],
+            prompt_logprobs=None if first.params.prompt_logprobs is None else scores,
+            num_cached_tokens=first.cached_tokens or 0,
+            outputs=[self._completion_output(completion) for completion in self.completions],
+            metrics=RequestMetrics(
+                time_to_first_token=min(first_tokens) - self.arrival_time if first_tokens else None,
+                total_time=max(r.finish_time for r in requests) - self.arrival_time,
+                preemptions=sum(r.preemptions for r in requests),
+                kv_bytes_peak=sum(r.peak_blocks for r in requests) * self.block_bytes,
+                kv_bytes_final=sum(r.final_blocks for r in requests) * self.block_bytes,
+            ),
+        )
+
+    def _completion_output(self, completion: Completion) -> CompletionOutput:
+        request = completion.request
+        tokens, logprobs = request.tokens[request.prompt_length :], self._logprobs(request, 0)
+        chosen = (row[token].logprob for token, row in zip(tokens, request.logprobs, strict=True))
+        return CompletionOutput(
+            index=request.index,
+            text="".join(completion.pieces),
+            token_ids=tokens,
+            logprobs=logprobs,
+            cumulative_logprob=None if logprobs is None else sum(chosen, 0.0),
+            finish_reason=request.finish_reason,
+            stop_reason=request.stop_reason,
+        )
+
+    def _logprobs(self, request: Request, first: int) -> list[Logprobs] | None:
+        if request.params.logprobs is None:
+            return None
+        return [self._with_text(row) for row in request.logprobs[first:]]
+
+    def _with_text(self, row: Logprobs) -> Logprobs:
+        if self.tokenizer is None:
+            return row
+        # Decoded alone, a word's leading space is dropped; decoded after itself, it is not.
+        decode = self.tokenizer.decode
+        return {
+            token: replace(entry, decoded_token=decode([token, token])[len(decode(token)) :])
+            for token, entry in row.items()
+        }

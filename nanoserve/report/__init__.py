@@ -1,0 +1,1 @@
+"""What users see of the engine's work: a report of each step, and a snapshot between steps."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing about inference: input checks, logging, locks and machine limits."""
