@@ -2,7 +2,7 @@
 
 import importlib
 
-from benchmarks.workloads import Figures
+from bench import Figures
 
 
 def draw(races: list[Figures], path: str) -> None:

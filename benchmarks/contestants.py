@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import TEMPERATURES, Figures, Work
+from bench import TEMPERATURES, Figures, Work
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,10 @@ def perplexity(who: Contestant) -> Figures:
     )
     rows = [row for out in outputs for row in out.prompt_logprobs or () if row]
     loss = -statistics.fmean(entry.logprob for row in rows for entry in row.values())
-    return {"perplexity": math.exp(loss), "weight_bytes": bytes_in(engine._open_runner().model)}
+    return {
+        "perplexity": math.exp(loss),
+        "weight_bytes": bytes_in(engine._open_core().runner.inner.model),
+    }
 
 
 def serve_turns(who: Contestant) -> None:

@@ -9,9 +9,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from bench import EDITS, Figures
 from benchmarks.contestants import Contestant, quiet_environment, worker
 from benchmarks.limit import best_seconds, model_shape
-from benchmarks.workloads import EDITS, Figures
 
 
 def cost(what: str, measured: float, target: float) -> Figures:
@@ -86,7 +86,7 @@ def host_costs(who: Contestant, repeats: int) -> list[Figures]:
     from nanoserve import Engine, SamplingParams
 
     engine = Engine(who.model, **who.options | {"max_num_batched_tokens": 2**15, "device": "cpu"})
-    runner: Any = engine._runner
+    runner: Any = engine._open_core().runner.inner
     # The tokens are those of English text, so that detokenising has its usual work.
     text, nothing = torch.tensor(engine.get_tokenizer().encode(EDITS[0] * 4)), torch.empty(2**15, 0)
     runner.forward = lambda batch: nothing[: len(batch.token_ids)]

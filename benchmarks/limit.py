@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from bench import Figures, Work
 from benchmarks.contestants import Contestant, on_gpu
-from benchmarks.workloads import Figures, Work
 
 
 def best_seconds(run: Callable[[], object], times: int) -> float:
@@ -95,8 +95,8 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
 
 
 def model_shape(who: Contestant) -> Any:
-    from nanoserve.families.registry import read_family
     from nanoserve.loading.files import ModelFiles
+    from nanoserve.loading.loader import read_family
 
     return read_family(ModelFiles(who.model, who.options.get("revision"))).config
 

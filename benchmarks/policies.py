@@ -78,8 +78,10 @@ def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, floa
             found[policy.partition(":")[0]] = held / whole.kv_bytes_final
 
         quest = engine("quest:budget=512")
-        attention = dense._open_runner().model.layers[0].attention
-        dense._open_runner().model.fused = None  # the same kernels, called where a clock can see
+        attention = dense._open_core().runner.inner.model.layers[0].attention
+        dense._open_core().runner.inner.model.fused = (
+            None  # the same kernels, called where a clock can see
+        )
         found["quest"] = ratio(
             lambda: _decode_attention(dense, ids, type(attention)),
             lambda: _decode_attention(quest, ids, _Step),

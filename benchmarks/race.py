@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from bench import CHATS, Figures, make_work
 from benchmarks.contestants import Contestant, on_gpu, quiet_environment, worker
-from benchmarks.workloads import CHATS, Figures, make_work
 
 PEER_HOME = Path.home() / ".cache" / "nanoserve" / "peers"
 

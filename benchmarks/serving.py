@@ -16,10 +16,10 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
+from bench import Figures, Work, make_work
 from benchmarks.contestants import Contestant, on_gpu, percentile, quiet_environment, worker
 from benchmarks.costs import ratio
 from benchmarks.race import take_turns
-from benchmarks.workloads import Figures, Work, make_work
 
 
 @contextmanager

@@ -16,9 +16,9 @@ import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import nanoserve
+from bench import Figures
 from benchmarks.contestants import Contestant
 from benchmarks.costs import cost
-from benchmarks.workloads import Figures
 
 if TYPE_CHECKING:
     from nanoserve import Engine
@@ -80,7 +80,7 @@ def held_memory() -> tuple[int, int]:
 
 def host_seconds(engine: "Engine", work: Callable[[], object]) -> float:
     """CPU time outside the model's layers, whose own work grows with the context."""
-    runner: Any = engine._runner
+    runner: Any = engine._open_core().runner.inner
     forward, inside = runner.forward, 0.0
 
     def timed(batch: Any) -> Any:

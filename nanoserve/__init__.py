@@ -1,16 +1,17 @@
 """nanoserve: an LLM inference engine that is small enough to read. See `Engine`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nanoserve.cache.eviction import CachedBlock, EvictionOrder
 from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput
 from nanoserve.report.step_report import StepReport
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.speculative.proposer import DraftRequest, Proposer
 from nanoserve.support.startup import collector_paused
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
+    from nanoserve.speculative.proposer import DraftRequest, Proposer
 
     LLM = Engine
 
@@ -31,10 +32,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`Engine` needs torch, which takes seconds to import, so it is loaded on first use."""
+    """Imports on first use, since torch takes seconds to import and features are optional."""
+    if name in ("DraftRequest", "Proposer"):
+        return getattr(import_module("nanoserve.speculative.proposer"), name)
     if name not in ("Engine", "LLM"):
         raise AttributeError(f"module 'nanoserve' has no attribute {name!r}")
     with collector_paused():
-        from nanoserve.engine import Engine
-
-    return Engine
+        return import_module("nanoserve.engine").Engine

@@ -1,76 +1,99 @@
-"""Puts an engine's parts together. Speculation, KV policies and ranks swap in their own."""
+"""Puts an engine together. No other module names a feature; each is imported only if asked for."""
 
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-from nanoserve.backends.select import select_device
-from nanoserve.cache.eviction import eviction_order
+from nanoserve.backends.select import select_backend
+from nanoserve.cache.eviction import EvictionOrder, LeastRecentlyUsed
 from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Loader
-from nanoserve.loading.runners import build_runners, open_model, usual_budget
-from nanoserve.parallel.setup import build_sharded, worker_processes
-from nanoserve.policies.runtime.blocks import PolicyBlockManager
-from nanoserve.policies.runtime.chunks import PolicyScheduler, SpeculativePolicyScheduler
-from nanoserve.policies.runtime.policy_set import PolicySet
-from nanoserve.policies.runtime.setup import PolicyLoader
+from nanoserve.loading.runners import count_blocks, load_weights, start_runners
 from nanoserve.processing.inputs import InputProcessor
-from nanoserve.runner.runner import Runner
+from nanoserve.runner.executor import Executor
+from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
-from nanoserve.speculative.scheduler import SpeculativeScheduler
-from nanoserve.speculative.setup import draft_files, open_draft, speculation
+from nanoserve.step import Event
 from nanoserve.support.guard import Guard
 from nanoserve.text.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from nanoserve.parallel.feature import TensorParallel
 
 
 @dataclass(frozen=True)
 class Parts:
-    intake: InputProcessor
+    inputs: InputProcessor
     scheduler: Scheduler
-    runner: Runner
+    runner: Executor
     limits: Limits
+    close: Callable[[], None] | None  # ends what dropping the parts would not end at once
 
 
-def step_budget(config: EngineConfig, on_cpu: int, on_gpu: int) -> int:
-    """For a front end with defaults of its own. A KV policy may need more than they allow."""
-    least = 1 if config.kv_policy is None else PolicySet.of(config.kv_policy).least_budget
-    return usual_budget(select_device(config), least, on_cpu, on_gpu)
+def build(
+    model: str | os.PathLike[str],
+    config: EngineConfig,
+    guard: Guard,
+    parallel: "TensorParallel | None" = None,  # a worker process gives its own
+) -> Parts:
+    order: EvictionOrder = LeastRecentlyUsed()
+    policies = speculation = None
+    if config.prefix_cache_eviction != "lru":
+        from nanoserve.policies.eviction import eviction_order
 
+        order = eviction_order(config.prefix_cache_eviction)
+    if config.kv_policy is not None:
+        from nanoserve.policies.runtime.feature import KVPolicies
 
-def assemble(model: str | os.PathLike[str], config: EngineConfig, guard: Guard) -> Parts:
-    order = eviction_order(config.prefix_cache_eviction)
-    policies = None if config.kv_policy is None else PolicySet.of(config.kv_policy)
-    with worker_processes(config) as ranks:
+        policies = KVPolicies(config.kv_policy)
+    if config.tensor_parallel_size > 1 and parallel is None:
+        from nanoserve.parallel.feature import TensorParallel
+
+        parallel = TensorParallel.join(config.tensor_parallel_size)
+
+    with parallel.starting() if parallel else nullcontext(), explaining_out_of_memory():
         files = ModelFiles(model, config.revision)
         tokenizer = load_tokenizer(files)
-        draft = draft_files(config, tokenizer)
-        if config.tensor_parallel_size == 1:
-            loader = partial(PolicyLoader, policies) if policies else Loader
-            target, memory = open_model(files, config, loader)
-            runners = build_runners([target, *open_draft(draft, target, memory)], memory)
-        else:
-            target, runners = build_sharded(files, draft, config, ranks)
-            guard.whole_steps = True
-    runner, limits = runners[0]
+        if config.speculative_model is not None:
+            from nanoserve.speculative.feature import Speculation
 
-    manager = PolicyBlockManager if policies else BlockManager
-    pool = BlockPool(limits.num_blocks, order)
-    blocks = manager(pool, limits.layout, caching=config.enable_prefix_caching)
-    bounds: dict[str, Any] = {
-        "token_budget": limits.token_budget,
-        "max_running": config.max_num_seqs,
-    }
-    if config.speculative_model is None:
-        scheduler = (PolicyScheduler if policies else Scheduler)(blocks, **bounds)
-    else:
-        kind = SpeculativePolicyScheduler if policies else SpeculativeScheduler
-        scheduler = kind(blocks, speculation(config, runners, guard), **bounds)
-    planner = target.planner(limits) if isinstance(target, PolicyLoader) else None
-    return Parts(
-        InputProcessor(files, tokenizer, limits, config.seed, planner), scheduler, runner, limits
+            speculation = Speculation(config, tokenizer)
+        config = parallel.own_config(config) if parallel else config
+        backend = select_backend(config)
+        memory = MemoryBudget(backend.device, config, parallel.rank.local_size if parallel else 1)
+        plugins = [feature.plugin for feature in (parallel, policies, speculation) if feature]
+        loaders = [Loader(files, config, backend, memory.free, plugins)]
+        if speculation and not (parallel and parallel.rank.index):  # rank 0 alone drafts
+            loaders += speculation.draft_loaders(loaders[0].settings, memory.free)
+
+        # Every check has passed. Now the slow part starts.
+        if parallel:
+            parallel.start_workers(build, files, config, type(loaders[0].family))
+        load_weights(loaders)
+        count = partial(count_blocks, loaders, memory)
+        blocks = parallel.agree_on(backend.device, count) if parallel else count()
+        runners = start_runners(loaders, blocks)
+        runner, limits = runners[0]
+        leader = parallel.lead_or_follow(runner, guard) if parallel else None
+
+    pool, events = BlockPool(limits.num_blocks, order), list[Event]()
+    policy = policies.start(loaders[0].settings, limits, pool, events) if policies else None
+    hooks, chunk_limits, check_prompt = policy or (None, None, None)
+    manager = BlockManager(pool, limits.layout, caching=config.enable_prefix_caching, hooks=hooks)
+    scheduler = Scheduler(
+        manager,
+        token_budget=limits.token_budget,
+        max_running=config.max_num_seqs,
+        limits=chunk_limits,
+        drafter=speculation.drafter(runners, manager.room, guard) if speculation else None,
+        events=events,
     )
+    inputs = InputProcessor(files, tokenizer, limits, config.seed, check_prompt)
+    return Parts(inputs, scheduler, leader or runner, limits, leader.close if leader else None)

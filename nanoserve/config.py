@@ -8,7 +8,7 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
-MOST_ADAPTIVE_DRAFTS, MOST_DRAFTS = 8, 64
+MOST_DRAFTS = 64
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
 
@@ -24,7 +24,7 @@ class AttentionSpec:
     alibi_slopes: tuple[float, ...] = ()  # each head's cost for a slot of distance
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
     sinks: int = 0  # the first slots, which a token sees beside its window
-    group: int = 0  # which of a request's block tables the layer uses
+    layer_group: int = 0  # which of a request's block tables the layer uses
 
 
 def _option(default: Any, kind: type, meaning: str) -> Any:
@@ -42,7 +42,7 @@ class EngineConfig:
     block_size: int | None = _option(None, int, "tokens in a block: 4, 8, 16 (usual) up to 256")
     num_blocks: int | None = _option(None, int, "the pool's size in blocks")
     kv_cache_memory_bytes: int | None = _option(None, int, "the pool's size in bytes")
-    gpu_memory_utilization: float | None = _option(None, float, "share of the card to use; 0.9")
+    gpu_memory_utilization: float | None = _option(None, float, "share of the GPU to use; 0.9")
     max_model_len: int | None = _option(None, int, "most tokens in a request, output included")
     max_num_batched_tokens: int | None = _option(None, int, "most tokens in a step")
     max_num_seqs: int = _option(256, int, "most requests in a step")
@@ -59,7 +59,7 @@ class EngineConfig:
         None, str, "a lossy method for long contexts, such as snapkv:budget=512"
     )
     quantization: str | None = _option(None, str, "int8 halves the weights' memory")
-    tensor_parallel_size: int = _option(1, int, "cards or processes that share the model")
+    tensor_parallel_size: int = _option(1, int, "GPUs or processes that share the model")
     load_format: str = _option("auto", str, "auto, safetensors, or dummy for random weights")
     seed: int = _option(0, int, "seeds the requests that have no seed of their own")
     revision: str | None = _option(None, str, "the branch, tag or commit on the hub")
@@ -108,12 +108,6 @@ class EngineConfig:
         checks.integer("num_speculative_tokens", self.num_speculative_tokens or 1, 1, MOST_DRAFTS)
         if self.num_speculative_tokens and self.speculative_model is None:
             raise ValueError("num_speculative_tokens needs a speculative_model, such as 'ngram'")
-
-    @property
-    def most_drafts(self) -> int:
-        if self.speculative_model is None:
-            return 0
-        return self.num_speculative_tokens or MOST_ADAPTIVE_DRAFTS
 
 
 def engine_signature() -> Signature:

@@ -1,33 +1,28 @@
-"""One completion as the scheduler sees it: a list of tokens, and how far its KV has got.
+"""One completion as the scheduler sees it: a list of tokens, and how many of them have KV.
 
     tokens     | prompt . . . . . . . . . . | output . . . . |
     computed   |------------------->|                          KV is in the cache
-    scheduled  |------------------------------->|              KV is in the cache or on its way
+    scheduled  |------------------------------->|              KV is in the cache, or being computed
 
-There are no phases. A request is some tokens behind, and gains a token when it catches up.
-Plans depend on counts alone, so a token can be scheduled while it is still being sampled.
+There is no prefill phase and no decode phase. A request has some uncomputed tokens, and when the
+last of them is computed, it samples a new one. Plans depend on counts alone, so a token can be
+scheduled while it is still "in flight": being sampled by an earlier step.
 """
 
 import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import xxhash
 
-from nanoserve.cache.layout import Tables
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import SampleRequest, Scoring
+from nanoserve.step import SampleRequest, Scoring, Tables, TokenMask
+from nanoserve.text.detokenizer import Detokenizer
 
 
-class TextSink(Protocol):
-    def add(self, token: int, *, may_stop: bool) -> str | None:
-        """Take the next token. Return the stop string that it completes, if any."""
-
-
-@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Request:
     id: str
     params: SamplingParams
@@ -37,10 +32,10 @@ class Request:
     index: int = 0  # among the `n` completions of one prompt
     cache_salt: str = ""
     stop_ids: frozenset[int] = frozenset()
-    text: TextSink | None = None
+    detokenizer: Detokenizer | None = None
 
     prompt_length: int = field(init=False)
-    token_array: "array[int]" = field(default_factory=lambda: array("i"))  # quick to copy
+    token_array: "array[int]" = field(default_factory=lambda: array("i"))  # `tokens`, for penalties
     scheduled: int = 0
     computed: int = 0
     in_flight: int = 0  # tokens that are being sampled, and are not yet in `tokens`
@@ -52,7 +47,7 @@ class Request:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    cached_tokens: int | None = None  # the hit at its first admission
+    cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
     preemptions: int = 0
     peak_blocks: int = 0
     final_blocks: int = 0
@@ -71,55 +66,57 @@ class Request:
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        """Tokens to compute. None is left if the token in flight will be its last."""
+        """Tokens still to schedule. A request's very last token needs no KV: nothing follows it."""
         length = len(self.tokens) + self.in_flight
         return 0 if self.in_flight and length >= self.max_length else length - self.scheduled
 
     @property
-    def unscored(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         wanted = self.params.prompt_logprobs is not None and self.index == 0
         return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
 
     @property
     def longest_hit(self) -> int:
-        """The cache holds no logits, so a hit ends at the first position whose logits are due."""
-        return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
+        """The cache holds KV and no logits, so a position whose logits are needed is computed."""
+        return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
 
     def samples_after(self, end: int) -> tuple[SampleRequest, ...]:
-        """The token that is due once the positions before `end` are computed, if one is."""
-        is_due = len(self.tokens) + self.in_flight <= end < self.max_length
-        return (self.sample_at(end),) if is_due else ()
+        """One sample if a chunk that ends here computes the request's last token; else none."""
+        reaches_last_token = len(self.tokens) + self.in_flight <= end < self.max_length
+        return (self.sample_at(end),) if reaches_last_token else ()
 
     def sample_at(self, position: int, drafts: Sequence[int] = ()) -> SampleRequest:
         """How to sample the token at this position, which may follow some drafts."""
         key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
-        params, split = self.params, self.prompt_length
-        banned = self.stop_ids if position - split < params.min_tokens else frozenset()
+        params, split, mask = self.params, self.prompt_length, None
+        banned = self.stop_ids if position - split < params.min_tokens else ()
+        if banned or params.allowed_token_ids:
+            mask = TokenMask(params.allowed_token_ids or (), banned)
         if not params.penalizes:
-            return SampleRequest(params, key, banned)
+            return SampleRequest(params, key, mask)
         self.token_array.extend(self.tokens[len(self.token_array) :])
         prompt = self.token_array[: split if params.repetition_penalty != 1 else 0].tobytes()
         output = (self.token_array[split:] + array("i", drafts)).tobytes()
-        return SampleRequest(
-            params, key, banned, prompt, output, position > len(self.tokens) + len(drafts)
-        )
+        in_flight = position > len(self.tokens) + len(drafts)
+        return SampleRequest(params, key, mask, prompt, output, in_flight)
 
     def scoring_within(self, start: int, end: int) -> Scoring | None:
-        if start >= self.prompt_length or not self.unscored:
+        """The prompt log-probabilities that are still missing for these positions, if any."""
+        if start >= self.prompt_length or not self.needs_prompt_logprobs:
             return None
         start = max(start, len(self.prompt_logprobs))
         targets = tuple(self.tokens[start + 1 : min(end + 1, self.prompt_length)])
         return Scoring(start, targets, self.params.prompt_logprobs or 0) if targets else None
 
     def append(self, token: int) -> bool:
-        """Take a sampled token, and say whether it is a stop."""
+        """Take a sampled token. Returns True if it is a stop token, or completes a stop string."""
         self.tokens.append(token)
         if self.first_token_time is None:
             self.first_token_time = time.perf_counter()
         if token in self.stop_ids:
             self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
             return True
-        if self.text is not None:
+        if self.detokenizer is not None:
             may_stop = self.output_length > self.params.min_tokens
-            self.stop_reason = self.text.add(token, may_stop=may_stop)
+            self.stop_reason = self.detokenizer.add(token, may_stop=may_stop)
         return self.stop_reason is not None

@@ -1,28 +1,41 @@
 """Decides what each step computes, under one budget of tokens.
 
-Requests are served in order of arrival, and one is admitted only when all before it have caught
-up. So only the newest running request can be part-way through its prompt: decodes come first, and
-prefill chunks fill the rest of the same batch. Short of blocks, the newest request gives up all of
-its own and recomputes them later. The oldest therefore always advances.
+Requests are served in order of arrival, and one is admitted only when those before it have all
+their tokens scheduled. So only the newest running request can be part-way through its prompt:
+decodes come first, and prefill chunks fill the rest of the same batch. When blocks run out, the
+newest request is preempted: it gives up its blocks, and recomputes their KV later. The oldest
+request therefore always advances.
 """
 
 import time
 from collections import OrderedDict
+from os.path import commonprefix
 
 from nanoserve.cache.manager import BlockManager
 from nanoserve.outputs import FinishReason, Stats
 from nanoserve.request import Request
+from nanoserve.seams.scheduler import ChunkLimits, Drafter, NoDrafter, NoLimits
 from nanoserve.step import Chunk, ChunkResult, Event, EventKind, StepPlan, StepResult, counted
 
 
 class Scheduler:
     """Every request must fit the pool alone at its `max_length`."""
 
-    def __init__(self, blocks: BlockManager, *, token_budget: int, max_running: int) -> None:
+    def __init__(
+        self,
+        blocks: BlockManager,
+        *,
+        token_budget: int,
+        max_running: int,
+        limits: ChunkLimits | None = None,
+        drafter: Drafter | None = None,
+        events: list[Event] | None = None,  # for parts that add events of their own
+    ) -> None:
         self.blocks, self.token_budget, self.max_running = blocks, token_budget, max_running
+        self.limits, self.drafter = limits or NoLimits(), drafter or NoDrafter()
         self.waiting: OrderedDict[str, Request] = OrderedDict()  # both oldest first
         self.running: OrderedDict[str, Request] = OrderedDict()
-        self._events: list[Event] = []
+        self._events = [] if events is None else events
         self.stats = Stats()
 
     def __repr__(self) -> str:
@@ -31,24 +44,28 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.waiting[request.id] = request
 
-    def can_plan_ahead(self) -> bool:
-        """Whether `schedule` may run before the last plan is committed: it must not preempt."""
-        return self.blocks.can_advance_all(self.running.values())
-
     def schedule(self) -> StepPlan:
         chunks: list[Chunk] = []
         budget, preemptions = self.token_budget, self.stats.preemptions
         for request in list(self.running.values()):
             if budget > 0 and request.num_uncomputed_tokens and self._make_room(request):
-                chunks.append(self._next_chunk(request, budget))
-                budget -= chunks[-1].size
-        # After a preemption the pool is tight: a newcomer would only be the next victim.
+                budget -= self._add_chunk(chunks, request, budget)
+        # After a preemption blocks are short, and a new request would only be preempted next.
         while self.stats.preemptions == preemptions and (newcomer := self._admit(budget)):
-            chunks.append(self._next_chunk(newcomer, budget))
-            budget -= chunks[-1].size
-        return StepPlan(tuple(chunks))
+            budget -= self._add_chunk(chunks, newcomer, budget)
+        # Drafts get only the budget and blocks that are left, so they never cause a preemption.
+        decodes = [self.running[c.request_id] for c in chunks if _is_decode(c)]
+        if drafts := self.drafter.propose(decodes, self.token_budget - budget, budget):
+            chunks = [self._with_drafts(c, drafts.get(c.request_id)) for c in chunks]
+        return StepPlan(tuple(chunks), self.limits.attachment(chunks, self.running))
+
+    def can_plan_ahead(self) -> bool:
+        """Whether `schedule` may run before the last plan is committed. It must not preempt."""
+        parts = self.drafter, self.limits, self.blocks
+        return all(part.can_plan_ahead(self.running.values()) for part in parts)
 
     def commit(self, plan: StepPlan, results: StepResult) -> None:
+        """Give each request the tokens that the step sampled for it."""
         self.stats.steps += 1
         for chunk, result in zip(plan.chunks, results, strict=True):
             request = self.running.get(chunk.request_id)
@@ -57,31 +74,12 @@ class Scheduler:
             known = request.output_length
             try:
                 self._commit_chunk(request, chunk, result)
-            except BaseException:  # its text or its stop may be lost, so it cannot go on
+            except BaseException:  # its text may now be out of step with its tokens, so abort it
                 self.roll_back()
                 if request.finish_reason is None:
                     del request.tokens[request.prompt_length + known :], request.logprobs[known:]
                     self.finish(request, "abort")
                 raise
-
-    def _commit_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
-        before = len(request.tokens)
-        stopped = any(map(request.append, result.token_ids))
-        taken = len(request.tokens) - before
-        request.in_flight -= bool(chunk.samples)
-        if result.logprobs or result.prompt_logprobs:
-            request.logprobs += result.logprobs[:taken]
-            request.prompt_logprobs += result.prompt_logprobs
-        self.stats.generated_tokens += taken
-
-        unused = len(chunk.samples) - taken  # rows whose token did not come true
-        if left := self.blocks.commit(request, chunk.start + chunk.size - unused):
-            self._note("released", request, f"{counted(left, 'block')} fell behind the window")
-        if unused:
-            self.blocks.rewind(request)
-        caught_up = chunk.samples or request.computed == len(request.tokens)
-        if stopped or (caught_up and len(request.tokens) >= request.max_length):
-            self.finish(request, "stop" if stopped else "length")
 
     def finish(self, request: Request, reason: FinishReason) -> None:
         del (self.running if request.id in self.running else self.waiting)[request.id]
@@ -89,31 +87,36 @@ class Scheduler:
         request.final_blocks = request.held_blocks
         self._note("finished", request, f"{reason} after {counted(request.output_length, 'token')}")
         self.blocks.release(request)
+        self.drafter.on_release(request)
 
     def roll_back(self) -> None:
-        """After a failed step: requeue all that ran. Their written blocks stay in the cache."""
+        """After a failed step, requeue every running request. Written blocks stay in the cache."""
         self.blocks.release_all([*self.running.values(), *self.waiting.values()])
         for request in reversed(list(self.running.values())):
             self._requeue(request)
 
     def forget_prefixes(self) -> None:
         self.blocks.pool.forget_all()
+        self.drafter.forget_prefixes()
 
     def close(self) -> None:
-        """For a subclass that holds something large, such as a draft model."""
+        self.drafter = NoDrafter()  # the old one may hold a whole model
 
     def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
+        events, self._events[:] = self._events[:], []
         return events
 
     def _admit(self, budget: int) -> Request | None:
-        """Start the oldest waiting request, if all its known tokens fit."""
+        """Start the oldest waiting request, if all its known tokens fit the free blocks."""
         request = next(iter(self.waiting.values()), None)
         if request is None:
             return None
         if budget == 0 or len(self.running) == self.max_running:
             limit = "the token budget is spent" if budget == 0 else "max_num_seqs are running"
             self._note("waiting", request, limit)
+            return None
+        if reason := self.limits.reason_to_wait(request, self.running.values()):
+            self._note("waiting", request, reason)
             return None
         hit = self.blocks.find_prefix(request)
         needed, free = self.blocks.blocks_needed(request, hit), self.blocks.pool.num_free
@@ -122,22 +125,20 @@ class Scheduler:
             self._note("waiting", request, need)
             return None
 
-        cached = self.blocks.admit(request, hit)
+        cached, length = self.blocks.admit(request, hit), len(request.tokens)
         self.running[request.id] = self.waiting.pop(request.id)
         self._note("admitted", request, need)
         if cached:
-            self._note(
-                "cache_hit", request, f"{cached} of its {len(request.tokens)} tokens are cached"
-            )
-        if request.cached_tokens is None:
+            self._note("cache_hit", request, f"{cached} of its {length} tokens are cached")
+        if request.cached_tokens is None:  # it is new, and not coming back from a preemption
             request.cached_tokens = cached
-            if request.index == 0:  # `n` completions have one prompt
+            if request.index == 0:  # the `n` completions of a prompt count it once
                 self.stats.prompt_tokens += request.prompt_length
                 self.stats.cached_tokens += cached
         return request
 
     def _make_room(self, request: Request) -> bool:
-        """Preempt the newest requests until one more token fits. False if the asker had to go."""
+        """Preempt the newest requests until one more token fits. False if `request` is one."""
         while request.id in self.running and self.blocks.room(request) == 0:
             victim = next(reversed(self.running.values()))
             self._requeue(victim)
@@ -147,28 +148,73 @@ class Scheduler:
         return request.id in self.running
 
     def _requeue(self, request: Request) -> None:
-        """Back to the front of the queue. It keeps its tokens, and loses only its KV."""
+        """Put it back at the front of the queue. It keeps its tokens, and loses only its KV."""
         self.waiting[request.id] = self.running.pop(request.id)
         self.waiting.move_to_end(request.id, last=False)
         request.in_flight = 0
         self.blocks.release(request)
+        self.drafter.on_release(request)
 
-    def _next_chunk(self, request: Request, budget: int) -> Chunk:
-        start, behind = request.scheduled, request.num_uncomputed_tokens
-        size = min(behind, budget, self.blocks.room(request))
-        if size < behind:
-            limit = self._why_chunked(request, size, budget)
-            self._note("chunked", request, f"{size} of {behind} tokens fit {limit}")
+    def _add_chunk(self, chunks: list[Chunk], request: Request, budget: int) -> int:
+        """Schedule as many of the request's uncomputed tokens as fit, and return how many."""
+        start, wanted = request.scheduled, request.num_uncomputed_tokens
+        size = min(wanted, budget, self.blocks.room(request))
+        limit = "the token budget" if size == budget else "the free blocks"
+        size, limit = self.limits.shorten(request, size, limit)
+        if size == 0:
+            self._note("waiting", request, limit)
+            return 0
+        if size < wanted:
+            self._note("chunked", request, f"{size} of {wanted} tokens fit {limit}")
         self._extend(request, size)
-        end = request.scheduled
+        end = start + size
         tokens = tuple(request.tokens[start:end])
-        draws, scoring = request.samples_after(end), request.scoring_within(start, end)
-        request.in_flight += len(draws)
-        return Chunk(request.id, start, size, tokens, request.tables, draws, scoring)
+        samples, scoring = request.samples_after(end), request.scoring_within(start, end)
+        request.in_flight += len(samples)
+        chunks.append(Chunk(request.id, start, size, tokens, request.tables, samples, scoring))
+        return size
 
-    def _why_chunked(self, request: Request, size: int, budget: int) -> str:
-        """For the event. A subclass that cuts chunks for other reasons gives its own."""
-        return "the token budget" if size == budget else "the free blocks"
+    def _with_drafts(self, chunk: Chunk, drafts: list[int] | None) -> Chunk:
+        """The model samples after each draft too, exactly as it would after a real token."""
+        if not drafts:
+            return chunk
+        request = self.running[chunk.request_id]
+        drafts = drafts[: self.blocks.room(request)]
+        self._extend(request, len(drafts))
+        length, counts = len(request.tokens), range(len(drafts) + 1)
+        samples = tuple(request.sample_at(length + n, drafts[:n]) for n in counts)
+        tokens = (*chunk.token_ids, *drafts)
+        return Chunk(request.id, chunk.start, len(tokens), tokens, request.tables, samples, None)
+
+    def _commit_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
+        sampled, drafts, before = result.token_ids, len(chunk.samples) - 1, len(request.tokens)
+        if drafts > 0:  # a sample counts only if every draft before it was right
+            matched = len(commonprefix([chunk.token_ids[1:], sampled]))
+            sampled = sampled[: matched + 1]
+        stopped = any(map(request.append, sampled))
+        taken = len(request.tokens) - before
+        request.in_flight -= bool(chunk.samples)
+        if result.logprobs or result.prompt_logprobs:
+            request.logprobs += result.logprobs[:taken]
+            request.prompt_logprobs += result.prompt_logprobs
+        self.stats.generated_tokens += taken
+
+        unused = len(chunk.samples) - taken  # positions that hold a rejected draft
+        if left := self.blocks.commit(request, chunk.start + chunk.size - unused):
+            self._note("released", request, f"{counted(left, 'block')} fell behind the window")
+        if unused:
+            self.blocks.rewind(request)
+        if drafts > 0:
+            self._count_drafts(request, min(matched, taken), drafts)
+        all_computed = chunk.samples or request.computed == len(request.tokens)
+        if stopped or (all_computed and len(request.tokens) >= request.max_length):
+            self.finish(request, "stop" if stopped else "length")
+
+    def _count_drafts(self, request: Request, accepted: int, drafts: int) -> None:
+        self.stats.draft_tokens += drafts
+        self.stats.accepted_tokens += accepted
+        self._note("drafted", request, f"{accepted} of {drafts} drafts were accepted")
+        self.drafter.on_verified(request, accepted, drafts)
 
     def _extend(self, request: Request, size: int) -> None:
         if evicted := self.blocks.extend(request, size):
@@ -176,3 +222,8 @@ class Scheduler:
 
     def _note(self, kind: EventKind, request: Request, reason: str) -> None:
         self._events.append(Event(kind, request.id, reason))
+
+
+def _is_decode(chunk: Chunk) -> bool:
+    """Whether it samples after one token that the host already knows."""
+    return chunk.size == len(chunk.token_ids) == len(chunk.samples) == 1

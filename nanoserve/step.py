@@ -1,49 +1,55 @@
-"""The messages of one step: the scheduler's plan, the runner's result, and the events.
+"""The records of one step: the scheduler's plan, the runner's results, and the events.
 
-They are frozen plain data, so that control needs no torch and compute sees no live request.
-Those made for every request in every step are named tuples, which are the quickest to build.
+They are immutable plain data, so the scheduler needs no torch and the runner sees no live request.
+Those that are made for every request in every step are named tuples, which are quickest to build.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from nanoserve.cache.layout import Tables
 from nanoserve.outputs import Logprobs
 from nanoserve.sampling_params import SamplingParams
 
+Table = tuple[int, ...]  # a block table: the ids of a request's blocks, in the order of its tokens
+Tables = tuple[Table, ...]  # one for each layer group; an ordinary model has one
+NULL_BLOCK = -1  # in a table, in place of a block that was released because no token will read it
+
+
+class TokenMask(NamedTuple):
+    allowed: Collection[int]  # if there are any, only these tokens may be sampled
+    banned: Collection[int]
+
 
 class SampleRequest(NamedTuple):
-    """All that decides a sampled token, apart from the logits."""
+    """Everything that decides a sampled token, apart from the logits."""
 
     params: SamplingParams
-    key: int  # 64 bits, from the seed, the completion's index and the position
-    banned: frozenset[int]  # the stop tokens, until `min_tokens` is reached
+    key: int  # of the random noise: 64 bits, from the seed, the completion's index and the position
+    mask: TokenMask | None = None
     prompt: bytes = b""  # this and `output` are int32 ids, and empty unless a penalty reads them
     output: bytes = b""
-    in_flight: bool = False  # `output` lacks its last token, which the host has yet to see
+    in_flight: bool = False  # `output` lacks its last token, which is still being sampled
 
 
 class Scoring(NamedTuple):
-    """Asks for prompt log-probabilities: position `start + i` is to predict `targets[i]`."""
+    """Asks for prompt log-probabilities: position `start + i` predicts `targets[i]`."""
 
     start: int
     targets: tuple[int, ...]
-    top: int
+    top: int  # how many of the likeliest tokens to report too
 
 
 class Chunk(NamedTuple):
-    """Compute one request's positions `start` to `start + size`. A decode is a chunk of one."""
+    """Compute one request's positions from `start` to `start + size`. A decode has size 1."""
 
     request_id: str
     start: int
     size: int
-    token_ids: tuple[int, ...]  # one short, if the previous step is still sampling the last
+    token_ids: tuple[int, ...]  # without the last, if the previous step is still sampling it
     tables: Tables
-    samples: tuple[
-        SampleRequest, ...
-    ]  # after its last rows: one if it catches up, and one for each draft
+    samples: tuple[SampleRequest, ...]  # to take after its last positions, one after each
     scoring: Scoring | None
-    dropped: tuple[int, ...] = ()  # each group's position - slot, if they are not equal
 
     def __repr__(self) -> str:
         span = f"positions {self.start}..{self.start + self.size - 1}"
@@ -53,6 +59,8 @@ class Chunk(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: tuple[Chunk, ...]
+    # From the scheduler's `ChunkLimits` to the runner's `ForwardHook`. The core never reads it.
+    attachment: object = field(default=None, repr=False)
 
     @property
     def num_tokens(self) -> int:
@@ -60,7 +68,7 @@ class StepPlan:
 
 
 class ChunkResult(NamedTuple):
-    token_ids: tuple[int, ...] = ()
+    token_ids: tuple[int, ...] = ()  # one for each of the chunk's `samples`
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asked
     prompt_logprobs: tuple[Logprobs, ...] = ()  # one for each target of the chunk's `scoring`
 

@@ -26,3 +26,19 @@ def answer(output):
 def assert_idle(engine):
     assert not engine.has_unfinished_requests()
     assert engine.stats.kv_bytes_used == 0
+
+
+def runner_of(engine):
+    """Its own runner, under the wrappers for signals and for tensor parallelism."""
+    runner = engine._core.runner
+    while hasattr(runner, "inner"):
+        runner = runner.inner
+    return runner
+
+
+def blocks_to_finish(engine, prompts, params):
+    """The fewest of the pool's blocks in which each of these requests can finish alone."""
+    requests = [group.requests[0] for group in engine._inputs.prompt_groups(prompts, params)]
+    schedules = getattr(engine._scheduler.blocks.hooks, "schedules", {})  # of a KV policy
+    plans = [(r, plan) for r in requests for plan in (engine._limits.layout, schedules.get(r))]
+    return max(plan.blocks_to_run(request.max_length) for request, plan in plans if plan)

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 import bench
+from bench import SHAPES, make_work
 from benchmarks.contestants import Contestant
 from benchmarks.limit import gpu_ceilings, limit_seconds, model_shape
 from benchmarks.serving import send_all
-from benchmarks.workloads import SHAPES, make_work
 from tests import checkpoints
 from tests.server.serving import serve
 

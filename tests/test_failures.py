@@ -5,17 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nanoserve import scheduler
 from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.engine import Engine
-from nanoserve.models.decoder import Decoder, Layer
+from nanoserve.models.decoder import Decoder, Mlp
 from nanoserve.policies import runner as policy_runner
 from nanoserve.policies.runtime.stored import Stored
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.runner import runner
 from nanoserve.scheduler import Scheduler
-from nanoserve.speculative import scheduler as speculative
 from nanoserve.speculative.draft_model import DraftModel
 from nanoserve.text.tokenizer import Tokenizer
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
@@ -34,9 +34,9 @@ SETUPS = {
 STAGES = {
     "admit": (BlockPool, "share"),
     "allocate": (BlockPool, "take"),
-    "publish": (BlockPool, "cache"),
+    "hash": (BlockPool, "cache"),
     "prepare": (runner, "build_batch"),
-    "forward": (Decoder, "cos_sin"),  # its blocks are published, and not yet written
+    "forward": (Decoder, "cos_sin"),  # its blocks are in the cache, and not yet written
     "sample": (runner, "sample"),
     "wait": (runner.Launched, "wait"),
     "detokenize": (Tokenizer, "decode"),
@@ -52,10 +52,14 @@ OWN_STAGES = {
         "cache": (LeastRecentlyUsed, "add"),
         "evict": (LeastRecentlyUsed, "evict"),
     },
-    "drafts": {"draft": (DraftModel, "_chunk"), "verify": (speculative, "verify")},
+    "drafts": {
+        "draft": (DraftModel, "_chunk"),
+        "extend": (Scheduler, "_with_drafts"),
+        "verify": (scheduler, "commonprefix"),
+    },
     "policy": {
         "blend": (policy_runner, "blend"),
-        "layer": (Layer, "finish"),
+        "layer": (Mlp, "__call__"),
         "compress": (Stored, "pack"),
     },
 }
@@ -124,6 +128,7 @@ def test_a_failure_at_any_stage_leaks_nothing(make_engine, tiny, monkeypatch, se
         if other.finish_reason == "abort":  # the error struck as it took a token
             assert fail is out_of_memory and name in (
                 "decode",
+                "commonprefix",
                 "commit",
                 "finish",
                 "release",

@@ -40,7 +40,9 @@ def test_an_overwritten_block_is_not_hit(make_engine, reference):
     engine, params = make_engine(num_blocks=3), greedy(1, logprobs=1)
     for length in (9, 11, 9):
         (again,) = run(engine, random_ids(length, seed=length), params)
-        assert len(engine._pool.index) == 2  # its full blocks, and none that they replaced
+        assert (
+            len(engine._scheduler.blocks.pool.index) == 2
+        )  # its full blocks, and none that they replaced
     assert (again.num_cached_tokens, answer(again)) == (0, reference(random_ids(9, seed=9), params))
 
 

@@ -12,7 +12,7 @@ from benchmarks import soak
 from nanoserve import SamplingParams
 from nanoserve.text.tokenizer import Tokenizer, own_text
 from tests.checkpoints import edit_json
-from tests.helpers import assert_idle, greedy, run
+from tests.helpers import assert_idle, greedy, run, runner_of
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def build(make_engine, tmp_path):
 
 def reachable(engine):
     """How many objects and entries the engine holds, outside its model."""
-    seen, queue, entries = {id(engine._runner)}, [engine], 0
+    seen, queue, entries = {id(runner_of(engine))}, [engine], 0
     while queue:
         held = queue.pop()
         own = type(held).__module__.startswith("nanoserve")

@@ -10,7 +10,7 @@ from nanoserve.step import Chunk
 from tests.combinations.cases import FLASH
 from tests.combinations.check import distance, libraries, tokens
 from tests.gpu.device import triton_device
-from tests.helpers import greedy, random_ids, run
+from tests.helpers import greedy, random_ids, run, runner_of
 
 
 @pytest.fixture(params=["cpu", "reference", "triton", *FLASH])
@@ -34,7 +34,7 @@ def tolerance(options):
 def test_a_pool_full_of_nan_changes_no_logit(make_engine, on):
     engine, params = make_engine(num_blocks=8, **on), greedy(2, logprobs=259)
     with torch.inference_mode():
-        for cache in engine._runner.caches:
+        for cache in runner_of(engine).caches:
             cache.fill_(torch.nan)
     ours, theirs = (run(e, random_ids(5), params) for e in (engine, make_engine()))
     assert tokens(ours) == tokens(theirs) and distance(ours, theirs) < tolerance(on)
@@ -51,15 +51,15 @@ def test_a_block_beyond_element_two_to_the_31(name):
         batch = build_batch([Chunk("", 0, 3, (0, 0, 0), ((block,),), (), None)], 256, cache.device)
         with backend.running():
             cos_sin = backend.rotary(torch.ones(128), 1.0)(batch.positions)
-            queries = attention.rotate_and_store(qkv, cos_sin, cache, batch)
-            results.append(attention.attend(queries, cache, batch))
+            queries = attention.rotate_and_store(qkv, cos_sin, cache, batch.slot_mapping[0])
+            results.append(attention.attend(queries, cache, batch.context(0)))
     assert results[0].equal(results[1]) and cache[0].isnan().all()
 
 
 def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch, on):
     """Across block edges, after rejections and after a cache hit."""
     engine = make_engine(speculative_model=tiny, num_speculative_tokens=2, num_blocks=16, **on)
-    draft, drawn = engine._scheduler.speculation.proposer, []
+    draft, drawn = engine._scheduler.drafter.proposer, []
     compute, copy = draft._compute, draft._copy
 
     def with_logprobs(source):

@@ -1,24 +1,32 @@
-"""What a back end offers. Models are written once against this; the back end owns all layouts.
+"""What a back end offers. Models are written once against this, and the back end owns all layouts.
 
 Activations are [tokens, features] tensors. No operation changes its inputs unless it says so,
-but a linear layer may reuse its residual's memory.
+except that a linear layer may write its result over its residual.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
 
-if TYPE_CHECKING:
-    from nanoserve.backends.pages import Pages
+NO_SLOT = -1  # in a slot mapping, for a padding token of a CUDA graph: its KV is not stored
 
-NO_SLOT = -1  # a padding token's, whose KV is stored nowhere; only CUDA graphs pad
+
+class AttentionContext(NamedTuple):
+    """What attention reads: which queries belong to each chunk, and which blocks hold its KV."""
+
+    starts: Tensor  # [chunks + 1]: chunk i has the queries from starts[i] to starts[i + 1]
+    lengths: Tensor  # [chunks]: how many slots each chunk's last query sees
+    tables: Tensor  # [chunks, blocks], padded with zeros
+    longest_chunk: int  # these two are upper bounds, which the host knows without asking the GPU
+    longest_context: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +35,16 @@ class Batch:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], for RoPE
-    slots: Tensor  # [groups, tokens]: where each token's KV goes, as block * block size + offset
-    starts: Tensor  # [chunks + 1]: chunk i is tokens starts[i] to starts[i + 1]
-    lengths: Tensor  # [groups, chunks]: the slots that each chunk's last token sees
-    tables: Tensor  # [groups, chunks, blocks], padded with zeros
-    longest_chunk: int  # these two are upper bounds, which the host knows without waiting
+    slot_mapping: Tensor  # [layer groups, tokens]: block * block size + offset, to store KV at
+    starts: Tensor  # the rest is an `AttentionContext` for each layer group
+    lengths: Tensor  # [layer groups, chunks]
+    tables: Tensor  # [layer groups, chunks, blocks]
+    longest_chunk: int
     longest_context: int
+
+    def context(self, layer_group: int) -> AttentionContext:
+        own = self.lengths[layer_group], self.tables[layer_group]
+        return AttentionContext(self.starts, *own, self.longest_chunk, self.longest_context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,15 +55,6 @@ class SamplingBatch:
     top_p: Tensor  # [rows] float32
     min_p: Tensor  # [rows] float32
     keys: Tensor  # [rows, 2] int64, each under 2**32: the key of `noise.bits`
-
-
-@dataclass(frozen=True, slots=True)
-class Affine:
-    """A linear layer as a checkpoint stores it."""
-
-    weight: Tensor  # [out, in]
-    bias: Tensor | None = None  # [out]
-    scales: Tensor | None = None  # if the weights are int8: see `int8.py`
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,23 +74,14 @@ SIGMOID_FORMS: dict[Activation, tuple[float, float]] = {
 }
 
 
-def stack(*layers: Affine) -> Affine:
-    """One layer whose outputs are those of all the layers, side by side."""
-    biases = [layer.bias for layer in layers if layer.bias is not None]
-    scales = [layer.scales for layer in layers if layer.scales is not None]
-    weight = torch.cat([layer.weight for layer in layers])
-    return Affine(weight, *(torch.cat(parts) if parts else None for parts in (biases, scales)))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a back end can do, for the rules in runner/compatibility.py."""
+    """What a back end can do, for the rules in loading/compatibility.py."""
 
     graphs: bool = False  # a forward pass never waits for the device, and honours NO_SLOT
-    capability: tuple[int, int] = (0, 0)  # the oldest card that it runs on
+    capability: tuple[int, int] = (0, 0)  # of the oldest GPU that it runs on
     min_block_size: int = 4
-    max_head_size: float = math.inf
-    head_multiple: int = 2
+    head_sizes: range = range(2, 2**31, 2)
     half_only: bool = False  # model and cache must share one 16-bit type
     alibi: bool = True
 
@@ -104,32 +98,32 @@ class Linear(RowMap, Protocol):
 
 class Rotary(Protocol):
     def __call__(self, positions: Tensor) -> Tensor:
-        """RoPE's cosines and sines, [tokens, 2, pairs] in float32. Later dimensions stay."""
+        """RoPE's cosines and sines, [tokens, 2, rotated pairs of dimensions] in float32."""
 
 
 class Attention(Protocol):
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
+    ) -> Tensor:
         """Norm and rotate q and k, store k and v, and return q as [tokens, heads, head size]."""
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        """Each query's mix of the values in the slots up to its own, [tokens, heads * size]."""
+    def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
+        """Causal attention over the cache, [tokens, heads * head size]."""
 
 
-class LayerOps(Protocol):
-    """A layer of the model, as the operations that a back end made for it."""
+class LayerOps(NamedTuple):
+    """The operations of a layer that is attention followed by a dense MLP."""
 
-    qkv: Linear
+    qkv: RowMap
     attention: Attention
     out: RowMap
-    up: Linear
+    up: RowMap
     down: RowMap
 
 
 class Fused(Protocol):
-    def __call__(
-        self, x: Tensor, cos_sin: Tensor, caches: Sequence[Tensor], batch: Batch
-    ) -> Tensor:
-        """What the layers give one after another. It may overwrite x."""
+    def __call__(self, x: Tensor, cos_sin: Tensor, caches: Sequence[Tensor], b: Batch, /) -> Tensor:
+        """The same result as running the layers one after another. It may overwrite x."""
 
 
 class Backend(Protocol):
@@ -138,7 +132,7 @@ class Backend(Protocol):
     traits: Traits
 
     def running(self) -> AbstractContextManager[object]:
-        """Operations are called inside this context."""
+        """Operations must be called inside this context."""
 
     def linear(
         self,
@@ -148,10 +142,10 @@ class Backend(Protocol):
         gate: Affine | None = None,
         activation: Activation | None = None,
     ) -> Linear:
-        """Take a layer, and the norm that precedes it, into this back end's layout.
+        """Copy a layer, and the norm that precedes it, into this back end's layout.
 
-        With an activation it is activation(gate(x)) * layer(x), or with no gate
-        activation(layer(x)), and takes no residual.
+        With an activation it computes activation(gate(x)) * layer(x), or activation(layer(x)) if
+        there is no gate, and takes no residual.
         """
 
     def norm(self, norm: Norm) -> RowMap: ...
@@ -161,39 +155,27 @@ class Backend(Protocol):
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention: ...
 
     def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
-        """A quicker way, if it has one, through all these layers."""
-
-    def pages(self, spec: AttentionSpec) -> "Pages":
-        """The further operations that KV policies need."""
+        """A faster way to run all these layers, if the back end has one."""
 
     def block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
         """The shape of one layer's keys and values in one block."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Room for the cache. It may hold anything, NaN included."""
+        """Memory for the cache. It may hold anything, NaN included."""
 
     def sample(self, logits: Tensor, settings: SamplingBatch) -> Tensor:
         """One int64 token for each row of float32 logits.
 
-        Greedy rows take the first largest logit. Others drop the tokens under `min_p` times the
-        likeliest, then those that strictly likelier tokens already fill `top_p` for, and take the
-        largest logit / temperature - log(-log(1 - v)), with v = (noise.bits + 0.5) / 2**32.
+        A greedy row takes its first largest logit. Another row drops the tokens less likely than
+        `min_p` times the likeliest, and then each token whose strictly likelier tokens already add
+        up to `top_p`. Of the rest it takes the largest logit / temperature - log(-log(1 - v)),
+        with v = (noise.bits + 0.5) / 2**32. This is Gumbel-max sampling.
         """
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """cap * tanh(logits / cap). It may overwrite the logits."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class Wrapper:
-    """Passes for the back end that it wraps. A subclass replaces some of the operations."""
-
-    inner: Backend
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
 
 
 @contextmanager

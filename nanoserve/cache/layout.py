@@ -1,49 +1,52 @@
 """How layers share the pool's blocks. The block manager and the runner must agree on this.
 
-Layers with the same window form groups of equal size, and a block holds one group's KV. So all
-blocks are alike, and one that a window releases can serve a full-attention group.
+In an ordinary model, a block holds the KV of all layers for a few tokens. But a layer with a
+sliding window frees its blocks early. So layers with the same window form *layer groups* of equal
+size, and a block holds the KV of one layer group. All blocks are then alike, and one pool serves
+every layer group. With W for a window and F for full attention:
 
-    layers    W W W W W F  W W W W W F      two to a block: the most that needs little padding
-    groups    0 0 1 1 2 5  2 3 3 4 4 5      a request has a block table for each
+    layers        W W W W W F  W W W W W F     two to a block: more would need too much padding
+    layer groups  0 0 1 1 2 5  2 3 3 4 4 5     a request has a block table for each
 """
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-NULL_BLOCK = -1  # in a block table, where a block was released behind a window
-Table = tuple[int, ...]  # a request's blocks, in the order of its tokens
-Tables = tuple[Table, ...]  # one for each group of layers
+from itertools import zip_longest
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     block_size: int
-    windows: tuple[int | None, ...] = (None,)  # of each group
+    windows: tuple[int | None, ...] = (None,)  # of each layer group
     places: tuple[tuple[int, int], ...] = ()  # each layer's group, and its place in the block
+    sinks: tuple[int, ...] = ()  # of each layer group: leading blocks that its window keeps
 
     @classmethod
     def of(
-        cls, layer_windows: Sequence[int | None], block_size: int, most: int | None = None
+        cls,
+        layer_windows: Sequence[int | None],
+        block_size: int,
+        most: int | None = None,  # layers in a group
+        layer_sinks: Sequence[int] = (),  # in tokens
     ) -> "CacheLayout":
-        """`most` limits the layers in a group."""
         counts = Counter(layer_windows)
 
         def pads_little(size: int) -> bool:
-            """Under a tenth in all, and in the full layers, whose blocks live longest."""
-            padding = sum(-count % size for count in counts.values())
-            return 10 * padding < len(layer_windows) and 10 * (-counts[None] % size) <= max(
-                counts[None] - 1, 0
-            )
+            """Under a tenth of all layers, and of the full ones, whose blocks live longest."""
+            padding, of_full = sum(-count % size for count in counts.values()), -counts[None] % size
+            return 10 * padding < len(layer_windows) and 10 * of_full <= max(counts[None] - 1, 0)
 
         size = max(filter(pads_little, range(1, (most or max(counts.values())) + 1)))
         windows = [window for window, count in counts.items() for _ in range(0, count, size)]
-        places = []
+        places, sinks = [], [0] * len(windows)
         for layer, window in enumerate(layer_windows):
             nth, place = divmod(layer_windows[:layer].count(window), size)
             places.append((windows.index(window) + nth, place))
-        return cls(block_size, tuple(windows), tuple(places))
+        for (group, _), tokens in zip(places, layer_sinks, strict=False):
+            sinks[group] = max(sinks[group], -(-tokens // block_size))
+        return cls(block_size, tuple(windows), tuple(places), tuple(sinks))
 
     @property
     def layers_per_block(self) -> int:
@@ -52,18 +55,21 @@ class CacheLayout:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def blocks_behind(self, window: int | None, position: int) -> int:
-        """How many leading blocks no token from `position` on can see."""
-        return 0 if window is None else max(0, position - window + 1) // self.block_size
+    def unread_blocks(self, position: int) -> list[range]:
+        """For each layer group, the depths of the blocks that no token from here on will read."""
+        return [
+            range(sinks, (position - window + 1) // self.block_size if window else 0)
+            for window, sinks in zip_longest(self.windows, self.sinks, fillvalue=0)
+        ]
 
     def blocks_to_run(self, tokens: int, start: int = 0) -> int:
         """The fewest blocks that take a request from position `start` to this length."""
         return sum(
             min(
-                self.blocks_for(tokens) - self.blocks_behind(window, start),
-                (window or tokens) // self.block_size + 2,
+                self.blocks_for(tokens) - len(unread),
+                unread.start + (window or tokens) // self.block_size + 2,
             )
-            for window in self.windows
+            for window, unread in zip(self.windows, self.unread_blocks(start), strict=True)
         )
 
     def longest_request(self, blocks: int, most: int) -> int:
@@ -73,7 +79,7 @@ class CacheLayout:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The sizes that the options, a model and the machine settle on."""
+    """The sizes that follow from the options, the model and the free memory."""
 
     vocab_size: int
     layout: CacheLayout
@@ -81,4 +87,4 @@ class Limits:
     block_bytes: int
     max_model_len: int
     token_budget: int
-    steps_in_flight: int
+    overlap: bool  # whether a step is planned and launched before the last one is committed

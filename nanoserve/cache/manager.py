@@ -1,79 +1,95 @@
 """Gives requests their blocks, and shares the blocks of equal prefixes.
 
-A full block is named by a hash of its parent's name and its own tokens, so one name stands for the
-whole prefix. Blocks are published when they are *scheduled*: a request admitted later in the same
-step shares them, which works because every layer stores all new KV before any query reads.
+A full block's hash covers its own tokens and the hash of the block before it, so it stands for the
+whole prefix. Blocks enter the cache when they are *scheduled*, so that a request admitted later in
+the same step shares them. That is safe because each layer stores all new KV before any query reads.
 
-A request has one block table for each group of layers; an ordinary model has one group. Blocks that
-fall behind a group's window go back to the pool, and leave holes that renumber nothing.
+A request has one block table for each layer group (see `layout.py`); an ordinary model has one. A
+block that falls behind a sliding window returns to the pool, and NULL_BLOCK takes its place in the
+table. A block's `depth` is its index in the table.
 """
 
-import operator
 from array import array
 from collections.abc import Collection, Iterable
 
 import xxhash
 
-from nanoserve.cache.layout import NULL_BLOCK, CacheLayout, Table, Tables
+from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.pool import BlockPool
-from nanoserve.cache.slots import Slots
 from nanoserve.request import Request
+from nanoserve.seams.blocks import BlockHooks, NoHooks
+from nanoserve.step import NULL_BLOCK, Tables
 
 
 class BlockManager:
-    def __init__(self, pool: BlockPool, layout: CacheLayout, *, caching: bool) -> None:
-        self.pool, self.layout, self.caching = pool, layout, caching
-        self.block_size, self.groups = layout.block_size, len(layout.windows)
+    def __init__(
+        self,
+        pool: BlockPool,
+        layout: CacheLayout,
+        *,
+        caching: bool,
+        hooks: BlockHooks | None = None,
+    ) -> None:
+        self.pool, self.layout, self.caching, self.hooks = pool, layout, caching, hooks or NoHooks()
+        self.block_size, self.layer_groups = layout.block_size, len(layout.windows)
 
     def __repr__(self) -> str:
         return f"BlockManager(blocks of {self.block_size} tokens, {self.pool})"
 
     def find_prefix(self, request: Request, most: int | None = None) -> Tables:
-        """The tables of the longest prefix that *every* group can go on from. Takes nothing."""
+        """The tables of the longest cached prefix, up to `most` tokens. It takes no block."""
         most = request.longest_hit if most is None else most
-        found: list[list[int]] = [[] for _ in range(self.groups)]
-        intact_from, best = [0] * self.groups, 0  # where each group's latest unbroken run begins
+        found: list[list[int]] = [[] for _ in range(self.layer_groups)]
+        missing: list[list[int]] = [[] for _ in found]  # the depths that each layer group lacks
+
+        def suffices(length: int) -> bool:
+            """A missing block does no harm if it is behind the window by then."""
+            pairs = zip(missing, self.layout.unread_blocks(length), strict=True)
+            return all(not gaps or (gaps[0] in free and gaps[-1] in free) for gaps, free in pairs)
+
+        best = 0
         for depth in range(most // self.block_size if self.caching else 0):
-            name, tokens = self._identify(request, depth)
+            if (block_hash := self._block_hash(request, depth)) is None:
+                break
+            tokens, length = self._block_tokens(request, depth), (depth + 1) * self.block_size
             for group, table in enumerate(found):
-                block = self.pool.find((name, group), tokens)
-                table.append(NULL_BLOCK if block is None else block)
-                intact_from[group] = depth + 1 if block is None else intact_from[group]
-            behind = self._behind((depth + 1) * self.block_size)
-            if all(map(operator.le, intact_from, behind)):
+                table.append(self.pool.find((block_hash, group), tokens))
+                missing[group] += [depth] if table[-1] == NULL_BLOCK else []
+            if suffices(length) and self.hooks.can_resume_at(request, length):
                 best = depth + 1
-            elif any(map(operator.gt, intact_from, self._behind(most))):
-                break  # no longer prefix leaves that gap behind
-        holes = self._behind(best * self.block_size)
+            elif not suffices(most):
+                break
         return tuple(
-            (NULL_BLOCK,) * n + tuple(table[n:best]) for n, table in zip(holes, found, strict=True)
+            tuple(NULL_BLOCK if depth in unread else table[depth] for depth in range(best))
+            for table, unread in zip(
+                found, self.layout.unread_blocks(best * self.block_size), strict=True
+            )
         )
 
     def blocks_needed(self, request: Request, hit: Tables) -> int:
-        """Free blocks that the request's known tokens would use, unheld hits included."""
+        """How many free blocks its known tokens would use. A hit that nobody holds is one."""
+        usual = self.layout.blocks_to_run(len(request.tokens), len(hit[0]) * self.block_size)
         held = sum(self.pool.blocks[block].refs > 0 for block in live_blocks(hit))
-        return self.layout.blocks_to_run(len(request.tokens), len(hit[0]) * self.block_size) - held
+        return self.hooks.blocks_to_run(request, usual) - held
 
     def admit(self, request: Request, hit: Tables) -> int:
-        """Returns the number of tokens that the cache supplies."""
+        """Start the request from the blocks of its hit. Returns how many tokens they hold."""
         for block in live_blocks(hit):
             self.pool.share(block)
         request.tables, request.held_blocks = hit, len(live_blocks(hit))
-        request.scheduled = request.computed = len(hit[0]) * self.block_size
-        return request.computed
+        request.scheduled = request.computed = cached = len(hit[0]) * self.block_size
+        return cached + self.hooks.on_admit(request)
 
     def room(self, request: Request) -> int:
-        """How many more tokens of the request fit in its blocks and the free ones."""
-        blocks = len(request.tables[0]) + self.pool.num_free // self.groups
-        return blocks * self.block_size - request.scheduled
+        """How many more tokens of the request fit in its own blocks and the free ones."""
+        blocks = len(request.tables[0]) + self.pool.num_free // self.layer_groups
+        return self.hooks.room(request, blocks * self.block_size - request.scheduled)
 
-    def can_advance_all(self, requests: Collection[Request]) -> bool:
-        """Whether the free blocks let each request schedule at least one more token."""
-        spare = self.pool.num_free // self.groups
-        full = (
-            r for r in requests if r.num_uncomputed_tokens and r.scheduled % self.block_size == 0
-        )
-        return spare >= len(requests) or spare >= sum(1 for _ in full)
+    def can_plan_ahead(self, running: Collection[Request]) -> bool:
+        """Whether the free blocks let every request schedule at least one more token."""
+        spare = self.pool.num_free // self.layer_groups
+        full = (r.num_uncomputed_tokens > 0 for r in running if r.scheduled % self.block_size == 0)
+        return spare >= len(running) or spare >= sum(full)
 
     def extend(self, request: Request, count: int) -> int:
         """Schedule `count` more tokens, which `room` must allow. Returns the blocks evicted."""
@@ -81,90 +97,90 @@ class BlockManager:
         if end > len(request.tables[0]) * self.block_size:
             new = range(len(request.tables[0]), self.layout.blocks_for(end))
             request.tables = tuple((*t, *[self.pool.take() for _ in new]) for t in request.tables)
-            request.held_blocks += len(new) * self.groups
+            request.held_blocks += len(new) * self.layer_groups
             request.peak_blocks = max(request.peak_blocks, request.held_blocks)
         request.scheduled = end
         if end % self.block_size < count:  # it has filled a block
-            known = min(end, len(request.tokens))  # not a token in flight, and not a draft
+            known = min(end, len(request.tokens))  # which leaves out drafts, and a token in flight
             for depth in range(start // self.block_size, known // self.block_size):
                 self._cache_block(request, depth)
+        self.hooks.on_schedule(request)
         return self.pool.evictions - evictions
 
     def commit(self, request: Request, end: int) -> int:
-        """The KV of the positions before `end` now exists. Returns the blocks that windows left."""
+        """The KV of the positions before `end` now exists. Returns the blocks that windows free."""
         for depth in range(request.computed // self.block_size, end // self.block_size):
-            if depth == len(request.block_hashes):  # it held a token in flight, or a draft
+            if depth == len(request.block_hashes):  # its last token was unknown when scheduled
                 self._cache_block(request, depth)
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True
-        start, request.computed = request.computed, end
-        return self._slide(request, start) if any(self.layout.windows) else 0
+        start, request.computed, released = request.computed, end, 0
+        if any(self.layout.windows):
+            before, now = self.layout.unread_blocks(start), self.layout.unread_blocks(end)
+            newly = (new[len(old) :] for old, new in zip(before, now, strict=True))
+            released = self.release_ranges(request, newly)
+        self.hooks.on_commit(request)
+        return released
 
     def rewind(self, request: Request) -> None:
-        """Take back what is scheduled beyond the computed tokens. None of it was published."""
+        """Free the blocks that were scheduled beyond the computed tokens, for rejected drafts."""
         keep = self.layout.blocks_for(request.computed)
-        spare = live_blocks(tuple(table[keep:] for table in request.tables))
-        for block in spare:
-            self.pool.release(block)
+        self.release_ranges(request, (range(keep, len(table)) for table in request.tables))
         request.tables = tuple(table[:keep] for table in request.tables)
-        request.scheduled, request.held_blocks = request.computed, request.held_blocks - len(spare)
+        request.scheduled = request.computed
+        self.hooks.on_schedule(request)
 
     def release(self, request: Request) -> None:
-        """Free the request's blocks, tail first. Those never written leave the cache."""
+        """Free the request's blocks, last first. Those that were never written leave the cache."""
+        self.hooks.on_release(request)
         for block in reversed(live_blocks(request.tables)):
             self.pool.release(block)
         request.tables = ()
         request.scheduled = request.computed = request.held_blocks = 0
 
     def release_all(self, requests: Iterable[Request]) -> None:
-        """After a failure. It may have left a table half changed, so none is read."""
+        """Free every block after a failure. It may have left a table half changed: read none."""
         for request in requests:
             request.tables = ()
             self.release(request)
         self.pool.release_all()
 
-    def describe(self, request: Request) -> list[tuple[Table, Slots]]:
-        """Its tables, for a snapshot."""
-        return [(table, Slots(i, self.block_size)) for i, table in enumerate(request.tables)]
-
-    def _slide(self, request: Request, start: int) -> int:
-        return self._punch(request, map(slice, self._behind(start), self._behind(request.computed)))
-
-    def _punch(self, request: Request, spans: Iterable[slice]) -> int:
-        """Release a span of each table, and leave holes. Returns how many blocks that was."""
+    def release_ranges(self, request: Request, depths: Iterable[range]) -> int:
+        """Replace a range of each table with NULL_BLOCK. Returns how many blocks that frees."""
         tables, before = list(request.tables), request.held_blocks
-        for group, span in enumerate(spans):
-            if left := [block for block in tables[group][span] if block != NULL_BLOCK]:
-                head, tail = tables[group][: span.start], tables[group][span.stop :]
-                tables[group] = head + (NULL_BLOCK,) * (span.stop - span.start) + tail
-                request.held_blocks -= len(left)
-                for block in left:
+        for group, span in enumerate(depths):
+            table = tables[group]
+            if blocks := [block for block in table[span.start : span.stop] if block != NULL_BLOCK]:
+                tables[group] = table[: span.start] + (NULL_BLOCK,) * len(span) + table[span.stop :]
+                request.held_blocks -= len(blocks)
+                for block in blocks:
                     self.pool.release(block)
         request.tables = tuple(tables)
         return before - request.held_blocks
 
-    def _behind(self, position: int) -> list[int]:
-        return [self.layout.blocks_behind(window, position) for window in self.layout.windows]
+    def prefix_hash(self, request: Request, depth: int) -> bytes:
+        """The hash of the request's salt, and of its tokens up to the end of this block."""
+        hashes = request.block_hashes
+        while len(hashes) <= depth:
+            # The salt is hashed with another seed, so that no salt can equal a block's hash.
+            last = hashes[-1] if hashes else xxhash.xxh3_128_digest(request.cache_salt.encode(), 1)
+            tokens = array("q", self._block_tokens(request, len(hashes)))
+            hashes.append(xxhash.xxh3_128_digest(last + tokens.tobytes()))
+        return hashes[depth]
 
     def _cache_block(self, request: Request, depth: int) -> None:
-        if self.caching:
-            name, tokens = self._identify(request, depth)
+        if self.caching and (block_hash := self._block_hash(request, depth)):
+            tokens = self._block_tokens(request, depth)
             for group, table in enumerate(request.tables):
-                self.pool.cache(table[depth], (name, group), tokens, depth)
+                self.pool.cache(table[depth], (block_hash, group), tokens, depth)
 
-    def _identify(self, request: Request, depth: int) -> tuple[bytes, tuple[int, ...]]:
-        """The name and tokens of a full block. Its parent has been identified before."""
-        tokens = tuple(request.tokens[depth * self.block_size : (depth + 1) * self.block_size])
-        names = request.block_hashes
-        if depth == len(names):
-            # The salt's hash has a seed of its own, so no salt can pose as a block.
-            parent = names[-1] if names else xxhash.xxh3_128_digest(request.cache_salt.encode(), 1)
-            names.append(xxhash.xxh3_128_digest(parent + array("q", tokens).tobytes()))
-        return names[depth], tokens
+    def _block_hash(self, request: Request, depth: int) -> bytes | None:
+        return self.hooks.block_hash(request, depth, self.prefix_hash(request, depth))
+
+    def _block_tokens(self, request: Request, depth: int) -> tuple[int, ...]:
+        return tuple(request.tokens[depth * self.block_size : (depth + 1) * self.block_size])
 
 
 def live_blocks(tables: Tables) -> list[int]:
-    """In order of depth."""
-    return [
-        block for blocks in zip(*tables, strict=True) for block in blocks if block != NULL_BLOCK
-    ]
+    """The blocks in the tables, in order of depth."""
+    return [block for row in zip(*tables, strict=True) for block in row if block != NULL_BLOCK]

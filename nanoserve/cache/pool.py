@@ -1,24 +1,28 @@
-"""Reference counts for blocks, and the index that finds a block by name. Operations are O(1).
+"""Reference counts for blocks, and the prefix cache's index. Each operation takes constant time.
 
-blank --take--> held --release--> cached, if it has a name and was written; else blank
-                held <--share---- cached --evicted by take--> held, under no name
+A block is *held* while a request uses it. Otherwise it is free, in one of two ways: *cached*, if
+its KV can still be found by its key, or *blank*.
+
+    blank --take--> held --release--> cached, if it has a key and was written; else blank
+                    held <--share---- cached --take, when no block is blank--> held (an eviction)
 """
 
 from dataclasses import dataclass
 
 from nanoserve.cache.eviction import CachedBlock, EvictionOrder
+from nanoserve.step import NULL_BLOCK
 
-Name = tuple[bytes, int]  # the hash of a prefix, and the group of layers
+Key = tuple[bytes, int]  # a block's hash, and its layer group
 
 
 @dataclass(slots=True)
 class Block:
     refs: int = 0
-    name: Name | None = None
+    key: Key | None = None
     tokens: tuple[int, ...] = ()
     depth: int = 0
     hits: int = 0
-    written: bool = False  # a block is named when scheduled, before its KV exists
+    written: bool = False  # a block gets its key when it is scheduled, before its KV exists
 
 
 class BlockPool:
@@ -27,7 +31,7 @@ class BlockPool:
         self.num_free = size  # blank or cached
         self.evictions = 0
         self.blocks: list[Block] = []  # grows on demand, so a large pool starts at once
-        self.index: dict[Name, int] = {}
+        self.index: dict[Key, int] = {}
         self._blank: list[int] = []
         self._order = order
 
@@ -35,7 +39,7 @@ class BlockPool:
         return f"BlockPool({self.num_free} of {self.size} free, {len(self.index)} findable)"
 
     def take(self) -> int:
-        """Hold a block for new content. Used blanks go first: their memory is already touched."""
+        """Hold a block for new KV. Blocks used before go first: their memory is paged in."""
         fresh = Block(refs=1)
         if self._blank:
             block_id = self._blank.pop()
@@ -58,48 +62,49 @@ class BlockPool:
         block.hits += 1
 
     def release(self, block_id: int) -> None:
-        """The counts change last, so a failure leaves the block held, for `release_all`."""
+        """The counts change last, so after a failure `release_all` still finds the block held."""
         block = self.blocks[block_id]
         if block.refs == 1:
-            if block.name is not None and block.written:
+            if block.key is not None and block.written:
                 self._order.add(CachedBlock(id=block_id, hits=block.hits, depth=block.depth))
             else:
-                self._withdraw(block)
+                self._uncache(block)
                 self._blank.append(block_id)
             self.num_free += 1
         block.refs -= 1
 
     def release_all(self) -> None:
-        """Whoever holds them, and tails first."""
+        """Free every block, whoever holds it. The ends of prefixes go first, as in a release."""
         held = [block_id for block_id, block in enumerate(self.blocks) if block.refs]
         for block_id in sorted(held, key=lambda block_id: -self.blocks[block_id].depth):
             self.blocks[block_id].refs = 1
             self.release(block_id)
 
-    def cache(self, block_id: int, name: Name, tokens: tuple[int, ...], depth: int) -> None:
-        """Make a block findable. If a twin has the name already, this one stays private."""
-        if name not in self.index:
-            self.index[name] = block_id
+    def cache(self, block_id: int, key: Key, tokens: tuple[int, ...], depth: int) -> None:
+        """Make a block findable, unless another block has the same key already."""
+        if key not in self.index:
+            self.index[key] = block_id
             block = self.blocks[block_id]
-            block.name, block.tokens, block.depth = name, tokens, depth
+            block.key, block.tokens, block.depth = key, tokens, depth
 
-    def find(self, name: Name, tokens: tuple[int, ...]) -> int | None:
-        block_id = self.index.get(name)
-        return block_id if block_id is not None and self.blocks[block_id].tokens == tokens else None
+    def find(self, key: Key, tokens: tuple[int, ...]) -> int:
+        """The cached block, or NULL_BLOCK. Tokens are compared too, in case two hashes collide."""
+        block = self.index.get(key)
+        return block if block is not None and self.blocks[block].tokens == tokens else NULL_BLOCK
 
     def forget_all(self) -> None:
         """Empty the index. Blocks in use stay with their requests."""
         while len(self._blank) < self.num_free - (self.size - len(self.blocks)):
             self._blank.append(self._evict())
         for block_id in list(self.index.values()):
-            self._withdraw(self.blocks[block_id])
+            self._uncache(self.blocks[block_id])
 
     def _evict(self) -> int:
         block_id = self._order.evict()
-        self._withdraw(self.blocks[block_id])
+        self._uncache(self.blocks[block_id])
         return block_id
 
-    def _withdraw(self, block: Block) -> None:
-        if block.name is not None:
-            del self.index[block.name]
-            block.name = None
+    def _uncache(self, block: Block) -> None:
+        if block.key is not None:
+            del self.index[block.key]
+            block.key = None

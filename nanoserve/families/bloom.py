@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from nanoserve.backends.base import Affine
+from nanoserve.backends.formats import Affine
 from nanoserve.families.gpt2 import EarlyDecoder
-from nanoserve.families.llama import AttentionWeights, MlpWeights, OuterWeights
 from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.weights import Weights
+from nanoserve.models.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
 
 
 def alibi_slopes(heads: int) -> tuple[float, ...]:

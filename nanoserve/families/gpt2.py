@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from nanoserve.backends.base import Affine, Norm
-from nanoserve.families.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
+from nanoserve.backends.base import Norm
+from nanoserve.backends.formats import Affine
+from nanoserve.families.llama import Llama
 from nanoserve.models.config import ModelConfig, Settings
 from nanoserve.models.rope import NO_ROPE, Rope
-from nanoserve.models.weights import Weights
+from nanoserve.models.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
 
 
 class EarlyDecoder(Llama):

@@ -1,51 +1,18 @@
 """Llama 1 to 3.x: how its config.json reads and what its tensors are called.
 
-Every other family is a subclass that states its difference. `decoder.py` runs them all.
+Every other family is a subclass that states its difference. `models/decoder.py` runs them all.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from nanoserve.backends.base import Affine, Norm, stack
+from nanoserve.backends.base import Norm
+from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
 from nanoserve.models.config import ModelConfig, Settings
 from nanoserve.models.rope import Rope, read_rope
-from nanoserve.models.weights import Weights
+from nanoserve.models.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
 from nanoserve.support import checks
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionWeights:
-    """x + post_norm(out(attend(qkv(norm(x)))))."""
-
-    norm: Norm
-    qkv: Affine  # all queries, then all keys, then all values
-    qk_norms: tuple[Norm, Norm] | None = None  # over each head, before RoPE
-    out: Affine
-    post_norm: Norm | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class MlpWeights:
-    """x + post_norm(down(act(gate(norm(x))) * up(norm(x)))). With no gate, `up` is activated."""
-
-    norm: Norm
-    gate: Affine | None = None
-    up: Affine
-    down: Affine
-    post_norm: Norm | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class OuterWeights:
-    """What comes before the first layer, and after the last."""
-
-    embedding: Affine
-    positions: Affine | None = None  # learned, and added to the embedding
-    embedding_norm: Norm | None = None
-    norm: Norm
-    head: Affine  # the same object as `embedding`, if they are tied
 
 
 class Llama:
@@ -109,7 +76,9 @@ class Llama:
         if config.tied_head:
             names = [name for name in names if f"{name}.weight" in weights] or names[:1]
         embedding, *rest = (weights.affine(n, config.vocab_size, config.hidden_size) for n in names)
-        if not rest or (config.tied_head and rest[0].weight.equal(embedding.weight)):
+        if not rest or (
+            config.tied_head and rest[0].matrix.dense().equal(embedding.matrix.dense())
+        ):
             return embedding, embedding
         return embedding, rest[0]
 
@@ -128,9 +97,8 @@ class Llama:
         heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
         hidden = self.config.hidden_size
         sizes = {f"{name}.{part}_proj": count * spec.head_size for part, count in heads.items()}
-        return stack(
-            *(weights.affine(part, size, hidden, bias=bias) for part, size in sizes.items())
-        )
+        q, k, v = (weights.affine(part, size, hidden, bias=bias) for part, size in sizes.items())
+        return q.stack(k, v)
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
         name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size

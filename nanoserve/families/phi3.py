@@ -1,11 +1,11 @@
 """Phi-3 and Phi-4: Llama with fused weights, and a rope that may be partial or LongRoPE."""
 
-from nanoserve.backends.base import Affine
+from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
-from nanoserve.families.llama import Llama, MlpWeights
+from nanoserve.families.llama import Llama
 from nanoserve.models.config import Settings
 from nanoserve.models.rope import Rope, read_rope
-from nanoserve.models.weights import Weights
+from nanoserve.models.weights import MlpWeights, Weights
 
 
 class Phi3(Llama):

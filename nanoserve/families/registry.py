@@ -1,11 +1,7 @@
-"""From a model's files to a model. All that the config can rule out goes before any download."""
+"""The known families, and the choice of one from a model's config.json."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import torch
-
-from nanoserve.backends.int8 import BYTES_PER_WEIGHT
-from nanoserve.config import DTYPES, EngineConfig
 from nanoserve.families.bloom import Bloom
 from nanoserve.families.gemma import Gemma2, Gemma3
 from nanoserve.families.gpt2 import Gpt2
@@ -13,9 +9,6 @@ from nanoserve.families.llama import Llama
 from nanoserve.families.mistral import Mistral
 from nanoserve.families.phi3 import Phi3
 from nanoserve.families.qwen import Qwen2, Qwen3
-from nanoserve.loading.files import ModelFiles
-from nanoserve.models.config import ModelConfig
-from nanoserve.models.weights import DummyWeights, StoredWeights, Weights
 from nanoserve.support.checks import brief
 
 FAMILIES: list[type[Llama]] = [Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Gpt2, Bloom]
@@ -33,9 +26,8 @@ def register_family(family: Family) -> Family:
     return family
 
 
-def read_family(files: ModelFiles) -> Llama:
-    files.require("config.json")
-    raw = files.json("config.json")
+def family_for(model: str, raw: dict[str, Any]) -> Llama:
+    """`raw` is the content of the model's config.json."""
     by_name = {name.lower(): family for family in FAMILIES for name in family.architectures}
     by_type = {family.model_type: family for family in FAMILIES if "model_type" in vars(family)}
     stated = raw.get("architectures")
@@ -45,37 +37,13 @@ def read_family(files: ModelFiles) -> Llama:
     family = (by_name if stated else by_type).get(name.lower())
     if family is None:
         known = ", ".join(name for family in FAMILIES for name in family.architectures)
-        raise ValueError(f"{files.name} has the architecture {name[:80]!r}; supported are {known}")
+        raise ValueError(f"{model} has the architecture {name[:80]!r}; supported are {known}")
     if raw.get("quantization_config") or raw.get("quantization"):
         raise ValueError(
-            f"{files.name} is a quantised checkpoint (config.json has a quantization_config), "
+            f"{model} is a quantised checkpoint (config.json has a quantization_config), "
             "which is not supported; use one in bfloat16, float16 or float32"
         )
     try:
         return family(raw)
     except (TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"config.json of {files.name}: {error}") from error
-
-
-def stated_dtype(*names: str) -> torch.dtype:
-    known = (name for name in names if name in DTYPES and name != "auto")
-    dtype: torch.dtype = getattr(torch, next(known, "bfloat16"))
-    return dtype
-
-
-def weight_bytes(model: ModelConfig, config: EngineConfig) -> int:
-    """One rank's, estimated from config.json so that a model that cannot fit is not downloaded."""
-    width = (
-        BYTES_PER_WEIGHT
-        if config.quantization
-        else stated_dtype(config.dtype, model.dtype).itemsize
-    )
-    return int(model.num_parameters * width / config.tensor_parallel_size)
-
-
-def open_weights(
-    files: ModelFiles, family: Llama, config: EngineConfig, device: torch.device
-) -> Weights:
-    if config.load_format == "dummy":
-        return DummyWeights(stated_dtype(family.config.dtype), device)
-    return StoredWeights(files, family.rename)
+        raise ValueError(f"config.json of {model}: {error}") from error

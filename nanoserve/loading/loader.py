@@ -1,87 +1,83 @@
-"""Takes one model from its files to a runner, by steps that features may replace."""
+"""Takes one model from its files to a runner."""
 
-import math
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from nanoserve.backends.base import Backend
-from nanoserve.backends.int8 import Int8Backend
-from nanoserve.cache.layout import CacheLayout
 from nanoserve.config import EngineConfig
-from nanoserve.families.registry import open_weights, read_family, stated_dtype, weight_bytes
-from nanoserve.loading.compatibility import adapt_model, settle
+from nanoserve.families.llama import Llama
+from nanoserve.families.registry import family_for
+from nanoserve.loading.checkpoint import DummyWeights, StoredWeights
+from nanoserve.loading.decoder import QuantizeInt8, WeightTransform, load_decoder
 from nanoserve.loading.files import ModelFiles
-from nanoserve.models.config import ModelConfig
+from nanoserve.loading.resolve import dtype_named, resolve
+from nanoserve.loading.settings import Needs, Resolved
 from nanoserve.models.decoder import Decoder
 from nanoserve.runner.memory import readable
 from nanoserve.runner.runner import Runner
+from nanoserve.seams.runner import ForwardHook
+from nanoserve.support.log import logger
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A feature's part in loading a model."""
+
+    needs: Needs = field(default_factory=Needs)
+    make_transform: Callable[[Resolved], WeightTransform] | None = None
+    make_hook: Callable[[Resolved, Decoder, torch.Tensor], ForwardHook] | None = None
+
+
+def read_family(files: ModelFiles) -> Llama:
+    files.require("config.json")
+    return family_for(files.name, files.json("config.json"))
 
 
 class Loader:
-    """One model on its way to a runner. Making it checks all that can be checked unloaded."""
-
-    usual_block_size, least_budget = 16, 1
+    """Making a loader checks all that can be checked before the weights are in memory."""
 
     def __init__(
-        self, files: ModelFiles, config: EngineConfig, backend: Backend, free: int
+        self,
+        files: ModelFiles,
+        config: EngineConfig,
+        backend: Backend,
+        free_memory: int,
+        plugins: Sequence[Plugin] = (),
     ) -> None:
-        self.name, self.config, self.backend = files.name, config, backend
+        self.name, self.plugins = files.name, plugins
         self.family = read_family(files)
-        whole = adapt_model(config, self.family.config)
-        shape, self.weight_bytes = self.own_part(whole), weight_bytes(whole, config)
-        if self.weight_bytes > free:
+        device, stated, needs = backend.device, self.family.config, [p.needs for p in plugins]
+        gpu = None if device.type == "cpu" else torch.cuda.get_device_capability(device)
+        # First with the type that config.json states, so that a refusal comes before a download.
+        expected, _ = resolve(config, stated, dtype_named(stated.dtype), backend, gpu, needs)
+        if expected.weight_bytes > free_memory:
             raise MemoryError(
-                f"{files.name} needs {readable(self.weight_bytes)} for its weights, and "
-                f"{readable(free)} is free on {backend.device}; use a smaller model or dtype"
+                f"{files.name} needs {readable(expected.weight_bytes)} for its weights, and "
+                f"{readable(free_memory)} is free on {device}; use a smaller model or dtype"
             )
-        self._settle(shape, stated_dtype(shape.dtype))  # before a download
-        self.weights = open_weights(files, self.family, config, backend.device)
-        if self.weights.stored_dtype != stated_dtype(shape.dtype):
-            self._settle(shape, self.weights.stored_dtype)
-        self.block_bytes = self.layout.layers_per_block * self.layer_bytes
-        # Users count blocks of all layers. The pool has one for each group in each of those.
-        self.groups = len(self.layout.windows)
-
-    @property
-    def decode_sizes(self) -> set[int]:
-        """The lengths of chunk that CUDA graphs are recorded for."""
-        return {1, 1 + self.config.most_drafts // 2, 1 + self.config.most_drafts}
-
-    def own_part(self, whole: ModelConfig) -> ModelConfig:
-        """This, `build` and `agree_on` are the seam of tensor parallelism."""
-        return whole
-
-    def build(self, shape: ModelConfig, backend: Backend) -> Decoder:
-        return Decoder(self.family, shape, self.weights, backend)
-
-    def agree_on(self, blocks: int) -> int:
-        return blocks
-
-    def _settle(self, shape: ModelConfig, stored: torch.dtype) -> None:
-        self.shape = shape
-        self.formats = settle(self.config, shape, self.backend, stored, self.usual_block_size)
-        self.page = self.backend.block_shape(shape.layers[0], self.formats.block_size)
-        self.layer_bytes = math.prod(self.page) * self.formats.kv_dtype.itemsize
-        self.arrange()
-
-    def arrange(self) -> None:
-        self.layout = CacheLayout.of([s.window for s in self.shape.layers], self.formats.block_size)
+        self.weights = (
+            DummyWeights(expected.stored_dtype, device)
+            if config.load_format == "dummy"
+            else StoredWeights(files, self.family.rename)
+        )
+        stored = self.weights.stored_dtype
+        self.settings, notices = resolve(config, stated, stored, backend, gpu, needs)
+        for notice in notices:
+            logger.log(notice.level, notice.message)
 
     def load(self) -> None:
-        # A CPU computes in float32 whatever the weights' types. A GPU needs them all in one.
-        if self.backend.device.type != "cpu" or self.config.dtype != "auto":
-            self.weights.dtype = self.formats.dtype
-        places = zip(self.shape.layers, self.layout.places, strict=True)
-        shape = replace(self.shape, layers=tuple(replace(s, group=g) for s, (g, _) in places))
-        backend: Any = Int8Backend(self.backend) if self.config.quantization else self.backend
-        self.decoder = self.build(shape, backend)
-        self.weights.warn_of_unread()
-
-    def pool(self, blocks: int) -> torch.Tensor:
-        shape = self.layout.layers_per_block, blocks, *self.page
-        return self.backend.empty(shape, self.formats.kv_dtype)
+        r = self.settings
+        # A CPU reads weights of any type. A GPU needs them all in one.
+        if r.gpu or r.config.dtype != "auto":
+            self.weights.dtype = r.dtype
+        transforms = [p.make_transform(r) for p in self.plugins if p.make_transform]
+        transforms += [QuantizeInt8(r.backend.device)] if r.config.quantization else []
+        self.decoder = load_decoder(self.family, r.shape, self.weights, r.backend, transforms)
 
     def runner(self, blocks: int) -> Runner:
-        return Runner(self.decoder, self.backend, self.pool(blocks), self.layout)
+        r = self.settings
+        kv = r.backend.empty((r.layout.layers_per_block, blocks, *r.block_shape), r.kv_dtype)
+        hooks = (p.make_hook(r, self.decoder, kv) for p in self.plugins if p.make_hook)
+        return Runner(self.decoder, kv, r.layout, next(hooks, None))

@@ -1,121 +1,100 @@
-"""Builds runners: picks the back end, loads the models, and fits the KV pool to the memory left."""
+"""Fits the KV pool to the memory that the weights leave, and gets runners ready for a first step.
 
-import math
-from collections.abc import Callable, Collection
+The first loader is that of the engine's model, and any other is a draft model's. Their pools all
+hold the same number of tokens.
+"""
+
+from collections.abc import Collection, Sequence
 
 import torch
 
-from nanoserve.backends.select import select_backend
 from nanoserve.cache.layout import Limits
-from nanoserve.config import EngineConfig
-from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Loader
 from nanoserve.runner.graphs import Graphs
-from nanoserve.runner.memory import MemoryBudget, explaining_exhaustion, readable
+from nanoserve.runner.memory import MemoryBudget, readable
 from nanoserve.runner.runner import Runner
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import Chunk, SampleRequest, StepPlan
 from nanoserve.support.log import logger
 
-Built = list[tuple[Runner, Limits]]
+
+def _bytes_per_block(loaders: Sequence[Loader]) -> int:
+    """Users count blocks of all layers. Each is one of the pool's blocks for every layer group."""
+    return sum(len(x.settings.layout.windows) * x.settings.block_bytes for x in loaders)
 
 
-def usual_budget(device: torch.device, least: int, on_cpu: int = 512, on_gpu: int = 8192) -> int:
-    """Tokens in a step. Larger steps gain little, and stall running streams."""
-    return max(on_cpu if device.type == "cpu" else on_gpu, 2 * least)
+def load_weights(loaders: Sequence[Loader]) -> None:
+    given, least = loaders[0].settings.config.kv_cache_memory_bytes, _bytes_per_block(loaders)
+    if given and given < least:
+        raise ValueError(f"kv_cache_memory_bytes is less than one block, which takes {least}")
+    for loader in loaders:
+        loader.load()
 
 
-def open_model(
-    files: ModelFiles, config: EngineConfig, loader: Callable[..., Loader], sharing: int = 1
-) -> tuple[Loader, MemoryBudget]:
-    """`sharing` is the number of processes that share this machine's memory."""
-    backend = select_backend(config)
-    memory = MemoryBudget(backend.device, config, sharing)
-    return loader(files, config, backend, memory.free), memory
+def count_blocks(loaders: Sequence[Loader], memory: MemoryBudget) -> int:
+    r = loaders[0].settings
+    chunks = min(r.config.max_num_seqs, r.token_budget)
+    size = min(-(-r.token_budget // chunks), r.shape.max_length)
+    # A fixed number of drafts multiplies the rows of logits. Adaptive ones need small batches.
+    samples = min(size, 1 + (r.config.num_speculative_tokens or 0))
+    blocks = memory.count_blocks(
+        _bytes_per_block(loaders),
+        weight_bytes=sum(loader.settings.weight_bytes for loader in loaders),
+        largest_step=lambda: warm_up(loaders[0].runner(1), chunks, size, size, samples),
+    )
+    slots = r.layout.block_size * max(len(loader.settings.layout.windows) for loader in loaders)
+    return min(blocks, (2**31 - 1) // slots)  # a slot mapping is int32
 
 
-@explaining_exhaustion()
-def build_runners(models: list[Loader], memory: MemoryBudget) -> Built:
-    """The first model is the engine's. All pools hold as many tokens, within one memory budget."""
-    first, config = models[0], models[0].config
-    on_gpu = first.backend.device.type != "cpu"
-    budget = config.max_num_batched_tokens or usual_budget(first.backend.device, first.least_budget)
-    overlap = on_gpu if config.async_scheduling is None else config.async_scheduling
-    blocks = _load(models, memory, budget)
-
-    built, length = [], first.shape.max_length
-    for model in models:
-        pool = blocks * model.groups
-        length = model.layout.longest_request(pool, min(length, model.shape.max_length))
-        limits = Limits(
-            vocab_size=model.shape.vocab_size,
-            layout=model.layout,
-            num_blocks=pool,
-            block_bytes=model.block_bytes,
-            max_model_len=length,
-            token_budget=budget,
-            steps_in_flight=2 if overlap else 1,
-        )
-        built.append((_warm_runner(model, limits), limits))
-    # No request may outgrow the pool: that is why one running alone is never stuck.
-    if (served := built[0][1].max_model_len) < first.shape.max_length:
+def start_runners(loaders: Sequence[Loader], blocks: int) -> list[tuple[Runner, Limits]]:
+    first = loaders[0].settings
+    logger.info(
+        f"{loaders[0].name} on {first.backend.device} with the {first.backend.name} back end; the "
+        f"KV pool holds {blocks * first.layout.block_size:,} tokens in "
+        f"{readable(blocks * _bytes_per_block(loaders))}."
+    )
+    started = [_start_runner(loader, blocks) for loader in loaders]
+    if (served := started[0][1].max_model_len) < first.shape.max_length:
         logger.warning(
             f"max_model_len is lowered from {first.shape.max_length} to the {served} tokens that "
             "the KV pool can serve. For more, raise num_blocks or kv_cache_memory_bytes."
         )
-    return built
+    return started
 
 
-def _load(models: list[Loader], memory: MemoryBudget, budget: int) -> int:
-    """Load the weights, and return how many blocks of all layers there is then room for."""
-    first, config, backend = models[0], models[0].config, models[0].backend
-    block_bytes = sum(model.groups * model.block_bytes for model in models)
-    if (config.kv_cache_memory_bytes or math.inf) < block_bytes:
-        raise ValueError(f"kv_cache_memory_bytes is less than one block, which takes {block_bytes}")
-    for model in models:
-        model.load()
-
-    chunks = min(config.max_num_seqs, budget)
-    size = min(-(-budget // chunks), first.shape.max_length)
-    # Fixed drafts multiply the rows of logits. Adaptive ones appear only in small batches.
-    draws = min(size, 1 + (config.num_speculative_tokens or 0))
-    weights = sum(model.weight_bytes for model in models)
-    blocks = memory.count_blocks(
-        block_bytes, weights, lambda: warm_up(first.runner(1), chunks, size, size, draws)
-    )
-    slots = first.layout.block_size * max(model.groups for model in models)
-    blocks = first.agree_on(min(blocks, (2**31 - 1) // slots))  # they are int32
-    logger.info(
-        f"{first.name} on {backend.device} with the {backend.name} back end; the KV pool "
-        f"holds {blocks * first.layout.block_size:,} tokens in {readable(blocks * block_bytes)}."
-    )
-    return blocks
-
-
-def _warm_runner(model: Loader, limits: Limits) -> Runner:
-    runner, config, length = model.runner(limits.num_blocks), model.config, limits.max_model_len
-    on_gpu = model.backend.device.type != "cpu"
-    if on_gpu and model.backend.traits.graphs and not config.enforce_eager:
-        chunks = min(config.max_num_seqs, limits.token_budget)
-        _record_graphs(runner, chunks, length, model.decode_sizes)
+def _start_runner(loader: Loader, blocks: int) -> tuple[Runner, Limits]:
+    r, config = loader.settings, loader.settings.config
+    blocks *= len(r.layout.windows)
+    # No request may outgrow the pool, so one that runs alone is never stuck.
+    length, runner = r.layout.longest_request(blocks, r.shape.max_length), loader.runner(blocks)
+    if r.gpu and r.backend.traits.graphs and not config.enforce_eager:
+        record_graphs(runner, min(config.max_num_seqs, r.token_budget), length, r.graph_chunk_sizes)
     # Compile or load the kernels now. A GPU has variants for long chunks and long contexts.
-    for new, context in [(1, 1), (1, 512), (32, 32), (32, 512)] if on_gpu else [(1, 1)]:
-        warm_up(runner, 1, min(new, length), min(context, length))
-    return runner
+    for size, context in [(1, 1), (1, 512), (32, 32), (32, 512)] if r.gpu else [(1, 1)]:
+        warm_up(runner, 1, min(size, length), min(context, length))
+    return runner, Limits(
+        vocab_size=r.shape.vocab_size,
+        layout=r.layout,
+        num_blocks=blocks,
+        block_bytes=r.block_bytes,
+        max_model_len=length,
+        token_budget=r.token_budget,
+        overlap=bool(r.gpu) if config.async_scheduling is None else config.async_scheduling,
+    )
 
 
 @torch.inference_mode()
-def _record_graphs(runner: Runner, chunks: int, length: int, sizes: Collection[int] = (1,)) -> None:
+def record_graphs(runner: Runner, chunks: int, length: int, sizes: Collection[int] = (1,)) -> None:
     shape = len(runner.layout.windows), chunks, runner.layout.blocks_for(length)
     tables = torch.zeros(shape, dtype=torch.int32, device=runner.backend.device)
     with runner.backend.running():
         runner.forward = Graphs(runner.forward, tables, length, sorted(sizes))
 
 
-def warm_up(runner: Runner, chunks: int, size: int, context: int, draws: int = 1) -> None:
-    """A step with the hungriest sampling, all in block 0, which nobody holds yet."""
+def warm_up(runner: Runner, chunks: int, size: int, context: int, samples: int = 1) -> None:
+    """Run a step with the sampling that takes most memory. It uses block 0, which is still free."""
     params = SamplingParams(top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
     tables = ((0,) * runner.layout.blocks_for(context),) * len(runner.layout.windows)
-    drawn = (SampleRequest(params, 0, frozenset()),) * draws
-    chunk = Chunk("", context - size, size, (0,) * size, tables, drawn, None)
+    requests = (SampleRequest(params, 0),) * samples
+    chunk = Chunk("", context - size, size, (0,) * size, tables, requests, None)
     runner.launch(StepPlan((chunk,) * chunks)).wait()

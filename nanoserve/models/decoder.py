@@ -1,76 +1,95 @@
-"""The one decoder that every family runs on. A family only says what its weights are.
+"""The one decoder that every family runs on. Its operations come from a back end.
 
-Each weight goes to the back end, which keeps it in a layout of its own and fuses a norm into the
-linear layer that follows it. `forward` sees a flat batch of tokens, and never needs to know which
-request a token is from.
+It sees a flat batch of tokens, [tokens, hidden], and never needs to know which request a token is
+from. Only attention looks across tokens, and the batch tells it which KV each token may read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from nanoserve.backends.base import Affine, Backend, Batch, Norm, RowMap
-from nanoserve.families.llama import AttentionWeights, Llama, MlpWeights, OuterWeights
+from nanoserve.backends import base
+from nanoserve.backends.base import Attention, AttentionContext, Batch, Linear, Rotary, RowMap
 from nanoserve.models.config import ModelConfig
-from nanoserve.models.weights import Weights
+from nanoserve.models.rope import Rope
 
 
-def _closing(backend: Backend, layer: Affine, post_norm: Norm | None) -> RowMap:
-    """The end of a sublayer, which adds its output to the residual stream."""
-    linear = backend.linear(layer)
-    if post_norm is None:
-        return linear
-    norm = backend.norm(post_norm)
-    return lambda x, residual=None: norm(linear(x), residual)
+class LayerInputs(NamedTuple):
+    """What one layer needs in one step, besides the hidden states."""
+
+    cos_sin: Tensor
+    cache: Tensor
+    slot_mapping: Tensor
+    context: AttentionContext
 
 
-class Layer:
-    def __init__(
-        self,
-        config: ModelConfig,
-        index: int,
-        attention: AttentionWeights,
-        mlp: MlpWeights,
-        backend: Backend,
-    ) -> None:
-        self.qkv = backend.linear(attention.qkv, norm=attention.norm)
-        self.attention = backend.attention(config.layers[index], attention.qk_norms)
-        self.out = _closing(backend, attention.out, attention.post_norm)
-        self.up = backend.linear(mlp.up, norm=mlp.norm, gate=mlp.gate, activation=config.activation)
-        self.down = _closing(backend, mlp.down, mlp.post_norm)
+@dataclass(frozen=True)
+class SelfAttention:
+    qkv: RowMap  # the norm before it is fused in
+    attention: Attention
+    out: RowMap
 
-    def forward(self, x: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        queries = self.attention.rotate_and_store(self.qkv(x), cos_sin, cache, batch)
-        return self.finish(x, self.attention.attend(queries, cache, batch))
+    def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        queries = self.store_kv(x, inputs)
+        return self.out(self.attention.attend(queries, inputs.cache, inputs.context), residual=x)
 
-    def finish(self, x: Tensor, attention_output: Tensor) -> Tensor:
-        x = self.out(attention_output, residual=x)
+    def store_kv(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        """Write the tokens' keys and values to the cache, and return their queries."""
+        qkv = self.qkv(x)
+        return self.attention.rotate_and_store(
+            qkv, inputs.cos_sin, inputs.cache, inputs.slot_mapping
+        )
+
+
+@dataclass(frozen=True)
+class Mlp:
+    up: RowMap  # the norm, the gate and the activation are fused in
+    down: RowMap
+
+    def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.up(x), residual=x)
 
 
-class Decoder:
-    def __init__(
-        self, family: Llama, config: ModelConfig, weights: Weights, backend: Backend
-    ) -> None:
-        self.config, self.backend = config, backend
-        self._load_outer(family.outer(weights))  # first, as the largest: it sets the peak memory
-        self.rotaries = {
-            r: backend.rotary(r.frequencies, r.scale) for r in dict.fromkeys(config.ropes)
-        }
-        self.layers = [
-            Layer(config, i, family.attention(weights, i), family.mlp(weights, i), backend)
-            for i in range(len(config.layers))
-        ]
-        self.fused = backend.fuse(self.layers) if len(self.rotaries) == 1 else None
+class Layer(NamedTuple):
+    mixer: SelfAttention  # moves information between tokens
+    mlp: Mlp  # works on each token alone
 
-    def _load_outer(self, outer: OuterWeights) -> None:
-        backend = self.backend
-        self.head = backend.linear(outer.head, norm=outer.norm)
-        self.embedding = (
-            self.head if outer.embedding is outer.head else backend.linear(outer.embedding)
-        )
-        self.positions = backend.linear(outer.positions) if outer.positions else None
-        self.embedding_norm = backend.norm(outer.embedding_norm) if outer.embedding_norm else None
+
+# Runs in place of each layer's mixer, and is given the layer's index. It may drop tokens.
+MixerHook = Callable[[int, SelfAttention, Tensor, LayerInputs], Tensor]
+
+
+@dataclass(kw_only=True)
+class Decoder:
+    config: ModelConfig
+    backend: base.Backend
+    embedding: Linear
+    positions: Linear | None  # learned position embeddings
+    embedding_norm: RowMap | None
+    rotaries: dict[Rope, Rotary]
+    layers: list[Layer]
+    fused: base.Fused | None  # the back end's faster equivalent of the loop in `forward`
+    head: Linear
+
+    def forward(
+        self, batch: Batch, caches: Sequence[Tensor], hook: MixerHook | None = None
+    ) -> Tensor:
+        """The last hidden state of every token. Each layer has its own entry in `caches`."""
+        x, cos_sin = self.embed(batch), self.cos_sin(batch.positions)
+        if self.fused and not hook:
+            return self.fused(x, cos_sin[0], caches, batch)
+        for i, (mixer, mlp) in enumerate(self.layers):
+            group = self.config.layers[i].layer_group
+            inputs = LayerInputs(
+                cos_sin[i], caches[i], batch.slot_mapping[group], batch.context(group)
+            )
+            x = hook(i, mixer, x, inputs) if hook else mixer(x, inputs)
+            if not len(x):  # the hook needs no more layers
+                break
+            x = mlp(x)
+        return x
 
     def embed(self, batch: Batch) -> Tensor:
         x = self.embedding.rows(batch.token_ids)  # [tokens, hidden]
@@ -81,18 +100,9 @@ class Decoder:
         return self.embedding_norm(x) if self.embedding_norm else x
 
     def cos_sin(self, positions: Tensor) -> list[Tensor]:
-        """Each layer's RoPE."""
-        cos_sin = {rope: rotary(positions) for rope, rotary in self.rotaries.items()}
-        return [cos_sin[rope] for rope in self.config.ropes]
-
-    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The hidden state of every token. Each layer has its own entry in `caches`."""
-        x, cos_sin = self.embed(batch), self.cos_sin(batch.positions)
-        if self.fused:
-            return self.fused(x, cos_sin[0], caches, batch)
-        for layer, own_cos_sin, cache in zip(self.layers, cos_sin, caches, strict=True):
-            x = layer.forward(x, own_cos_sin, cache, batch)
-        return x
+        """Each layer's RoPE. It is computed once for all the layers that share it."""
+        computed = {rope: rotary(positions) for rope, rotary in self.rotaries.items()}
+        return [computed[rope] for rope in self.config.ropes]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self.head(hidden).float(), self.config.logit_cap  # [rows, vocabulary]

@@ -1,1 +1,1 @@
-"""Tensor parallelism. It meets the core as a loader, and as a runner that tells the other ranks."""
+"""Tensor parallelism: a transform that cuts the weights, and an executor that leads the ranks."""

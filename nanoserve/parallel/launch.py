@@ -25,34 +25,34 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1"
 
 
-def own_seat(size: int) -> Rank:
+def own_rank(size: int) -> Rank:
     if not dist.is_available():
         raise ValueError("tensor_parallel_size needs a build of PyTorch with torch.distributed")
     if not under_torchrun():
-        return Rank(rank=0, size=size, local_rank=0, local_size=size)
+        return Rank(index=0, size=size, local_index=0, local_size=size)
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
     rank, world, local_rank, local_size = (int(os.environ[name]) for name in names)
     if world != size:
         raise ValueError(
             f"torchrun started {world} processes, so tensor_parallel_size must be {world}"
         )
-    return Rank(rank=rank, size=size, local_rank=local_rank, local_size=local_size)
+    return Rank(index=rank, size=size, local_index=local_rank, local_size=local_size)
 
 
-def join_torchrun(rank_info: Rank) -> Ranks | None:
+def join_torchrun(rank: Rank) -> Ranks | None:
     if not under_torchrun():
         return None
     meeting = dist.rendezvous("env://", timeout=timedelta(seconds=START_SECONDS))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"nanoserve/{attempt}", next(meeting)[0])
-    if store.add(f"engines/{rank_info.rank}", 1) > 1:
+    if store.add(f"engines/{rank.index}", 1) > 1:
         raise RuntimeError(
             "under torchrun the other ranks end with the first engine; make only one"
         )
-    return Ranks(rank_info, store)
+    return Ranks(rank, store)
 
 
-def start_workers(rank_info: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
+def start_workers(rank: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
     """Workers are fresh interpreters that never import the program, so it needs no main guard."""
     listener = socket.create_server((LOOPBACK, 0))  # a store of its own would listen everywhere
     port = listener.getsockname()[1]
@@ -73,8 +73,8 @@ def start_workers(rank_info: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
             worker.wait()
 
     try:
-        for rank in range(1, rank_info.size):
-            numbers = map(str, (os.getpid(), port, rank, rank_info.size))
+        for index in range(1, rank.size):
+            numbers = map(str, (os.getpid(), port, index, rank.size))
             worker = subprocess.Popen(
                 [sys.executable, "-c", _WORKER, *numbers],
                 stdin=subprocess.PIPE,
@@ -88,7 +88,7 @@ def start_workers(rank_info: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
     except BaseException:
         stop()
         raise
-    return Ranks(rank_info, store, dead), stop
+    return Ranks(rank, store, dead), stop
 
 
 def portable(*things: Any) -> bytes:

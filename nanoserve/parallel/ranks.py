@@ -29,18 +29,20 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
-    rank: int
-    size: int
-    local_rank: int  # on its machine
+    """One process's place among those that share the model."""
+
+    index: int
+    size: int  # of all ranks
+    local_index: int  # these two count only the ranks on its machine
     local_size: int
 
 
 class Ranks:
     def __init__(
-        self, rank_info: Rank, store: Any, dead: Callable[[], str | None] = lambda: None
+        self, rank: Rank, store: Any, dead: Callable[[], str | None] = lambda: None
     ) -> None:
         """`dead` names a rank whose process is known to have ended."""
-        self.rank_info, self._store, self._dead = rank_info, store, dead
+        self.rank, self._store, self._dead = rank, store, dead
         self._control: Any = None  # plans and counts, always through the host
         self._data: Any = None  # activations
         self._patience = timedelta(seconds=START_SECONDS)
@@ -51,10 +53,10 @@ class Ranks:
 
     def meet(self, occasion: str) -> None:
         """Wait for all ranks, at a point that some may take long to reach or may never reach."""
-        self._store.set(f"{occasion}/{self.rank_info.rank}", "")
+        self._store.set(f"{occasion}/{self.rank.index}", "")
         start, told = time.monotonic(), False
         while missing := [
-            r for r in range(self.rank_info.size) if not self._store.check([f"{occasion}/{r}"])
+            r for r in range(self.rank.size) if not self._store.check([f"{occasion}/{r}"])
         ]:
             if trouble := self.trouble():
                 raise RuntimeError(trouble)
@@ -78,13 +80,11 @@ class Ranks:
                 self._patience
             )  # its watchdog ends the process; the host gives up first
             store = dist.PrefixStore("data", self._store)
-            self._data = dist.ProcessGroupNCCL(
-                store, self.rank_info.rank, self.rank_info.size, options
-            )
+            self._data = dist.ProcessGroupNCCL(store, self.rank.index, self.rank.size, options)
             threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
-        """A card waits for a lost rank for ever, and the host with it, until NCCL is aborted."""
+        """A GPU waits for a lost rank for ever, and the host with it, until NCCL is aborted."""
         while not self._ended.wait(0.5):
             if self.trouble() or time.monotonic() > self.deadline:
                 self._abort()
@@ -103,30 +103,30 @@ class Ranks:
 
     def _gloo(self, name: str) -> Any:
         gloo: Any = dist.ProcessGroupGloo
-        rank_info, store = self.rank_info, dist.PrefixStore(name, self._store)
-        if rank_info.local_size < rank_info.size:
-            return gloo(store, rank_info.rank, rank_info.size, self._patience)
+        rank, store = self.rank, dist.PrefixStore(name, self._store)
+        if rank.local_size < rank.size:
+            return gloo(store, rank.index, rank.size, self._patience)
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=LOOPBACK)]
         options._timeout = self._patience
-        return gloo(store, rank_info.rank, rank_info.size, options)
+        return gloo(store, rank.index, rank.size, options)
 
     def begin_serving(self) -> None:
         """From here on a step must be quick, and a worker may wait long for the next."""
         self._control.set_timeout(
-            timedelta(seconds=_IDLE_SECONDS if self.rank_info.rank else STEP_SECONDS)
+            timedelta(seconds=_IDLE_SECONDS if self.rank.index else STEP_SECONDS)
         )
         if self._data.name() == "gloo":
             self._data.set_timeout(timedelta(seconds=STEP_SECONDS))
 
     def broadcast(self, message: Any = None) -> Any:
         """Rank 0's message, on every rank."""
-        data = bytearray(b"" if self.rank_info.rank else pickle.dumps(message))
+        data = bytearray(b"" if self.rank.index else pickle.dumps(message))
         size = torch.tensor([len(data)])
         self._control.broadcast([size]).wait()
         data = data or bytearray(int(size))
         self._control.broadcast([torch.frombuffer(data, dtype=torch.uint8)]).wait()
-        return pickle.loads(data) if self.rank_info.rank else message
+        return pickle.loads(data) if self.rank.index else message
 
     def least(self, number: int) -> int:
         return int(self._gather(self._control, torch.tensor([number])).min())
@@ -136,7 +136,7 @@ class Ranks:
         return self._gather(self._data, x)
 
     def _gather(self, group: Any, x: Tensor) -> Tensor:
-        parts = x.new_empty((self.rank_info.size, *x.shape))
+        parts = x.new_empty((self.rank.size, *x.shape))
         group.allgather([list(parts)], [x.contiguous()]).wait()
         return parts
 
@@ -149,7 +149,7 @@ class Ranks:
 
     def report(self, error: BaseException) -> None:
         """Leave word for the others. The first report is the cause, and the rest its echoes."""
-        text = f"rank {self.rank_info.rank} failed with {type(error).__name__}: {error}"
+        text = f"rank {self.rank.index} failed with {type(error).__name__}: {error}"
         with suppress(RuntimeError):  # the store is gone with its host
             self._store.compare_set("error", "", text)
 

@@ -22,7 +22,7 @@ def main() -> None:
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     briefing = sys.stdin.buffer.read()
 
-    from nanoserve.parallel.setup import work  # only now, since importing torch takes seconds
+    from nanoserve.parallel.feature import work  # only now, since importing torch takes seconds
 
     work(port, rank, size, briefing)
-    os._exit(1)  # it returns only on an error, after which a card may never finish its work
+    os._exit(1)  # it returns only on an error, after which a GPU may never finish its work

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from nanoserve.backends.reference import adjust_scores
+from nanoserve.backends.paged_attention import adjust_scores
 from nanoserve.support import checks
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.pages import top_mask
 from nanoserve.policies.base import PrefillReader, View
+from nanoserve.policies.kernels.reference import top_mask
 
 FIRST_COLUMNS, FIRST_DIAGONALS = 30, 100  # always kept, up to a half of each budget
 

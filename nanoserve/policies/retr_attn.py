@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nanoserve.backends.pages import top_mask
 from nanoserve.policies.base import DecodeReader, View
+from nanoserve.policies.kernels.reference import top_mask
 
 
 @dataclass(frozen=True, kw_only=True)

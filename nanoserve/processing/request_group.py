@@ -1,32 +1,33 @@
-"""One prompt as its user sees it: `n` sibling requests, their text, and the output they become."""
+"""One prompt as its user sees it: a request for each of its `n` completions, and one output."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from nanoserve.outputs import CompletionOutput, Delta, Logprobs, RequestMetrics, RequestOutput
 from nanoserve.request import Request
-from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer
 
 
 @dataclass(eq=False, slots=True)
 class Completion:
+    """A request, and how much of its output has been reported."""
+
     request: Request
-    detokenizer: Detokenizer | None
     tokens_reported: int = 0
     pieces_reported: int = 0
     end_reported: bool = False
 
     @property
     def pieces(self) -> list[str]:
-        if self.detokenizer is None:
+        if (detokenizer := self.request.detokenizer) is None:
             return []
         if self.request.finish_reason:
-            self.detokenizer.finish()
-        return self.detokenizer.pieces
+            detokenizer.finish()
+        return detokenizer.pieces
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, slots=True)
 class RequestGroup:
     id: str
     prompt: str | None
@@ -37,8 +38,12 @@ class RequestGroup:
 
     @staticmethod
     def id_of(request_id: str) -> str:
-        """The requests of job "7" are "7", "7.1", "7.2" and so on."""
+        """The requests of group "7" are "7", "7.1", "7.2" and so on."""
         return request_id.partition(".")[0]
+
+    @staticmethod
+    def all_requests(groups: Iterable["RequestGroup"]) -> list[Request]:
+        return [completion.request for group in groups for completion in group.completions]
 
     @property
     def aborted(self) -> bool:
@@ -50,7 +55,7 @@ class RequestGroup:
 
     @property
     def finished(self) -> bool:
-        last = self.completions[-1].request  # it alone answers for nearly every step
+        last = self.completions[-1].request  # in most steps, no other needs a look
         return bool(last.finish_reason) and all(r.finish_reason for r in self.requests)
 
     def take_deltas(self) -> list[Delta]:

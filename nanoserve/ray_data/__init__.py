@@ -9,7 +9,6 @@ import nanoserve
 from nanoserve.config import EngineConfig
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
-from nanoserve.text.tokenizer import encode_within
 
 try:
     import pyarrow as pa
@@ -109,7 +108,4 @@ class _Actor:
             else message
             for message in checks.listed("messages", given["messages"])
         ]
-        tokenizer, most = self.engine.get_tokenizer(), self.engine.max_model_len
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        ids = encode_within(tokenizer, text, most, add_special_tokens=False)
-        return text if ids is None else ids  # the engine refuses the text in its usual words
+        return self.engine._inputs.tokenize_chat(messages)

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from nanoserve.cache.layout import Limits, Tables
+from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
-from nanoserve.cache.slots import Slots
 from nanoserve.outputs import FinishReason
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
-from nanoserve.step import counted
+from nanoserve.seams.blocks import TableContents
+from nanoserve.step import Tables, counted
 from nanoserve.support.checks import brief
 
 BlockStatus = Literal["held", "shared", "cached", "blank"]  # the last two are free
@@ -23,8 +23,8 @@ class RequestState:
     token_ids: tuple[int, ...]  # the prompt, then the output so far
     prompt_length: int
     computed: int
-    tables: Tables  # of each group of layers, then any of packed blocks
-    _slots: tuple[Slots, ...]  # of each table, for the stepper and the page
+    tables: Tables  # of each layer group, then any of packed blocks
+    _contents: tuple[TableContents, ...]  # of each table, for the stepper and the page
     preemptions: int
     finish_reason: FinishReason | None
 
@@ -58,12 +58,12 @@ class BlockState:
 class Snapshot:
     waiting: tuple[RequestState, ...]  # both oldest first
     running: tuple[RequestState, ...]
-    ended: tuple[RequestState, ...]  # for a watcher: the finished among those that just ran
+    ended: tuple[RequestState, ...]  # for a watcher: those that finished in the last step
     blocks: tuple[BlockState, ...]  # by id. The pool's later blocks have never been used
     num_blocks: int
     block_size: int
     block_bytes: int
-    windows: tuple[int | None, ...]  # of each group of layers
+    windows: tuple[int | None, ...]  # of each layer group
 
     @classmethod
     def of(cls, scheduler: Scheduler, limits: Limits, ran: Iterable[Request] = ()) -> "Snapshot":
@@ -77,8 +77,8 @@ class Snapshot:
                 BlockState(
                     id=i,
                     refs=block.refs,
-                    cached=block.name is not None,
-                    token_ids=block.tokens if block.name else (),
+                    cached=block.key is not None,
+                    token_ids=block.tokens if block.key else (),
                     hits=block.hits,
                 )
                 for i, block in enumerate(blocks.pool.blocks)
@@ -102,14 +102,16 @@ class Snapshot:
 
 
 def _state(request: Request, blocks: BlockManager) -> RequestState:
-    shown = blocks.describe(request)
+    groups = zip(request.tables, blocks.layout.sinks, strict=False)
+    usual = [(t, TableContents(i, blocks.block_size, sinks)) for i, (t, sinks) in enumerate(groups)]
+    shown = blocks.hooks.describe(request, usual)
     return RequestState(
         id=request.id,
         token_ids=tuple(request.tokens),
         prompt_length=request.prompt_length,
         computed=request.computed,
         tables=tuple(table for table, _ in shown),
-        _slots=tuple(slots for _, slots in shown),
+        _contents=tuple(contents for _, contents in shown),
         preemptions=request.preemptions,
         finish_reason=request.finish_reason,
     )

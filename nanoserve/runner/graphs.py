@@ -79,12 +79,12 @@ class Graphs:
             return self._forward(batch)
         graph, static, hidden = recorded
         if rows < len(static.token_ids):
-            static.slots.fill_(NO_SLOT)
+            static.slot_mapping.fill_(NO_SLOT)
             static.starts.fill_(rows)
             static.lengths.zero_()
         static.token_ids[:rows] = batch.token_ids
         static.positions[:rows] = batch.positions
-        static.slots[:, :rows] = batch.slots
+        static.slot_mapping[:, :rows] = batch.slot_mapping
         static.starts[: chunks + 1] = batch.starts
         static.lengths[:, :chunks] = batch.lengths
         static.tables[:, :chunks, :width] = batch.tables

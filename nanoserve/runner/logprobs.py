@@ -1,22 +1,28 @@
 """Cuts rows of log-probabilities down to the few entries that a request asked for."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nanoserve.backends.base import Backend
+from nanoserve.models.decoder import Decoder
 from nanoserve.outputs import Logprob, Logprobs
-from nanoserve.runner.transfer import download
+from nanoserve.runner.transfer import download, upload
+from nanoserve.step import Chunk
+
+SCORED_ROWS = 32  # at a time, since a long prompt's logits would take gigabytes
 
 
 class Ranking:
-    """For some positions: the actual token, then the `top` likeliest. Read it after the wait."""
+    """For some positions, the actual token and the `top` likeliest. Read it after the step."""
 
     def __init__(
         self, chunks: list[int], actual: Tensor, top: int, parts: Iterable[Tensor]
     ) -> None:
-        """`chunks` has each position's chunk, and `parts` their rows, which are overwritten."""
+        """`chunks` has each position's chunk. `parts` yields their rows, and is overwritten."""
         # Allocated up front: small tensors made between rows of logits would fragment the heap.
         tokens = actual[:, None].repeat(1, 1 + top)  # [positions, 1 + top]
         values, ranks = torch.empty_like(tokens, dtype=torch.float32), torch.empty_like(actual)
@@ -33,6 +39,38 @@ class Ranking:
             {token: Logprob(values[i], i or rank) for i, token in enumerate(tokens)}
             for tokens, values, rank in zip(*(x.tolist() for x in self._columns), strict=True)
         ]
+
+
+def score_prompts(
+    model: Decoder, chunks: Sequence[Chunk], ends: list[int], hidden: Tensor
+) -> list[Ranking]:
+    rankings = []
+    for i, chunk in enumerate(chunks):
+        if scoring := chunk.scoring:
+            (targets,) = upload(hidden.device, np.int64, scoring.targets)
+            first = ends[i] - chunk.size + scoring.start - chunk.start
+            parts = hidden[first : first + len(targets)].split(SCORED_ROWS)
+            logprobs = (model.backend.log_softmax(model.logits(part)) for part in parts)
+            rankings.append(Ranking([i] * len(targets), targets, scoring.top, logprobs))
+    return rankings
+
+
+def rank_samples(
+    backend: Backend, chunks: Sequence[Chunk], logits: Tensor
+) -> Callable[[Tensor], list[Ranking]]:
+    """Take the log-softmax of the rows that ask. Returns a function of the sampled tokens."""
+    # Rows go together only if they want as many entries, since the order of ties depends on that.
+    asking: dict[int, list[int]] = defaultdict(list)
+    owners = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]
+    for row, owner in enumerate(owners):
+        if (top := chunks[owner].samples[0].params.logprobs) is not None:
+            asking[top].append(row)
+    indices = upload(logits.device, np.int64, *asking.values()) if asking else []
+    logprobs = [backend.log_softmax(logits[rows]) for rows in indices]
+    return lambda tokens: [
+        Ranking([owners[row] for row in asking[top]], tokens[rows], top, [own])
+        for top, rows, own in zip(asking, indices, logprobs, strict=True)
+    ]
 
 
 def rankings_by_chunk(rankings: Sequence[Ranking]) -> dict[int, tuple[Logprobs, ...]]:

@@ -9,7 +9,7 @@ from nanoserve.config import EngineConfig
 from nanoserve.support.host import available_memory
 
 CPU_POOL_SHARE = 0.25  # of the memory that the weights leave
-GPU_SHARE = 0.9  # of the card's total, unless `gpu_memory_utilization` says otherwise
+GPU_SHARE = 0.9  # of the GPU's memory, unless `gpu_memory_utilization` says otherwise
 GPU_RESERVE = 512 << 20  # kept free for CUDA graphs and for kernels that are loaded later
 
 
@@ -18,7 +18,7 @@ def readable(size: int) -> str:
 
 
 @contextmanager
-def explaining_exhaustion() -> Iterator[None]:
+def explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -34,7 +34,7 @@ def return_memory() -> None:
 
 
 class MemoryBudget:
-    """Make it before the weights load."""
+    """Make it before the weights load. `sharing` counts the processes that share the host."""
 
     def __init__(self, device: torch.device, config: EngineConfig, sharing: int) -> None:
         self.device, self.config = device, config
@@ -70,10 +70,9 @@ class MemoryBudget:
         """Bytes that the engine needs beside its pool: all that it holds, and a step's peak."""
         torch.cuda.reset_peak_memory_stats(self.device)
         step()
-        peak = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(
-            self.device
-        )
-        return self.free - self._free_on_gpu() + peak
+        held = torch.cuda.memory_allocated(self.device)
+        activations = torch.cuda.max_memory_allocated(self.device) - held
+        return self.free - self._free_on_gpu() + activations
 
     def _free_on_gpu(self) -> int:
         return_memory()

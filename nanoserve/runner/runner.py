@@ -1,6 +1,5 @@
 """Owns the model and the KV memory, and computes plans. It knows nothing of queues or requests."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,29 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Backend, Batch
+from nanoserve.backends.base import Batch
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
-from nanoserve.runner.logprobs import Ranking, rankings_by_chunk
-from nanoserve.runner.memory import explaining_exhaustion
+from nanoserve.runner.logprobs import Ranking, rank_samples, rankings_by_chunk, score_prompts
+from nanoserve.runner.memory import explaining_out_of_memory
 from nanoserve.runner.sampler import sample
 from nanoserve.runner.transfer import download, fence, upload
-from nanoserve.step import Chunk, ChunkResult, Scoring, StepPlan, StepResult
-
-SCORED_ROWS = 32  # a long prompt's logits would take gigabytes, so few exist at a time
+from nanoserve.seams.runner import ForwardHook
+from nanoserve.step import Chunk, ChunkResult, StepPlan, StepResult
 
 
 @dataclass(frozen=True, slots=True)
 class Launched:
-    """A step whose results may still be on their way."""
+    """A step that has been started. A GPU may still be working on it."""
 
     plan: StepPlan
-    tokens: Tensor  # on the device, one for each draw
+    tokens: Tensor  # on the device: the sampled tokens of all chunks
     host_tokens: Tensor
     logprobs: list[Ranking]
     prompt_logprobs: list[Ranking]
-    finish: Callable[[], None]
+    finish: Callable[[], None]  # returns when the device is done
 
     def wait(self) -> StepResult:
         """The one place where the host waits for the device."""
@@ -46,45 +44,36 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Decoder, backend: Backend, pool: Tensor, layout: CacheLayout) -> None:
-        """`pool` is [place in a group, block, ...], the rest in the back end's layout."""
-        self.model, self.backend, self.layout = model, backend, layout
-        self.caches = [pool[place] for _, place in layout.places]
-        # CUDA graphs stand in for this function.
+    def __init__(
+        self, model: Decoder, kv: Tensor, layout: CacheLayout, hook: ForwardHook | None = None
+    ) -> None:
+        """`kv` is [layers in a block, blocks, ...]. The back end chooses the other dimensions."""
+        self.model, self.backend, self.layout, self.hook = model, model.backend, layout, hook
+        self.caches = [kv[place] for _, place in layout.places]  # one for each layer
+        # On a GPU, this is replaced by a function that replays CUDA graphs of it.
         self.forward: Callable[[Batch], Tensor] = partial(model.forward, caches=self.caches)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
-        """Start a step. `previous` supplies the tokens that the host has yet to see."""
-        device, chunks = self.backend.device, plan.chunks
-        with self.backend.running(), explaining_exhaustion():
-            batch = build_batch(chunks, self.layout.block_size, device)
+        """Start a step. `previous` is a step still in flight, whose tokens this one may need."""
+        device, chunks, size = self.backend.device, plan.chunks, self.layout.block_size
+        hook = self.hook if plan.attachment else None
+        with self.backend.running(), explaining_out_of_memory():
+            batch = hook.build_batch(plan) if hook else build_batch(chunks, size, device)
             ends = list(accumulate(chunk.size for chunk in chunks))  # of each chunk's rows
             if previous is not None:
                 self._carry_tokens(previous, chunks, ends, batch)
-            hidden = self._compute(plan, batch)  # [tokens, hidden]
-            scores = [
-                self._score(
-                    i, chunk.scoring, hidden[end - chunk.size + chunk.scoring.start - chunk.start :]
-                )
-                for i, (chunk, end) in enumerate(zip(chunks, ends, strict=True))
-                if chunk.scoring
-            ]
-            tokens, logprobs = self._draw(chunks, ends, batch, hidden)
+            hidden = hook.forward(plan, batch, self.forward) if hook else self.forward(batch)
+            scores = score_prompts(self.model, chunks, ends, hidden)
+            tokens, logprobs = self._sample(chunks, ends, batch, hidden)
             return Launched(plan, tokens, download(tokens), logprobs, scores, fence(device))
-
-    def close(self) -> None:
-        """End whatever dropping the runner would not end at once."""
-
-    def _compute(self, plan: StepPlan, batch: Batch) -> Tensor:
-        """The seam of KV policies."""
-        return self.forward(batch)
 
     def _carry_tokens(
         self, previous: Launched, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch
     ) -> None:
-        drawn = (chunk.request_id for chunk in previous.plan.chunks for _ in chunk.samples)
-        row_of = {request_id: row for row, request_id in enumerate(drawn)}
+        """Copy the tokens that the previous step samples into this batch, on the device."""
+        owners = (chunk.request_id for chunk in previous.plan.chunks for _ in chunk.samples)
+        row_of = {request_id: row for row, request_id in enumerate(owners)}
         moves = [
             (row_of[chunk.request_id], end - 1)
             for chunk, end in zip(chunks, ends, strict=True)
@@ -94,39 +83,19 @@ class Runner:
             sources, targets = upload(self.backend.device, np.int64, *zip(*moves, strict=True))
             batch.token_ids[targets] = previous.tokens[sources].int()
 
-    def _draw(
+    def _sample(
         self, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch, hidden: Tensor
     ) -> tuple[Tensor, list[Ranking]]:
-        """Sample after the last rows of each chunk, one for each of its draws."""
-        drawing = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]
-        draws = [draw for chunk in chunks for draw in chunk.samples]
-        if not draws:
+        """Compute logits for just the rows that are sampled after: the last of each chunk."""
+        requests = [request for chunk in chunks for request in chunk.samples]
+        if not requests:
             return torch.empty(0), []
-        latest = batch.token_ids
-        if len(draws) < len(hidden):
-            last = (
-                range(end - len(chunk.samples), end)
-                for chunk, end in zip(chunks, ends, strict=True)
-            )
-            (rows,) = upload(hidden.device, np.int64, list(chain.from_iterable(last)))
-            hidden, latest = hidden[rows], latest[rows]
-        logits = self.model.logits(hidden)  # [draws, vocabulary]
-
-        # Rows go together only if they want as many entries: the order of ties depends on that.
-        asking: dict[int, list[int]] = defaultdict(list)
-        for row, draw in enumerate(draws):
-            if draw.params.logprobs is not None:
-                asking[draw.params.logprobs].append(row)
-        groups = upload(logits.device, np.int64, *asking.values()) if asking else []
-        raw = [self.backend.log_softmax(logits[group]) for group in groups]  # before any edit
-        tokens = sample(self.backend, logits, draws, latest)
-        return tokens, [
-            Ranking([drawing[row] for row in asking[top]], tokens[group], top, [logprobs])
-            for top, group, logprobs in zip(asking, groups, raw, strict=True)
-        ]
-
-    def _score(self, index: int, scoring: Scoring, hidden: Tensor) -> Ranking:
-        (targets,) = upload(hidden.device, np.int64, scoring.targets)
-        parts = hidden[: len(targets)].split(SCORED_ROWS)
-        logprobs = (self.backend.log_softmax(self.model.logits(part)) for part in parts)
-        return Ranking([index] * len(targets), targets, scoring.top, logprobs)
+        last_tokens = batch.token_ids
+        if len(requests) < len(hidden):
+            spans = (range(end - len(c.samples), end) for c, end in zip(chunks, ends, strict=True))
+            (rows,) = upload(hidden.device, np.int64, list(chain.from_iterable(spans)))
+            hidden, last_tokens = hidden[rows], last_tokens[rows]
+        logits = self.model.logits(hidden)  # [samples, vocabulary]
+        rank = rank_samples(self.backend, chunks, logits)  # before sampling edits the logits
+        tokens = sample(self.backend, logits, requests, last_tokens)
+        return tokens, rank(tokens)

@@ -1,7 +1,8 @@
 """From logits to tokens, as a pure function: there is no generator state to lose or to share.
 
-The edits are exactly rounded operations on single logits, so neighbours cannot change a row's bits.
-They are batched through flat indices, row * vocabulary + token, and read nothing back to the host.
+Penalties, biases and masks each change single logits, so other rows cannot change a row's bits.
+They work on all rows at once through flat indices (row * vocabulary + token), and never make the
+host wait for the device.
 """
 
 from array import array
@@ -13,29 +14,24 @@ from torch import Tensor
 
 from nanoserve.backends.base import Backend, SamplingBatch
 from nanoserve.runner.transfer import upload
-from nanoserve.step import SampleRequest
+from nanoserve.step import SampleRequest, TokenMask
 
 
 def sample(
-    backend: Backend, logits: Tensor, draws: Sequence[SampleRequest], latest: Tensor
+    backend: Backend, logits: Tensor, requests: Sequence[SampleRequest], last_tokens: Tensor
 ) -> Tensor:
-    """One token for each row. `latest` has the token that each follows. Overwrites the logits."""
-    params = [draw.params for draw in draws]
+    """One token for each row, which follows that row of `last_tokens`. Overwrites the logits."""
+    params = [request.params for request in requests]
     if any(p.penalizes for p in params):
-        _penalize(logits, draws, latest)
+        _penalize(logits, requests, last_tokens)
     if any(p.logit_bias for p in params):
         biases = [p.logit_bias or {} for p in params]
         (amounts,) = upload(
             logits.device, np.float32, [x for bias in biases for x in bias.values()]
         )
         logits.view(-1).index_add_(0, _flat(logits, biases), amounts)
-    if limited := [i for i, p in enumerate(params) if p.allowed_token_ids]:
-        allowed = _flat(logits, [p.allowed_token_ids or () for p in params])
-        kept = logits.view(-1)[allowed]
-        logits.index_fill_(0, upload(logits.device, np.int64, limited)[0], -torch.inf)
-        logits.view(-1)[allowed] = kept
-    if any(draw.banned for draw in draws):
-        logits.view(-1).index_fill_(0, _flat(logits, [draw.banned for draw in draws]), -torch.inf)
+    if any(request.mask for request in requests):
+        _apply_masks(logits, [request.mask or TokenMask((), ()) for request in requests])
     ks = {
         i: p.top_k for i, p in enumerate(params) if p.temperature and 0 < p.top_k < logits.shape[1]
     }
@@ -44,9 +40,19 @@ def sample(
 
     settings = [p.temperature for p in params], [p.top_p for p in params], [p.min_p for p in params]
     temperature, top_p, min_p = upload(logits.device, np.float32, *settings)
-    halves = np.array([draw.key for draw in draws], ">u8").view(">u4").reshape(-1, 2)
+    halves = np.array([request.key for request in requests], ">u8").view(">u4").reshape(-1, 2)
     (keys,) = upload(logits.device, np.int64, halves)
     return backend.sample(logits, SamplingBatch(temperature, top_p, min_p, keys))
+
+
+def _apply_masks(logits: Tensor, masks: Sequence[TokenMask]) -> None:
+    flat = logits.view(-1)
+    if limited := [row for row, mask in enumerate(masks) if mask.allowed]:
+        allowed = _flat(logits, [mask.allowed for mask in masks])
+        kept = flat[allowed]
+        logits.index_fill_(0, upload(logits.device, np.int64, limited)[0], -torch.inf)
+        flat[allowed] = kept
+    flat.index_fill_(0, _flat(logits, [mask.banned for mask in masks]), -torch.inf)
 
 
 def _flat(logits: Tensor, tokens: Sequence[Collection[int]]) -> Tensor:
@@ -59,20 +65,20 @@ def _flat_packed(logits: Tensor, tokens: Sequence[bytes]) -> Tensor:
     return upload(logits.device, np.int64, offsets + np.frombuffer(b"".join(tokens), np.int32))[0]
 
 
-def _penalize(logits: Tensor, draws: Sequence[SampleRequest], latest: Tensor) -> None:
+def _penalize(logits: Tensor, requests: Sequence[SampleRequest], last_tokens: Tensor) -> None:
     """Repetition counts the prompt too; presence and frequency count the output alone.
 
     An index may repeat, since every copy then writes the same value.
     """
     flat, vocabulary = logits.view(-1), logits.shape[1]
-    params = [draw.params for draw in draws]
+    params = [request.params for request in requests]
     settings = ((p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params)
     repetition, presence, frequency = upload(flat.device, np.float32, *zip(*settings, strict=True))
-    (awaiting,) = upload(flat.device, np.int64, [i for i, d in enumerate(draws) if d.in_flight])
-    in_flight = awaiting * vocabulary + latest[awaiting]
-    output = torch.cat([_flat_packed(logits, [draw.output for draw in draws]), in_flight])
+    (awaiting,) = upload(flat.device, np.int64, [i for i, d in enumerate(requests) if d.in_flight])
+    in_flight = awaiting * vocabulary + last_tokens[awaiting]
+    output = torch.cat([_flat_packed(logits, [request.output for request in requests]), in_flight])
 
-    seen = torch.cat([_flat_packed(logits, [draw.prompt for draw in draws]), output])
+    seen = torch.cat([_flat_packed(logits, [request.prompt for request in requests]), output])
     values, penalty = flat[seen], repetition[seen // vocabulary]
     flat[seen] = torch.where(values > 0, values / penalty, values * penalty)
 

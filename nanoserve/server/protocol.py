@@ -8,9 +8,9 @@ import json
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
+from nanoserve.processing.inputs import PromptTooLongError
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
-from nanoserve.text.tokenizer import encode_within
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -33,11 +33,9 @@ _HARMLESS = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls"),
     *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
-_TEMPLATE_OPTIONS: dict[str, Any] = {  # no client may set these: a template is a program
-    "tokenize": False,
-    "add_generation_prompt": True,
-    "continue_final_message": False,
-    "chat_template": None,
+_RESERVED_VARIABLES = {  # no client may set these. A template in particular is a program
+    *("messages", "conversation", "self", "tokenize", "chat_template"),
+    *("add_generation_prompt", "continue_final_message"),
 }
 _NEUTRAL: dict[str, list[Any]] = {  # unsupported, but these values ask for nothing
     "tools": [[]],
@@ -97,11 +95,13 @@ def read_order(engine: "Engine", body: dict[str, Any], *, chat: bool) -> Order:
     body = {name: _whole(value) for name, value in body.items()}
     try:
         params = _sampling(engine.get_default_sampling_params(), body, chat)
-        given = [_conversation(engine, body)] if chat else _prompts(body["prompt"])
+        given, variables = _conversation(body) if chat else (_prompts(body["prompt"]), None)
         if len(given) * params.n > MAX_CHOICES:
             asked = f"n={params.n} for {len(given)} prompts"
             raise ValueError(f"{asked} is over the limit of {MAX_CHOICES} choices a request")
-        prompts = [_tokenize(engine, i, prompt, params, chat) for i, prompt in enumerate(given)]
+        prompts = [
+            _tokenize(engine, i, prompt, params, variables) for i, prompt in enumerate(given)
+        ]
         if params.logprobs is not None:
             engine.get_tokenizer()  # refuses if there is none: the API names tokens by their text
         options = present(body.get("stream_options", {}), "stream_options")
@@ -168,7 +168,8 @@ def _sampling(defaults: SamplingParams, body: dict[str, Any], chat: bool) -> Sam
     return params
 
 
-def _conversation(engine: "Engine", body: dict[str, Any]) -> str:
+def _conversation(body: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The request's one prompt, as a list, and the variables for the chat template."""
     messages = [present(item, "a message") for item in checks.listed("messages", body["messages"])]
     for message in messages:
         if message.get("role") == "developer":  # OpenAI's newer name, which templates do not know
@@ -180,12 +181,9 @@ def _conversation(engine: "Engine", body: dict[str, Any]) -> str:
             if (kind := present(part, "a content part").get("type")) != "text":
                 raise ValueError(f"content of type {checks.brief(kind)} is not supported")
     variables = present(body.get("chat_template_kwargs", {}), "chat_template_kwargs")
-    if reserved := variables.keys() & {"messages", "conversation", "self", *_TEMPLATE_OPTIONS}:
+    if reserved := variables.keys() & _RESERVED_VARIABLES:
         raise _unsupported(min(reserved), "chat_template_kwargs")
-    text: str = engine.get_tokenizer().apply_chat_template(
-        messages, **_TEMPLATE_OPTIONS, **variables
-    )
-    return text
+    return [messages], variables
 
 
 def _prompts(prompt: Any) -> list[Any]:
@@ -194,22 +192,24 @@ def _prompts(prompt: Any) -> list[Any]:
 
 
 def _tokenize(
-    engine: "Engine", index: int, prompt: Any, params: SamplingParams, chat: bool
+    engine: "Engine", index: int, prompt: Any, params: SamplingParams, variables: Any = None
 ) -> list[int]:
-    def too_long(size: str) -> ApiError:
-        limit = f"the maximum context length is {engine.max_model_len} tokens, output included"
-        message = f"prompt {index} is too long: {size}, and {limit}"
-        return ApiError(400, message, code="context_length_exceeded")
-
-    if isinstance(text := prompt, str):  # a chat's template writes BOS itself
-        tokenizer, most = engine.get_tokenizer(), engine.max_model_len
-        if (prompt := encode_within(tokenizer, text, most, add_special_tokens=not chat)) is None:
-            raise too_long(f"{len(text)} characters")
-    if not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
+    """With `variables` for its template, the prompt is a conversation."""
+    is_ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
+    if variables is None and not is_ids and not isinstance(prompt, str):
         raise TypeError(f"prompt {index} must be text or token ids, not {checks.brief(prompt)}")
-    if len(prompt) + (params.max_tokens != 0) > engine.max_model_len:
-        raise too_long(f"{len(prompt)} tokens")
-    return prompt
+    inputs = engine._inputs
+    try:
+        if variables is None:
+            tokenized = inputs.tokenize(prompt)
+        else:
+            tokenized = inputs.tokenize_chat(prompt, chat_template_kwargs=variables)
+        inputs.check_length(tokenized, params)
+    except PromptTooLongError as error:
+        limit = f"the maximum context length is {engine.max_model_len} tokens, output included"
+        message = f"prompt {index} is too long: {error.size}, and {limit}"
+        raise ApiError(400, message, code="context_length_exceeded") from None
+    return tokenized.ids
 
 
 def _text(engine: "Engine", prompt: str | list[int], params: SamplingParams) -> str:

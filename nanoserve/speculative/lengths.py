@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from nanoserve.config import MOST_ADAPTIVE_DRAFTS
-
+MOST_ADAPTIVE_DRAFTS = 8
 PRIOR_ACCEPTANCE = 0.7  # the acceptance assumed of a request that has no recent record
 MEMORY = 0.97  # how much of a record is left after each token
 NEARLY_FREE = 0.12  # what `free_rows` rows add to the time of a step
-LONGEST_REST = 32  # tokens
+LONGEST_PAUSE = 32  # tokens
 MARGIN = 1.03  # the expected speed-up that is worth the trouble
 
 
@@ -25,16 +24,16 @@ class Record:
     accepted: float = 0.0
     tried: float = 0.0
     length: int = 0  # how far the proposer has read: to its last drafts, or a hit in its own cache
-    blanks: int = 0  # empty guesses in a row
+    empty_guesses: int = 0  # empty guesses in a row
     asked_at: int = 0  # its length, when the proposer was last asked
 
     def rate(self, length: int) -> float:
         weight = MEMORY ** (length - self.length)
         return (self.accepted * weight + PRIOR_ACCEPTANCE) / (self.tried * weight + 1)
 
-    def is_resting(self, length: int) -> bool:
+    def is_paused(self, length: int) -> bool:
         """Whether the proposer has lately had no guess, so that asking is not worth a stall."""
-        return length < self.asked_at + min(2 * self.blanks, LONGEST_REST)
+        return length < self.asked_at + min(2 * self.empty_guesses, LONGEST_PAUSE)
 
     def add(self, length: int, accepted: int, drafts: int) -> None:
         weight = MEMORY ** (length - self.length)

@@ -167,11 +167,6 @@ def _cannot_fit(tokenizer: Tokenizer, text: str, max_tokens: int) -> bool:
     return any(total > max_tokens for total in accumulate(counts))
 
 
-def same_vocabulary(a: Tokenizer, b: Tokenizer) -> bool:
-    """Added tokens aside: models of one family name their reserved ones differently."""
-    return bool(a._inner.get_vocab(False) == b._inner.get_vocab(False))
-
-
 def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
     definition = files.text("tokenizer.json")
     if definition is None:

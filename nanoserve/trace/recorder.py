@@ -123,7 +123,10 @@ class Recorder:
         frame, history = len(self._frames), self._requests.setdefault(request.id, _History(request))
         before, history.latest = history.latest, request
         history.progress.note(frame, (status, len(request.token_ids), request.computed))
-        if not history.tables or (before.tables, before._slots) != (request.tables, request._slots):
+        if not history.tables or (before.tables, before._contents) != (
+            request.tables,
+            request._contents,
+        ):
             history.tables.note(frame, tables_of(request, snapshot))
 
     def _page(self) -> str:
@@ -173,4 +176,4 @@ class Recorder:
 
 def aborted(request: RequestState) -> RequestState:
     """No snapshot shows a request after its abort. This is how it ended."""
-    return replace(request, computed=0, tables=(), _slots=(), finish_reason="abort")
+    return replace(request, computed=0, tables=(), _contents=(), finish_reason="abort")

@@ -6,10 +6,9 @@ import sys
 from collections import defaultdict
 from itertools import groupby
 
-from nanoserve.cache.layout import NULL_BLOCK
 from nanoserve.report.snapshot import BlockState, RequestState, Snapshot
 from nanoserve.report.step_report import span
-from nanoserve.step import counted
+from nanoserve.step import NULL_BLOCK, counted
 from nanoserve.trace.spelling import Speller
 from nanoserve.trace.tables import (
     NO_TABLE_NOTE,

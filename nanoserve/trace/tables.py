@@ -15,7 +15,7 @@ class Table(NamedTuple):
     title: str
     hole: str  # what became of a block that it no longer has
     blocks: tuple[int, ...]
-    per_block: int  # the rest is as in `cache/slots.py`
+    per_block: int  # the rest is as in `TableContents`
     survivors: int
     dropped: int
     packed: int | None
@@ -31,11 +31,11 @@ class Table(NamedTuple):
 
 def tables_of(request: RequestState, snapshot: Snapshot) -> list[Table]:
     tables = []
-    for blocks, own in zip(request.tables, request._slots, strict=True):
-        window, packed = snapshot.windows[own.group], own.packed is not None
+    for blocks, own in zip(request.tables, request._contents, strict=True):
+        window, packed = snapshot.windows[own.layer_group], own.packed is not None
         name = "Packed table" if packed else PLAIN_TITLE
         notes = [
-            f"{name} of layer group {own.group}" if len(snapshot.windows) > 1 else name,
+            f"{name} of layer group {own.layer_group}" if len(snapshot.windows) > 1 else name,
             f"{own.per_block} tokens to a block, in fewer bits" if packed else "",
             f"window of {counted(window, 'token')}" if window else "",
             f"{counted(own.sinks, 'block')} of sinks kept" if own.sinks else "",

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nanoserve.backends.base import Affine, Norm, SamplingBatch
-from nanoserve.backends.int8 import Int8Backend
+from nanoserve.backends.base import Norm, SamplingBatch
+from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import BACKENDS, select_backend
 from nanoserve.config import AttentionSpec, EngineConfig
@@ -77,16 +77,17 @@ def test_int8_layers_compute_with_weights_rounded_to_their_groups_step(
 ):
     layers = [affine(outputs, inputs, torch.float32) for _ in range(2)]
     layers[0].weight[0], layers[0].weight[1, 0] = 0, 50  # a group of zeros, and an outlier
-    x, residual, int8 = torch.randn(rows, inputs), torch.randn(rows, outputs), Int8Backend(backend)
+    x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+    int8 = [Affine(Int8Matrix.quantize(x.weight, backend.device), x.bias) for x in layers]
     ids = torch.arange(outputs, dtype=torch.int32)
-    value, gate = (Affine(int8.linear(layer).rows(ids), layer.bias) for layer in layers)
+    value, gate = (Affine(backend.linear(layer).rows(ids), layer.bias) for layer in int8)
     for exact, rounded in zip(
         layers[0].weight.split(32, 1), value.weight.split(32, 1), strict=True
     ):
         assert ((exact - rounded).abs() <= exact.abs().amax(1, keepdim=True) / 253).all()
     assert not value.weight.equal(layers[0].weight)
-    close(int8.linear(layers[0])(x, residual.clone()), apply(value, x) + residual)
-    gated = int8.linear(layers[0], gate=layers[1], activation="silu")
+    close(backend.linear(int8[0])(x, residual.clone()), apply(value, x) + residual)
+    gated = backend.linear(int8[0], gate=int8[1], activation="silu")
     close(gated(x), F.silu(apply(gate, x)) * apply(value, x))
 
 
@@ -150,8 +151,10 @@ class PagedAttention:
                 self.cache[list(table[:behind])] = torch.nan  # released, and so anything
             batch = build_batch(chunks, self.block_size, self.cache.device)
             qkv, cos_sin = torch.cat(list(parts.values())), self.rotary(batch.positions)
-            queries = self.attention.rotate_and_store(qkv, cos_sin, self.cache, batch)
-            attention_output = self.attention.attend(queries, self.cache, batch)
+            queries = self.attention.rotate_and_store(
+                qkv, cos_sin, self.cache, batch.slot_mapping[0]
+            )
+            attention_output = self.attention.attend(queries, self.cache, batch.context(0))
             for i, rows in zip(
                 parts, attention_output.split([c.size for c in chunks]), strict=True
             ):
@@ -231,8 +234,10 @@ def test_a_narrow_cache_saturates(backend, dtype, largest):
     cache = backend.empty((1, *backend.block_shape(spec, 4)), dtype)
     batch = build_batch([Chunk("", 0, 1, (0,), ((0,),), (), None)], 4, backend.device)
     cos_sin = backend.rotary(torch.ones(8), 1.0)(batch.positions)
-    queries = attention.rotate_and_store(torch.full((1, 48), -1e6), cos_sin, cache, batch)
-    assert attention.attend(queries, cache, batch).tolist() == [[-largest] * 16]
+    queries = attention.rotate_and_store(
+        torch.full((1, 48), -1e6), cos_sin, cache, batch.slot_mapping[0]
+    )
+    assert attention.attend(queries, cache, batch.context(0)).tolist() == [[-largest] * 16]
 
 
 def draws(rows, temperature, top_p=1.0, min_p=0.0):

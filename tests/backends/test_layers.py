@@ -7,7 +7,7 @@ from nanoserve.backends.cpu import attention
 from nanoserve.families.registry import FAMILIES
 from nanoserve.support.host import usable_cores
 from tests import checkpoints
-from tests.helpers import answer, greedy, random_ids, run
+from tests.helpers import answer, greedy, random_ids, run, runner_of
 
 PROMPTS, PARAMS = [random_ids(300), [1], random_ids(20, 1)], greedy(4, logprobs=3)
 
@@ -16,8 +16,8 @@ PROMPTS, PARAMS = [random_ids(300), [1], random_ids(20, 1)], greedy(4, logprobs=
 def test_fused_layers_give_the_bits_of_separate_ones(make_engine, tmp_path, family):
     model = checkpoints.save_family(tmp_path, family, layers=3)
     fused, separate = make_engine(model, num_threads=usable_cores()), make_engine(model)
-    assert bool(fused._runner.model.fused) == ("gemma" not in family.model_type)
-    separate._runner.model.fused = None
+    assert bool(runner_of(fused).model.fused) == ("gemma" not in family.model_type)
+    runner_of(separate).model.fused = None
     assert list(map(answer, run(fused, PROMPTS, PARAMS))) == list(
         map(answer, run(separate, PROMPTS, PARAMS))
     )
@@ -26,7 +26,7 @@ def test_fused_layers_give_the_bits_of_separate_ones(make_engine, tmp_path, fami
 def test_work_cut_for_sixteen_cores_gives_the_same_bits_on_fewer(make_engine):
     """A stage waits for its jobs and not for threads, so they may as well run one after another."""
     many = make_engine(num_threads=usable_cores())
-    model = many._runner.model
+    model = runner_of(many).model
     model.fused.threads = model.head.threads = 16
     assert list(map(answer, run(many, PROMPTS, PARAMS))) == list(
         map(answer, run(make_engine(), PROMPTS, PARAMS))

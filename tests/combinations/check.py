@@ -15,7 +15,7 @@ from tests import checkpoints
 from tests.combinations.cases import FLASH, INTERPRETED, POLICIES, SAMPLING, SOME_WINDOWS, refusals
 from tests.gpu.device import triton_device
 from tests.gpu.test_flash import install_stand_in
-from tests.helpers import answer, assert_idle, run
+from tests.helpers import answer, assert_idle, blocks_to_finish, run
 from tests.speculation.test_same_answer import Scripted
 
 LOOP = [7, 7, 8, 8, 7]  # whichever of these follow, an n-gram matches
@@ -129,13 +129,7 @@ def build(models, case, backend=None, **options):
 def fewest_blocks(models, case, prompts, params):
     """The smallest pool in which each request can finish alone."""
     engine = build(models, case, "reference", block_size=case["block_size"])
-    layout, jobs = engine._limits.layout, engine._inputs.prompt_groups(prompts, params)
-    needs = [
-        plan.blocks_to_run(request.max_length)
-        for request in (job.requests[0] for job in jobs)
-        for plan in filter(None, (layout, getattr(request, "course", None)))
-    ]
-    return -(-max(needs) // len(layout.windows))
+    return -(-blocks_to_finish(engine, prompts, params) // len(engine._limits.layout.windows))
 
 
 def exact_options(models, case, plain, rng):
@@ -170,7 +164,7 @@ def watch(engine):
         for event in events:
             waits = event.kind == "waiting" and event.reason.startswith("it needs")
             happened.update([event.kind, "short of blocks"] if waits else [event.kind])
-        happened.update(["overlapped"] if engine._in_flight else [])
+        happened.update(["overlapped"] if engine._core.in_flight else [])
         return events
 
     engine._scheduler.take_events = noting

@@ -16,17 +16,17 @@ from hypothesis.stateful import (
 )
 
 from nanoserve import SamplingParams
-from nanoserve.cache.eviction import ORDERS
-from nanoserve.cache.layout import NULL_BLOCK, CacheLayout, Limits
+from nanoserve.cache.layout import CacheLayout, Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.config import MOST_ADAPTIVE_DRAFTS
+from nanoserve.policies.eviction import ORDERS
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.speculative.draft_model import DraftModel
-from nanoserve.speculative.lengths import Costs
+from nanoserve.speculative.drafter import SpeculativeDrafter
+from nanoserve.speculative.lengths import MOST_ADAPTIVE_DRAFTS, Costs
 from nanoserve.speculative.ngram import NgramProposer
-from nanoserve.speculative.scheduler import Speculation, SpeculativeScheduler
+from nanoserve.step import NULL_BLOCK
 from tests.control.fake_model import VOCABULARY, FakeModel, oldest
 from tests.control.history import SchedulerHistory, assert_all_blocks_can_be_taken
 
@@ -57,8 +57,8 @@ def audit(manager, holders):
     assert pool.num_free == pool.size - len(held)
     assert sum(request.held_blocks for request in holders) == held.total()
     assert len(pool.blocks) <= pool.size
-    assert pool.index == {block.name: i for i, block in enumerate(pool.blocks) if block.name}
-    assert all(block.written for block in pool.blocks if block.name and not block.refs)
+    assert pool.index == {block.key: i for i, block in enumerate(pool.blocks) if block.key}
+    assert all(block.written for block in pool.blocks if block.key and not block.refs)
     for request in holders:
         assert request.computed <= min(request.scheduled, len(request.tokens))
         assert request.scheduled <= len(request.tokens) + request.in_flight * MOST_ADAPTIVE_DRAFTS
@@ -180,7 +180,7 @@ class SchedulerMachine(SchedulerHistory):
                 vocab_size=VOCABULARY,
                 layout=manager.layout,
                 block_bytes=0,
-                steps_in_flight=1,
+                overlap=False,
                 **sizes,
             )
             self.draft_model = DraftModel(
@@ -190,16 +190,13 @@ class SchedulerMachine(SchedulerHistory):
                 least_chance=0 if drafts else 0.3,
             )
         if proposer:
-            speculation = Speculation(
-                proposer={"ngram": NgramProposer(), "scripted": self, "model": self.draft_model}[
-                    proposer
-                ],
+            proposers = {"ngram": NgramProposer(), "scripted": self, "model": self.draft_model}
+            self.scheduler.drafter = SpeculativeDrafter(
+                proposer=proposers[proposer],
                 vocab_size=VOCABULARY,
                 fixed_length=drafts,
                 costs=Costs(free_rows=4, draft_step=0.1),
-            )
-            self.scheduler = SpeculativeScheduler(
-                manager, speculation, token_budget=budget, max_running=most
+                room=manager.room,
             )
         self.model, self.ids = FakeModel(manager.layout), count()
         self.capacity = manager.layout.longest_request(manager.pool.size, 24)

@@ -61,12 +61,16 @@ def check_attention(backend, spec, sizes, dtype, kv_dtype=None, block_size=16, n
     )
 
     qkv, expected_cache = qkv.to(device, dtype), cache.clone()
-    queries = ours.rotate_and_store(qkv, cos_sin, cache, batch)
-    close(queries, theirs.rotate_and_store(qkv.float(), cos_sin, expected_cache, batch), dtype)
+    queries = ours.rotate_and_store(qkv, cos_sin, cache, batch.slot_mapping[0])
+    close(
+        queries,
+        theirs.rotate_and_store(qkv.float(), cos_sin, expected_cache, batch.slot_mapping[0]),
+        dtype,
+    )
     close(cache, expected_cache, kv_dtype if dtype == torch.float32 and kv_dtype else dtype)
-    attention_output = ours.attend(queries, cache, batch)
+    attention_output = ours.attend(queries, cache, batch.context(0))
     assert attention_output.isfinite().all()
-    close(attention_output, theirs.attend(queries.float(), cache, batch), dtype)
+    close(attention_output, theirs.attend(queries.float(), cache, batch.context(0)), dtype)
 
 
 PROMPTS = [random_ids(13), [*random_ids(13)[:9], 7], [5]]

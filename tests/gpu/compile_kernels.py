@@ -19,13 +19,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks.workloads import SHAPES
+from bench import SHAPES
 from nanoserve import Engine
-from nanoserve.backends.base import Affine, Norm
-from nanoserve.backends.int8 import Int8Backend
-from nanoserve.backends.pages import SelectedPages
+from nanoserve.backends.base import Norm
+from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.backends.select import select_backend
 from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.policies.kernels.reference import SelectedPages
+from nanoserve.policies.kernels.select import pages_for
 from nanoserve.runner.batch import build_batch
 from tests.gpu.cases import PARAMS, PROMPTS, shuffled_chunks
 from tests.gpu.fake_card import META, FakeGpu
@@ -61,19 +62,25 @@ def exercise_variants():
         qkv = qkv.bfloat16() if dtype.itemsize == 1 else qkv
         pairs = 0 if spec.alibi_slopes else spec.head_size * 3 // 8
         cos_sin = backend.rotary(torch.ones(pairs), 1.0)(batch.positions)
-        attention.attend(attention.rotate_and_store(qkv, cos_sin, cache, batch), cache, batch)
+        attention.attend(
+            attention.rotate_and_store(qkv, cos_sin, cache, batch.slot_mapping[0]),
+            cache,
+            batch.context(0),
+        )
     spec = AttentionSpec(8, 2, 128, 0.1)
     cache = backend.empty((9, *backend.block_shape(spec, 16)), torch.bfloat16)
     queries = cache.new_empty(99, 8, 128)
-    backend.attention(replace(spec, window=64, sinks=4), None).attend(queries, cache, batch)
+    backend.attention(replace(spec, window=64, sinks=4), None).attend(
+        queries, cache, batch.context(0)
+    )
     for rows, heads, tile, page in [(1, 2, 1, 16), (64, 8, 64, 1)]:
         mask = queries.new_empty((1, heads, 700), dtype=torch.bool)
         selected = SelectedPages(mask, 600, tile, page)
-        backend.pages(spec).attend(queries[:rows], cache, batch.tables[0, 0], selected)
+        pages_for(backend, spec).attend(queries[:rows], cache, batch.tables[0, 0], selected)
     x = backend.empty((3, 768), torch.float16)
     layer_norm = Norm(torch.ones(768), 1e-5, torch.ones(768))
     backend.norm(layer_norm)(x, x)
-    int8 = Int8Backend(backend).linear(Affine(x.new_empty((4096, 768))))
+    int8 = backend.linear(Affine(Int8Matrix.quantize(x.new_empty((4096, 768)), META)))
     int8(x), int8(x.new_empty((99, 768)))
     backend.linear(Affine(torch.ones(8, 768).half()), activation="gelu_tanh")(x)
 

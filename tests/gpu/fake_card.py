@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from nanoserve.backends import select
-from nanoserve.models.weights import DummyWeights
+from nanoserve.loading.checkpoint import DummyWeights
 from nanoserve.runner.runner import Runner
 
 META = torch.device("meta")

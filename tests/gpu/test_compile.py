@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import bench
-from benchmarks.workloads import SHAPES
+from bench import SHAPES
 from tests.gpu.device import stands_in_for_gpu
 
 pytestmark = stands_in_for_gpu

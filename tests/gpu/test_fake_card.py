@@ -13,7 +13,7 @@ from tests.checkpoints import edit_json
 from tests.gpu.cases import PARAMS, PROMPTS
 from tests.gpu.device import stands_in_for_gpu
 from tests.gpu.fake_card import GB, META, FakeGpu
-from tests.helpers import assert_idle, greedy, run
+from tests.helpers import assert_idle, greedy, run, runner_of
 from tests.policies import cases
 
 pytestmark = stands_in_for_gpu
@@ -106,7 +106,7 @@ def test_running_out_of_memory_names_the_setting(build, monkeypatch):
     with card():
         engine = build()
         for owner, name, call in [
-            (engine._runner, "forward", lambda: run(engine, [1], None)),
+            (runner_of(engine), "forward", lambda: run(engine, [1], None)),
             (Decoder, "forward", build),
         ]:
             monkeypatch.setattr(owner, name, exhausted)
@@ -119,7 +119,7 @@ def test_running_out_of_memory_names_the_setting(build, monkeypatch):
 
 def test_a_card_without_bfloat16_gets_float16(build):
     with card(capability=(7, 5)):
-        assert build()._runner.model.head.layer.weight.dtype == torch.float16
+        assert runner_of(build()).model.head.layer.weight.dtype == torch.float16
         with pytest.raises(ValueError, match="has no bfloat16"):
             build(dtype="bfloat16")
 
@@ -127,7 +127,7 @@ def test_a_card_without_bfloat16_gets_float16(build):
 def test_gemma_never_runs_in_float16_on_a_card(build, tiny_copy):
     edit_json(tiny_copy / "config.json", architectures=["Gemma2ForCausalLM"])
     with card(capability=(7, 5)):
-        assert build()._runner.model.head.layer.weight.dtype == torch.float32
+        assert runner_of(build()).model.head.layer.weight.dtype == torch.float32
         with pytest.raises(ValueError, match="overflow float16"):
             build(dtype="float16")
 

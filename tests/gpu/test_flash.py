@@ -19,7 +19,7 @@ from nanoserve.runner.batch import build_batch
 from tests.checkpoints import edit_json
 from tests.gpu.cases import MIXED, check_attention, close, shuffled_chunks
 from tests.gpu.device import triton_device
-from tests.helpers import greedy, random_ids, run
+from tests.helpers import greedy, random_ids, run, runner_of
 
 
 def paged_attention(q, k, v, starts, lengths, longest_q, table, scale, causal, window, cap, slopes):
@@ -158,14 +158,14 @@ def test_what_a_version_cannot_do_is_refused_by_name(install, build, version, op
 @torch.inference_mode()
 def test_a_batch_padded_for_a_graph_keeps_the_rules(install, build, version):
     install(version)
-    runner = build()._runner
+    runner = runner_of(build())
     chunks, _ = shuffled_chunks([(0, 1)] * 3, runner.layout.block_size)
     batch = build_batch(chunks, runner.layout.block_size, runner.backend.device)
     padded = replace(
         batch,
         token_ids=pad(batch.token_ids, (0, 1)),
         positions=pad(batch.positions, (0, 1)),
-        slots=pad(batch.slots, (0, 1), value=NO_SLOT),
+        slots=pad(batch.slot_mapping, (0, 1), value=NO_SLOT),
         starts=pad(batch.starts, (0, 1), value=3),
         lengths=pad(batch.lengths, (0, 1)),
         tables=pad(batch.tables, (0, 2, 0, 1)),

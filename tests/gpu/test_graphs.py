@@ -14,7 +14,7 @@ from tests import checkpoints
 from tests.gpu.cases import assert_same_as_reference, shuffled_chunks
 from tests.gpu.device import ON_GPU, stands_in_for_gpu, triton_device
 from tests.gpu.replay import FakeGraph, HostSync, fake_cuda_graphs
-from tests.helpers import greedy, random_ids, run
+from tests.helpers import greedy, random_ids, run, runner_of
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +31,8 @@ def graphed_engine(make_engine, device):
             *model, backend="triton", device=device, async_scheduling=True, **options
         )
         if not ON_GPU:
-            setup._record_graphs(engine._runner, options["max_num_seqs"], engine.max_model_len)
-        graphs = engine._runner.forward
+            setup.record_graphs(runner_of(engine), options["max_num_seqs"], engine.max_model_len)
+        graphs = runner_of(engine).forward
         eager, engine.eager_chunks = graphs._forward, []
         graphs._forward = lambda batch: (
             engine.eager_chunks.append(batch.longest_chunk),
@@ -52,9 +52,9 @@ def test_buckets_cover_every_size_with_little_padding(most):
 
 @torch.inference_mode()
 def test_replay_equals_eager_over_changing_batches_and_padding_writes_nowhere(make_engine, device):
-    model = make_engine(
-        backend="triton", device=device, num_blocks=4, enforce_eager=True
-    )._runner.model
+    model = runner_of(
+        make_engine(backend="triton", device=device, num_blocks=4, enforce_eager=True)
+    ).model
     pools = torch.randn(2, 90, 2, 4, 2, 16, device=device).repeat(2, 1, 1, 1, 1, 1, 1)  # all live
     eager, forward = (partial(model.forward, caches=pool.unbind()) for pool in pools)
     tables = torch.zeros((1, 4, 80), dtype=torch.int32, device=device)
@@ -114,8 +114,8 @@ def test_drafts_are_verified_in_graphs(make_engine, tiny, device):
     engine = make_engine(backend="triton", device=device, speculative_model=tiny, **options)
     eager_chunks = []
     if not ON_GPU:
-        setup._record_graphs(engine._runner, 2, 24, (1, 4))
-    graphs = engine._runner.forward
+        setup.record_graphs(runner_of(engine), 2, 24, (1, 4))
+    graphs = runner_of(engine).forward
     eager = graphs._forward
     graphs._forward = lambda batch: (eager_chunks.append(batch.longest_chunk), eager(batch))[1]
     prompts, params = [random_ids(7), [3]], [greedy(9), greedy(7, temperature=1, seed=1)]

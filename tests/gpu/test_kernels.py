@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nanoserve.backends.base import Affine, Norm
+from nanoserve.backends.base import Norm
+from nanoserve.backends.formats import Affine
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import select_backend
 from nanoserve.config import AttentionSpec, EngineConfig
@@ -101,7 +102,11 @@ def test_a_block_beyond_element_two_to_the_31(backend):
         batch = build_batch([chunk], 256, backend.device)
         cos_sin = backend.rotary(torch.ones(128), 1.0)(batch.positions)
         results.append(
-            attention.attend(attention.rotate_and_store(qkv, cos_sin, cache, batch), cache, batch)
+            attention.attend(
+                attention.rotate_and_store(qkv, cos_sin, cache, batch.slot_mapping[0]),
+                cache,
+                batch.context(0),
+            )
         )
     assert results[0].equal(results[1]) and cache[0].isnan().all()
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from nanoserve.policies import Quest
-from tests.helpers import assert_idle, greedy, run
+from tests.helpers import assert_idle, greedy, run, runner_of
 
 SCRIPT = """
 import sys
@@ -105,7 +105,7 @@ def test_a_lost_rank_becomes_an_error(make_engine, monkeypatch, number, message)
 
 def test_ctrl_c_waits_for_the_step_and_a_dropped_engine_ends_its_worker(make_engine, expected):
     engine = make_engine(tensor_parallel_size=2, kv_cache_dtype="auto")
-    own, (worker,) = engine._runner._own, workers()
+    own, (worker,) = runner_of(engine), workers()
     forward, own.forward = own.forward, lambda b: signal.raise_signal(signal.SIGINT) or forward(b)
     with pytest.raises(KeyboardInterrupt):
         run(engine, [1, 2, 3], greedy())

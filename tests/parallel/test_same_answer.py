@@ -13,10 +13,10 @@ import pytest
 
 from nanoserve import SamplingParams
 from nanoserve.families.registry import FAMILIES
-from nanoserve.parallel import setup
+from nanoserve.parallel import feature
 from nanoserve.parallel.ranks import Ranks
 from tests import checkpoints
-from tests.helpers import answer, assert_idle, greedy, random_ids, run
+from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of
 from tests.policies import cases
 
 SEEDED = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, logprobs=2, frequency_penalty=1)
@@ -31,7 +31,7 @@ class ThreadAsWorker(BytesIO):
     def write(self, briefing):
         def work():
             with suppress(SystemExit):
-                setup.work(*self.numbers, briefing)
+                feature.work(*self.numbers, briefing)
 
         self.thread = threading.Thread(target=work, daemon=True)
         self.thread.start()
@@ -51,8 +51,8 @@ def in_threads(make_engine, monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", ThreadAsWorker)
     # A thread cannot be killed, so it would report the end as an error, to a store that is gone.
     monkeypatch.setattr(Ranks, "report", lambda ranks, error: print(repr(error)))
-    monkeypatch.setattr(setup.logger, "setLevel", lambda _: None)
-    monkeypatch.setattr(setup, "FAMILIES", [])
+    monkeypatch.setattr(feature.logger, "setLevel", lambda _: None)
+    monkeypatch.setattr(feature, "FAMILIES", [])
     return lambda *model, **options: make_engine(*model, backend="reference", **options)
 
 
@@ -107,9 +107,11 @@ def test_more_ranks_than_kv_heads(make_engine, in_threads):
 
 def test_a_rank_holds_half_and_a_cold_batch_computes_its_prefix_once(in_threads):
     def held(engine):
-        model = engine._runner.model
+        model = runner_of(engine).model
         parts = [model.embedding, model.head]
-        parts += [part for x in model.layers for part in (x.qkv, x.out, x.up, x.down)]
+        parts += [
+            part for x in model.layers for part in (x.mixer.qkv, x.mixer.out, x.mlp.up, x.mlp.down)
+        ]
         weights = sum(getattr(part, "part", part).layer.weight.numel() for part in parts)
         return weights, engine._limits.block_bytes
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from nanoserve.backends.pages import Packing, SelectedPages, top_mask
 from nanoserve.config import AttentionSpec
+from nanoserve.policies.kernels.reference import Packing, SelectedPages, top_mask
+from nanoserve.policies.kernels.select import pages_for
 from tests.backends.test_contract import backend, close  # noqa: F401 (a fixture)
 
 SPEC, BLOCK, SLOTS = AttentionSpec(4, 2, 16, 0.25), 16, 75
@@ -16,7 +17,7 @@ def paged(backend):  # noqa: F811
     """The operations; a cache of NaN; a table of scattered blocks; and each slot's place."""
     cache = backend.empty((8, *backend.block_shape(SPEC, BLOCK)), torch.float32).fill_(torch.nan)
     table, slots = torch.tensor([5, 1, 6, 3, 2], dtype=torch.int32), torch.arange(SLOTS)
-    return backend.pages(SPEC), cache, table, table[slots // BLOCK] * BLOCK + slots % BLOCK
+    return pages_for(backend, SPEC), cache, table, table[slots // BLOCK] * BLOCK + slots % BLOCK
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from nanoserve import SamplingParams
 from nanoserve.support.host import usable_cores
-from tests.helpers import answer, assert_idle, random_ids, run
+from tests.helpers import answer, assert_idle, blocks_to_finish, random_ids, run
 from tests.policies import cases
 from tests.policies.cases import CHUNKS, IDS, POLICIES, options, short
 
@@ -41,8 +41,7 @@ def check(make_engine, model, policy):
     assert 0 < stats.accepted_tokens <= stats.draft_tokens
 
     # The smallest pool in which each request can finish alone.
-    courses = [job.requests[0] for job in plain._inputs.prompt_groups(PROMPTS, PARAMS)]
-    blocks = max(request.schedule.blocks_to_run(request.max_length) for request in courses)
+    blocks = blocks_to_finish(plain, PROMPTS, PARAMS)
     groups = len(plain.snapshot().windows)
     tight = engine(num_blocks=max(-(-blocks // groups), 112 // plain.snapshot().block_size))
     requeued = []

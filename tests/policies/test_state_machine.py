@@ -1,6 +1,7 @@
 """Random histories of the scheduler under policies, on a model that hashes what it reads."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -15,17 +16,20 @@ from hypothesis.stateful import (
 
 from nanoserve import SamplingParams
 from nanoserve.cache.eviction import LeastRecentlyUsed
-from nanoserve.cache.layout import NULL_BLOCK, CacheLayout
+from nanoserve.cache.layout import CacheLayout
+from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.policies.runtime.blocks import PolicyBlockManager
-from nanoserve.policies.runtime.chunks import PolicyScheduler, SpeculativePolicyScheduler
+from nanoserve.policies.runtime.blocks import PolicyBlocks
+from nanoserve.policies.runtime.chunks import PolicyChunks
 from nanoserve.policies.runtime.policy_set import PolicySet
 from nanoserve.policies.runtime.rules import check_prompt
-from nanoserve.policies.runtime.schedule import PackedLayout, PolicyRequest
+from nanoserve.policies.runtime.schedule import NEVER, PackedLayout, PolicySchedule, PolicyWork
+from nanoserve.request import Request
+from nanoserve.scheduler import Scheduler
+from nanoserve.speculative.drafter import SpeculativeDrafter
 from nanoserve.speculative.lengths import Costs
 from nanoserve.speculative.ngram import NgramProposer
-from nanoserve.speculative.scheduler import Speculation
-from nanoserve.step import ChunkResult
+from nanoserve.step import NULL_BLOCK, ChunkResult
 from tests.control.fake_model import VOCABULARY, oldest
 from tests.control.history import SchedulerHistory
 from tests.control.test_state_machines import BLOCK, prompts
@@ -58,13 +62,23 @@ def alone(entries):
     return hash((tuple((False, entry) for entry in entries), 0, False))
 
 
-def with_duties(plan):
-    pairs = zip(plan.chunks, plan.work, strict=True)
-    return [SimpleNamespace(**chunk._asdict(), work=work) for chunk, work in pairs]
+def with_work(plan, layout):
+    """Its chunks with their work, and with tables as attention reads them."""
+    nothing = PolicySchedule(
+        layout=layout, boundary=NEVER, tail=NEVER, shared=NEVER, dropped=(0, 0)
+    )
+    all_work = plan.attachment or [PolicyWork(nothing, (), (), None)] * len(plan.chunks)
+    return [
+        SimpleNamespace(
+            **chunk._replace(tables=work.schedule.by_slot(chunk.tables, chunk.start))._asdict(),
+            work=work,
+        )
+        for chunk, work in zip(plan.chunks, all_work, strict=True)
+    ]
 
 
 class Model:
-    """As in `tests/control/fake_model.py`, but what a token reads follows its request's course."""
+    """As in `tests/control/fake_model.py`, but what a token reads follows its request's schedule."""
 
     def __init__(self, layout, dense_tail):
         self.layout, self.dense_tail, self.memory, self.sampled = layout, dense_tail, {}, {}
@@ -73,7 +87,8 @@ class Model:
         """`read(slot, packed)` is what the cache holds."""
         group, window = layer, self.layout.windows[layer]
         slot, packed = position - schedule.dropped_at(position)[group], schedule.packed_at(position)
-        slots = {*range(oldest(window, slot), slot + 1), *range(schedule.sinks[group] * BLOCK)}
+        sinks = self.layout.sinks[group] if self.layout.sinks else 0
+        slots = {*range(oldest(window, slot), slot + 1), *range(sinks * BLOCK)}
         return tuple(
             (s < packed[group], read(s, s < packed[group])) for s in sorted(slots) if s <= slot
         )
@@ -116,7 +131,8 @@ class Model:
         return read
 
     def store(self, chunk, layer, position, entry):
-        slot = position - (chunk.dropped or (0, 0))[layer]
+        is_document = not hasattr(chunk, "work")
+        slot = position - (0 if is_document else chunk.work.schedule.dropped_at(position)[layer])
         self.memory[self.address(chunk.tables[layer], slot)] = entry
 
     def blend(self, chunk):
@@ -143,7 +159,7 @@ class Model:
             self.memory[home] = self.memory[self.address(table, slot)]
 
     def run(self, plan):
-        chunks = with_duties(plan)
+        chunks = with_work(plan, self.layout)
         for chunk in chunks:
             if chunk.work.blending:
                 self.blend(chunk)
@@ -182,19 +198,25 @@ class Machine(SchedulerHistory):
     def start(self, setting, blocks, spare_budget, drafts):
         self.policies = PolicySet.of(setting[0])
         self.layout = CacheLayout(BLOCK, setting[1], ((0, 0), (1, 0)))
-        manager = PolicyBlockManager(
-            BlockPool(blocks, LeastRecentlyUsed()), self.layout, caching=True
+        if self.policies.rolling:  # it is a window with sinks, and needs no hooks
+            self.layout = replace(self.layout, sinks=(1, 1))
+        pool, budget = BlockPool(blocks, LeastRecentlyUsed()), self.policies.least_budget
+        manager, limits, events = BlockManager(pool, self.layout, caching=True), None, []
+        self.hooks = PolicyBlocks(manager, events)
+        if not self.policies.rolling:
+            limits = PolicyChunks(self.hooks, manager, budget + spare_budget, events)
+            manager = BlockManager(pool, self.layout, caching=True, hooks=self.hooks)
+        self.scheduler = Scheduler(
+            manager, token_budget=budget + spare_budget, max_running=4, limits=limits, events=events
         )
-        bounds = {"token_budget": self.policies.least_budget + spare_budget, "max_running": 4}
-        self.scheduler = PolicyScheduler(manager, **bounds)
         if drafts:
-            speculation = Speculation(
+            self.scheduler.drafter = SpeculativeDrafter(
                 proposer=NgramProposer(),
                 vocab_size=VOCABULARY,
                 fixed_length=drafts,
                 costs=Costs(free_rows=4, draft_step=0),
+                room=manager.room,
             )
-            self.scheduler = SpeculativePolicyScheduler(manager, speculation, **bounds)
         self.model = Model(self.layout, self.policies.dense_tail)
         self.ids = count()
 
@@ -211,19 +233,21 @@ class Machine(SchedulerHistory):
         schedule = self.policies.schedule(
             self.layout, packing, max(len(prompt) - question, 1), documents
         )
-        limits = SimpleNamespace(max_model_len=24, num_blocks=self.scheduler.blocks.pool.size)
+        blocks = self.scheduler.blocks.pool.size
+        most = self.layout.longest_request(blocks, 24) if self.policies.rolling else 24
+        limits = SimpleNamespace(max_model_len=most, num_blocks=blocks)
         try:
             longest = check_prompt(schedule, limits, len(prompt), SamplingParams())
         except ValueError:  # the pool is too small for it
             return
         for _ in range(copies):
-            request = PolicyRequest(
+            request = Request(
                 id=str(next(self.ids)),
                 params=SamplingParams(),
                 tokens=list(prompt),
                 max_length=min(len(prompt) + outputs, longest),
-                schedule=schedule,
             )
+            self.hooks.schedules[request] = schedule
             self.submit(request)
 
     def plan(self):
@@ -236,7 +260,7 @@ class Machine(SchedulerHistory):
         plan, events = scheduler.schedule(), scheduler.take_events()
         self.seen.update(event.kind for event in events)
         self.seen["packed reads"] += any(
-            any(c.work.schedule.packed_at(c.start)) for c in with_duties(plan)
+            any(c.work.schedule.packed_at(c.start)) for c in with_work(plan, self.layout)
         )
         self.seen["tokens in flight"] += any(len(c.token_ids) < c.size for c in plan.chunks)
         preempted = {event.request_id for event in events if event.kind == "preempted"}
@@ -253,7 +277,7 @@ class Machine(SchedulerHistory):
         self.in_flight.clear()
         self.scheduler.roll_back()
         for block, offset in self.model.memory:
-            if not self.scheduler.blocks.pool.blocks[block].name:
+            if not self.scheduler.blocks.pool.blocks[block].key:
                 self.model.memory[block, offset] = "half written"
 
     @invariant()
@@ -270,7 +294,8 @@ class Machine(SchedulerHistory):
         for request in self.requests:
             tokens, length = request.tokens, request.prompt_length
             predicted = [
-                self.model.predict(request.schedule, tokens[:i]) for i in range(length, len(tokens))
+                self.model.predict(self.hooks.schedules[request], tokens[:i])
+                for i in range(length, len(tokens))
             ]
             assert tokens[length:] == predicted
             assert request.finish_reason == "abort" or len(tokens) == request.max_length

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import lm_eval
 
+from bench import MODEL
 from benchmarks.contestants import Contestant
 from benchmarks.serving import server
-from benchmarks.workloads import MODEL
 
 TOLERANCE = 1e-3  # of a choice's log-likelihood
 CAPITALS = {

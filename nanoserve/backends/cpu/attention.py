@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     """How a batch is cut into jobs, which is the same in every layer; and room for them."""
 
     spans: Array  # [span, 3]: its table, its first token and its end
-    slots: Array  # [group of layers, token]
+    slots: Array  # [layer group, token]
     splits: int  # jobs that share a span's segments
     scaled: Array  # these two are for each thread
     scores: Array
@@ -42,7 +42,7 @@ def stage(
 ) -> None:  # fmt: skip
     """One thread's part. A job is one KV head of one span: all its segments, or some if split."""
     kv_heads, size, splits = cache.shape[1], queries.shape[2], plan.splits
-    group, block_size = queries.shape[1] // kv_heads, cache.shape[3] // padded(size)
+    q_per_kv, block_size = queries.shape[1] // kv_heads, cache.shape[3] // padded(size)
     units = len(plan.spans) * kv_heads
     slots = plan.slots[layer_group]
     scaled = plan.scaled[thread]
@@ -55,12 +55,12 @@ def stage(
         span, head = plan.spans[unit // kv_heads], unit % kv_heads
         table, first_token, own = tables[span[0]], span[1], slots[span[1] : span[2]]
         for token in range(len(own)):
-            for member in range(group):
-                query = queries[first_token + token, head * group + member]
+            for member in range(q_per_kv):
+                query = queries[first_token + token, head * q_per_kv + member]
                 for d in range(0, size, LANES):
                     lanes = simd.load_within(query, d, size, simd.splat(0)) * simd.splat(rule.scale)
-                    simd.store_within(lanes, scaled[token * group + member], d, size)
-        rows, mine = scaled[: len(own) * group], plan.parts[unit if splits > 1 else thread]
+                    simd.store_within(lanes, scaled[token * q_per_kv + member], d, size)
+        rows, mine = scaled[: len(own) * q_per_kv], plan.parts[unit if splits > 1 else thread]
         for first, end in segments_seen(own[0], own[-1], rule):
             low = first + (end - first) * split // splits
             high = first + (end - first) * (split + 1) // splits
@@ -70,7 +70,7 @@ def stage(
                     fetch(pages)
                 attend_segment(rows, own, s * SEGMENT, rule, pages, plan.scores[thread], mine[s])
         if splits == 1:
-            merge(own, head, group, size, rule, mine, out[first_token:])
+            merge(own, head, q_per_kv, size, rule, mine, out[first_token:])
         done += 1
     team.finish(counters[0], done, units * splits)
     if splits > 1:
@@ -80,9 +80,8 @@ def stage(
             if unit >= units:
                 break
             span, head = plan.spans[unit // kv_heads], unit % kv_heads
-            merge(
-                slots[span[1] : span[2]], head, group, size, rule, plan.parts[unit], out[span[1] :]
-            )
+            own = slots[span[1] : span[2]]
+            merge(own, head, q_per_kv, size, rule, plan.parts[unit], out[span[1] :])
             done += 1
         team.finish(counters[1], done, units)
 
@@ -107,7 +106,7 @@ def _cut_spans(starts: Array, tables: int, most: int, spans: Array) -> tuple[int
 def plan(
     queries: Array, cache: Array, tables: int, starts: Array, lengths: Array, threads: int
 ) -> Plan:
-    """`lengths` is [group of layers, chunk]."""
+    """`lengths` is [layer group, chunk]."""
     (tokens, heads, size), kv_heads, segments = queries.shape, cache.shape[1], 0
     spans, slots = np.empty((tokens, 3), np.intp), np.empty((len(lengths), tokens), np.intp)
     for g in range(len(lengths)):

@@ -9,25 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import (
-    Activation,
-    Affine,
-    Batch,
-    Fused,
-    LayerOps,
-    Linear,
-    Norm,
-    Rotary,
-    RowMap,
-    SamplingBatch,
-    Traits,
-    torch_threads,
-)
+from nanoserve.backends import base
+from nanoserve.backends.base import Activation, AttentionContext, Batch, LayerOps, Norm
 from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, store
 from nanoserve.backends.cpu.packing import NOTHING, floats, norm_rows, pack
-from nanoserve.backends.cpu.pages import CpuPages
 from nanoserve.backends.cpu.rows import Array, normalize_rows, padded, raw, soft_cap_rows
 from nanoserve.backends.cpu.segments import score_rule
+from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
 
 SLAB_BYTES = 64 << 20
@@ -60,19 +48,21 @@ class CpuAttention:
         weights = floats(*(norm.weight for norm in norms)) if norms else NOTHING
         self.norms = store.HeadNorms(weights, float(norms[0].eps) if norms else 0.0)
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        slots = batch.slots.numpy()[self.spec.group]
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
+    ) -> Tensor:
+        slots = slot_mapping.numpy()
         queries = _floats(len(slots), self.spec.heads, self.spec.head_size)
         store.rotate_and_store(
             qkv.numpy(), self.norms, cos_sin.numpy(), slots, raw(cache), queries, self.threads
         )
         return torch.from_numpy(queries)
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        rows, tables = queries.numpy(), batch.tables.numpy()[self.spec.group]
+    def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
+        rows, tables = queries.numpy(), context.tables.numpy()
         out = _floats(len(rows), rows[0].size)
-        starts, lengths = batch.starts.numpy(), batch.lengths.numpy()[self.spec.group][None]
-        tables = tables if tables.strides[0] else tables[:1]  # one request's scattered tokens
+        starts, lengths = context.starts.numpy(), context.lengths.numpy()[None]
+        tables = tables if tables.strides[0] else tables[:1]  # all chunks share one table
         attention.attend(rows, self.rule, raw(cache), tables, starts, lengths, out, self.threads)
         return torch.from_numpy(out)
 
@@ -89,7 +79,12 @@ class CpuLayers:
         self._layers, self._table = [], np.empty((len(caches), layers.LAYER_BYTES), np.uint8)
         for part, cache, row in zip(self.parts, caches, self._table, strict=True):
             products = part.qkv.packed, part.out.packed, part.up.packed, part.down.packed
-            own = part.attention.norms, part.attention.rule, raw(cache), part.attention.spec.group
+            own = (
+                part.attention.norms,
+                part.attention.rule,
+                raw(cache),
+                part.attention.spec.layer_group,
+            )
             self._layers.append(layers.Layer(*products, *own))
             layers.put(self._layers[-1], row)
         self._caches = caches
@@ -103,7 +98,7 @@ class CpuLayers:
         step = layers.Step(
             x.numpy(),
             cos_sin.numpy(),
-            batch.slots.numpy(),
+            batch.slot_mapping.numpy(),
             batch.tables.numpy(),
             _floats(tokens, part.qkv.width),
             _floats(tokens, part.attention.spec.heads, part.attention.spec.head_size),
@@ -120,7 +115,7 @@ class CpuLayers:
 
 class CpuBackend:
     name = "cpu"
-    traits = Traits()
+    traits = base.Traits()
 
     def __init__(self, device: torch.device, threads: int) -> None:
         if device.type != "cpu":
@@ -137,7 +132,7 @@ class CpuBackend:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch_threads(self.threads), jit.launching(self.threads):
+        with base.torch_threads(self.threads), jit.launching(self.threads):
             yield
 
     def linear(
@@ -147,11 +142,11 @@ class CpuBackend:
         norm: Norm | None = None,
         gate: Affine | None = None,
         activation: Activation | None = None,
-    ) -> Linear:
-        packed = pack([gate, layer] if gate else [layer], norm, activation, self.empty)
-        return CpuLinear(packed, layer.weight.shape, self.threads)
+    ) -> CpuLinear:
+        packed = pack(layer, gate, norm, activation, self.empty)
+        return CpuLinear(packed, layer.matrix.values.shape, self.threads)
 
-    def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
+    def fuse(self, layers: Sequence[LayerOps]) -> CpuLayers | None:
         """One kernel is compiled for one type of weights, and has room for one shape of layer."""
         shapes, dtypes = set[object](), set[object]()
         for layer in layers:
@@ -163,7 +158,7 @@ class CpuBackend:
             dtypes.update(p.dtype for p in panels)
         return CpuLayers(layers, self.threads) if len(shapes) == len(dtypes) == 1 else None
 
-    def norm(self, norm: Norm) -> RowMap:
+    def norm(self, norm: Norm) -> base.RowMap:
         weights, eps = norm_rows(norm), float(norm.eps)
 
         def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -173,7 +168,7 @@ class CpuBackend:
 
         return apply
 
-    def rotary(self, frequencies: Tensor, scale: float) -> Rotary:
+    def rotary(self, frequencies: Tensor, scale: float) -> base.Rotary:
         (rates,) = floats(frequencies)
 
         def cos_sin(positions: Tensor) -> Tensor:
@@ -185,9 +180,6 @@ class CpuBackend:
 
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> CpuAttention:
         return CpuAttention(spec, qk_norms, self.threads)
-
-    def pages(self, spec: AttentionSpec) -> CpuPages:
-        return CpuPages(self, spec, self.threads)
 
     def block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
         return spec.kv_heads, 2, block_size * padded(spec.head_size)
@@ -201,14 +193,10 @@ class CpuBackend:
         memory, self._slab = self._slab[start : start + size], self._slab[start + size :]
         return torch.from_numpy(memory).view(dtype).view(shape)
 
-    def sample(self, logits: Tensor, sampling_batch: SamplingBatch) -> Tensor:
+    def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:
         tokens = np.empty(len(logits), np.int64)
-        settings = (
-            sampling_batch.temperature.numpy(),
-            sampling_batch.top_p.numpy(),
-            sampling_batch.min_p.numpy(),
-        )
-        sampling.sample(logits.numpy(), *settings, sampling_batch.keys.numpy(), tokens)
+        filters = settings.temperature.numpy(), settings.top_p.numpy(), settings.min_p.numpy()
+        sampling.sample(logits.numpy(), *filters, settings.keys.numpy(), tokens)
         return torch.from_numpy(tokens)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:

@@ -70,7 +70,7 @@ class _CompileNotice(event.Listener):
     given = False
 
     def on_start(self, started: event.Event) -> None:
-        if not self.given and started.data["dispatcher"].__module__.startswith(__package__):
+        if not self.given and started.data["dispatcher"].__module__.startswith("nanoserve."):
             self.given = True
             logger.info("Compiling CPU kernels for this machine. Later runs load them from disk.")
 

@@ -1,7 +1,7 @@
-"""All of a model's layers in one kernel call: `Layer.forward` of `models/decoder.py`, in a loop.
+"""All of a model's layers in one kernel call: the loop of `Decoder.forward`, compiled.
 
-A product streams its weights through the caches, so Python then runs cold, and a decode would spend
-as long between kernels as in them. The stages are those of the separate kernels, bit for bit.
+A layer's weights push everything else out of the CPU's caches, which makes the Python between two
+kernels as slow as the kernels. The stages here are the separate kernels' own, with the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -30,15 +30,15 @@ class Layer(NamedTuple):
     norms: HeadNorms
     rule: ScoreRule
     cache: Array
-    group: int
+    layer_group: int
 
 
 class Step(NamedTuple):
-    """A batch, and room for the activations between stages."""
+    """A batch, and buffers for the activations between stages."""
 
     x: Array
     cos_sin: Array
-    slots: Array
+    slot_mapping: Array
     tables: Array
     qkv: Array
     queries: Array
@@ -71,28 +71,17 @@ def put(layer: Layer, row: Array) -> None:
 def _work(
     thread: int, first: Layer, table: Array, step: Step, room: Scratch, plan: Plan, counters: Array
 ) -> None:
-    x, nothing = step.x, step.x[:0]
+    x, nothing, queries, attended = step.x, step.x[:0], step.queries, step.attention_output
     for i in range(len(table)):
-        layer, job_counters = _get(first, table[i]), counters[i]
-        linear.stage(thread, x, layer.qkv, nothing, step.qkv, room, job_counters[0])
-        slots, tables = step.slots[layer.group], step.tables[layer.group]
-        store.stage(
-            thread,
-            step.qkv,
-            layer.norms,
-            step.cos_sin,
-            slots,
-            layer.cache,
-            step.queries,
-            job_counters[1],
-        )
-        attention.stage(
-            thread, step.queries, layer.rule, layer.cache, tables, layer.group, plan, step.attention_output,
-            job_counters[2:],
-        )  # fmt: skip
-        linear.stage(thread, step.attention_output, layer.out, x, x, room, job_counters[4])
-        linear.stage(thread, x, layer.up, nothing, step.inner, room, job_counters[5])
-        linear.stage(thread, step.inner, layer.down, x, x, room, job_counters[6])
+        layer, jobs = _get(first, table[i]), counters[i]
+        group, cache = layer.layer_group, layer.cache
+        slots, tables = step.slot_mapping[group], step.tables[group]
+        linear.stage(thread, x, layer.qkv, nothing, step.qkv, room, jobs[0])
+        store.stage(thread, step.qkv, layer.norms, step.cos_sin, slots, cache, queries, jobs[1])
+        attention.stage(thread, queries, layer.rule, cache, tables, group, plan, attended, jobs[2:])
+        linear.stage(thread, attended, layer.out, x, x, room, jobs[4])
+        linear.stage(thread, x, layer.up, nothing, step.inner, room, jobs[5])
+        linear.stage(thread, step.inner, layer.down, x, x, room, jobs[6])
 
 
 @kernel
@@ -103,12 +92,5 @@ def forward(
     depth = max(step.x.shape[1], step.inner.shape[1], step.attention_output.shape[1])
     room = linear.scratch(len(step.x), depth, threads)
     plan = attention.plan(step.queries, first.cache, len(starts) - 1, starts, lengths, threads)
-    _work(
-        threads,
-        first,
-        table,
-        step,
-        room,
-        plan,
-        np.zeros((len(table), 7, team.COUNTER_WORDS), np.intp),
-    )
+    counters = np.zeros((len(table), 7, team.COUNTER_WORDS), np.intp)  # a set for each stage
+    _work(threads, first, table, step, room, plan, counters)

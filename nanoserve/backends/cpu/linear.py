@@ -24,7 +24,7 @@ FEW_ROWS = max(TILE_ROWS // 4, 2)  # so few sums leave the core waiting, unless 
 class Packed(NamedTuple):
     panels: Array  # [pair, 2, input, 16]
     scales: Array  # [pair, 2, group, 16] float16: int8's; otherwise one group of ones
-    group: int  # inputs that share a scale
+    group_size: int  # inputs that share a scale
     bias: Array  # [pair, 2, 16]
     gated: bool
     norm: Array  # as `normalize` takes it, or empty
@@ -50,11 +50,11 @@ def scratch(rows: int, depth: int, threads: int) -> Scratch:
 
 @simd.tiled(TILE_ROWS)
 @helper
-def _product(zeros: Tile, x: Array, panel: Array, scales: Array, group: int, sums: Array) -> None:
+def _product(zeros: Tile, x: Array, panel: Array, scales: Array, span: int, sums: Array) -> None:
     ahead = 2 * PREFETCH // panel.strides[0]
     for g in range(len(scales)):
         tile = zeros
-        for k in range(g * group, min((g + 1) * group, len(panel))):
+        for k in range(g * span, min((g + 1) * span, len(panel))):
             simd.prefetch_far(panel, k + ahead, 0)
             tile = simd.add_outer(tile, x, k, simd.load(panel, k, 0))
         simd.add_tile(tile, simd.load(scales, g, 0), sums)
@@ -62,12 +62,12 @@ def _product(zeros: Tile, x: Array, panel: Array, scales: Array, group: int, sum
 
 @simd.tiled(FEW_ROWS)
 @helper
-def _products(zeros: Tile, x: Array, pair: Array, scales: Array, group: int, sums: Array) -> None:
+def _products(zeros: Tile, x: Array, pair: Array, scales: Array, span: int, sums: Array) -> None:
     """The same sums as `_product`, for both panels at once."""
     depth, ahead = pair.shape[1], PREFETCH // pair.strides[1]
     for g in range(scales.shape[1]):
         first = second = zeros
-        for k in range(g * group, min((g + 1) * group, depth)):
+        for k in range(g * span, min((g + 1) * span, depth)):
             first = simd.add_outer(first, x, k, simd.load(pair, 0, k, 0))
             second = simd.add_outer(second, x, k, simd.load(pair, 1, k, 0))
             upcoming = k + ahead if k + ahead < depth else k + ahead + depth  # in the next pair
@@ -85,13 +85,13 @@ def _multiply(x: Array, layer: Packed, pair: int, sums: Array) -> None:
         for row in range(len(x)):
             simd.store(simd.load(layer.bias, pair, part, 0), sums, part, row, 0)
     if len(x) <= (FEW_ROWS if panels.itemsize == 1 else 1):  # wider weights stream better singly
-        _products(len(x), x, panels, scales, layer.group, sums)
+        _products(len(x), x, panels, scales, layer.group_size, sums)
         return
     for part in range(2):
         top = 0
         for tiles_left in range(ceil_div(len(x), TILE_ROWS), 0, -1):
             rows = ceil_div(len(x) - top, tiles_left)
-            _product(rows, x[top:], panels[part], scales[part], layer.group, sums[part, top:])
+            _product(rows, x[top:], panels[part], scales[part], layer.group_size, sums[part, top:])
             top += rows
 
 
@@ -124,13 +124,7 @@ def _write(sums: Array, layer: Packed, pair: int, residual: Array, y: Array) -> 
 
 @helper
 def stage(
-    thread: int,
-    x: Array,
-    layer: Packed,
-    residual: Array,
-    y: Array,
-    room: Scratch,
-    job_counters: Array,
+    thread: int, x: Array, layer: Packed, residual: Array, y: Array, room: Scratch, counters: Array
 ) -> None:
     """One thread's part of y = layer(x) + residual. A job is a band of rows times some pairs."""
     bands, pairs, threads = ceil_div(len(x), BAND), len(layer.panels), len(room.sums)
@@ -139,7 +133,7 @@ def stage(
     shares = min(pairs, threads * (9 if len(x) > TILE_ROWS else min(max(runs, 1), 9)))
     ready, done, sums = -1, 0, room.sums[thread]
     while True:
-        job = team.claim(job_counters)
+        job = team.claim(counters)
         if job >= bands * shares:
             break
         band, share = divmod(job, shares)
@@ -152,7 +146,7 @@ def stage(
             _multiply(inputs, layer, pair, sums)
             _write(sums, layer, pair, residual[top:bottom], y[top:bottom])
         ready, done = band, done + 1
-    team.finish(job_counters, done, bands * shares)
+    team.finish(counters, done, bands * shares)
 
 
 _together = team.together(stage)
@@ -161,8 +155,8 @@ _together = team.together(stage)
 @kernel
 def linear(x: Array, layer: Packed, residual: Array, y: Array, threads: int) -> None:
     """An empty `residual` is skipped."""
-    room, job_counters = scratch(len(x), x.shape[1], threads), np.zeros(team.COUNTER_WORDS, np.intp)
-    _together(threads, x, layer, residual, y, room, job_counters)
+    room, counters = scratch(len(x), x.shape[1], threads), np.zeros(team.COUNTER_WORDS, np.intp)
+    _together(threads, x, layer, residual, y, room, counters)
 
 
 @kernel
@@ -173,6 +167,6 @@ def weight_rows(layer: Packed, ids: Array, out: Array) -> None:
         pair, column = divmod(np.intp(ids[row]), 2 * LANES)
         panel, scales = layer.panels[pair, column // LANES], layer.scales[pair, column // LANES]
         for g in range(len(scales)):
-            for k in range(g * layer.group, min((g + 1) * layer.group, len(panel))):
+            for k in range(g * layer.group_size, min((g + 1) * layer.group_size, len(panel))):
                 simd.store(simd.load(panel, k, 0) * simd.load(scales, g, 0), lanes, 0)
                 out[row, k] = lanes[column % LANES]

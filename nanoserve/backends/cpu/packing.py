@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import SIGMOID_FORMS, Activation, Affine, Norm
+from nanoserve.backends.base import SIGMOID_FORMS, Activation, Norm
 from nanoserve.backends.cpu.linear import Packed
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.backends.int8 import GROUP
+from nanoserve.backends.formats import Affine
 
 NOTHING = np.empty((0, 0), np.float32)
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -38,29 +38,31 @@ def _fill(panels: Tensor, weight: Tensor) -> None:
     panels[:whole].unflatten(2, (-1, pairs)).copy_(source.permute(0, 3, 2, 1))
 
 
-def _paired(matrices: list[Tensor], allocate: Allocate) -> Tensor:
-    """[pair, 2, in, 16], from a gate and its value, or from one matrix."""
-    (width, depth), dtypes = matrices[0].shape, {matrix.dtype for matrix in matrices}
-    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-    pairs = allocate((math.ceil(width * len(matrices) / (2 * LANES)), 2, depth, LANES), dtype)
-    for i, matrix in enumerate(matrices):
-        _fill(pairs.flatten(0, 1)[i :: len(matrices)], matrix.to(dtype))
-    return pairs
-
-
 def pack(
-    parts: list[Affine], norm: Norm | None, activation: Activation | None, allocate: Allocate
+    layer: Affine,
+    gate: Affine | None,
+    norm: Norm | None,
+    activation: Activation | None,
+    allocate: Allocate,
 ) -> Packed:
-    width, depth = parts[0].weight.shape
-    panels, ones = _paired([p.weight for p in parts], allocate), torch.ones(width, 1).half()
-    scales = [ones if p.scales is None else p.scales for p in parts]
-    biases = [(torch.zeros(width) if p.bias is None else p.bias).float()[:, None] for p in parts]
+    both, parts = (gate.stack(layer), 2) if gate else (layer, 1)
+
+    def in_pairs(matrix: Tensor) -> Tensor:
+        """[pair, 2, in, 16]. With a gate, a pair is a panel of the gate and one of the layer."""
+        count = math.ceil(len(matrix) / (2 * LANES))
+        pairs = allocate((count, 2, matrix.shape[1], LANES), matrix.dtype)
+        for i, part in enumerate(matrix.chunk(parts)):
+            _fill(pairs.flatten(0, 1)[i::parts], part)
+        return pairs
+
+    panels, scales, group_size = both.matrix.pack(in_pairs)
+    bias = torch.zeros(len(both.matrix.values)) if both.bias is None else both.bias.float()
     return Packed(
         raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels),
-        raw(_paired(scales, allocate)),
-        depth if parts[0].scales is None else GROUP,
-        _paired(biases, allocate)[:, :, 0].numpy(),
-        len(parts) == 2,
+        raw(scales),
+        group_size,
+        in_pairs(bias[:, None])[:, :, 0].numpy(),
+        gate is not None,
         norm_rows(norm),
         float(norm.eps) if norm else 0.0,
         *(SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),

@@ -44,7 +44,7 @@ class ScoreRule(NamedTuple):
     window: int  # longer than any context, for full attention
     sinks: int
     soft_cap: float  # or zero
-    slopes: Array  # ALiBi's, [KV head, member of its group], or empty
+    slopes: Array  # ALiBi's, [KV head, query head that shares it], or empty
 
 
 def score_rule(spec: AttentionSpec) -> ScoreRule:
@@ -120,11 +120,11 @@ def attend_segment(
     parts: Array,
 ) -> None:
     """The rows are those of tokens at the slots `own`. The segment starts at slot `base`."""
-    group = len(queries) // len(own)
+    q_per_kv = len(queries) // len(own)
     for top in range(0, len(queries), TILE_ROWS):
         rows = min(TILE_ROWS, len(queries) - top)
-        high = min(own[(top + rows - 1) // group] - base + 1, SEGMENT)
-        low = min(max(own[top // group] - base - rule.window + 1, 0), high)
+        high = min(own[(top + rows - 1) // q_per_kv] - base + 1, SEGMENT)
+        low = min(max(own[top // q_per_kv] - base - rule.window + 1, 0), high)
         seen = (0, max(min(rule.sinks - base, low), 0)), (low, high)
         if seen[0][1] > 0 or low < high:
             for start, end in seen:
@@ -133,9 +133,9 @@ def attend_segment(
             first = 0 if seen[0][1] else low - low % LANES
             sinks = max(rule.sinks - base - first, 0)
             for row in range(top, top + rows):
-                slope = rule.slopes[pages.head, row % group] if rule.slopes.size else 0.0
+                slope = rule.slopes[pages.head, row % q_per_kv] if rule.slopes.size else 0.0
                 lanes = scores[row - top, first : padded(high)]
-                slot = own[row // group] - base - first
+                slot = own[row // q_per_kv] - base - first
                 _exponentiate(lanes, slot, sinks, rule, slope, parts[row])
             _weigh(rows, scores, pages, seen, parts[top:])
 
@@ -149,11 +149,11 @@ def segments_seen(first_slot: int, last_slot: int, rule: ScoreRule) -> Ranges:
 
 @helper
 def merge(
-    own: Array, head: int, group: int, size: int, rule: ScoreRule, parts: Array, out: Array
+    own: Array, head: int, q_per_kv: int, size: int, rule: ScoreRule, parts: Array, out: Array
 ) -> None:
     """Combine each query's parts, in the order of their segments."""
-    for row in range(len(own) * group):
-        token, member = divmod(row, group)
+    for row in range(len(own) * q_per_kv):
+        token, member = divmod(row, q_per_kv)
         seen = segments_seen(own[token], own[token], rule)
         peak, total = np.float32(-np.inf), simd.splat(0)
         for first, end in seen:
@@ -171,7 +171,7 @@ def merge(
                     weight = simd.splat(parts[s, row, -2])
                     weighted = simd.fma(weight, simd.load(parts, s, row, d), weighted)
             simd.store_within(
-                weighted / total, out[token, (head * group + member) * size :], d, size
+                weighted / total, out[token, (head * q_per_kv + member) * size :], d, size
             )
 
 

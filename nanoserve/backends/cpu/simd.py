@@ -34,13 +34,13 @@ _NATIVE_HALF = _ARM or "+f16c" in _FEATURES
 # The tallest tile that leaves registers for its operands.
 TILE_ROWS = 12 if "+avx512f" in _FEATURES else 6 if _ARM or "+avx" in _FEATURES else 2
 
-_I32 = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
-_INTS = ir.VectorType(_I32, LANES)
-_SHORTS = ir.VectorType(ir.IntType(16), LANES)
-_BYTES = ir.VectorType(ir.IntType(8), LANES)
-_PAIRS = ir.VectorType(_I32, LANES // 2)
+I32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+HALVES = ir.VectorType(ir.HalfType(), LANES)
+INTS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(ir.IntType(16), LANES)
+BYTES = ir.VectorType(ir.IntType(8), LANES)
+PAIRS = ir.VectorType(I32, LANES // 2)
 
 
 class Vector(types.Type):
@@ -51,11 +51,11 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Vector) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, FLOATS)
 
 
 Tile = tuple[Vector, ...]
-_VECTOR = Vector()
+VECTOR = Vector()
 
 
 class Emitter:
@@ -75,14 +75,14 @@ class Emitter:
         return self.builder.bitcast(item, pointee.as_pointer())
 
     def shuffle(self, a: Any, b: Any, lanes: list[int]) -> Any:
-        return self.builder.shuffle_vector(a, b, _INTS(lanes))
+        return self.builder.shuffle_vector(a, b, INTS(lanes))
 
     def splat(self, scalar: Any) -> Any:
-        first = self.builder.insert_element(_FLOATS(None), scalar, _I32(0))
+        first = self.builder.insert_element(FLOATS(None), scalar, I32(0))
         return self.shuffle(first, first, [0] * LANES)
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
-        return self.call("llvm.fmuladd.v16f32", _FLOATS, a, b, c)
+        return self.call("llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
     def pick(self, a: Any, comparison: str, b: Any) -> Any:
         """`a` where the comparison holds, else `b`; so a NaN in `b` survives."""
@@ -92,7 +92,7 @@ class Emitter:
         """Combine the lanes in a fixed tree."""
         for step in (8, 4, 2, 1):
             value = combine(value, self.shuffle(value, value, [i ^ step for i in range(LANES)]))
-        return self.builder.extract_element(value, _I32(0))
+        return self.builder.extract_element(value, I32(0))
 
 
 def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -118,7 +118,7 @@ def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
 def _define_operator(python: Any, instruction: str) -> None:
     @type_callable(python)
     def infer(_: Any) -> Any:
-        return lambda a, b: _VECTOR if a == b == _VECTOR else None
+        return lambda a, b: VECTOR if a == b == VECTOR else None
 
     @lower_builtin(python, Vector, Vector)
     def lower(_: Any, builder: Any, __: Any, args: Any) -> Any:
@@ -133,71 +133,58 @@ _define_operator(operator.truediv, "fdiv")
 
 def _widen_half(b: ir.IRBuilder, shorts: Any) -> Any:
     if _NATIVE_HALF:
-        return b.fpext(b.bitcast(shorts, _HALVES), _FLOATS)
-    bits = b.zext(shorts, _INTS)
-    size = b.shl(b.and_(bits, _INTS(0x7FFF)), _INTS(13))
-    finite = b.bitcast(b.fmul(b.bitcast(size, _FLOATS), _FLOATS(2.0**112)), _INTS)
-    special = b.icmp_unsigned(">=", size, _INTS(0x7C00 << 13))
-    size = b.select(special, b.or_(size, _INTS(0x7F800000)), finite)
-    return b.bitcast(b.or_(size, b.shl(b.and_(bits, _INTS(0x8000)), _INTS(16))), _FLOATS)
+        return b.fpext(b.bitcast(shorts, HALVES), FLOATS)
+    bits = b.zext(shorts, INTS)
+    size = b.shl(b.and_(bits, INTS(0x7FFF)), INTS(13))
+    finite = b.bitcast(b.fmul(b.bitcast(size, FLOATS), FLOATS(2.0**112)), INTS)
+    special = b.icmp_unsigned(">=", size, INTS(0x7C00 << 13))
+    size = b.select(special, b.or_(size, INTS(0x7F800000)), finite)
+    return b.bitcast(b.or_(size, b.shl(b.and_(bits, INTS(0x8000)), INTS(16))), FLOATS)
 
 
 def _round_off(b: ir.IRBuilder, bits: Any, count: int) -> Any:
     """Drop the low `count` bits, rounding to nearest even."""
-    odd = b.and_(b.lshr(bits, _INTS(count)), _INTS(1))
-    return b.lshr(b.add(b.add(bits, odd), _INTS(2 ** (count - 1) - 1)), _INTS(count))
+    odd = b.and_(b.lshr(bits, INTS(count)), INTS(1))
+    return b.lshr(b.add(b.add(bits, odd), INTS(2 ** (count - 1) - 1)), INTS(count))
 
 
 def _narrow(e: Emitter, value: Any, exponent: int, mantissa: int, largest: float) -> Any:
     """Round to a smaller float with fields of these widths, saturating at `largest`."""
     b, width = e.builder, 1 + exponent + mantissa
     narrow = ir.VectorType(ir.IntType(width), LANES)
-    value = e.pick(_FLOATS(-largest), ">", e.pick(_FLOATS(largest), "<", value))
+    value = e.pick(FLOATS(-largest), ">", e.pick(FLOATS(largest), "<", value))
     if width == 16 and _NATIVE_HALF:
-        return b.bitcast(b.fptrunc(value, _HALVES), narrow)
-    bits, bias = b.bitcast(value, _INTS), 2 ** (exponent - 1) - 1
-    size = b.and_(bits, _INTS(0x7FFFFFFF))
-    normal = _round_off(b, b.sub(size, _INTS(127 - bias << 23)), 23 - mantissa)
+        return b.bitcast(b.fptrunc(value, HALVES), narrow)
+    bits, bias = b.bitcast(value, INTS), 2 ** (exponent - 1) - 1
+    size = b.and_(bits, INTS(0x7FFFFFFF))
+    normal = _round_off(b, b.sub(size, INTS(127 - bias << 23)), 23 - mantissa)
     # Adding this leaves a subnormal's rounded mantissa in the low bits.
-    aligner = _FLOATS(2.0 ** (24 - bias - mantissa))
-    tiny = b.bitcast(b.fadd(b.bitcast(size, _FLOATS), aligner), _INTS)
-    code = b.select(b.icmp_unsigned("<", size, _INTS(128 - bias << 23)), tiny, normal)
-    code = b.select(b.fcmp_unordered("uno", value, value), _INTS(2 ** (width - 1) - 1), code)
-    return b.trunc(b.or_(code, b.shl(b.lshr(bits, _INTS(31)), _INTS(width - 1))), narrow)
+    aligner = FLOATS(2.0 ** (24 - bias - mantissa))
+    tiny = b.bitcast(b.fadd(b.bitcast(size, FLOATS), aligner), INTS)
+    code = b.select(b.icmp_unsigned("<", size, INTS(128 - bias << 23)), tiny, normal)
+    code = b.select(b.fcmp_unordered("uno", value, value), INTS(2 ** (width - 1) - 1), code)
+    return b.trunc(b.or_(code, b.shl(b.lshr(bits, INTS(31)), INTS(width - 1))), narrow)
 
 
-@operation(_VECTOR)
+@operation(VECTOR)
 def load(e: Emitter, array: Any, *index: Any) -> Any:
     """The sixteen numbers that start at `array[index]`, widened to float32."""
     b, dtype = e.builder, e.kinds[0].dtype
-    narrow = _BYTES if dtype.bitwidth == 8 else _SHORTS
-    stored = {types.float32: _FLOATS, types.uint32: _PAIRS}.get(dtype, narrow)
+    narrow = BYTES if dtype.bitwidth == 8 else SHORTS
+    stored = {types.float32: FLOATS, types.uint32: PAIRS}.get(dtype, narrow)
     raw = b.load(e.address(e.kinds[0], array, list(index), stored), align=1)
     if dtype == types.uint8:  # with a zero bit after the sign, it is a float16 256 times too small
-        half = b.and_(b.shl(b.sext(raw, _SHORTS), _SHORTS(7)), _SHORTS(~0x4000))
-        return b.fmul(_widen_half(b, half), _FLOATS(256.0))
+        half = b.and_(b.shl(b.sext(raw, SHORTS), SHORTS(7)), SHORTS(~0x4000))
+        return b.fmul(_widen_half(b, half), FLOATS(256.0))
     if dtype == types.int8:
-        return b.sitofp(raw, _FLOATS)
+        return b.sitofp(raw, FLOATS)
     if dtype == types.int16:
         return _widen_half(b, raw)
     if dtype == types.uint16:
-        raw = b.shl(b.zext(raw, _INTS), _INTS(16))
+        raw = b.shl(b.zext(raw, INTS), INTS(16))
     elif dtype == types.uint32:
-        raw = e.shuffle(b.shl(raw, _PAIRS(16)), b.and_(raw, _PAIRS(-65536)), list(range(LANES)))
-    return b.bitcast(raw, _FLOATS)
-
-
-@operation(_VECTOR)
-def load_codes(e: Emitter, row: Any, index: Any, shift: Any, mask: Any) -> Any:
-    """(byte >> shift) & mask, for the sixteen bytes that start at `row[index]`."""
-    b = e.builder
-
-    def spread(number: Any) -> Any:
-        first = b.insert_element(_INTS(None), b.trunc(number, _I32), _I32(0))
-        return e.shuffle(first, first, [0] * LANES)
-
-    raw = b.zext(b.load(e.address(e.kinds[0], row, [index], _BYTES), align=1), _INTS)
-    return b.sitofp(b.and_(b.lshr(raw, spread(shift)), spread(mask)), _FLOATS)
+        raw = e.shuffle(b.shl(raw, PAIRS(16)), b.and_(raw, PAIRS(-65536)), list(range(LANES)))
+    return b.bitcast(raw, FLOATS)
 
 
 @operation(types.void)
@@ -209,36 +196,36 @@ def store(e: Emitter, value: Any, array: Any, *index: Any) -> None:
     elif dtype == types.uint8:
         value = _narrow(e, value, 4, 3, 448.0)
     elif dtype == types.uint16:
-        value = b.trunc(_round_off(b, b.bitcast(value, _INTS), 16), _SHORTS)
+        value = b.trunc(_round_off(b, b.bitcast(value, INTS), 16), SHORTS)
     b.store(value, e.address(e.kinds[1], array, list(index), value.type), align=1)
 
 
 def _first_lanes(e: Emitter, count: Any) -> Any:
     count = e.splat(e.builder.sitofp(count, ir.FloatType()))
-    return e.builder.fcmp_ordered("<", _FLOATS([float(i) for i in range(LANES)]), count)
+    return e.builder.fcmp_ordered("<", FLOATS([float(i) for i in range(LANES)]), count)
 
 
-@operation(_VECTOR)
+@operation(VECTOR)
 def load_within(e: Emitter, row: Any, index: Any, end: Any, fill: Any) -> Any:
     """`load` from a float32 row, with the vector `fill` in the lanes from `row[end]` on."""
-    at = e.address(e.kinds[0], row, [index], _FLOATS)
+    at = e.address(e.kinds[0], row, [index], FLOATS)
     mask = _first_lanes(e, e.builder.sub(end, index))
-    return e.call("llvm.masked.load.v16f32.p0", _FLOATS, at, _I32(4), mask, fill)
+    return e.call("llvm.masked.load.v16f32.p0", FLOATS, at, I32(4), mask, fill)
 
 
 @operation(types.void)
 def store_within(e: Emitter, value: Any, row: Any, index: Any, end: Any) -> None:
     """`store` to a float32 row, leaving it alone from `row[end]` on."""
-    at = e.address(e.kinds[1], row, [index], _FLOATS)
+    at = e.address(e.kinds[1], row, [index], FLOATS)
     mask = _first_lanes(e, e.builder.sub(end, index))
-    e.call("llvm.masked.store.v16f32.p0", ir.VoidType(), value, at, _I32(4), mask)
+    e.call("llvm.masked.store.v16f32.p0", ir.VoidType(), value, at, I32(4), mask)
 
 
 def _prefetcher(cache_level: int) -> Any:
     def emit(e: Emitter, array: Any, *index: Any) -> None:
         """Start fetching `array[index]` from memory. An index out of bounds is harmless."""
         at = e.address(e.kinds[0], array, list(index), ir.IntType(8))
-        e.call("llvm.prefetch.p0", ir.VoidType(), at, _I32(0), _I32(4 - cache_level), _I32(1))
+        e.call("llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(4 - cache_level), I32(1))
 
     return operation(types.void)(emit)
 
@@ -247,26 +234,26 @@ def _prefetcher(cache_level: int) -> Any:
 prefetch, prefetch_far = _prefetcher(1), _prefetcher(2)
 
 
-@operation(_VECTOR)
+@operation(VECTOR)
 def splat(e: Emitter, number: Any) -> Any:
     return e.splat(e.context.cast(e.builder, number, e.kinds[0], types.float32))
 
 
-@operation(_VECTOR)
+@operation(VECTOR)
 def fma(e: Emitter, a: Any, b: Any, c: Any) -> Any:
     """a * b + c."""
     return e.fma(a, b, c)
 
 
-@operation(_VECTOR)
+@operation(VECTOR)
 def maximum(e: Emitter, a: Any, b: Any) -> Any:
     return e.pick(a, ">", b)
 
 
-@operation(_VECTOR)
+@operation(VECTOR)
 def where_above(e: Emitter, a: Any, b: Any, value: Any) -> Any:
     """`value` where a > b, else 0."""
-    return e.builder.select(e.builder.fcmp_ordered(">", a, b), value, _FLOATS(0.0))
+    return e.builder.select(e.builder.fcmp_ordered(">", a, b), value, FLOATS(0.0))
 
 
 @operation(types.float32)
@@ -279,22 +266,22 @@ def lane_max(e: Emitter, value: Any) -> Any:
     return e.fold(value, lambda a, b: e.pick(a, ">", b))
 
 
-@operation(_VECTOR)
+@operation(VECTOR)
 def exp(e: Emitter, x: Any) -> Any:
     """e to the x, for x up to 88. It is exactly 0 below -80, minus infinity included."""
     b = e.builder
     # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to the integer n, and 127 is the exponent's bias.
-    rounder = _FLOATS(1.5 * 2**23 + 127)
-    biased = e.fma(x, _FLOATS(1 / math.log(2)), rounder)
+    rounder = FLOATS(1.5 * 2**23 + 127)
+    biased = e.fma(x, FLOATS(1 / math.log(2)), rounder)
     n = b.fsub(biased, rounder)
     coarse = 355 / 512  # ln 2 in so few bits that its product with n is exact
-    r = e.fma(n, _FLOATS(coarse - math.log(2)), e.fma(n, _FLOATS(-coarse), x))
-    series = _FLOATS(1 / math.factorial(6))
+    r = e.fma(n, FLOATS(coarse - math.log(2)), e.fma(n, FLOATS(-coarse), x))
+    series = FLOATS(1 / math.factorial(6))
     for power in range(5, -1, -1):
-        series = e.fma(series, r, _FLOATS(1 / math.factorial(power)))
-    two_to_n = b.bitcast(b.shl(b.bitcast(biased, _INTS), _INTS(23)), _FLOATS)
-    vanishes = b.fcmp_ordered("<", x, _FLOATS(-80.0))
-    return b.select(vanishes, _FLOATS(0.0), b.fmul(series, two_to_n))
+        series = e.fma(series, r, FLOATS(1 / math.factorial(power)))
+    two_to_n = b.bitcast(b.shl(b.bitcast(biased, INTS), INTS(23)), FLOATS)
+    vanishes = b.fcmp_ordered("<", x, FLOATS(-80.0))
+    return b.select(vanishes, FLOATS(0.0), b.fmul(series, two_to_n))
 
 
 @operation(lambda tile, *_: tile)
@@ -313,7 +300,7 @@ def add_outer(e: Emitter, tile: Any, matrix: Any, column: Any, vector: Any) -> A
 def store_tile(e: Emitter, tile: Any, matrix: Any, column: Any) -> None:
     """Write tile[i] from `matrix[i, column]` on, for each row i."""
     for row in range(len(e.kinds[0])):
-        at = e.address(e.kinds[1], matrix, [column.type(row), column], _FLOATS)
+        at = e.address(e.kinds[1], matrix, [column.type(row), column], FLOATS)
         e.builder.store(e.builder.extract_value(tile, row), at, align=4)
 
 
@@ -322,7 +309,7 @@ def add_tile(e: Emitter, tile: Any, scale: Any, matrix: Any) -> None:
     """matrix[i, :16] += tile[i] * scale, for each row i."""
     b, index = e.builder, e.context.get_value_type(types.intp)
     for row in range(len(e.kinds[0])):
-        at = e.address(e.kinds[2], matrix, [index(row), index(0)], _FLOATS)
+        at = e.address(e.kinds[2], matrix, [index(row), index(0)], FLOATS)
         b.store(e.fma(b.extract_value(tile, row), scale, b.load(at, align=4)), at, align=4)
 
 
@@ -336,10 +323,10 @@ def tiled(tallest: int) -> Callable[[Any], Any]:
         def emit(e: Emitter, rows: Any, *args: Any) -> None:
             b, callee = e.builder, types.Dispatcher(function)
             for height in range(1, tallest + 1):
-                kinds = (types.UniTuple(_VECTOR, height), *e.kinds[1:])
+                kinds = (types.UniTuple(VECTOR, height), *e.kinds[1:])
                 signature = e.context.typing_context.resolve_function_type(callee, kinds, {})
                 with b.if_then(b.icmp_signed("==", rows, rows.type(height))):
-                    tile = cgutils.pack_array(b, [_FLOATS(0.0)] * height)
+                    tile = cgutils.pack_array(b, [FLOATS(0.0)] * height)
                     e.context.get_function(callee, signature)(b, (tile, *args))
 
         return operation(types.void)(emit)

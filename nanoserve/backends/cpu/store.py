@@ -26,27 +26,27 @@ def rotation(positions: Array, frequencies: Array, scale: float, out: Array) -> 
 
 
 @helper
-def _rotate(x: Array, norm: Array, eps: float, own_cos_sin: Array, out: Array) -> None:
+def _rotate(x: Array, norm: Array, eps: float, cos_sin: Array, out: Array) -> None:
     normalize(x[: len(out)], norm, eps, out)
-    half, zero = own_cos_sin.shape[1], simd.splat(0)
+    half, zero = cos_sin.shape[1], simd.splat(0)
     for i in range(0, half, LANES):
         a, b = simd.load_within(out, i, half, zero), simd.load_within(out[half:], i, half, zero)
-        cos = simd.load_within(own_cos_sin[0], i, half, zero)
-        sin = simd.load_within(own_cos_sin[1], i, half, zero)
+        cos = simd.load_within(cos_sin[0], i, half, zero)
+        sin = simd.load_within(cos_sin[1], i, half, zero)
         simd.store_within(a * cos - b * sin, out, i, half)
         simd.store_within(b * cos + a * sin, out[half:], i, half)
 
 
 @helper
 def _store(
-    row: Array, norms: HeadNorms, own_cos_sin: Array, slot: int, cache: Array, queries: Array
+    row: Array, norms: HeadNorms, cos_sin: Array, slot: int, cache: Array, queries: Array
 ) -> None:
     (heads, size), kv_heads, zero = queries.shape, cache.shape[1], simd.splat(0)
     block_size = cache.shape[3] // padded(size)
     (block, slot), width = divmod(slot, block_size), min(block_size, LANES)
     key_at, key = (slot - slot % width) * size + slot % width, queries[0]  # borrowed for now
     for head in range(kv_heads):
-        _rotate(row[(heads + head) * size :], norms.weights[1:], norms.eps, own_cos_sin, key)
+        _rotate(row[(heads + head) * size :], norms.weights[1:], norms.eps, cos_sin, key)
         value, pages = row[(heads + kv_heads + head) * size :], cache[block, head]
         for d in range(0, size, LANES):
             # The slot's own room for values is where keys are rounded, on their way to a column.
@@ -58,18 +58,18 @@ def _store(
                 ]
             simd.store(simd.load_within(value, d, size, zero), pages, VALUES, at)
     for head in range(heads):
-        _rotate(row[head * size :], norms.weights[:1], norms.eps, own_cos_sin, queries[head])
+        _rotate(row[head * size :], norms.weights[:1], norms.eps, cos_sin, queries[head])
 
 
 @helper
 def stage(
     thread: int, qkv: Array, norms: HeadNorms, cos_sin: Array, slots: Array, cache: Array,
-    queries: Array, job_counters: Array,
+    queries: Array, counters: Array,
 ) -> None:  # fmt: skip
     """Write rotated queries to `queries`, and rotated keys and values to their slots."""
     done, tokens = 0, min(ceil_div(len(qkv), 8), 32)  # neighbours' keys share cache lines
     while True:
-        first = team.claim(job_counters) * tokens
+        first = team.claim(counters) * tokens
         if first >= len(qkv):
             break
         for token in range(first, min(first + tokens, len(qkv))):
@@ -77,7 +77,7 @@ def stage(
                 qkv[token], norms, cos_sin[token], int(np.intp(slots[token])), cache, queries[token]
             )
             done += 1
-    team.finish(job_counters, done, len(qkv))
+    team.finish(counters, done, len(qkv))
 
 
 _together = team.together(stage)

@@ -1,6 +1,6 @@
 """How threads share work inside a kernel, with no return to Python between one stage and the next.
 
-A stage has some jobs and a `board`. Each thread claims jobs until none is left, and then waits
+A stage has some jobs, and counters. Each thread claims jobs until none is left, and then waits
 until all are done. It waits for jobs and not for threads, so one that starts late or never holds
 nobody up.
 """
@@ -18,9 +18,9 @@ from nanoserve.backends.cpu.jit import PRANGE_ONLY, helper
 from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import Emitter, operation
 
-COUNTER_WORDS = (
-    32  # words of zeros for a stage: jobs claimed and jobs done, on cache lines of their own
-)
+# A stage's `job_counters` are this many zeros. Two are used, on cache lines of their own: the jobs
+# that are claimed, and those that are done.
+COUNTER_WORDS = 32
 _DONE = COUNTER_WORDS // 2
 PATIENCE = 2000  # spins, or some tens of microseconds
 

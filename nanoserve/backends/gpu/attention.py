@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.base import Batch
+from nanoserve.backends.base import AttentionContext
 from nanoserve.config import AttentionSpec
 
 MAX_SPLITS = 32
@@ -51,12 +51,12 @@ def _attend(
     queries: tl.tensor, cache: tl.tensor, slopes: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
     tables: tl.tensor, starts: tl.tensor, lengths: tl.tensor, chunks: tl.tensor,
     table_width: tl.tensor, lists: tl.tensor, list_width: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr, Q_PER_KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, SOFT_CAP: tl.constexpr,
     PAGE: tl.constexpr, COPIES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    TOKENS: tl.constexpr = ROWS // GROUP
+    TOKENS: tl.constexpr = ROWS // Q_PER_KV
     STORED: tl.constexpr = KV_HEADS // COPIES  # query heads that select alone each count as one
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -68,9 +68,9 @@ def _attend(
     stop = tl.minimum(first + TOKENS, end)
     shift = tl.load(lengths + chunk) - end  # from a token's row in the batch to its slot
 
-    token = first + tl.arange(0, ROWS) // GROUP
-    head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
-    row = token.to(tl.int64) * (KV_HEADS * GROUP) + head
+    token = first + tl.arange(0, ROWS) // Q_PER_KV
+    head = kv_head * Q_PER_KV + tl.arange(0, ROWS) % Q_PER_KV
+    row = token.to(tl.int64) * (KV_HEADS * Q_PER_KV) + head
     dim = tl.arange(0, DIMS)[None, :]
     wanted = (token < stop)[:, None] & (dim < SIZE)
     q = tl.load(queries + row[:, None] * SIZE + dim, mask=wanted, other=0.0)
@@ -152,7 +152,7 @@ def attend(
     slopes: Tensor | None,
     queries: Tensor,
     cache: Tensor,
-    batch: Batch,
+    context: AttentionContext,
     gpu: Gpu,
     lists: Tensor | None = None,
     page: int = 1,
@@ -163,17 +163,17 @@ def attend(
     and those after; and of the earlier ones, as many as the list's first entry says, which follow.
     """
     kv_heads = spec.kv_heads if lists is None else lists.shape[1]
-    group, size = spec.heads // kv_heads, spec.head_size
+    q_per_kv, size = spec.heads // kv_heads, spec.head_size
     dims = max(16, triton.next_power_of_2(size))
     # Tiles shrink as a head's bytes grow, to stay within the shared memory of every card.
     line_bytes = dims * max(queries.itemsize, cache.itemsize)
     columns = max(16, min(64, (8192 if gpu.old else 16384) // line_bytes))
-    rows = 16 if batch.longest_chunk * group <= 16 or line_bytes > 512 or gpu.old else 64
-    rows = max(rows, triton.next_power_of_2(group))
+    rows = 16 if context.longest_chunk * q_per_kv <= 16 or line_bytes > 512 or gpu.old else 64
+    rows = max(rows, triton.next_power_of_2(q_per_kv))
 
-    lengths, tables = batch.lengths[spec.group], batch.tables[spec.group]
-    programs = (len(queries) // (rows // group) + len(lengths)) * kv_heads
-    visible = min(batch.longest_context, spec.window or batch.longest_context)
+    lengths, tables = context.lengths, context.tables
+    programs = (len(queries) // (rows // q_per_kv) + len(lengths)) * kv_heads
+    visible = min(context.longest_context, spec.window or context.longest_context)
     # Decodes aim at many programs a core, so that one long request among short ones is split too.
     wanted = gpu.cores * (16 if rows == 16 else 4)
     splits = max(1, min(wanted // programs, visible // LEAST_SHARE.value, MAX_SPLITS))
@@ -185,9 +185,9 @@ def attend(
         log_sums = parts.new_empty(parts.shape[:3])
     _attend[programs, splits](
         queries, cache, slopes, parts, log_sums,
-        tables, batch.starts, lengths, len(lengths), tables.stride(0),
+        tables, context.starts, lengths, len(lengths), tables.stride(0),
         lists, 0 if lists is None else lists.shape[2],
-        kv_heads, group, size, cache.shape[2],
+        kv_heads, q_per_kv, size, cache.shape[2],
         spec.scale, spec.window, spec.sinks, spec.soft_cap,
         page, kv_heads // spec.kv_heads,
         rows, columns, dims,
@@ -197,4 +197,4 @@ def attend(
     )  # fmt: skip
     if splits > 1:
         _merge[(len(queries) * spec.heads,)](parts, log_sums, out, splits, size, dims, MAX_SPLITS)
-    return out
+    return out.flatten(1)

@@ -8,21 +8,12 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from nanoserve.backends.base import (
-    Activation,
-    Affine,
-    Attention,
-    Batch,
-    Linear,
-    Norm,
-    RowMap,
-    SamplingBatch,
-    Traits,
-    stack,
-)
+from nanoserve.backends import base
+from nanoserve.backends.base import Activation, AttentionContext, Linear, Norm, RowMap
+from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.backends.gpu import attention, elementwise, int8, sampling
-from nanoserve.backends.pages import Pages, SelectedPages
-from nanoserve.backends.reference import ReferenceAttention, ReferenceBackend, embed
+from nanoserve.backends.paged_attention import PagedAttention
+from nanoserve.backends.reference import ReferenceBackend, embed
 from nanoserve.config import AttentionSpec
 
 
@@ -34,61 +25,37 @@ class TritonLinear:
     gated: bool
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
+        matrix, bias = self.layer.matrix, self.layer.bias
         if self.norm is not None:
             x = elementwise.normalize(x, self.norm)
-        if residual is None or self.layer.scales is not None:
-            y = (
-                F.linear(x, weight, bias)
-                if self.layer.scales is None
-                else int8.product(x, self.layer)
-            )
-            if self.activation:
-                return elementwise.activate(y, self.activation, gated=self.gated)
-            return y if residual is None else residual.add_(y)
-        # cuBLAS adds its product to the residual in place, so the sum costs no kernel of its own.
-        residual.addmm_(x, weight.T)
-        return residual if bias is None else residual.add_(bias)
+        if isinstance(matrix, Int8Matrix):
+            y = int8.product(x, matrix, bias)
+        elif residual is None:
+            y = F.linear(x, matrix.values, bias)
+        else:  # cuBLAS adds the product to the residual in place, which saves a kernel
+            residual.addmm_(x, matrix.values.T)
+            return residual if bias is None else residual.add_(bias)
+        if self.activation:
+            return elementwise.activate(y, self.activation, gated=self.gated)
+        return y if residual is None else residual.add_(y)
 
     def rows(self, ids: Tensor) -> Tensor:
         return embed(self.layer, ids)
 
 
 @dataclass(frozen=True)
-class TritonAttention(ReferenceAttention):
+class TritonAttention(PagedAttention):
     gpu: attention.Gpu
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        slots = batch.slots[self.spec.group]
-        return elementwise.rotate_and_store(
-            self.spec, self.q_norm, self.k_norm, qkv, cos_sin, slots, cache
-        )
-
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return attention.attend(self.spec, self.slopes, queries, cache, batch, self.gpu).flatten(1)
-
-
-class TritonPages(Pages):
-    def __init__(self, backend: "TritonBackend", spec: AttentionSpec) -> None:
-        super().__init__(backend, spec)
-        self.gpu = backend.gpu
-
-    def attend(
-        self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
     ) -> Tensor:
-        """Each tile is a chunk of its own, with a list of the pages that it reads."""
-        mask, tiles = selected.earlier(self.spec.kv_heads), len(selected.mask)
-        order = mask.byte().argsort(dim=2, descending=True, stable=True)
-        lists = torch.cat([mask.sum(2, keepdim=True), order], dim=2).int().contiguous()
-        starts = torch.arange(tiles + 1, dtype=torch.int32, device=cache.device) * selected.tile
-        starts = starts.clamp(max=len(queries))
-        lengths, tables = (starts[1:] + selected.first_slot)[None], table.expand(1, tiles, -1)
-        longest = selected.first_slot + len(queries)
-        batch = Batch(starts, starts, starts, starts, lengths, tables, selected.tile, longest)
-        attention_output = attention.attend(
-            self.spec, None, queries, cache, batch, self.gpu, lists, selected.page
+        return elementwise.rotate_and_store(
+            self.spec, self.q_norm, self.k_norm, qkv, cos_sin, slot_mapping, cache
         )
-        return attention_output.flatten(1)
+
+    def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
+        return attention.attend(self.spec, self.slopes, queries, cache, context, self.gpu)
 
 
 def _start_triton() -> None:
@@ -104,7 +71,7 @@ def _start_triton() -> None:
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
-    traits = Traits(graphs=True, max_head_size=256)
+    traits = base.Traits(graphs=True, head_sizes=range(2, 257, 2))
 
     def __init__(self, device: torch.device, threads: int) -> None:
         super().__init__(device, threads)
@@ -128,20 +95,15 @@ class TritonBackend(ReferenceBackend):
         gate: Affine | None = None,
         activation: Activation | None = None,
     ) -> Linear:
-        both = (
-            stack(self._own_layer(gate), self._own_layer(layer)) if gate else self._own_layer(layer)
-        )
+        both = gate.map(self._own).stack(layer.map(self._own)) if gate else layer.map(self._own)
         return TritonLinear(both, self._own_norm(norm), activation, gated=gate is not None)
 
     def norm(self, norm: Norm) -> RowMap:
         own = self._own_norm(norm) or norm
         return lambda x, residual=None: elementwise.normalize(x, own, residual)
 
-    def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention:
-        return TritonAttention(spec, *self._own_extras(spec, qk_norms), self.gpu)
+    def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> base.Attention:
+        return TritonAttention(spec, *self._attention_weights(spec, qk_norms), self.gpu)
 
-    def pages(self, spec: AttentionSpec) -> Pages:
-        return TritonPages(self, spec)
-
-    def sample(self, logits: Tensor, settings: SamplingBatch) -> Tensor:
+    def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:
         return sampling.sample(logits, settings)

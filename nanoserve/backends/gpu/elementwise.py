@@ -67,7 +67,7 @@ def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
 
 @triton.jit
 def _rotated(
-    source: tl.tensor, norm: tl.tensor, own_cos_sin: tl.tensor, at: tl.tensor, inside: tl.tensor,
+    source: tl.tensor, norm: tl.tensor, angles: tl.tensor, at: tl.tensor, inside: tl.tensor,
     EPS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, HALF: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The heads at `source + at`, normed, with dimensions d and d + HALF turned as a pair."""
@@ -79,7 +79,7 @@ def _rotated(
         x *= scale * _load(norm + dim, dim < SIZE)
         partner *= scale * _load(norm + dim + to_partner, turning)
     if HALF > 0:
-        cos, sin = tl.load(own_cos_sin + dim % HALF), tl.load(own_cos_sin + HALF + dim % HALF)
+        cos, sin = tl.load(angles + dim % HALF), tl.load(angles + HALF + dim % HALF)
         x = tl.where(turning, x * cos + partner * tl.where(dim < HALF, -sin, sin), x)
     return x
 
@@ -96,17 +96,17 @@ def _rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
-    at, own_cos_sin = head * SIZE + dim, cos_sin + token * (2 * HALF)
+    at, angles = head * SIZE + dim, cos_sin + token * (2 * HALF)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
 
     inside = (head < HEADS) & (dim < SIZE)
-    q = _rotated(source, q_norm, own_cos_sin, at, inside, EPS, SIZE, DIMS, HALF)
+    q = _rotated(source, q_norm, angles, at, inside, EPS, SIZE, DIMS, HALF)
     tl.store(queries + token * (HEADS * SIZE) + at, q, mask=inside)
 
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0 and tl.program_id(1) * ROWS < KV_HEADS:  # padding has no slot
         stored = (head < KV_HEADS) & (dim < SIZE)
-        k = _rotated(source + HEADS * SIZE, k_norm, own_cos_sin, at, stored, EPS, SIZE, DIMS, HALF)
+        k = _rotated(source + HEADS * SIZE, k_norm, angles, at, stored, EPS, SIZE, DIMS, HALF)
         v = _load(source + (HEADS + KV_HEADS) * SIZE + at, stored)
         line = slot // BLOCK_SIZE * (2 * BLOCK_SIZE) + slot % BLOCK_SIZE
         keys = cache + line * (KV_HEADS * SIZE) + at

@@ -10,56 +10,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Attention, Batch, Norm, Traits
+from nanoserve.backends.base import Attention, AttentionContext, Norm, Traits
 from nanoserve.backends.gpu.backend import TritonAttention, TritonBackend
 from nanoserve.config import AttentionSpec
 
-_TRAITS = Traits(graphs=True, max_head_size=256, head_multiple=8, half_only=True, capability=(8, 0))
+_TRAITS = Traits(graphs=True, head_sizes=range(8, 257, 8), half_only=True, capability=(8, 0))
 
 
 @dataclass(frozen=True)
 class Flash2Attention(TritonAttention):
     library: Any
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
         if self.spec.sinks:  # flash-attn's windows have none
-            return super().attend(queries, cache, batch)
+            return super().attend(queries, cache, context)
         window = self.spec.window
-        attention_output = self._call(
+        output = self._call(
             queries,
             cache[:, 0],
             cache[:, 1],
-            batch,
-            cu_seqlens_q=batch.starts,
-            max_seqlen_q=batch.longest_chunk,
+            context,
+            cu_seqlens_q=context.starts,
+            max_seqlen_q=context.longest_chunk,
             softmax_scale=self.spec.scale,
             causal=True,
             window_size=(-1, -1) if window is None else (window - 1, 0),
             softcap=self.spec.soft_cap or 0.0,
         )
-        return attention_output.flatten(1)
+        return output.flatten(1)
 
-    def _call(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, **shared: Any) -> Tensor:
-        attention_output: Tensor = self.library.flash_attn_varlen_func(
+    def _call(
+        self, q: Tensor, k: Tensor, v: Tensor, context: AttentionContext, **shared: Any
+    ) -> Tensor:
+        output: Tensor = self.library.flash_attn_varlen_func(
             q,
             k,
             v,
-            cu_seqlens_k=F.pad(batch.lengths[self.spec.group].cumsum(0, dtype=torch.int32), (1, 0)),
-            max_seqlen_k=batch.longest_context,
-            block_table=batch.tables[self.spec.group],
+            cu_seqlens_k=F.pad(context.lengths.cumsum(0, dtype=torch.int32), (1, 0)),
+            max_seqlen_k=context.longest_context,
+            block_table=context.tables,
             alibi_slopes=self.slopes,
             **shared,
         )
-        return attention_output
+        return output
 
 
 class Flash3Attention(Flash2Attention):
-    def _call(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, **shared: Any) -> Tensor:
-        lengths, tables = batch.lengths[self.spec.group], batch.tables[self.spec.group]
-        attention_output: Tensor = self.library.flash_attn_with_kvcache(
-            q, k, v, cache_seqlens=lengths, page_table=tables, **shared
+    def _call(
+        self, q: Tensor, k: Tensor, v: Tensor, context: AttentionContext, **shared: Any
+    ) -> Tensor:
+        output: Tensor = self.library.flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=context.lengths, page_table=context.tables, **shared
         )
-        return attention_output
+        return output
 
 
 class FlashBackend(TritonBackend):
@@ -79,7 +82,9 @@ class FlashBackend(TritonBackend):
         self._attention, self.traits = Flash2Attention, replace(_TRAITS, min_block_size=256)
 
     def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention:
-        return self._attention(spec, *self._own_extras(spec, qk_norms), self.gpu, self._library)
+        return self._attention(
+            spec, *self._attention_weights(spec, qk_norms), self.gpu, self._library
+        )
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return super().empty(shape, dtype).zero_()  # flash-attn promises nothing about stray NaN

@@ -6,8 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.base import Affine
-from nanoserve.backends.int8 import GROUP
+from nanoserve.backends.formats import INT8_GROUP_SIZE, Int8Matrix
 
 MOST_ROWS = 64  # beyond this arithmetic counts, so cuBLAS gets a widened copy of the layer
 ROWS, COLUMNS, DEPTH = 16, 32, 256
@@ -56,14 +55,14 @@ def _widen(
     tl.store(out + row * INPUTS + k, weights, mask=(row < WIDTH) & (k < INPUTS))
 
 
-def product(x: Tensor, layer: Affine) -> Tensor:
-    (width, inputs), given = layer.weight.shape, (layer.weight, layer.scales)
-    tiles, sizes = triton.cdiv(width, COLUMNS), (width, inputs, GROUP)
+def product(x: Tensor, matrix: Int8Matrix, bias: Tensor | None) -> Tensor:
+    (width, inputs), given = matrix.values.shape, (matrix.values, matrix.scales)
+    tiles, sizes = triton.cdiv(width, COLUMNS), (width, inputs, INT8_GROUP_SIZE)
     if len(x) > MOST_ROWS:
         weight = x.new_empty((width, inputs))
         _widen[tiles, triton.cdiv(inputs, DEPTH)](*given, weight, *sizes, COLUMNS, DEPTH)
-        return F.linear(x, weight, layer.bias)
+        return F.linear(x, weight, bias)
     y: Tensor = x.new_empty((len(x), width))
     grid = tiles, triton.cdiv(len(x), ROWS)
     _product[grid](x.contiguous(), *given, y, len(x), *sizes, ROWS, COLUMNS, DEPTH)
-    return y if layer.bias is None else torch.add(y, layer.bias, out=y)
+    return y if bias is None else torch.add(y, bias, out=y)

@@ -100,7 +100,8 @@ def sample(logits: Tensor, settings: SamplingBatch) -> Tensor:
     tokens = logits.new_empty(rows, dtype=torch.int64)
     width = min(4096, triton.next_power_of_2(vocabulary))
     _sample[(rows,)](
-        logits, settings.temperature, settings.top_p, settings.min_p, settings.keys, tokens, vocabulary, width,
+        logits, settings.temperature, settings.top_p, settings.min_p, settings.keys, tokens,
+        vocabulary, width,
         num_warps=16,
     )  # fmt: skip
     return tokens

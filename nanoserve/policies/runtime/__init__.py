@@ -1,1 +1,1 @@
-"""Carries KV policies out. It meets the core as subclasses: scheduler, block manager, runner."""
+"""Carries KV policies out. Start at `feature.py`, which hands the core one part for each seam."""

@@ -1,75 +1,79 @@
 """CacheBlend's prefill: fill a request's first positions from documents that were computed alone.
 
-Two layers run for every token. The tokens whose values then differ most from their document's own
-go on through the other layers. The rest keep their document's KV, with the keys turned to their
-new positions. The question that follows is ordinary prefill.
+The first two layers run for every token. The tokens whose values then differ most from those in
+their document go on through the other layers. The rest keep their document's KV, with the keys
+rotated to their new positions. The question that follows is ordinary prefill.
 """
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from nanoserve.backends.pages import top_mask
+from nanoserve.backends.base import AttentionContext
+from nanoserve.models.decoder import Decoder, LayerInputs, SelfAttention
+from nanoserve.policies.kernels.reference import top_mask
 from nanoserve.policies.runtime.schedule import Blending
+from nanoserve.policies.runtime.stored import CacheLayer, Geometry
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk
 
-if TYPE_CHECKING:
-    from nanoserve.policies.runtime.forward import PolicyRunner
-
-CHOOSING_LAYER = 1  # the first whose values depend on the context
+CHOOSING_LAYER = 1  # the first layer whose values depend on the context
 
 
-def blend(runner: "PolicyRunner", chunk: Chunk, blending: Blending) -> None:
-    model, size, device = runner.model, runner.layout.block_size, runner.backend.device
-    assert runner.policies.blend
-    model.forward(build_batch(blending.documents, size, device), runner.caches)
+def blend(
+    model: Decoder,
+    layers: Sequence[CacheLayer],
+    geometry: Geometry,
+    chunk: Chunk,
+    blending: Blending,
+    ratio: float,
+) -> None:
+    """Fill the positions before `chunk`."""
+    size, device, caches = geometry.block_size, geometry.device, [layer.cache for layer in layers]
+    model.forward(build_batch(blending.documents, size, device), caches)
 
-    # Each position's slot among the documents' blocks, and how far its document has moved.
+    # For each position: how far its document has moved, and its slot among the documents' blocks.
     lengths = np.array([document.start + document.size for document in blending.documents])
     padded = -(-lengths // size) * size
     moves = np.repeat(lengths.cumsum() - lengths, lengths)[: chunk.start]
-    homes = (
-        np.repeat(padded.cumsum() - padded, lengths)[: chunk.start] + np.arange(chunk.start) - moves
-    )
-    tables = [
-        sum((d.tables[group] for d in blending.documents), ()) for group in range(len(chunk.tables))
-    ]
-    shifts, sources, *blocks = upload(device, np.int32, moves, homes, *tables)
-    further = model.cos_sin(shifts)
+    slots = np.repeat(padded.cumsum() - padded, lengths)[: chunk.start] + np.arange(chunk.start)
+    tables = [sum(own, ()) for own in zip(*(d.tables for d in blending.documents), strict=True)]
+    shifts, sources, *blocks = upload(device, np.int32, moves, slots - moves, *tables)
+
+    def from_documents(layer: CacheLayer, part: int) -> Tensor:
+        return layer.pages.read(layer.cache, blocks[layer.layer_group], part)[sources]
 
     whole = chunk._replace(start=0, size=chunk.start, token_ids=blending.token_ids)
-    everyone = batch = build_batch([whole], size, device)
-    x, cos_sin = model.embed(batch), model.cos_sin(batch.positions)
-    for index, (layer, own) in enumerate(zip(model.layers, runner.layers, strict=True)):
-        assert own
-        cache, pages = own.cache, own.pages
-        if index >= CHOOSING_LAYER:
-            keys, values = (pages.read(cache, blocks[own.group], part)[sources] for part in (0, 1))
+    batch, rotations = build_batch([whole], size, device), model.cos_sin(shifts)
+    for i, layer in list(enumerate(layers))[CHOOSING_LAYER + 1 :]:
+        rotation = rotations[i] / model.config.ropes[i].scale  # the keys are scaled already
+        kv = from_documents(layer, 0), from_documents(layer, 1)
+        layer.pages.write(layer.cache, batch.slot_mapping[layer.layer_group], *kv, rotation)
+
+    count = int(ratio * chunk.start)
+    chosen, cos_sin = torch.empty(0), list[Tensor]()  # set in the choosing layer
+
+    def mix(index: int, mixer: SelfAttention, x: Tensor, inputs: LayerInputs) -> Tensor:
+        nonlocal chosen, cos_sin
+        layer, context = layers[index], inputs.context
         if index > CHOOSING_LAYER:
-            own_cos_sin = (
-                further[index] / model.config.ropes[index].scale
-            )  # the keys are scaled already
-            pages.write(cache, everyone.slots[own.group], keys, values, own_cos_sin)
-        if not len(x):
-            continue
-        queries = layer.attention.rotate_and_store(layer.qkv(x), cos_sin[index], cache, batch)
+            slot_mapping = inputs.slot_mapping[chosen]
+            inputs = inputs._replace(cos_sin=cos_sin[index], slot_mapping=slot_mapping)
+        queries = mixer.store_kv(x, inputs)
+        if index == len(layers) - 1 or (index == CHOOSING_LAYER and not count):
+            return x[:0]  # all the KV is stored, and nothing else is needed
         if index == CHOOSING_LAYER:
-            fresh = pages.read(cache, batch.tables[own.group, 0], 1)[: len(x)]
-            count = int(runner.policies.blend.ratio * len(x))
-            chosen = top_mask((fresh - values).square().sum((1, 2)), count)
-            active = chosen.byte().argsort(descending=True, stable=True)[:count]
-            x, queries, cos_sin = x[active], queries[active], model.cos_sin(active.int())
-            batch = replace(  # each token is a chunk of its own, and reads up to its true position
-                batch,
-                slots=batch.slots[:, active].contiguous(),
-                starts=torch.arange(count + 1, dtype=torch.int32, device=device),
-                lengths=(active.int() + 1).expand(len(tables), -1),
-                tables=batch.tables.expand(-1, count, -1),
-                longest_chunk=1,
-            )
-        if len(x) and index < len(model.layers) - 1:
-            x = layer.finish(x, layer.attention.attend(queries, cache, batch))
+            fresh = layer.pages.read(layer.cache, context.tables[0], 1)[: len(x)]
+            mask = top_mask((fresh - from_documents(layer, 1)).square().sum((1, 2)), count)
+            chosen = mask.byte().argsort(descending=True, stable=True)[:count]
+            x, queries, cos_sin = x[chosen], queries[chosen], model.cos_sin(chosen.int())
+        if index >= CHOOSING_LAYER:  # each token is a chunk, which reads up to its true position
+            starts = torch.arange(count + 1, dtype=torch.int32, device=device)
+            shared = context.tables.expand(count, -1)
+            context = AttentionContext(starts, chosen.int() + 1, shared, 1, chunk.start)
+        return mixer.out(mixer.attention.attend(queries, layer.cache, context), residual=x)
+
+    model.forward(batch, caches, mix)

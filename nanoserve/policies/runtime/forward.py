@@ -1,100 +1,105 @@
-"""The runner under a policy. Each layer attends by the rule of each position, and then compresses.
+"""The runner's hook under a policy. Each layer attends as the policy says, and then compresses.
 
 A step that needs none of that, such as a decode after eviction, takes the ordinary forward pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import accumulate
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Attention, Batch, torch_threads
-from nanoserve.backends.pages import SelectedPages, top_mask
+from nanoserve.backends.base import Attention, AttentionContext, Batch, torch_threads
+from nanoserve.models.decoder import Decoder, LayerInputs, SelfAttention
 from nanoserve.policies.base import Reader, View
+from nanoserve.policies.kernels.reference import SelectedPages, top_mask
 from nanoserve.policies.runtime.blending import blend
 from nanoserve.policies.runtime.policy_set import PolicySet, name_of
-from nanoserve.policies.runtime.schedule import PolicyPlan, PolicyWork
+from nanoserve.policies.runtime.schedule import PolicyWork
 from nanoserve.policies.runtime.stored import CacheLayer, Geometry, Place, Stored
 from nanoserve.runner.batch import build_batch
-from nanoserve.runner.runner import Runner
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan
 
 MASK_ROWS = 256  # queries that a reader is asked about at a time, which bounds its mask
 
 
-class PolicyRunner(Runner):
-    def __init__(
-        self, *plain: Any, policies: PolicySet, layers: list[CacheLayer | None], geometry: Geometry
-    ) -> None:
-        """`layers` has None for those with a window."""
-        super().__init__(*plain)
-        self.policies, self.layers, self.geometry = policies, layers, geometry
+@dataclass(frozen=True)
+class PolicyForward:
+    policies: PolicySet
+    model: Decoder
+    caches: list[Tensor]
+    layers: list[CacheLayer | None]  # None for a layer with a window of its own
+    geometry: Geometry
 
-    def _compute(self, plan: StepPlan, batch: Batch) -> Tensor:
-        if (
-            not isinstance(plan, PolicyPlan) or self.policies.rolling
-        ):  # a rehearsal, or just a window
-            return self.forward(batch)
+    def build_batch(self, plan: StepPlan) -> Batch:
+        pairs = zip(plan.chunks, cast(Sequence[PolicyWork], plan.attachment), strict=True)
+        return _batch_by_slot(list(pairs), self.geometry)
+
+    def forward(self, plan: StepPlan, batch: Batch, usual: Callable[[Batch], Tensor]) -> Tensor:
+        work = cast(Sequence[PolicyWork], plan.attachment)
         # PyTorch's sums can depend on its thread count. The CPU kernels have threads of their own.
-        with torch_threads(1) if self.backend.name == "cpu" else nullcontext():
-            for chunk, duties in zip(plan.chunks, plan.work, strict=True):
-                if duties.blending:
-                    blend(self, chunk, duties.blending)
-            step = _Step(self, plan)
+        with torch_threads(1) if self.model.backend.name == "cpu" else nullcontext():
+            for chunk, own in zip(plan.chunks, work, strict=True):
+                if own.blending and (blender := self.policies.blend):
+                    layers = cast(list[CacheLayer], self.layers)  # blend allows no windows
+                    blend(self.model, layers, self.geometry, chunk, own.blending, blender.ratio)
+            step = _Step(self, plan.chunks, work)
             if not (step.shaped or step.alone or step.compressing):
-                return self.forward(batch)
-            x, cos_sin = self.model.embed(batch), self.model.cos_sin(batch.positions)
-            for layer, own, own_cos_sin, kv in zip(
-                self.model.layers, self.layers, cos_sin, self.caches, strict=True
-            ):
-                queries = layer.attention.rotate_and_store(layer.qkv(x), own_cos_sin, kv, batch)
-                if own is None:
-                    x = layer.finish(x, layer.attention.attend(queries, kv, batch))
-                else:
-                    x = layer.finish(x, step.attend(own, layer.attention, queries))
-            return x
+                return usual(batch)
+            return self.model.forward(batch, self.caches, step.mix)
 
 
-class _Work:
-    """One chunk's duties. It is wholly on one side of the boundary."""
+def _batch_by_slot(parts: Sequence[tuple[Chunk, PolicyWork]], geometry: Geometry) -> Batch:
+    """After an eviction, a token's slot is less than its position by the tokens dropped."""
+    chunks = [c._replace(tables=work.schedule.by_slot(c.tables, c.start)) for c, work in parts]
+    slots = [[c.start - n for n in work.schedule.dropped_at(c.start)] for c, work in parts]
+    return build_batch(chunks, geometry.block_size, geometry.device, slots)
 
-    def __init__(self, chunk: Chunk, duties: PolicyWork, row: int, geometry: Geometry) -> None:
+
+class _ChunkWork:
+    """What to do for one chunk. A chunk lies wholly on one side of the boundary."""
+
+    def __init__(self, chunk: Chunk, work: PolicyWork, row: int, geometry: Geometry) -> None:
         self.chunk = chunk
-        self.row = row
-        self.schedule = duties.schedule
+        self.row = row  # of its first token in the batch
+        self.schedule = schedule = work.schedule
         self.end = chunk.start + chunk.size
-        self.decoding = chunk.start >= self.schedule.boundary
-        self.at_boundary = self.end == self.schedule.boundary
-        self.packed, self.packed_after = map(self.schedule.packed_at, (chunk.start, self.end))
-        self.dropped = self.schedule.dropped_at(chunk.start)
+        self.decoding = chunk.start >= schedule.boundary
+        self.at_boundary = self.end == schedule.boundary
+        self.packed, self.packed_after = map(schedule.packed_at, (chunk.start, self.end))
+        self.dropped = schedule.dropped_at(chunk.start)
 
         @cache
         def place(group: int, moved: bool = False, packed: bool = False) -> Place:
-            """Before the step's compression; or with the survivors moved, and then packed."""
-            table = (moved and duties.survivors[group]) or chunk.tables[group]
+            """Where its KV is: before compression, once survivors have moved, or once packed."""
+            table = chunk.tables[group][self.dropped[group] // geometry.block_size :]
+            table = (moved and work.survivors[group]) or table
             slots = self.packed_after if packed else self.packed
-            return Place(geometry, table, duties.packed[group], slots[group])
+            return Place(geometry, table, work.packed[group], slots[group])
 
         self.place = place
 
 
 class _Step:
-    """Sorts a step's rows by their rule, once for all layers."""
+    """Sorts a step's rows by how they attend, once for all layers."""
 
-    def __init__(self, runner: PolicyRunner, plan: PolicyPlan) -> None:
-        self.policies, self.geometry = policies, geometry = runner.policies, runner.geometry
-        self.dense: list[tuple[int, Chunk]] = []  # with the row where each starts
-        self.shaped: list[tuple[int, Chunk]] = []
-        self.alone: list[_Work] = []  # those that a reader picks for, or that have packed KV
-        self.compressing: list[_Work] = []
-        row = 0
-        for chunk, duties in zip(plan.chunks, plan.work, strict=True):
-            work, shaped = _Work(chunk, duties, row, geometry), 0
+    def __init__(
+        self, hook: PolicyForward, chunks: Sequence[Chunk], all_work: Sequence[PolicyWork]
+    ) -> None:
+        self.policies, self.geometry, self.layers = hook.policies, hook.geometry, hook.layers
+        self.dense: list[tuple[int, Chunk, PolicyWork]] = []  # with the row where each starts
+        self.shaped: list[tuple[int, Chunk, PolicyWork]] = []  # those with A-shape's mask
+        self.alone: list[_ChunkWork] = []  # those that a reader selects for, or with packed KV
+        self.compressing: list[_ChunkWork] = []
+        policies, rows = self.policies, accumulate((chunk.size for chunk in chunks), initial=0)
+        for chunk, given, row in zip(chunks, all_work, rows, strict=False):
+            work, shaped = _ChunkWork(chunk, given, row, self.geometry), 0
             if (policies.decode or any(work.packed)) if work.decoding else policies.prefill:
                 self.alone.append(work)
             else:
@@ -102,51 +107,57 @@ class _Step:
                     shaped = work.schedule.boundary - policies.dense_tail - chunk.start
                     shaped = min(max(shaped, 0), chunk.size)
                 if shaped:
-                    self.shaped.append((row, _part(chunk, 0, shaped)))
+                    self.shaped.append((row, _part(chunk, 0, shaped), given))
                 if shaped < chunk.size:
-                    self.dense.append((row + shaped, _part(chunk, shaped, chunk.size)))
-            at_boundary = work.at_boundary and (any(work.schedule.dropped) or geometry.bound_page)
-            if at_boundary or work.packed != work.packed_after:
+                    self.dense.append((row + shaped, _part(chunk, shaped, chunk.size), given))
+            acts_at_boundary = any(work.schedule.dropped) or self.geometry.bound_page
+            if (work.at_boundary and acts_at_boundary) or work.packed != work.packed_after:
                 self.compressing.append(work)
-            row += chunk.size
         self._batch = cache(self._build)
 
+    def mix(self, index: int, mixer: SelfAttention, x: Tensor, inputs: LayerInputs) -> Tensor:
+        """The decoder's `MixerHook`."""
+        if (layer := self.layers[index]) is None:
+            return mixer(x, inputs)
+        return mixer.out(self.attend(layer, mixer.attention, mixer.store_kv(x, inputs)), residual=x)
+
     def _build(self, shaped: bool) -> tuple[Tensor, Batch]:
-        parts, g = self.shaped if shaped else self.dense, self.geometry
-        rows = np.concatenate([np.arange(row, row + part.size) for row, part in parts])
-        return upload(g.device, np.int64, rows)[0], build_batch(
-            [part for _, part in parts], g.block_size, g.device
-        )
+        parts = self.shaped if shaped else self.dense
+        rows = np.concatenate([np.arange(row, row + chunk.size) for row, chunk, _ in parts])
+        batch = _batch_by_slot([(chunk, work) for _, chunk, work in parts], self.geometry)
+        return upload(self.geometry.device, np.int64, rows)[0], batch
 
     def attend(self, layer: CacheLayer, dense: Attention, queries: Tensor) -> Tensor:
-        attention_output: list[tuple[Tensor | slice, Tensor]] = []
+        outputs: list[tuple[Tensor | slice, Tensor]] = []  # some rows, and their attention's output
         for shaped, attention in ((False, dense), (True, layer.shaped)):
             if attention and (self.shaped if shaped else self.dense):
                 rows, batch = self._batch(shaped)
                 own = queries if len(rows) == len(queries) else queries[rows]
-                attention_output.append((rows, attention.attend(own, layer.cache, batch)))
+                context = batch.context(layer.layer_group)
+                outputs.append((rows, attention.attend(own, layer.cache, context)))
         for work in self.alone:
-            attention_output += self._attend_alone(work, layer, dense, queries)
+            outputs += self._attend_alone(work, layer, dense, queries)
         for work in self.compressing:
             self._compress(work, layer, queries)
-        if len(attention_output) == 1:
-            return attention_output[0][1]
+        if len(outputs) == 1:
+            return outputs[0][1]
         out = queries.new_empty(queries.shape).flatten(1)
-        for where, part in attention_output:
+        for where, part in outputs:
             out[where] = part
         return out
 
     def _attend_alone(
-        self, work: _Work, layer: CacheLayer, dense: Attention, queries: Tensor
+        self, work: _ChunkWork, layer: CacheLayer, dense: Attention, queries: Tensor
     ) -> Iterator[tuple[slice, Tensor]]:
-        stored, size = Stored(layer, work.place(layer.group)), work.chunk.size
-        first = work.chunk.start - work.dropped[layer.group]
+        stored, size = Stored(layer, work.place(layer.layer_group)), work.chunk.size
+        first = work.chunk.start - work.dropped[layer.layer_group]
         reader = self.policies.decode if work.decoding else self.policies.prefill
         if reader is None or layer.index < reader.dense_layers:
             kv, table = stored.plain()
             rows = slice(work.row, work.row + size)
-            batch = _lone_batch(layer.group, table, size, first + size)
-            yield rows, dense.attend(queries[rows], kv, batch)
+            starts, lengths = upload(table.device, np.int32, [0, size], [first + size])
+            context = AttentionContext(starts, lengths, table[None], size, first + size)
+            yield rows, dense.attend(queries[rows], kv, context)
             return
         if work.decoding:
             stored.note_bounds(first, first + size)
@@ -162,8 +173,8 @@ class _Step:
             wanted = _packed_pages(selected, stored) if stored.place.packed else None
             yield rows, layer.pages.attend(own, *stored.plain(wanted=wanted), selected)
 
-    def _compress(self, work: _Work, layer: CacheLayer, queries: Tensor) -> None:
-        group, evictor = layer.group, self.policies.evictor
+    def _compress(self, work: _ChunkWork, layer: CacheLayer, queries: Tensor) -> None:
+        group, evictor = layer.layer_group, self.policies.evictor
         length = work.end - work.schedule.dropped[group]
         stored = Stored(layer, work.place(group, moved=True))
         if evictor and work.at_boundary and length < work.end:
@@ -194,14 +205,6 @@ class _Step:
 def _part(chunk: Chunk, start: int, end: int) -> Chunk:
     return chunk._replace(
         start=chunk.start + start, size=end - start, token_ids=chunk.token_ids[start:end]
-    )
-
-
-def _lone_batch(group: int, table: Tensor, size: int, length: int) -> Batch:
-    """Just what attention reads of a batch."""
-    starts, lengths = upload(table.device, np.int32, [0, size], [[length]] * (group + 1))
-    return Batch(
-        starts, starts, starts, starts, lengths, table.expand(group + 1, 1, -1), size, length
     )
 
 

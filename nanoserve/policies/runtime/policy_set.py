@@ -1,11 +1,14 @@
-"""From the `kv_policy` option to one policy for each task, and from a prompt to its course."""
+"""From the `kv_policy` option to one policy for each task, and from a prompt to its schedule."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from nanoserve import policies as p
 from nanoserve.cache.layout import CacheLayout
+from nanoserve.loading.settings import Resolved
+from nanoserve.policies.kernels.reference import Packing
 from nanoserve.policies.runtime.schedule import NEVER, PackedLayout, PolicySchedule
 from nanoserve.support import checks
 
@@ -110,16 +113,28 @@ class PolicySet:
     def least_budget(self) -> int:
         return self.span + (self.evictor.observed - 1 if self.evictor else 0)
 
+    @property
+    def bound_page(self) -> int:
+        """Tokens in a page whose keys' bounds are kept, for Quest; or zero."""
+        return self.decode.page if isinstance(self.decode, p.Quest) else 0
+
+    @property
+    def packing(self) -> Packing | None:
+        return Packing(self.packer.bits, self.packer.group) if self.packer else None
+
+    def packed_per_block(self, r: Resolved) -> int:
+        """How many tokens a block holds once they are packed."""
+        if (packing := self.packing) is None:
+            return r.layout.block_size
+        return r.layer_bytes // packing.page_bytes(r.shape.layers[0]) * packing.group
+
     def schedule(
-        self, layout: CacheLayout, packing: PackedLayout | None, boundary: int, documents: list[int]
+        self,
+        layout: CacheLayout,
+        packing: PackedLayout | None,
+        boundary: int,
+        documents: Sequence[int],
     ) -> PolicySchedule:
-        if self.rolling:  # one rule for every position, so the boundary plays no part
-            blocks = layout.blocks_for(self.rolling.sinks)
-            sinks = tuple(blocks * (window == self.rolling.window) for window in layout.windows)
-            none = (0,) * len(sinks)
-            return PolicySchedule(
-                layout=layout, boundary=NEVER, tail=NEVER, shared=NEVER, sinks=sinks, dropped=none
-            )
         dropped = self._dropped(layout, boundary)
         observed = self.evictor.observed if self.evictor and any(dropped) else 1
         tail = max(boundary - observed, 0) // self.span * self.span
@@ -133,7 +148,6 @@ class PolicySet:
             tail=tail,
             span=self.span,
             shared=shared,
-            sinks=(0,) * len(dropped),
             dropped=dropped,
             packing=packing,
             documents=tuple(

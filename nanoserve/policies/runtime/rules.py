@@ -1,118 +1,135 @@
-"""Which policies go with which others, models, options and prompts. Each refusal has a way out."""
+"""KV policies' rows in the table of what combines, and the prompts that they refuse."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from logging import WARNING
 
 from nanoserve.cache.layout import Limits
-from nanoserve.config import EngineConfig
-from nanoserve.models.config import ModelConfig
+from nanoserve.loading.settings import Resolved, Rule
 from nanoserve.policies import Policy, Quest, SnapKV, StreamingLLM
 from nanoserve.policies.runtime.policy_set import PolicySet, name_of
 from nanoserve.policies.runtime.schedule import PolicySchedule
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.support.log import logger
 
 _NO_WINDOWS = "use disable_sliding_window=True"
 
 
-def check_policy(
-    policies: PolicySet,
-    config: EngineConfig,
-    model: ModelConfig,
-    block_size: int,
-    packed_per_block: int,
-) -> None:
-    """Before any weight is loaded."""
-    for conflict in (
-        *_pairs(policies),
-        *_models(policies, model),
-        *_sizes(policies, config, block_size, packed_per_block),
-    ):
-        raise ValueError(f"kv_policy: {conflict}")
-    quest, evictor = policies.decode, policies.evictor
-    if isinstance(quest, Quest) and isinstance(evictor, SnapKV) and quest.budget >= evictor.budget:
-        logger.warning(f"quest's budget covers all that {name_of(evictor)} keeps of a prompt.")
+def policy_rules(p: PolicySet, r: Resolved) -> list[Rule]:
+    rules = *_with_ranks(p, r), *_with_each_other(p), *_with_model(p, r), *_with_sizes(p, r)
+    return [rule._replace(message=f"kv_policy: {rule.message}") for rule in rules]
 
 
-def _pairs(s: PolicySet) -> Iterator[str]:
-    for other in filter(None, (s.blend, s.shape, s.prefill, s.packer, s.decode)):
-        if s.rolling:
-            yield (
-                f"rolling streamingllm frees the blocks that {name_of(other)} would work on; "
-                "use streamingllm:rolling=false"
-            )
-    if s.rolling and type(s.rolling).score is not StreamingLLM.score:
-        yield f"rolling is a plain window, and would never call {name_of(s.rolling)}.score()"
-    if s.blend and (sparse := s.shape or s.prefill):
-        yield f"blend and {name_of(sparse)} are two ways to compute the same prompt; choose one"
-    if s.packer and isinstance(s.decode, Quest) and s.packer.group % s.decode.page:
-        yield f"quest's page={s.decode.page} must divide kivi's group={s.packer.group}"
+def _with_each_other(p: PolicySet) -> Iterator[Rule]:
+    for other in filter(None, (p.blend, p.shape, p.prefill, p.packer, p.decode)):
+        yield Rule(
+            p.rolling,
+            f"rolling streamingllm frees the blocks that {name_of(other)} would work on; "
+            "use streamingllm:rolling=false",
+        )
+    if p.rolling:
+        yield Rule(
+            type(p.rolling).score is not StreamingLLM.score,
+            f"rolling is a plain window, and would never call {name_of(p.rolling)}.score()",
+        )
+    if sparse := p.shape or p.prefill:
+        yield Rule(
+            p.blend,
+            f"blend and {name_of(sparse)} are two ways to compute the same prompt; choose one",
+        )
+    if isinstance(p.decode, Quest) and p.packer:
+        yield Rule(
+            p.packer.group % p.decode.page,
+            f"quest's page={p.decode.page} must divide kivi's group={p.packer.group}",
+        )
+    if isinstance(p.decode, Quest) and isinstance(p.evictor, SnapKV):
+        yield Rule(
+            p.decode.budget >= p.evictor.budget,
+            f"quest's budget covers all that {name_of(p.evictor)} keeps of a prompt.",
+            WARNING,
+        )
 
 
-def _models(s: PolicySet, model: ModelConfig) -> Iterator[str]:
-    windows, first = [spec.window for spec in model.layers], model.layers[0]
-    if all(windows):
-        yield f"it acts on layers with full attention, and this model has none; {_NO_WINDOWS}"
-    for reader in filter(None, (s.prefill, s.decode)):
-        if reader.dense_layers >= (full := windows.count(None)) > 0:
-            logger.warning(
-                f"{name_of(reader)} does nothing: dense_layers covers all {full} layers."
-            )
-    if s.blend and any(windows):
-        yield f"blend needs documents whole, and this model's windows free them; {_NO_WINDOWS}"
-    if s.blend and not first.alibi_slopes and not len(model.ropes[0].frequencies):
-        yield "blend cannot move KV that has learned positions in it; use a model with RoPE"
-    if first.alibi_slopes and (other := s.prefill or s.evictor or s.decode):
-        yield (
+def _with_model(p: PolicySet, r: Resolved) -> Iterator[Rule]:
+    windows, first = [spec.window for spec in r.model.layers], r.model.layers[0]
+    yield Rule(
+        all(windows),
+        f"it acts on layers with full attention, and this model has none; {_NO_WINDOWS}",
+    )
+    yield Rule(
+        p.blend and any(windows),
+        f"blend needs documents whole, and this model's windows free them; {_NO_WINDOWS}",
+    )
+    yield Rule(
+        p.blend and not first.alibi_slopes and not len(r.model.ropes[0].frequencies),
+        "blend cannot move KV that has learned positions in it; use a model with RoPE",
+    )
+    if other := p.prefill or p.evictor or p.decode:
+        yield Rule(
+            first.alibi_slopes,
             f"{name_of(other)} moves keys together, which would change this model's ALiBi; "
-            "use a_shape, tri_shape, rolling streamingllm, kivi or blend"
+            "use a_shape, tri_shape, rolling streamingllm, kivi or blend",
         )
-    if s.packer and first.head_size % s.packer.group:
-        yield f"kivi's group={s.packer.group} must divide the model's head size, {first.head_size}"
+    if p.packer:
+        yield Rule(
+            first.head_size % p.packer.group,
+            f"kivi's group={p.packer.group} must divide the model's head size, {first.head_size}",
+        )
+    full = windows.count(None)
+    for reader in filter(None, (p.prefill, p.decode)):
+        yield Rule(
+            reader.dense_layers >= full,
+            f"{name_of(reader)} does nothing: dense_layers covers all {full} layers.",
+            WARNING,
+        )
 
 
-def _sizes(
-    s: PolicySet, config: EngineConfig, block_size: int, packed_per_block: int
-) -> Iterator[str]:
-    if (config.max_num_batched_tokens or s.least_budget) < s.least_budget:
-        yield (
-            f"it computes up to {s.least_budget} tokens together, so max_num_batched_tokens must "
-            f"be at least that, not {config.max_num_batched_tokens}"
+def _with_sizes(p: PolicySet, r: Resolved) -> Iterator[Rule]:
+    size = r.layout.block_size
+    yield Rule(
+        r.token_budget < p.least_budget,
+        f"it computes up to {p.least_budget} tokens together, so max_num_batched_tokens must be "
+        f"at least that, not {r.token_budget}",
+    )
+    yield Rule(
+        p.span > 1 and p.span % size, f"span={p.span} must be a multiple of block_size={size}"
+    )
+    yield Rule(
+        p.bound_page and size % p.bound_page,
+        f"block_size={size} must be a multiple of quest's page={p.bound_page}",
+    )
+    if p.packer:
+        yield Rule(
+            size % p.packer.group,
+            f"block_size={size} must be a multiple of kivi's group={p.packer.group}",
         )
-    if s.span > 1 and s.span % block_size:
-        yield f"span={s.span} must be a multiple of block_size={block_size}"
-    if isinstance(s.decode, Quest) and block_size % s.decode.page:
-        yield f"block_size={block_size} must be a multiple of quest's page={s.decode.page}"
-    if s.packer and block_size % s.packer.group:
-        yield f"block_size={block_size} must be a multiple of kivi's group={s.packer.group}"
-    if s.packer and packed_per_block <= block_size:
-        yield (
+        yield Rule(
+            p.packed_per_block(r) <= size,
             "with these types and sizes kivi fits no more tokens in a block; "
-            "use bits=2, a wider kv_cache_dtype or a larger block_size"
+            "use bits=2, a wider kv_cache_dtype or a larger block_size",
+        )
+
+
+def _with_ranks(p: PolicySet, r: Resolved) -> Iterator[Rule]:
+    ranks = r.config.tensor_parallel_size
+    for policy in filter(None, (p.blend, p.prefill, p.evictor, p.decode)):
+        yield Rule(
+            ranks > 1 and not _chooses_by_kv_head(policy),
+            f"{name_of(policy)} may choose by all heads, and a rank has only some; "
+            "use tensor_parallel_size=1, or a policy whose by_kv_head is True",
+        )
+        yield Rule(
+            ranks > r.model.layers[0].kv_heads,
+            f"{name_of(policy)} needs all the heads of a KV head on one rank; "
+            "lower tensor_parallel_size to the number of KV heads",
         )
 
 
 def _chooses_by_kv_head(policy: Policy) -> bool:
-    """A subclass that chooses in its own way does not inherit its parent's word for it."""
+    """A subclass with its own `select` or `score` must state `by_kv_head` again."""
     for kind in type(policy).__mro__:
         if {"by_kv_head", "select", "score"} & vars(kind).keys():
             return bool(vars(kind).get("by_kv_head"))
     return False
-
-
-def check_sharding(s: PolicySet, *, copied: bool) -> None:
-    """`copied` says that there are fewer KV heads than ranks."""
-    for policy in filter(None, (s.blend, s.prefill, s.evictor, s.decode)):
-        if not _chooses_by_kv_head(policy):
-            raise ValueError(
-                f"kv_policy: {name_of(policy)} may choose by all heads, and a rank has only some; "
-                "use tensor_parallel_size=1, or a policy whose by_kv_head is True"
-            )
-        if copied:
-            raise ValueError(
-                f"kv_policy: {name_of(policy)} needs all the heads of a KV head on one rank; "
-                "lower tensor_parallel_size to the number of KV heads"
-            )
 
 
 def check_prompt(

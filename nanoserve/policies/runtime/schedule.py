@@ -8,12 +8,11 @@ Everything follows from positions, and nothing from how steps fall. So a request
 otherwise, or preempted and replayed, builds the same cache.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from nanoserve.cache.layout import CacheLayout, Tables
-from nanoserve.request import Request
-from nanoserve.step import Chunk, StepPlan
+from nanoserve.cache.layout import CacheLayout
+from nanoserve.step import Chunk, Tables
 
 NEVER = 2**31
 
@@ -32,7 +31,6 @@ class PolicySchedule:
     tail: int  # the positions from here to the boundary are computed in one step
     span: int = 1  # before the tail, steps end at multiples of this
     shared: int  # the KV before this position is that of any prompt that starts alike
-    sinks: tuple[int, ...]  # of each group: blocks that its window never releases
     dropped: tuple[int, ...]  # by each group, at the boundary
     packing: PackedLayout | None = None
     documents: tuple[int, ...] = ()  # where each one that is blended ends
@@ -40,6 +38,11 @@ class PolicySchedule:
 
     def dropped_at(self, position: int) -> tuple[int, ...]:
         return self.dropped if position >= self.boundary else (0,) * len(self.dropped)
+
+    def by_slot(self, tables: Tables, position: int) -> Tables:
+        """The tables as attention reads them: without the entries of dropped positions."""
+        pairs = zip(tables, self.dropped_at(position), strict=True)
+        return tuple(table[dropped // self.layout.block_size :] for table, dropped in pairs)
 
     def packed_at(self, position: int) -> list[int]:
         """Each group's leading slots that are packed once this many positions are computed."""
@@ -97,36 +100,21 @@ class PolicySchedule:
         )
         unsplit = layout.blocks_for(max(self.span, self.boundary - self.tail) - 1)
         documents = sum(layout.blocks_to_run(end - start) for start, end in self.document_spans())
-        return peak + unsplit * sum(map(bool, layout.windows)) + sum(self.sinks) + documents
+        return peak + unsplit * sum(map(bool, layout.windows)) + documents
 
     def document_spans(self) -> list[tuple[int, int]]:
         return list(zip((0, *self.documents), self.documents, strict=False))
 
 
-@dataclass(eq=False, repr=False, slots=True, kw_only=True)
-class PolicyRequest(Request):
-    schedule: PolicySchedule
-
-
-def schedule_of(request: Request) -> PolicySchedule:
-    assert isinstance(request, PolicyRequest)
-    return request.schedule
-
-
 class Blending(NamedTuple):
     token_ids: tuple[int, ...]  # of the positions to fill
-    documents: tuple[Chunk, ...]  # the end of each that the cache lacks: at least its last token
+    documents: tuple[Chunk, ...]  # the part of each that the cache lacks: at least its last token
 
 
 class PolicyWork(NamedTuple):
-    """A chunk's part of the course."""
+    """What the policy does in one chunk. A plan's attachment has one of these for each chunk."""
 
     schedule: PolicySchedule
-    packed: Tables  # each group's packed blocks
-    survivors: Tables  # if the chunk ends at the boundary: where each group's survivors go
+    packed: Tables  # each layer group's packed blocks
+    survivors: Tables  # if the chunk ends at the boundary: where the tokens that are kept go
     blending: Blending | None  # to be done first
-
-
-@dataclass(frozen=True, slots=True)
-class PolicyPlan(StepPlan):
-    work: tuple[PolicyWork, ...] = field(repr=False)  # for each chunk

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.base import Attention
-from nanoserve.backends.pages import Packing, Pages
+from nanoserve.policies.kernels.reference import Packing, Pages
 from nanoserve.runner.transfer import upload
 
 
@@ -18,7 +18,7 @@ class CacheLayer:
     """A layer with full attention, and all that policies need of it."""
 
     index: int  # among such layers
-    group: int
+    layer_group: int
     cache: Tensor
     pages: Pages
     shaped: Attention | None  # with A-shape's window and sinks

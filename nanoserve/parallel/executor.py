@@ -15,7 +15,7 @@ from nanoserve.step import StepPlan
 
 
 def follow(runner: Runner, ranks: Ranks) -> None:
-    """The life of every rank but the first."""
+    """What every rank but the first does: run each plan that rank 0 sends."""
     previous = None
     while (message := ranks.broadcast()) is not None:
         plan, overlaps = message
@@ -32,18 +32,17 @@ def dismiss(ranks: Ranks, stop: Stop | None) -> None:
     ranks.disconnect()
 
 
-class LeadRunner(Runner):
-    """Rank 0's. A step that fails leaves the ranks out of step, and so ends them all."""
+class LeadExecutor:
+    """Runs each plan on all ranks. After a failed step they may disagree, so it ends them all."""
 
     def __init__(self, own: Runner, ranks: Ranks, stop: Stop | None) -> None:
-        self.model, self.backend, self.layout = own.model, own.backend, own.layout
-        self._own, self._ranks, self._failure = own, ranks, ""
+        self.inner, self._ranks, self._failure = own, ranks, ""
         self._dismiss = weakref.finalize(self, dismiss, ranks, stop)
 
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
         with self._together():
             self._ranks.broadcast((plan, previous is not None))
-            launched = self._own.launch(plan, previous)
+            launched = self.inner.launch(plan, previous)
         return replace(launched, finish=self._together()(launched.finish))
 
     def close(self) -> None:

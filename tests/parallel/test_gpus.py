@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from nanoserve.config import EngineConfig
-from nanoserve.parallel.loader import seated
+from nanoserve.parallel.executor import LeadExecutor
+from nanoserve.parallel.feature import TensorParallel
 from nanoserve.parallel.ranks import Rank, Ranks
-from nanoserve.parallel.runner import LeadRunner
 from nanoserve.runner.runner import Launched
 from nanoserve.step import StepPlan
 
@@ -39,7 +39,7 @@ def lead(monkeypatch):
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
     dead = []
     ranks = Ranks(
-        Rank(rank=0, size=1, local_rank=0, local_size=1), dist.HashStore(), lambda: "".join(dead)
+        Rank(index=0, size=1, local_index=0, local_size=1), dist.HashStore(), lambda: "".join(dead)
     )
     ranks.connect(torch.device("cuda", 0))
     group = ranks._data
@@ -47,8 +47,8 @@ def lead(monkeypatch):
     hanging = Launched(
         StepPlan(()), None, torch.empty(0), [], [], lambda: group.kernels_ended.wait(20)
     )
-    own = SimpleNamespace(model=None, backend=None, layout=None, launch=lambda *_: hanging)
-    return LeadRunner(own, ranks, lambda: None), group, dead
+    own = SimpleNamespace(launch=lambda *_: hanging)
+    return LeadExecutor(own, ranks, lambda: None), group, dead
 
 
 def test_closing_discards_the_graphs_that_an_abort_waits_for(lead):
@@ -70,9 +70,10 @@ def test_a_step_that_waits_for_a_lost_rank_is_aborted(lead, monkeypatch, news, s
     assert group.returned
 
 
-def test_ranks_take_consecutive_cards(monkeypatch):
+def test_ranks_take_consecutive_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    rank_info = Rank(rank=3, size=4, local_rank=1, local_size=2)
-    assert seated(EngineConfig(), rank_info, torch.device("cuda", 2)).device == "cuda:3"
-    with pytest.raises(ValueError, match=r"needs 2 cards .* from cuda:3 on"):
-        seated(EngineConfig(), rank_info, torch.device("cuda", 3))
+    monkeypatch.setattr("nanoserve.parallel.feature.logger.setLevel", lambda _: None)
+    parallel = TensorParallel(Rank(index=3, size=4, local_index=1, local_size=2), None)
+    assert parallel.own_config(EngineConfig(device="cuda:2")).device == "cuda:3"
+    with pytest.raises(ValueError, match=r"needs 2 GPUs .* from cuda:3 on"):
+        parallel.own_config(EngineConfig(device="cuda:3"))

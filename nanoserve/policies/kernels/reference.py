@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Backend, Batch
+from nanoserve.backends.base import Backend
 from nanoserve.config import AttentionSpec
 
 
@@ -72,10 +72,11 @@ class Packing:
 
 
 class Pages:
-    """Operations on one layer's cache. Slots are block * block size + offset."""
+    """Operations on one layer's cache."""
 
     def __init__(self, backend: Backend, spec: AttentionSpec) -> None:
-        self.spec = spec = replace(spec, group=0, alibi_slopes=())
+        self.backend = backend
+        self.spec = spec = replace(spec, alibi_slopes=())
         self._storing = backend.attention(replace(spec, heads=spec.kv_heads), None)
 
     def read(self, cache: Tensor, blocks: Tensor, part: int) -> Tensor:
@@ -85,19 +86,15 @@ class Pages:
     def write(
         self,
         cache: Tensor,
-        slots: Tensor,
+        slot_mapping: Tensor,
         keys: Tensor,
         values: Tensor,
         cos_sin: Tensor | None = None,
     ) -> None:
-        """Store keys, rotated further by `turns`, and values."""
+        """Store keys, rotated further by `cos_sin`, and values."""
         cos_sin = keys.new_empty((len(keys), 2, 0)) if cos_sin is None else cos_sin
-        batch = Batch(
-            slots, slots, slots.int()[None], slots, slots, slots, 0, 0
-        )  # only slots count
-        self._storing.rotate_and_store(
-            torch.cat([keys, keys, values], 1).flatten(1), cos_sin, cache, batch
-        )
+        qkv = torch.cat([keys, keys, values], 1).flatten(1)  # the queries are thrown away
+        self._storing.rotate_and_store(qkv, cos_sin, cache, slot_mapping.int())
 
     def attend(
         self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from nanoserve.backends.base import Backend
 from nanoserve.backends.cpu import attention, simd
+from nanoserve.backends.cpu.backend import CpuBackend
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, ceil_div, padded, raw
 from nanoserve.backends.cpu.segments import KEYS, VALUES, score_rule
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.backends.pages import Packing, Pages, SelectedPages
 from nanoserve.config import AttentionSpec
+from nanoserve.policies.kernels.codes import load_codes
+from nanoserve.policies.kernels.reference import Packing, Pages, SelectedPages
 
 COPIED_SLOTS = 1 << 16  # at a time, so that the copies are still in the L3 cache when they are read
 
@@ -167,7 +169,7 @@ def _unpack(header: Array, codes: Array, bits: int, group: int, first: int, targ
         step, low = simd.splat(header[number]), simd.splat(header[2 * size + number])
         token, channel = divmod((number - size) * group, size)
         for i in range(0, group, LANES):
-            lanes = simd.fma(simd.load_codes(codes, at, shift, (1 << bits) - 1), step, low)
+            lanes = simd.fma(load_codes(codes, at, shift, (1 << bits) - 1), step, low)
             if number < size:
                 simd.store(lanes, target, KEYS, (first + i) * size + number * LANES)
             else:
@@ -190,9 +192,11 @@ def unpack(
 
 
 class CpuPages(Pages):
-    def __init__(self, backend: Backend, spec: AttentionSpec, threads: int) -> None:
+    backend: CpuBackend
+
+    def __init__(self, backend: Backend, spec: AttentionSpec) -> None:
         super().__init__(backend, spec)
-        self.threads, self.rule = threads, score_rule(self.spec)
+        self.threads, self.rule = self.backend.threads, score_rule(self.spec)
         self.padded = padded(spec.head_size)
         self._copies: Array = np.empty(0, np.uint8)  # kept, since fresh memory is slow to touch
 
@@ -222,17 +226,15 @@ class CpuPages(Pages):
                 np.ascontiguousarray(mask[t : t + step]),
             )
             copies = self._room(stored, 0 if in_place else heads * len(tiles) * len(blocks))
-            posing, tables, starts, lengths, attention_output = pose(
-                own, stored, blocks, tiles, heads, selected.first_slot + t * tile, tile, selected.page,
-                copies,
+            posing, tables, starts, lengths, output = pose(
+                own, stored, blocks, tiles, heads, selected.first_slot + t * tile, tile,
+                selected.page, copies,
             )  # fmt: skip
             source = stored.reshape(-1, 1, *stored.shape[2:]) if in_place else copies
             attention.attend(
-                posing, self.rule, source, tables, starts, lengths, attention_output, self.threads
+                posing, self.rule, source, tables, starts, lengths, output, self.threads
             )
-            return (
-                attention_output.reshape(heads, len(own), -1).swapaxes(0, 1).reshape(len(own), -1)
-            )
+            return output.reshape(heads, len(own), -1).swapaxes(0, 1).reshape(len(own), -1)
 
         parts = [some_tiles(t) for t in range(0, len(mask), step)]
         return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))

@@ -1,0 +1,125 @@
+"""The formats in which a linear layer's weights are stored.
+
+A format slices, stacks and packs itself. So tensor parallelism can cut a layer, and a back end can
+take it in, without knowing which format it has.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+INT8_GROUP_SIZE = 32  # consecutive inputs of one output that share a scale
+INT8_BYTES_PER_WEIGHT = 1 + 2 / INT8_GROUP_SIZE
+
+
+@dataclass(frozen=True)
+class Matrix(ABC):
+    """A format is some tensors, each with one row for each output of the layer."""
+
+    values: Tensor  # [outputs, inputs]
+
+    def map(self, function: Callable[..., Tensor], *others: "Matrix") -> "Matrix":
+        """Apply `function` to each of the tensors, along with the same tensor of the `others`."""
+        names = [name for name, value in vars(self).items() if isinstance(value, Tensor)]
+        return replace(self, **{n: function(*(vars(m)[n] for m in (self, *others))) for n in names})
+
+    @abstractmethod
+    def take_inputs(self, span: slice) -> "Matrix": ...
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """The weights as plain floats, [outputs, inputs]."""
+
+    @abstractmethod
+    def pack(self, arrange: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, int]:
+        """Values and scales, as `arrange` lays them out, and how many inputs share a scale."""
+
+
+class FloatMatrix(Matrix):
+    def take_inputs(self, span: slice) -> Matrix:
+        return FloatMatrix(self.values[:, span].contiguous())
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def pack(self, arrange: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, int]:
+        outputs, inputs = self.values.shape
+        return arrange(self.values), arrange(torch.ones(outputs, 1).half()), inputs
+
+
+@dataclass(frozen=True)
+class Int8Matrix(Matrix):
+    """8-bit codes. Each group of them has a scale, which maps its largest weight to 127."""
+
+    scales: Tensor  # [outputs, groups] float16
+    dtype: torch.dtype = torch.float32  # of `dense`, and so of the model's activations on a GPU
+
+    @classmethod
+    def quantize(cls, weight: Tensor, device: torch.device) -> "Int8Matrix":
+        (outputs, inputs), on_cpu = weight.shape, device.type == "cpu"
+        groups = -(-inputs // INT8_GROUP_SIZE)
+        codes = torch.empty((outputs, inputs), dtype=torch.int8, device=device)
+        scales = torch.empty((outputs, groups), dtype=torch.float16, device=device)
+        # A few rows at a time, because large temporary copies would fragment the host's heap.
+        step = max((1 << 16 if on_cpu else 1 << 24) // inputs, 1)
+        for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+            part = F.pad(weight[rows].to(device).float(), (0, -inputs % INT8_GROUP_SIZE))
+            part = part.view(-1, groups, INT8_GROUP_SIZE)
+            scales[rows] = (part.abs().amax(2) / 127).clamp(2**-24, 65504)
+            rounded = (part / scales[rows, :, None]).round().clamp(-127, 127)
+            codes[rows] = rounded.flatten(1)[:, :inputs]
+        return cls(codes, scales, torch.float32 if on_cpu else weight.dtype)
+
+    def take_inputs(self, span: slice) -> Matrix:
+        if span.start % INT8_GROUP_SIZE:  # the cut goes through a group, so round again
+            return self.quantize(self.dense()[:, span], self.values.device)
+        scales = self.scales[:, span.start // INT8_GROUP_SIZE : -(-span.stop // INT8_GROUP_SIZE)]
+        return replace(self, values=self.values[:, span].contiguous(), scales=scales.contiguous())
+
+    def dense(self) -> Tensor:
+        scales = self.scales.float().repeat_interleave(INT8_GROUP_SIZE, 1)
+        return (self.values * scales[:, : self.values.shape[1]]).to(self.dtype)
+
+    def pack(self, arrange: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, int]:
+        return arrange(self.values), arrange(self.scales), INT8_GROUP_SIZE
+
+
+@dataclass(frozen=True, slots=True)
+class Affine:
+    """A linear layer as a checkpoint stores it."""
+
+    weight: Tensor | Matrix  # [outputs, inputs]; a tensor, unless it is quantised
+    bias: Tensor | None = None  # [outputs]
+    scales: Tensor | None = None  # if given, `weight` holds the codes of an `Int8Matrix`
+
+    @property
+    def matrix(self) -> Matrix:
+        if isinstance(self.weight, Matrix):
+            return self.weight
+        if self.scales is None:
+            return FloatMatrix(self.weight)
+        return Int8Matrix(self.weight, self.scales)
+
+    def map(self, function: Callable[..., Tensor], *others: "Affine") -> "Affine":
+        """As `Matrix.map`, with the bias as one more tensor."""
+        matrix = self.matrix.map(function, *(other.matrix for other in others))
+        bias = None if self.bias is None else function(self.bias, *(o.bias for o in others))
+        return Affine(matrix.values if isinstance(matrix, FloatMatrix) else matrix, bias)
+
+    def take_outputs(self, span: slice) -> "Affine":
+        return self.map(lambda tensor: tensor[span])
+
+    def stack(self, *others: "Affine") -> "Affine":
+        """One layer that has this layer's outputs, and then those of the others."""
+        layers = [self, *others]
+        if any(layer.bias is not None for layer in layers):
+            layers = [layer._with_bias() for layer in layers]
+        return layers[0].map(lambda *tensors: torch.cat(tensors), *layers[1:])
+
+    def _with_bias(self) -> "Affine":
+        values = self.matrix.values
+        return replace(self, bias=values.new_zeros(len(values))) if self.bias is None else self

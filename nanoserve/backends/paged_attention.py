@@ -1,0 +1,87 @@
+"""Paged attention in plain PyTorch: the `reference` back end's, and the oracle of the kernels.
+
+One layer's cache is [block, 2, offset in the block, KV head, head size]: keys, then values. Slot
+`s` of a request is at offset `s % block_size` of the block `table[s // block_size]`.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanoserve.backends.base import AttentionContext, Norm
+from nanoserve.config import AttentionSpec
+
+QUERY_TILE = 64  # queries at a time, which bounds the size of the matrix of scores
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    spec: AttentionSpec
+    q_norm: Norm | None
+    k_norm: Norm | None
+    slopes: Tensor | None  # [heads] float32, for ALiBi
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
+    ) -> Tensor:
+        spec, block_size = self.spec, cache.shape[2]
+        heads = qkv.unflatten(1, (-1, spec.head_size))
+        q, k, v = torch.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        kv = torch.stack([_rotate(normalize(k, self.k_norm), cos_sin), v], dim=1)
+        limit = min(torch.finfo(cache.dtype).max, torch.finfo(kv.dtype).max)
+        blocks, offsets = slot_mapping // block_size, slot_mapping % block_size
+        cache[blocks, :, offsets] = kv.clamp(-limit, limit).to(cache.dtype)
+        return _rotate(normalize(q, self.q_norm), cos_sin)
+
+    def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
+        spec, block_size, starts = self.spec, cache.shape[2], context.starts.tolist()
+        # [tokens, KV head, the query heads that share it, head size]
+        queries_by_kv = queries.float().unflatten(1, (spec.kv_heads, -1))
+        out = torch.empty_like(queries_by_kv)
+        for i, length in enumerate(context.lengths.tolist()):
+            first_slot = length - (starts[i + 1] - starts[i])
+            oldest = 0 if spec.window is None else max(0, first_slot - spec.window + 1)
+            slots = torch.arange(oldest - min(spec.sinks, oldest), length, device=cache.device)
+            slots = torch.where(slots < oldest, slots - slots[0], slots)  # the sinks come first
+            blocks = context.tables[i, slots // block_size]
+            keys, values = cache[blocks, :, slots % block_size].float().unbind(1)
+            for first in range(starts[i], starts[i + 1], QUERY_TILE):
+                rows = slice(first, min(first + QUERY_TILE, starts[i + 1]))
+                query_slots = slots[first - starts[i + 1] :][:QUERY_TILE]
+                scores = torch.einsum("qhgd,khd->hgqk", queries_by_kv[rows], keys) * spec.scale
+                scores = adjust_scores(scores, spec, self.slopes, query_slots, slots)
+                out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
+        return out.flatten(1).to(queries.dtype)
+
+
+def adjust_scores(
+    scores: Tensor, spec: AttentionSpec, slopes: Tensor | None, queries: Tensor, keys: Tensor
+) -> Tensor:
+    """Cap, bias and mask the scores, given the slots of the queries and of the keys."""
+    distance = queries[:, None] - keys
+    if spec.soft_cap is not None:
+        scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
+    if slopes is not None:
+        scores = scores - slopes.view(spec.kv_heads, -1, 1, 1) * distance
+    hidden = distance < 0
+    if spec.window is not None:
+        hidden |= (distance >= spec.window) & (keys >= spec.sinks)
+    return scores.masked_fill(hidden, -torch.inf)
+
+
+def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].unbind(2)  # each [tokens, 1, pairs]
+    pairs = cos_sin.shape[2]
+    a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    wide, weight = x.float(), norm.weight.float()
+    if norm.bias is None:
+        return F.rms_norm(wide, weight.shape, weight, norm.eps).to(x.dtype)
+    return F.layer_norm(wide, weight.shape, weight, norm.bias.float(), norm.eps).to(x.dtype)

@@ -1,0 +1,109 @@
+"""Where a model's tensors come from: safetensors files, one tensor at a time, or chance."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nanoserve.loading.files import ModelFiles
+from nanoserve.models.weights import Weights
+from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class DummyWeights(Weights):
+    """Random, but the same in every run, and scaled so that activations stay near 1."""
+
+    def __init__(self, stored_dtype: torch.dtype, device: torch.device) -> None:
+        self.stored_dtype = stored_dtype
+        self.device = device if device.type == "cuda" else None  # billions take a CPU minutes
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
+        bound = (3 / shape[-1]) ** 0.5
+        values = torch.empty(shape, dtype=self.dtype or self.stored_dtype, device=self.device)
+        values.uniform_(-bound, bound, generator=generator)
+        return values + 1 if len(shape) == 1 and name.endswith("weight") else values
+
+
+class StoredWeights(Weights):
+    def __init__(self, files: ModelFiles, rename: Callable[[str], str | None]) -> None:
+        self.source = files.name
+        sizes = dict.fromkeys(FLOATS, 0)
+        self.homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
+        for path in _shards(files):
+            with _opened(path) as shard:
+                for stored in shard.keys():  # noqa: SIM118 (it is no dict)
+                    header = shard.get_slice(stored)
+                    if name := rename(stored):
+                        self.homes[name] = path, stored
+                    if header.get_dtype() in sizes:
+                        sizes[header.get_dtype()] += math.prod(header.get_shape())
+        self.stored_dtype = FLOATS[max(sizes, key=sizes.__getitem__)]
+        self.unread = set(self.homes)
+
+    def warn_of_unread(self) -> None:
+        if self.unread:
+            names = brief(sorted(self.unread))
+            logger.warning(f"config.json has no use for {len(self.unread)} tensors: {names}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.homes
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if name not in self.homes:
+            raise ValueError(f"{self.source} lacks the tensor {name}; is the checkpoint complete?")
+        # Opened anew each time: the pages of a file that stays mapped would count as our memory.
+        path, stored = self.homes[name]
+        with _opened(path) as shard:
+            tensor: Tensor = shard.get_tensor(stored)
+        if tensor.dtype not in FLOATS.values():
+            raise ValueError(
+                f"{name} in {self.source} is {tensor.dtype}. Quantised checkpoints are not "
+                "supported; use one in bfloat16, float16 or float32"
+            )
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} in {self.source} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
+        self.unread.discard(name)
+        return tensor.to(self.dtype or tensor.dtype)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as shard:
+            yield shard
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None
+
+
+def _shards(files: ModelFiles) -> list[Path]:
+    if single := files.find("model.safetensors"):
+        return [single]
+    index = "model.safetensors.index.json"
+    if not files.find(index):
+        raise files.missing(
+            "model.safetensors",
+            f" or {index}. Pickled weights (.bin, .pt, .pth) can run code and are never loaded: "
+            "convert them to safetensors",
+        )
+    shard_of = files.json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in shard_of.values()
+    ):
+        raise ValueError(f"{index} of {files.name} must map tensors to files in its own folder")
+    return [files.require(name) for name in sorted(set(shard_of.values()))]

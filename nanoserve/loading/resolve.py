@@ -1,0 +1,168 @@
+"""Resolves options, model and device into settings or a refusal, before any weight is loaded.
+
+A refusal names both sides of the conflict, and the fix. docs/compatibility.md lists them all.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from logging import ERROR, INFO, WARNING
+
+import torch
+
+from nanoserve.backends.base import Backend
+from nanoserve.backends.formats import INT8_BYTES_PER_WEIGHT
+from nanoserve.cache.layout import CacheLayout
+from nanoserve.config import DTYPES, EngineConfig
+from nanoserve.loading.settings import Needs, Resolved, Rule
+from nanoserve.models.config import ModelConfig
+
+FP8, FP16, BF16 = torch.float8_e4m3fn, torch.float16, torch.bfloat16
+
+
+def rules(r: Resolved) -> list[Rule]:
+    """The table of what combines. Each feature in use adds its own rows to these."""
+    config, model, gpu, traits = r.config, r.model, r.gpu, r.backend.traits
+    length, size, head = config.max_model_len or 0, r.layout.block_size, model.layers[0].head_size
+    backend, use_triton = f"backend={r.backend.name!r}", "use backend='triton'"
+    return [
+        Rule(
+            length > r.stated.max_length,
+            f"max_model_len={length} is more than the {r.stated.max_length} tokens that the model "
+            "supports; lower it",
+        ),
+        Rule(
+            length > model.max_length,
+            f"with disable_sliding_window=True, max_model_len={length} cannot be more than the "
+            f"model's window of {model.max_length} tokens; lower it, or keep the window",
+        ),
+        Rule(
+            gpu and gpu < traits.capability,
+            f"{backend} needs compute capability {traits.capability}, not {gpu}; use 'triton'",
+        ),
+        Rule(
+            gpu and gpu < (8, 0) and BF16 in (r.dtype, r.kv_dtype),
+            f"a GPU of compute capability {gpu} has no bfloat16; leave the type out",
+        ),
+        Rule(
+            gpu and r.dtype == FP16 and model.overflows_float16,
+            "this model's activations overflow float16; use dtype='bfloat16' or 'float32'",
+        ),
+        Rule(
+            gpu and gpu < (8, 9) and r.kv_dtype == FP8,
+            f"kv_cache_dtype='fp8' needs compute capability (8, 9), not {gpu}; leave it out",
+        ),
+        Rule(
+            size < traits.min_block_size,
+            f"{backend}, as installed, needs block_size={traits.min_block_size}, not {size}; "
+            f"leave block_size out, or {use_triton}",
+        ),
+        Rule(
+            traits.half_only and r.dtype not in (FP16, BF16),
+            f"{backend} has no {r.dtype}; use dtype='bfloat16' or backend='triton'",
+        ),
+        Rule(
+            traits.half_only and r.kv_dtype != r.dtype,
+            f"{backend} needs the cache in the model's {r.dtype}, not {r.kv_dtype}; "
+            f"leave kv_cache_dtype out, or {use_triton}",
+        ),
+        Rule(
+            head not in traits.head_sizes,
+            f"{backend} has no kernel for head size {head}; use backend='reference'",
+        ),
+        Rule(
+            not traits.alibi and any(spec.alibi_slopes for spec in model.layers),
+            f"{backend}, as installed, lacks the model's ALiBi; {use_triton}",
+        ),
+        Rule(
+            config.dtype == "auto" and r.dtype != r.stored_dtype,
+            f"This GPU has no bfloat16, so the model runs in {r.dtype}.",
+            WARNING,
+        ),
+        Rule(
+            config.gpu_memory_utilization
+            and (not gpu or config.num_blocks or config.kv_cache_memory_bytes),
+            "gpu_memory_utilization has no effect on a CPU, or on a pool of a given size.",
+            WARNING,
+        ),
+        Rule(
+            model.layers != r.stated.layers,
+            f"The sliding window is disabled, and max_model_len is {model.max_length}.",
+            INFO,
+        ),
+        Rule(model.ropes != r.stated.ropes, "LongRoPE uses its long factors.", INFO),
+        Rule(any(rope.beyond for rope in model.ropes), "LongRoPE uses its short factors.", INFO),
+    ]
+
+
+def resolve(
+    config: EngineConfig,
+    stated: ModelConfig,
+    stored_dtype: torch.dtype,
+    backend: Backend,
+    gpu: tuple[int, int] | None,
+    features: Sequence[Needs] = (),
+) -> tuple[Resolved, list[Rule]]:
+    """A pure function. Returns the settings, and the rules whose messages should be logged."""
+    dtype = stored_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    if config.dtype == "auto" and dtype == BF16 and gpu and gpu < (8, 0):
+        dtype = torch.float32 if stated.overflows_float16 else FP16
+    kv_dtype = dtype if gpu else FP16
+    if config.kv_cache_dtype != "auto":
+        kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else getattr(torch, config.kv_cache_dtype)
+
+    needs = [Needs(rules=rules, block_size=max(16, backend.traits.min_block_size)), *features]
+    shape = model = _fix_length(config, stated)
+    for feature in needs:
+        shape = feature.reshape(shape)
+    layout = CacheLayout.of(
+        [spec.window for spec in shape.layers],
+        config.block_size or max(feature.block_size for feature in needs),
+        min(filter(None, (feature.layers_per_block for feature in needs)), default=None),
+        [spec.sinks for spec in shape.layers],
+    )
+    places = zip(shape.layers, layout.places, strict=True)
+    layers = tuple(replace(spec, layer_group=group) for spec, (group, _) in places)
+    width = dtype_named(config.dtype, stated.dtype).itemsize
+    weight_bytes = model.num_parameters * (INT8_BYTES_PER_WEIGHT if config.quantization else width)
+    r = Resolved(
+        config=config,
+        backend=backend,
+        gpu=gpu,
+        stated=stated,
+        model=model,
+        shape=replace(shape, layers=layers),
+        stored_dtype=stored_dtype,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        layout=layout,
+        weight_bytes=int(weight_bytes / config.tensor_parallel_size),
+        token_budget=config.max_num_batched_tokens or default_budget(8192 if gpu else 512, needs),
+        graph_chunk_sizes=frozenset([1, *(n for f in needs for n in f.graph_chunk_sizes)]),
+    )
+    found = [rule for feature in needs for rule in feature.rules(r) if rule.applies]
+    if refusals := [rule.message for rule in found if rule.level == ERROR]:
+        raise ValueError(refusals[0])
+    return replace(r, extra_bytes=sum(feature.extra_bytes(r) for feature in needs)), found
+
+
+def default_budget(usual: int, features: Sequence[Needs]) -> int:
+    """Tokens in a step. Larger steps would gain little, and make running streams wait."""
+    return max([usual, *(2 * feature.token_budget for feature in features)])
+
+
+def dtype_named(*names: str) -> torch.dtype:
+    """The first of these that names a type, or else bfloat16."""
+    known = (name for name in names if name in DTYPES and name != "auto")
+    dtype: torch.dtype = getattr(torch, next(known, "bfloat16"))
+    return dtype
+
+
+def _fix_length(config: EngineConfig, model: ModelConfig) -> ModelConfig:
+    # The ropes are fixed too: if one changed with the length, cached keys would be wrong for it.
+    short = [rope.beyond[0] for rope in model.ropes if rope.beyond]
+    length = config.max_model_len or min([model.default_length or model.max_length, *short])
+    ropes = tuple(r.beyond[1] if r.beyond and length > r.beyond[0] else r for r in model.ropes)
+    if config.disable_sliding_window:
+        length = min([length, *(spec.window for spec in model.layers if spec.window)])
+        model = replace(model, layers=tuple(replace(spec, window=None) for spec in model.layers))
+    return replace(model, ropes=ropes, max_length=length, default_length=None)

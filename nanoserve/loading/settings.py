@@ -1,0 +1,68 @@
+"""What `resolve` takes from features, and what it returns."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from nanoserve.backends.base import Backend
+from nanoserve.cache.layout import CacheLayout
+from nanoserve.config import EngineConfig
+from nanoserve.models.config import ModelConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved:
+    """Everything that the options left open, decided."""
+
+    config: EngineConfig
+    backend: Backend
+    gpu: tuple[int, int] | None  # its compute capability
+    stated: ModelConfig  # as config.json describes it
+    model: ModelConfig  # with its length, windows and ropes as the options fix them
+    shape: ModelConfig  # as this process runs it, after the features' changes
+    stored_dtype: torch.dtype
+    dtype: torch.dtype  # of the weights
+    kv_dtype: torch.dtype
+    layout: CacheLayout
+    weight_bytes: int  # estimated, so that a model that cannot fit is never downloaded
+    token_budget: int
+    graph_chunk_sizes: frozenset[int]  # that CUDA graphs are recorded for
+    extra_bytes: int = 0  # that features keep beside each layer of each block
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        """Of one layer's KV in one block."""
+        return self.backend.block_shape(self.shape.layers[0], self.layout.block_size)
+
+    @property
+    def layer_bytes(self) -> int:
+        return math.prod(self.block_shape) * self.kv_dtype.itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layout.layers_per_block * (self.layer_bytes + self.extra_bytes)
+
+
+class Rule(NamedTuple):
+    """A row of the table of what combines. An ERROR refuses, and other levels are logged."""
+
+    applies: object
+    message: str
+    level: int = logging.ERROR
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a feature asks of `resolve`. Its functions must be pure."""
+
+    rules: Callable[[Resolved], Iterable[Rule]] = lambda _: ()
+    block_size: int = 16  # the least, unless the user gives one
+    token_budget: int = 1  # the most tokens that it may need in one step
+    layers_per_block: int | None = None  # at most
+    graph_chunk_sizes: tuple[int, ...] = ()
+    reshape: Callable[[ModelConfig], ModelConfig] = lambda model: model
+    extra_bytes: Callable[[Resolved], int] = lambda _: 0

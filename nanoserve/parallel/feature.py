@@ -1,0 +1,141 @@
+"""Starts tensor parallelism. Every rank runs the builder, making the same calls in the same order.
+
+Rank 0 then returns to the program. The others follow its plans until it closes.
+"""
+
+import logging
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from nanoserve.backends.select import select_device
+from nanoserve.config import EngineConfig
+from nanoserve.families.registry import FAMILIES
+from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.loader import Plugin
+from nanoserve.loading.settings import Needs, Resolved, Rule
+from nanoserve.parallel.executor import LeadExecutor, follow
+from nanoserve.parallel.launch import Stop, join_torchrun, own_rank, portable, start_workers
+from nanoserve.parallel.ranks import LOOPBACK, Rank, Ranks
+from nanoserve.parallel.shard import Sharding, divides, shard_shape
+from nanoserve.runner.graphs import Graphs
+from nanoserve.runner.runner import Runner
+from nanoserve.support.guard import Guard
+from nanoserve.support.host import usable_cores
+from nanoserve.support.log import logger
+
+
+def _rules(r: Resolved) -> Iterator[Rule]:
+    size, spec = r.config.tensor_parallel_size, r.model.layers[0]
+    sizes = [str(n) for n in range(1, spec.heads + 1) if divides(r.model, n)]
+    yield Rule(
+        not divides(r.model, size),
+        f"tensor_parallel_size={size} does not divide the model's {spec.heads} heads, "
+        f"{spec.kv_heads} KV heads and MLP width of {r.model.mlp_size}; use {' or '.join(sizes)}",
+    )
+
+
+class TensorParallel:
+    def __init__(self, rank: Rank, ranks: Ranks | None) -> None:
+        """`ranks` is None if the other ranks are workers that have yet to be started."""
+        self.rank, self._ranks = rank, ranks
+        self._stop: Stop | None = None
+        self._loading = False
+        needs = Needs(rules=_rules, reshape=partial(shard_shape, rank))
+        self.plugin = Plugin(needs, make_transform=lambda r: Sharding(r.model, self.ranks))
+
+    @classmethod
+    def join(cls, size: int) -> "TensorParallel":
+        rank = own_rank(size)
+        return cls(rank, join_torchrun(rank))
+
+    @property
+    def ranks(self) -> Ranks:
+        assert self._ranks
+        return self._ranks
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """If starting fails on one rank, the others hear of it and stop waiting."""
+        try:
+            yield
+        except BaseException as error:
+            if self._ranks is None:
+                raise
+            theirs = self._ranks.trouble() if self._loading else None
+            self._ranks.report(error)
+            if self._stop:
+                self._stop()
+            self._ranks.disconnect()
+            if theirs and isinstance(error, Exception):
+                raise RuntimeError(theirs) from error
+            raise
+
+    def own_config(self, config: EngineConfig) -> EngineConfig:
+        """The options with this rank's GPU, or its share of the cores."""
+        rank, device = self.rank, select_device(config)
+        if rank.index:
+            logger.setLevel(logging.ERROR)  # rank 0 says the same
+        if self._ranks and device.type == "cuda" and ":" not in config.device:
+            device = torch.device("cuda", 0)  # a torchrun script may have set its own rank's GPU
+        if device.type == "cuda":
+            if (gpus := torch.cuda.device_count()) < device.index + rank.local_size:
+                raise ValueError(
+                    f"tensor_parallel_size={rank.size} needs {rank.local_size} GPUs on this "
+                    f"machine, from {device} on, and PyTorch sees {gpus}"
+                )
+            device = torch.device("cuda", device.index + rank.local_index)
+        threads = config.num_threads or max(usable_cores() // rank.local_size, 1)
+        return replace(config, device=str(device), num_threads=threads)
+
+    def start_workers(
+        self, build: Callable[..., object], files: ModelFiles, config: EngineConfig, family: type
+    ) -> None:
+        """`config` is rank 0's. Under torchrun, the other ranks exist already."""
+        if self._ranks is None:
+            # Workers draft nothing and evict nothing, but must expect the same shapes of steps.
+            drafting = None if config.speculative_model is None else "ngram"
+            theirs = replace(
+                config, speculative_model=drafting, prefix_cache_eviction="lru", revision=None
+            )
+            briefing = portable(build, files.folder.absolute(), theirs, family)
+            self._ranks, self._stop = start_workers(self.rank, briefing)
+        self._loading = True
+
+    def agree_on(self, device: torch.device, count_blocks: Callable[[], int]) -> int:
+        """Connect the ranks, and return the size of pool that they all have room for."""
+        self.ranks.connect(device)
+        blocks = count_blocks()
+        self.ranks.meet("loaded")
+        return self.ranks.least(blocks)
+
+    def lead_or_follow(self, runner: Runner, guard: Guard) -> LeadExecutor:
+        """Only rank 0 returns: the rest of the program is for it alone."""
+        if isinstance(runner.forward, Graphs):
+            self.ranks.discard_graphs = runner.forward.discard
+        self.ranks.meet("warmed up")
+        self.ranks.begin_serving()
+        if self.rank.index:
+            follow(runner, self.ranks)
+            self.ranks.disconnect()
+            self._ranks = None  # so that `starting` does not take the exit for a failure
+            raise SystemExit(0)
+        guard.whole_steps = True
+        return LeadExecutor(runner, self.ranks, self._stop)
+
+
+def work(port: int, index: int, size: int, briefing: bytes) -> None:
+    """The whole life of a worker that rank 0 has started."""
+    rank = Rank(index=index, size=size, local_index=index, local_size=size)
+    ranks = Ranks(rank, dist.TCPStore(LOOPBACK, port, use_libuv=False))
+    try:
+        build, folder, config, family = pickle.loads(briefing)
+        FAMILIES.append(family)
+        build(folder, config, Guard(), TensorParallel(rank, ranks))
+    except Exception as error:
+        ranks.report(error)

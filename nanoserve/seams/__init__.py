@@ -1,0 +1,1 @@
+"""The interfaces through which features plug into the core. Their defaults change nothing."""

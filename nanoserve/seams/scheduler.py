@@ -1,0 +1,57 @@
+"""The scheduler's two seams: limits on a request's next chunk, and extra tokens for a decode."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+from nanoserve.request import Request
+from nanoserve.step import Chunk
+
+
+class ChunkLimits(Protocol):
+    """For a feature whose chunks cannot end just anywhere, such as a KV policy."""
+
+    def reason_to_wait(self, request: Request, running: Collection[Request]) -> str | None:
+        """Why this request must not be admitted yet, if it must not."""
+        return None
+
+    def shorten(self, request: Request, size: int, limit: str) -> tuple[int, str]:
+        """The size of the next chunk, from 0 to `size`, and the words for what limits it."""
+        return size, limit
+
+    def can_plan_ahead(self, running: Collection[Request]) -> bool:
+        """Whether every request can go on before the step in flight is committed."""
+        return True
+
+    def attachment(self, chunks: Sequence[Chunk], running: Mapping[str, Request]) -> object:
+        """What the runner's `ForwardHook` must know about these chunks. It must be picklable."""
+        return None
+
+
+class Drafter(Protocol):
+    """Guesses the tokens that follow a decode. The scheduler has the model verify them."""
+
+    def propose(self, decodes: list[Request], rows: int, budget: int) -> dict[str, list[int]]:
+        """Drafts by request id, at most `budget` in all, for a step that has `rows` tokens."""
+        return {}
+
+    def can_plan_ahead(self, running: Collection[Request]) -> bool:
+        """It must be False while drafts are in flight."""
+        return True
+
+    def on_verified(self, request: Request, accepted: int, drafts: int) -> None:
+        return None
+
+    def on_release(self, request: Request) -> None:
+        """The request has finished, or has gone back to the queue."""
+        return None
+
+    def forget_prefixes(self) -> None:
+        return None
+
+
+class NoLimits(ChunkLimits):
+    pass
+
+
+class NoDrafter(Drafter):
+    pass

@@ -1,0 +1,126 @@
+"""The scheduler's `Drafter`: decides who gets how many drafts, and asks the proposer for them."""
+
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from nanoserve.request import Request
+from nanoserve.speculative.draft_model import DraftModel
+from nanoserve.speculative.lengths import MOST_ADAPTIVE_DRAFTS, Costs, Record, allow_lengths
+from nanoserve.speculative.proposer import DraftRequest, Proposer
+from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
+
+_CONTRACT = "propose() must return a list of token ids for each request, in order"
+
+
+def _first(items: Any, most: int) -> list[Any]:
+    if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+        raise TypeError(f"{_CONTRACT}; it gave {brief(items)}")
+    return list(islice(items, most))
+
+
+@dataclass(kw_only=True)
+class SpeculativeDrafter:
+    proposer: Proposer
+    vocab_size: int
+    fixed_length: int | None  # or adaptive
+    costs: Costs
+    room: Callable[[Request], int]  # for more tokens, in the request's blocks and the free ones
+    interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
+    _records: dict[str, Record] = field(default_factory=dict)  # of running requests, by id
+    _barred: set[str] = field(default_factory=set)  # the proposer failed on these: no more drafts
+
+    def propose(self, decodes: list[Request], rows: int, budget: int) -> dict[str, list[int]]:
+        asked, spare = [], budget
+        for request, length in zip(decodes, self._lengths(decodes, rows), strict=True):
+            if length and (length := min(length, budget, self.room(request))):
+                asked.append(self._ask(request, length))
+                if self.costs.draft_step:  # a model's drafts are too dear to throw away
+                    budget -= length
+        drafts = {}
+        for question, guess in zip(asked, self._guesses(asked) if asked else (), strict=True):
+            record = self._records[question.request_id]
+            record.empty_guesses = 0 if guess else record.empty_guesses + 1
+            drafts[question.request_id], spare = guess[:spare], max(spare - len(guess), 0)
+        return drafts
+
+    def can_plan_ahead(self, running: Collection[Request]) -> bool:
+        """Drafting needs every token on the host, so steps overlap only while nobody drafts."""
+        if any(request.num_uncomputed_tokens < 0 for request in running):  # drafts are in flight
+            return False
+        worth_asking = [r for r in running if not self._record(r).is_paused(len(r.tokens))]
+        return not any(self._lengths(worth_asking, len(running)))
+
+    def on_verified(self, request: Request, accepted: int, drafts: int) -> None:
+        self._record(request).add(len(request.tokens), accepted, drafts)
+
+    def on_release(self, request: Request) -> None:
+        if request.finish_reason:
+            self._barred.discard(request.id)
+        if self._records.pop(request.id, Record()).asked_at:
+            try:
+                self.proposer.forget(request.id)
+            except Exception:  # it must not stop the scheduler's bookkeeping half-way
+                logger.exception("The proposer's forget() failed.")
+
+    def forget_prefixes(self) -> None:
+        if isinstance(self.proposer, DraftModel):
+            self.proposer.blocks.pool.forget_all()
+
+    def _record(self, request: Request) -> Record:
+        if request.id not in self._records:
+            proposer = self.proposer
+            read = proposer.cached_tokens(request) if isinstance(proposer, DraftModel) else 0
+            self._records[request.id] = Record(length=read)
+        return self._records[request.id]
+
+    def _lengths(self, requests: list[Request], rows: int) -> list[int]:
+        """How many drafts each request should get, in a step that has `rows` tokens."""
+        fixed, costs = self.fixed_length, self.costs
+        if not fixed and costs.is_busy(rows):
+            return [0] * len(requests)
+        rates, most = [], []
+        for request in requests:
+            length, record = len(request.tokens), self._record(request)
+            to_come = request.max_length - length - 1  # after the token that it samples anyway
+            unread = length - record.length
+            pays = fixed or costs.catch_up_pays(unread, rows, request.output_length, to_come)
+            pays = pays and request.id not in self._barred
+            most.append(min(fixed or MOST_ADAPTIVE_DRAFTS, max(to_come, 0)) if pays else 0)
+            rates.append(record.rate(length))
+        return most if fixed else allow_lengths(costs, rows, rates, most)
+
+    def _ask(self, request: Request, length: int) -> DraftRequest:
+        self._record(request).asked_at = len(request.tokens)
+        return DraftRequest(
+            request_id=request.id,
+            token_ids=tuple(request.tokens),
+            prompt_length=request.prompt_length,
+            max_drafts=length,
+            _source=request,
+        )
+
+    def _guesses(self, asked: list[DraftRequest]) -> list[list[int]]:
+        try:
+            with self.interruptible():
+                guesses = _first(self.proposer.propose(asked), len(asked) + 1)
+                if len(guesses) != len(asked):
+                    raise ValueError(f"{_CONTRACT}: {len(asked)} of them, not {len(guesses)}")
+                return [self._usable(g, a.max_drafts) for g, a in zip(guesses, asked, strict=True)]
+        except Exception:
+            self._barred.update(question.request_id for question in asked)
+            raise
+
+    def _usable(self, guess: Any, most: int) -> list[int]:
+        """The guess, up to its first entry that is not a token id."""
+        entries, drafts = _first(guess, most), []
+        with suppress(TypeError):
+            for token in map(operator.index, entries):
+                if not 0 <= token < self.vocab_size:
+                    break
+                drafts.append(token)
+        return drafts

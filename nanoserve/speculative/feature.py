@@ -1,0 +1,130 @@
+"""From the `speculative_model` option to the scheduler's drafter, and any draft model behind it."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from nanoserve.cache.layout import Limits
+from nanoserve.config import EngineConfig
+from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.loader import Loader, Plugin, read_family
+from nanoserve.loading.settings import Needs, Resolved
+from nanoserve.request import Request
+from nanoserve.runner.runner import Runner
+from nanoserve.speculative.draft_model import DraftModel
+from nanoserve.speculative.drafter import SpeculativeDrafter
+from nanoserve.speculative.lengths import MOST_ADAPTIVE_DRAFTS, PRIOR_ACCEPTANCE, Costs
+from nanoserve.speculative.ngram import NgramProposer
+from nanoserve.speculative.proposer import Proposer
+from nanoserve.step import StepPlan, StepResult
+from nanoserve.support.checks import brief
+from nanoserve.support.guard import Guard
+from nanoserve.support.log import logger
+from nanoserve.text.tokenizer import Tokenizer, load_tokenizer
+
+CPU_FREE_ROWS, GPU_FREE_ROWS = 6, 192  # rows that cost about what one does
+INT8_FREE_ROWS = 32  # on a GPU, well under the rows at which int8 layers are widened for cuBLAS
+SMALL_DRAFT = 0.5  # of the target's weights. A model drafting for itself must agree with it
+CACHED_WEIGHTS = 16_000_000  # so few stay in a CPU's cache, where int8 would gain nothing
+DRAFT_OVERHEAD = 0.02  # of a target's step: the host's part in each step of a draft model
+
+
+class Speculation:
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
+        self._config, self._files = config, _draft_files(config, tokenizer)
+        most = config.num_speculative_tokens or MOST_ADAPTIVE_DRAFTS
+        self.plugin = Plugin(Needs(graph_chunk_sizes=(1 + most // 2, 1 + most)))
+
+    def draft_loaders(self, target: Resolved, free_memory: int) -> list[Loader]:
+        """For the draft model, if there is one. It follows the target's options, on one rank."""
+        if self._files is None:
+            return []
+        draft = read_family(self._files).config
+        config = replace(
+            target.config,
+            max_model_len=min(target.shape.max_length, draft.max_length),
+            max_num_batched_tokens=target.token_budget,
+            disable_sliding_window=False,
+            block_size=target.layout.block_size,
+            tensor_parallel_size=1,
+        )
+        # Its steps spend their time reading weights, and rounding a guess changes no output.
+        most = target.stated.num_parameters * SMALL_DRAFT
+        if target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most:
+            config = replace(config, quantization="int8")
+        plugin = Plugin(Needs(graph_chunk_sizes=(2,)))  # it reads two tokens if all drafts matched
+        free_memory -= target.weight_bytes
+        return [Loader(self._files, config, target.backend, free_memory, [plugin])]
+
+    def drafter(
+        self, runners: Sequence[tuple[Runner, Limits]], room: Callable[[Request], int], guard: Guard
+    ) -> SpeculativeDrafter:
+        (target, limits), *drafts = runners
+        config, proposer = self._config, self._config.speculative_model
+        free_rows = CPU_FREE_ROWS if target.backend.device.type == "cpu" else GPU_FREE_ROWS
+        if config.quantization:
+            free_rows = min(free_rows, INT8_FREE_ROWS)
+        costs = Costs(free_rows=free_rows, draft_step=0)
+        if drafts:
+            draft, draft_limits = drafts[0]
+            # int8 is not counted: it speeds up reading the weights, and not the rest of a step.
+            sizes = draft.model.config.num_parameters / target.model.config.num_parameters
+            costs = replace(costs, draft_step=sizes + DRAFT_OVERHEAD)
+            proposer = DraftModel(
+                partial(_compute, draft),
+                draft_limits,
+                caching=config.enable_prefix_caching,
+                least_chance=0 if config.num_speculative_tokens else costs.least_chance,
+            )
+            if costs.draft_step > PRIOR_ACCEPTANCE and not config.num_speculative_tokens:
+                logger.warning("The draft model is too near the target's size to be worth asking.")
+            if (reach := draft_limits.max_model_len) < limits.max_model_len:
+                logger.info(f"The draft model stops drafting at {reach} tokens.")
+        elif proposer == "ngram":
+            proposer = NgramProposer()
+        return SpeculativeDrafter(
+            proposer=proposer,
+            vocab_size=limits.vocab_size,
+            fixed_length=config.num_speculative_tokens,
+            costs=costs,
+            room=room,
+            interruptible=guard.interruptible,
+        )
+
+
+def _draft_files(config: EngineConfig, tokenizer: Tokenizer | None) -> ModelFiles | None:
+    """The draft model's files, if there is one. Checks the option before any weights load."""
+    choice = config.speculative_model
+    if (
+        choice is None
+        or choice == "ngram"
+        or (isinstance(choice, Proposer) and not isinstance(choice, type))
+    ):
+        return None
+    if not isinstance(choice, str | os.PathLike):
+        raise TypeError(
+            "speculative_model must be 'ngram', a model, or an object with propose and forget "
+            f"methods; not {brief(choice)}"
+        )
+    try:
+        files = ModelFiles(choice)
+    except (FileNotFoundError, TypeError) as error:
+        raise type(error)(f"speculative_model is neither 'ngram' nor a model: {error}") from error
+    theirs = load_tokenizer(files)
+    if tokenizer and not (theirs and _vocabulary(tokenizer) == _vocabulary(theirs)):
+        fault = "another tokenizer than" if theirs else "no tokenizer.json to compare with"
+        raise ValueError(
+            f"the draft model {files.name} has {fault} the target's; "
+            "choose a smaller model of the same family, or speculative_model='ngram'"
+        )
+    return files
+
+
+def _vocabulary(tokenizer: Tokenizer) -> dict[str, int]:
+    """Without added tokens, since models of one family name their reserved ones differently."""
+    return dict(tokenizer._inner.get_vocab(False))
+
+
+def _compute(runner: Runner, plan: StepPlan) -> StepResult:
+    return runner.launch(plan).wait()
