@@ -1,61 +1,341 @@
-"""nanoserve's benchmark: speed against peers and this machine's limit, and what the engine costs.
+"""nanoserve's benchmark. Copied alone into any folder, it measures the installed nanoserve.
 
-    python bench.py                              the four CPU workloads
-    python bench.py latency --peer openvino      race a peer on the same token ids
+    python bench.py                              throughput, latency, prefix and long
     python bench.py full --shape qwen3-0.6b      random weights in a model's shape, offline
-    python bench.py startup memory host          the costs, against their targets
-    python bench.py policies perplexity          what lossy settings save, and lose
+    python bench.py copy --speculate ngram       with and without speculative decoding
+    python bench.py --baseline ../other          race the nanoserve of another checkout
+
+These also need the benchmarks/ folder of a checkout, next to this file:
+
+    python bench.py latency --peer openvino      race another engine on the same token ids
+    python bench.py startup memory host          start-up time, memory and overhead per step
+    python bench.py policies perplexity          what lossy settings save, and what they lose
     python bench.py serving http stall           the server, through HTTP
     python bench.py soak                         long runs and huge prompts, on a tiny model
 
-Each contestant runs in a process of its own, is warmed up, and takes turns with the others, so that
-noise falls on all alike; on a GPU, whose memory they cannot share, they run one after another.
-Figures are those of the run with the median time.
+Each contestant runs in its own process and is warmed up. The contestants then take turns, so that
+noise affects them all alike. On a GPU, each needs most of the memory, so one finishes before the
+next starts. The figures are those of the run with the median time.
 """
+
+# This file uses only nanoserve's public API, so that it can measure any version. It imports
+# nanoserve inside functions, because it also runs in the peers' environments, which lack it.
 
 import argparse
 import json
+import os
+import pkgutil
+import random
+import statistics
+import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-from benchmarks.chart import draw
-from benchmarks.contestants import Contestant, serve_turns
-from benchmarks.costs import (
-    host_costs,
-    memory_costs,
-    perplexity_costs,
-    policy_costs,
-    scheduler_costs,
-    startup_costs,
-)
-from benchmarks.limit import limit_seconds, measure_machine, model_shape
-from benchmarks.race import contestants, race
-from benchmarks.serving import http_costs, serving, stall_costs
-from benchmarks.workloads import CHATS, MODEL, SHAPES, WORKLOADS, Figures, make_work
+SCRIPT = Path(__file__).resolve()
+IN_CHECKOUT = (SCRIPT.parent / "benchmarks" / "extras.py").exists()
 
+Work = list[tuple[list[int], int]]  # each request's prompt, and how many tokens it generates
+Figures = dict[str, Any]
+Generate = Callable[[Work, float], Figures]  # runs the requests on an engine, at a temperature
 
-def soak_costs(who: Contestant, repeats: int) -> list[Figures]:
-    from benchmarks import soak
+# The workloads
 
-    return soak.soak_costs(who, repeats)
-
-
-COSTS = {
-    "startup": startup_costs,
-    "memory": memory_costs,
-    "scheduler": scheduler_costs,
-    "host": host_costs,
-    "perplexity": perplexity_costs,
-    "policies": policy_costs,
-    "http": http_costs,
-    "stall": stall_costs,
-    "soak": soak_costs,
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DUMMY = {"torch_dtype": "bfloat16", "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1e6}
+SHAPES: dict[str, dict[str, Any]] = {  # for `--shape`: random weights, and nothing to download
+    "qwen3-0.6b": {
+        **_DUMMY,
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "max_position_embeddings": 40_960,
+        "tie_word_embeddings": True,
+    },
+    "llama-3.1-8b": {
+        **_DUMMY,
+        "model_type": "llama",
+        "vocab_size": 128_256,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 131_072,
+    },
 }
 
+QUESTIONS = [
+    "Explain how a bicycle's gears make it easier to climb a hill.",
+    "Write a Python function that merges two sorted lists into one, and explain how it works.",
+    "Give me a step-by-step plan for a first visit to Rome that lasts three days.",
+]
+_NOTICE = (
+    "The library on Mill Street will close for repairs on Monday and reopen three weeks later. "
+    "Books that are due during that time may be returned to the town hall, and no fines will be "
+    "charged. The reading group will meet in the school's music room, at the usual hour. Anyone "
+    "who needs a computer can use those at the post office, where the staff have agreed to help. "
+    "We thank all readers for their patience, and look forward to showing them the new roof."
+)
+_CODE = """def summarize(orders):
+    totals = {}
+    for order in orders:
+        if order["status"] == "cancelled":
+            continue
+        customer = order["customer"]
+        price = order["quantity"] * order["unit_price"]
+        totals[customer] = totals.get(customer, 0) + price
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    for customer, total in ranked:
+        print(f"{customer}: {total:.2f}")
+    return ranked"""
+EDITS = [
+    f"Repeat this notice word for word.\n\n{_NOTICE}",
+    f"Rewrite this notice with Friday in place of Monday. Change nothing else.\n\n{_NOTICE}",
+    f"Rename the variable totals to sums in this code. Answer with the code alone.\n\n{_CODE}",
+]
 
-RACE_COLUMNS = {
+CHATS = {"natural": QUESTIONS, "natural-sampled": QUESTIONS, "copy": EDITS}  # run one at a time
+TEMPERATURES = {"full": 0.6, "natural-sampled": 0.7}  # the other workloads are greedy
+DEFAULT_WORKLOADS = ["throughput", "latency", "prefix", "long"]
+WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
+EXTRAS = [  # the measurements that benchmarks/extras.py runs
+    *("startup", "memory", "scheduler", "host", "perplexity", "policies"),
+    *("serving", "http", "stall", "soak"),
+]
+
+
+def make_work(name: str, turn: int = 0) -> Work:
+    """Seeded random requests. Every turn has the same lengths but new ids, to avoid cache hits."""
+    rng = random.Random(0 if name == "full" else f"{name}7")
+
+    def ids(count: int) -> list[int]:
+        return [
+            rng.randint(0, 10_000) if name == "full" else rng.randrange(100, 10_000)
+            for _ in range(count)
+        ]
+
+    if name == "full":  # the same requests as nano-vllm's benchmark
+        prompts = [ids(rng.randint(100, 1024)) for _ in range(256)]
+        work = [(prompt, rng.randint(100, 1024)) for prompt in prompts]
+    elif name == "throughput":
+        work = [(ids(rng.randint(25, 256)), rng.randint(25, 256)) for _ in range(32)]
+    elif name == "serving":  # short chats, and every eighth request is a long prompt
+        lengths = [1024 if i % 8 == 4 else rng.randint(20, 100) for i in range(32)]
+        work = [(ids(length), rng.randint(32, 96)) for length in lengths]
+    elif name == "prefix":
+        shared = ids(592)
+        work = [(shared + ids(16), 16) for _ in range(32)]
+    else:
+        sizes = {"latency": (1, 32, 128), "long": (1, 4096, 64), "warm-up": (4, 40, 8)}
+        requests, prompt_length, output_length = sizes[name]
+        work = [(ids(prompt_length), output_length) for _ in range(requests)]
+    return [([token + turn for token in prompt], count) for prompt, count in work]
+
+
+# What runs in a contestant's worker process
+
+
+@dataclass(frozen=True, eq=False)
+class Contestant:
+    engine: str  # "nanoserve", or the name of a peer
+    model: str
+    label: str
+    options: dict[str, Any] = field(default_factory=dict)
+    python: str = sys.executable
+    lead: int = 0  # requests to run first, for an engine that cannot share a prefix within a batch
+    checkout: str | None = None  # a folder to import nanoserve from
+
+
+def percentile(values: list[float], share: float) -> float | None:
+    """A percentile of times in seconds, returned in milliseconds."""
+    return sorted(values)[round(share * (len(values) - 1))] * 1e3 if values else None
+
+
+def start_nanoserve(who: Contestant) -> Generate:
+    from nanoserve import Engine, SamplingParams
+
+    engine = Engine(who.model, **who.options)
+
+    def generate(work: Work, temperature: float) -> Figures:
+        engine.reset_prefix_cache()
+        before = engine.stats
+        start, arrivals = time.perf_counter(), dict[str, list[float]]()
+        for prompt, count in work:
+            params = SamplingParams(temperature=temperature, max_tokens=count, ignore_eos=True)
+            arrivals[engine.add_request(prompt, params)] = []
+        while engine.has_unfinished_requests():
+            for delta in engine.step().deltas:
+                arrivals[delta.request_id] += [time.perf_counter()] * len(delta.token_ids)
+        gaps = [b - a for times in arrivals.values() for a, b in pairwise(times)]
+        drafts = engine.stats.draft_tokens - before.draft_tokens
+        accepted = engine.stats.accepted_tokens - before.accepted_tokens
+        return {
+            "acceptance": accepted / drafts if drafts else None,
+            "counts": [len(times) for times in arrivals.values()],
+            "first_token_ms": percentile([times[0] - start for times in arrivals.values()], 0.5),
+            "gap_mean_ms": statistics.fmean(gaps) * 1e3 if gaps else None,
+            "gap_p50_ms": percentile(gaps, 0.5),
+            "gap_p99_ms": percentile(gaps, 0.99),
+        }
+
+    return generate
+
+
+@cache
+def start_once(who: Contestant) -> Generate:
+    if who.engine == "nanoserve":
+        return start_nanoserve(who)
+    from benchmarks.contestants import PEERS
+
+    return PEERS[who.engine](who)
+
+
+def peak_memory_mb() -> float:
+    if sys.platform == "win32":
+        import psutil
+
+        return float(psutil.Process().memory_info().peak_wset) / 1e6
+    if sys.platform == "linux":  # here ru_maxrss would include the parent process's peak
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def run_workload(who: Contestant, name: str, work: Work) -> Figures:
+    generate, temperature = start_once(who), TEMPERATURES.get(name, 0.0)
+    start = time.perf_counter()
+    counts = generate(work[: who.lead], temperature)["counts"] if who.lead else []
+    figures = generate(work[who.lead :], temperature)
+    seconds = time.perf_counter() - start
+    counts += figures.pop("counts")
+    if counts != [count for _, count in work]:
+        raise RuntimeError(f"the engine generated the wrong numbers of tokens: {counts}")
+    rate = sum(counts) / seconds
+    return {"seconds": seconds, "tokens_per_s": rate, **figures, "peak_mb": peak_memory_mb()}
+
+
+def chat_work(who: Contestant, name: str) -> Work:
+    from nanoserve import Engine
+
+    with Engine(who.model, **who.options) as engine:
+        encode = engine.get_tokenizer().apply_chat_template
+        chats = [[{"role": "user", "content": text}] for text in CHATS[name]]
+        return [(encode(chat, add_generation_prompt=True), 90) for chat in chats]
+
+
+def serve_calls(who: Contestant) -> None:
+    """A worker's main loop. It reads one call per line of JSON, and replies with the result."""
+    if who.checkout:
+        sys.path.insert(0, who.checkout)
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints goes to stderr, and not into the replies
+    for line in sys.stdin:
+        function, *arguments = json.loads(line)
+        print(json.dumps(pkgutil.resolve_name(function)(who, *arguments)), file=replies)
+
+
+# The race
+
+
+def quiet_environment(**extra: str) -> dict[str, str]:
+    """This process's environment, with telemetry turned off. OpenVINO looks at `CI` for that."""
+    return {**os.environ, "CI": "true", "DO_NOT_TRACK": "1", **extra}
+
+
+@contextmanager
+def worker(who: Contestant) -> Iterator[Callable[..., Any]]:
+    """Start a process. The yielded `call(function, *args)` runs `function(who, *args)` in it."""
+    command = [who.python, str(SCRIPT), "--worker", json.dumps(asdict(who))]
+    pipe, env = subprocess.PIPE, quiet_environment()
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env) as child:
+
+        def call(function: Callable[..., Any], *arguments: Any) -> Any:
+            assert child.stdin and child.stdout
+            name = f"{function.__module__}:{function.__name__}"
+            print(json.dumps([name, *arguments]), file=child.stdin, flush=True)
+            reply = child.stdout.readline()
+            if not reply:
+                raise SystemExit(f"{who.label} failed; its error is above")
+            return json.loads(reply)
+
+        yield call
+
+
+def on_gpu(who: Contestant) -> bool:
+    import torch
+
+    wants_cpu = "cpu" in (who.options.get("device"), who.options.get("backend"))
+    return not wants_cpu and torch.cuda.is_available()
+
+
+def choose_contestants(ours: Contestant, name: str, args: argparse.Namespace) -> list[Contestant]:
+    """The "our speed-up" column compares the first of these with each of the others."""
+
+    def variant(label: str, **options: Any) -> Contestant:
+        return replace(ours, label=label, options=ours.options | options)
+
+    if name in CHATS:
+        ours = variant(ours.label, max_num_seqs=1)
+    chosen = [ours]
+    if args.int8:
+        chosen.append(variant("nanoserve, int8", quantization="int8"))
+    if args.speculate:
+        chosen.insert(0, variant("nanoserve, speculating", speculative_model=args.speculate))
+    elif name == "prefix" and not args.peer and not args.baseline:
+        chosen.append(variant("nanoserve, cache off", enable_prefix_caching=False))
+    if args.baseline:
+        chosen.append(replace(ours, label="baseline", checkout=args.baseline))
+    if args.peer:
+        from benchmarks.peers import peer_contestants
+
+        chosen += peer_contestants(ours, name, args.peer, args.peer_python)
+    return chosen
+
+
+def work_for_turns(ours: Contestant, name: str, repeats: int) -> list[Work]:
+    if name not in CHATS:
+        return [make_work(name, turn) for turn in range(repeats)]
+    # The tokenizer comes with a whole engine, so load it in a process that exits before the race.
+    with worker(ours) as call:
+        return [call(chat_work, name)] * repeats
+
+
+def take_turns(contestants: list[Contestant], name: str, works: list[Work]) -> list[list[Figures]]:
+    """Give each work to every contestant in turn. Returns the runs of each contestant."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(worker(who)) for who in contestants]
+        for call in workers:
+            call(run_workload, "warm-up", make_work("warm-up"))
+        turns = [[call(run_workload, name, work) for call in workers] for work in works]
+    return [list(runs) for runs in zip(*turns, strict=True)]
+
+
+def race(contestants: list[Contestant], name: str, works: list[Work]) -> list[Figures]:
+    """One row for each contestant, from its run with the median time."""
+    groups = [[who] for who in contestants] if on_gpu(contestants[0]) else [contestants]
+    all_runs = [runs for group in groups for runs in take_turns(group, name, works)]
+    medians = [sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2] for runs in all_runs]
+    first = medians[0]["seconds"]
+    return [
+        {"workload": name, "engine": who.label, **run, "our_speedup": run["seconds"] / first}
+        for who, run in zip(contestants, medians, strict=True)
+    ]
+
+
+# The command line
+
+RACE_COLUMNS = {  # a row's key: the column's title and format
     "workload": ("workload", "{}"),
     "engine": ("engine", "{}"),
     "seconds": ("seconds", "{:.2f}"),
@@ -69,60 +349,61 @@ RACE_COLUMNS = {
     "share_of_limit": ("of limit", "{:.0%}"),
     "our_speedup": ("our speed-up", "{:.2f}x"),
 }
-SERVING_COLUMNS = {
-    "workload": ("workload", "{}"),
-    "rate": ("requests/s", "{:g}"),
-    "seconds": ("seconds", "{:.2f}"),
-    "tokens_per_s": ("out tok/s", "{:.1f}"),
-    "first_token_ms": ("first token p50 ms", "{:.0f}"),
-    "first_token_p99_ms": ("first token p99 ms", "{:.0f}"),
-    "gap_p50_ms": ("gap p50 ms", "{:.1f}"),
-    "gap_p99_ms": ("gap p99 ms", "{:.1f}"),
-}
-COST_COLUMNS = {
-    "cost": ("cost", "{}"),
-    "measured": ("measured", "{:.3f}"),
-    "target": ("target", "{:g}"),
-    "met": ("met", "{}"),
-}
 
 
 def print_table(rows: list[Figures], columns: dict[str, tuple[str, str]]) -> None:
-    cells = [[title for title, _ in columns.values()]]
-    for row in rows:
-        cells.append(
-            [
-                form.format(row[key]) if row.get(key) is not None else ""
-                for key, (_, form) in columns.items()
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in [[], *cells] if rows else []:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    """Columns with no values are left out."""
+    table = []
+    for key, (title, form) in columns.items():
+        cells = ["" if row.get(key) is None else form.format(row[key]) for row in rows]
+        if any(cells):
+            width = max(map(len, [title, *cells]))
+            table.append([cell.ljust(width) for cell in [title, *cells]])
+    if table:
+        print("", *("  ".join(line).rstrip() for line in zip(*table, strict=True)), sep="\n")
+
+
+def checkout_folder(path: str) -> str:
+    folder = Path(path).expanduser().resolve()
+    if not (folder / "nanoserve" / "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{path} is not a checkout: it has no nanoserve package")
+    return str(folder)
 
 
 def parse_arguments() -> argparse.Namespace:
-    known = [*WORKLOADS, "full", *CHATS, "serving", *COSTS]
+    known = [*WORKLOADS, *EXTRAS]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=MODEL, help="a Hugging Face id or a folder")
     parser.add_argument("--shape", choices=SHAPES, help="use random weights of this shape instead")
     parser.add_argument("--options", type=json.loads, default={}, help="Engine keywords, as JSON")
     parser.add_argument("--speculate", metavar="MODEL", help="race a draft model, or ngram, too")
     parser.add_argument("--int8", action="store_true", help="race int8 weights too")
+    parser.add_argument(
+        "--baseline", type=checkout_folder, metavar="PATH", help="race another checkout too"
+    )
     parser.add_argument("--peer", action="append", default=[], choices=["transformers", "openvino"])
     parser.add_argument("--peer-python", help="an interpreter that has the peer installed")
     parser.add_argument("--rate", type=float, default=1, help="requests a second, for serving")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each contestant")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--chart", metavar="FILE", help="draw the races; needs matplotlib")
     output.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    args.names = args.names or DEFAULT_WORKLOADS
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
+    extras = [name for name in args.names if name in EXTRAS]
+    extras += [f"--{flag}" for flag in ("peer", "chart") if getattr(args, flag)]
+    if extras and not IN_CHECKOUT:
+        parser.error(f"{extras[0]} needs a checkout of nanoserve, with benchmarks/ beside bench.py")
+    if args.baseline and not set(args.names) & set(WORKLOADS):
+        parser.error(f"--baseline applies only to the workloads: {', '.join(WORKLOADS)}")
+    if args.shape and set(args.names) & set(CHATS):
+        parser.error("the chat workloads need a model with a tokenizer, not --shape")
     if args.shape and "openvino" in args.peer:
         parser.error("--peer openvino needs real weights, not --shape")
     if args.repeats < 1 or not isinstance(args.options, dict):
@@ -133,30 +414,33 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(ours: Contestant, args: argparse.Namespace) -> Figures:
-    machine: Figures = {}
-    races, served, costs = [], [], []
-    for name in args.names or WORKLOADS:
+    if IN_CHECKOUT:
+        from benchmarks import extras, limit
+    report = {"model": args.shape or args.model, "machine": {}}
+    report |= {"races": [], "serving": [], "costs": []}
+    works = {}
+    for name in args.names:
         print(f"Running {name}", file=sys.stderr)
-        if name in COSTS:
-            costs += COSTS[name](ours, args.repeats)
-        elif name == "serving":
-            served.append(serving(ours, args.repeats, args.rate))
-        else:
-            machine = measure_machine(ours, machine)
-            races += race(contestants(ours, name, args), name, args.repeats)
-    for row in races:
-        work = make_work(row["workload"], model=ours.model)
-        batches = [[request] for request in work] if row["workload"] in CHATS else [work]
-        limit = sum(limit_seconds(model_shape(ours), batch, machine) for batch in batches)
-        row["share_of_limit"] = limit / row["seconds"]
-    tables = {"races": races, "serving": served, "costs": costs}
-    return {"model": args.shape or args.model, "machine": machine, **tables}
+        if name in EXTRAS:
+            table, rows = extras.run(name, ours, args.repeats, args.rate)
+            report[table] += rows
+            continue
+        if IN_CHECKOUT:
+            report["machine"] = limit.measure_machine(ours, report["machine"])
+        works[name] = work_for_turns(ours, name, args.repeats)
+        report["races"] += race(choose_contestants(ours, name, args), name, works[name])
+    if IN_CHECKOUT:  # this comes last, so that all rows use the best ceilings that were measured
+        for row in report["races"]:
+            name = row["workload"]
+            least = limit.workload_limit(ours, name, works[name][0], report["machine"])
+            row["share_of_limit"] = least / row["seconds"]
+    return report
 
 
 def main() -> None:
     args = parse_arguments()
     if args.worker:
-        return serve_turns(Contestant(**args.worker))
+        return serve_calls(Contestant(**args.worker))
     ours = Contestant("nanoserve", args.model, "nanoserve", args.options)
     with tempfile.TemporaryDirectory() as folder:
         if args.shape:
@@ -165,14 +449,17 @@ def main() -> None:
         report = measure(ours, args)
     if args.json:
         return print(json.dumps(report))
-    ceilings = " on {device}: {gflops:.0f} GFLOP/s, {gb_per_s:.1f} GB/s" if report["races"] else ""
-    print(report["model"] + ceilings.format(**report["machine"]))
+    ceilings = " on {device}: {gflops:.0f} GFLOP/s, {gb_per_s:.1f} GB/s"
+    print(report["model"] + (ceilings.format(**report["machine"]) if report["machine"] else ""))
     print_table(report["races"], RACE_COLUMNS)
-    print_table(report["serving"], SERVING_COLUMNS)
-    print_table(report["costs"], COST_COLUMNS)
-    if args.chart and report["races"]:
-        draw(report["races"], args.chart)
+    if IN_CHECKOUT:
+        from benchmarks import chart, extras
+
+        extras.print_tables(report)
+        if args.chart and report["races"]:
+            chart.draw(report["races"], args.chart)
 
 
 if __name__ == "__main__":
+    sys.modules["bench"] = sys.modules[__name__]  # or benchmarks/ would load a second copy
     main()

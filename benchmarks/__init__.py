@@ -1,1 +1,5 @@
-"""The parts of bench.py. They import nanoserve late, since a peer's environment lacks it."""
+"""The parts of bench.py that need a checkout: peers, the limit, the chart and other measurements.
+
+They build on bench.py and may use nanoserve's internals. bench.py imports them only inside the
+functions that use them, so that it also works without this folder.
+"""

@@ -1,4 +1,4 @@
-"""A race as a picture: each contestant's speed as a share of the limit. It needs matplotlib."""
+"""A bar chart of each contestant's speed as a share of the limit. It needs matplotlib."""
 
 import importlib
 

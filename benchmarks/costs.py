@@ -1,4 +1,4 @@
-"""What the engine costs beside its speed, each with its target."""
+"""What the engine costs: start-up time, memory, overhead per step, and accuracy if lossy."""
 
 import json
 import statistics
@@ -9,17 +9,27 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from bench import EDITS, Figures
-from benchmarks.contestants import Contestant, quiet_environment, worker
+from bench import EDITS, Contestant, Figures, quiet_environment, worker
+from benchmarks.contestants import perplexity, score_long_prompt
 from benchmarks.limit import best_seconds, model_shape
+
+# This suffix and the "target" and "met" keys appear only in `--json`, whose format is released.
+AT_LEAST = " (at least)"
 
 
 def cost(what: str, measured: float, target: float) -> Figures:
+    """A row for a figure where lower is better."""
     return {"cost": what, "measured": measured, "target": target, "met": measured < target}
 
 
 def ratio(what: str, measured: float, least: float) -> Figures:
-    return {"cost": what, "measured": measured, "target": least, "met": measured >= least}
+    """A row for a figure where higher is better."""
+    return {
+        "cost": what + AT_LEAST,
+        "measured": measured,
+        "target": least,
+        "met": measured >= least,
+    }
 
 
 def startup_costs(who: Contestant, repeats: int) -> list[Figures]:
@@ -46,8 +56,8 @@ def startup_costs(who: Contestant, repeats: int) -> list[Figures]:
 
 
 def memory_costs(who: Contestant, _: int) -> list[Figures]:
-    with worker(who) as take_turn:
-        run = take_turn("score", [])
+    with worker(who) as call:
+        run = call(score_long_prompt)
     shape = model_shape(who)
     weights_mb = shape.num_parameters * (4 if shape.dtype == "float32" else 2) / 1e6
     beyond = run["peak_mb"] - weights_mb - run["kv_mb"]
@@ -80,14 +90,14 @@ def scheduler_costs(_: Contestant, repeats: int) -> list[Figures]:
 
 
 def host_costs(who: Contestant, repeats: int) -> list[Figures]:
-    """All of `Engine.step` but the model: schedule, prepare, commit, detokenise and report."""
+    """Time `Engine.step` without the model: schedule, prepare, commit, detokenise and report."""
     import torch
 
     from nanoserve import Engine, SamplingParams
 
     engine = Engine(who.model, **who.options | {"max_num_batched_tokens": 2**15, "device": "cpu"})
     runner: Any = engine._open_core().runner.inner
-    # The tokens are those of English text, so that detokenising has its usual work.
+    # The stand-in sampler returns English text, so that detokenising takes a realistic time.
     text, nothing = torch.tensor(engine.get_tokenizer().encode(EDITS[0] * 4)), torch.empty(2**15, 0)
     runner.forward = lambda batch: nothing[: len(batch.token_ids)]
     runner.model.logits = lambda hidden: hidden
@@ -104,19 +114,19 @@ def policy_costs(who: Contestant, repeats: int) -> list[Figures]:
 
     found = savings(who.model, who.options, repeats)
     return [
-        ratio("a_shape, 64 and 512: times faster prefill (at least)", found["a_shape"], 1.6),
+        ratio("a_shape, 64 and 512: times faster prefill", found["a_shape"], 1.6),
         cost("snapkv at 512: share of the KV bytes", found["snapkv"], 0.08),
         cost("pyramidkv at 512: share of the KV bytes", found["pyramidkv"], 0.08),
         cost("4-bit kivi: share of the KV bytes", found["kivi"], 0.36),
-        ratio("blend at 0.15: times sooner to the first token (at least)", found["blend"], 3),
-        ratio("quest at 512: times less decode attention (at least)", found["quest"], 3),
+        ratio("blend at 0.15: times sooner to the first token", found["blend"], 3),
+        ratio("quest at 512: times less decode attention", found["quest"], 3),
     ]
 
 
 def perplexity_costs(who: Contestant, _: int) -> list[Figures]:
     def measure(**lossy: str) -> Figures:
-        with worker(replace(who, options={**who.options, **lossy})) as take_turn:
-            return take_turn("perplexity", [])
+        with worker(replace(who, options={**who.options, **lossy})) as call:
+            return dict(call(perplexity))
 
     caches = {dtype: measure(kv_cache_dtype=dtype) for dtype in ("float32", "float16", "fp8")}
     int8, plain = measure(quantization="int8"), caches["float16"]

@@ -1,4 +1,7 @@
-"""This machine's ceilings, and the least time that a workload could take at them."""
+"""The limit: the least time that a workload could take on this machine.
+
+It follows from two measured ceilings, the peak arithmetic rate and the peak memory bandwidth.
+"""
 
 import os
 import platform
@@ -6,8 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from bench import Figures, Work
-from benchmarks.contestants import Contestant, on_gpu
+from bench import CHATS, Contestant, Figures, Work, on_gpu
 
 
 def best_seconds(run: Callable[[], object], times: int) -> float:
@@ -20,7 +22,7 @@ def best_seconds(run: Callable[[], object], times: int) -> float:
 
 
 def cpu_ceilings(threads: int) -> Figures:
-    """float32 multiply-adds from the L1 cache, and reads of a buffer far larger than the L3."""
+    """Time float32 multiply-adds on data in the L1 cache, and reads of a buffer too big for L3."""
     import numba
     import numpy as np
 
@@ -48,7 +50,8 @@ def cpu_ceilings(threads: int) -> Figures:
 
     compute, read = (numba.njit(parallel=True)(kernel) for kernel in (arithmetic, traffic))
     depth, repeats = 512, 20_000
-    # [thread, in or out or a gap that keeps the threads' cache lines apart, row, depth]
+    # [thread, part, row, depth]. Part 0 is the input and part 1 is the output. The other two are
+    # padding, so that threads do not share cache lines.
     x = np.zeros((threads, 4, simd.TILE_ROWS, depth + simd.LANES), np.float32)
     buffer = np.ones((threads, 2**28 // threads // simd.LANES * simd.LANES), np.float32)
     flops = 2 * threads * repeats * depth * simd.TILE_ROWS * simd.LANES
@@ -60,7 +63,7 @@ def cpu_ceilings(threads: int) -> Figures:
 
 
 def gpu_ceilings(device: str = "cuda", side: int = 8192) -> Figures:
-    """A large bfloat16 matrix product, and a large copy with its reads and writes both counted."""
+    """Time a large bfloat16 matrix product, and a large copy, counting its reads and writes."""
     import torch
 
     def seconds(operation: Callable[[], torch.Tensor]) -> float:
@@ -80,7 +83,7 @@ def gpu_ceilings(device: str = "cuda", side: int = 8192) -> Figures:
 
 
 def measure_machine(who: Contestant, known: Figures) -> Figures:
-    """Noise only ever lowers a ceiling, so each is the best of all its measurements."""
+    """Measure the ceilings. Noise can only lower them, so a higher `known` value is kept."""
     import torch
 
     from nanoserve.support.host import usable_cores
@@ -102,8 +105,11 @@ def model_shape(who: Contestant) -> Any:
 
 
 def limit_seconds(shape: Any, work: Work, ceilings: Figures) -> float:
-    """Prefill at the arithmetic ceiling, with a common prefix computed once; then decode at the
-    slower of the arithmetic and the traffic of 16-bit weights and KV, with all requests batched."""
+    """The least time for one batch of requests.
+
+    Prefill runs at the arithmetic ceiling, and a common prefix is computed once. Decode is bound by
+    arithmetic or by reading 16-bit weights and KV from memory, whichever is slower.
+    """
     head = shape.vocab_size * shape.hidden_size
     body = shape.num_parameters - head * (1 if shape.tied_head else 2)
     pair_flops = sum(4 * layer.heads * layer.head_size for layer in shape.layers)
@@ -123,3 +129,10 @@ def limit_seconds(shape: Any, work: Work, ceilings: Figures) -> float:
         traffic += (count - 1) * (len(prompt) - shared + count / 2) * kv_bytes
     flop_rate, byte_rate = ceilings["gflops"] * 1e9, ceilings["gb_per_s"] * 1e9
     return float(prefill / flop_rate + max(decode / flop_rate, traffic / byte_rate))
+
+
+def workload_limit(who: Contestant, name: str, work: Work, ceilings: Figures) -> float:
+    """The least time for a workload. Chat requests run one at a time, and others in one batch."""
+    batches = [[request] for request in work] if name in CHATS else [work]
+    shape = model_shape(who)
+    return sum(limit_seconds(shape, batch, ceilings) for batch in batches)

@@ -24,7 +24,7 @@ def _first_token(engine: Engine, prompt: Any) -> float:
 
 @contextmanager
 def _timing(owner: type, name: str) -> Iterator[list[float]]:
-    """The seconds of each call of a method."""
+    """Record how many seconds each call of a method takes."""
     method, seconds = getattr(owner, name), list[float]()
 
     def timed(*args: Any) -> Any:
@@ -38,7 +38,7 @@ def _timing(owner: type, name: str) -> Iterator[list[float]]:
 
 
 def _decode_attention(engine: Engine, prompt: list[int], owner: type) -> float:
-    """Seconds a step in `owner.attend`. Under a policy that includes the choice of pages."""
+    """Seconds per decode step spent in `owner.attend`, including a policy's choice of pages."""
     engine.add_request(prompt, SamplingParams(max_tokens=DECODES + 1, ignore_eos=True))
     while not engine.step().deltas:
         pass
@@ -78,10 +78,9 @@ def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, floa
             found[policy.partition(":")[0]] = held / whole.kv_bytes_final
 
         quest = engine("quest:budget=512")
-        attention = dense._open_core().runner.inner.model.layers[0].attention
-        dense._open_core().runner.inner.model.fused = (
-            None  # the same kernels, called where a clock can see
-        )
+        attention = dense._open_core().runner.inner.model.layers[0].mixer.attention
+        # Run the same kernels layer by layer from Python, so that attention can be timed alone.
+        dense._open_core().runner.inner.model.fused = None
         found["quest"] = ratio(
             lambda: _decode_attention(dense, ids, type(attention)),
             lambda: _decode_attention(quest, ids, _Step),

@@ -1,4 +1,4 @@
-"""The server, through HTTP."""
+"""Measurements of the server, taken by a client through HTTP."""
 
 import http.client
 import json
@@ -16,16 +16,25 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 
-from bench import Figures, Work, make_work
-from benchmarks.contestants import Contestant, on_gpu, percentile, quiet_environment, worker
+from bench import (
+    Contestant,
+    Figures,
+    Work,
+    make_work,
+    on_gpu,
+    percentile,
+    quiet_environment,
+    run_workload,
+    take_turns,
+    worker,
+)
 from benchmarks.costs import ratio
-from benchmarks.race import take_turns
 
 
 @contextmanager
 def server(who: Contestant) -> Iterator[int]:
-    """The port of a `nanoserve serve`, warmed up."""
-    from nanoserve.support.terminal import flag
+    """Start `nanoserve serve`, warm it up, and yield its port."""
+    from nanoserve.cli.flags import flag
 
     flags = [
         flag(name if value else f"no_{name}") if type(value) is bool else f"{flag(name)}={value}"
@@ -51,7 +60,7 @@ def server(who: Contestant) -> Iterator[int]:
 
 
 def token_times(port: int, prompt: list[int], count: int) -> Iterator[float]:
-    """When each chunk of one stream arrives. The client is spare, as it shares the cores."""
+    """Yield each chunk's arrival time. It parses little, as it shares cores with the server."""
     body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
@@ -68,7 +77,7 @@ def token_times(port: int, prompt: list[int], count: int) -> Iterator[float]:
 
 
 def send_all(port: int, work: Work, rate: float = math.inf) -> Figures:
-    """Requests arrive as a Poisson process, `rate` a second: by default, all at once."""
+    """Send requests as a Poisson process, at `rate` per second. By default, all go at once."""
 
     def read_stream(prompt: list[int], count: int) -> list[float]:
         return list(token_times(port, prompt, count))
@@ -103,26 +112,26 @@ def serving(who: Contestant, repeats: int, rate: float) -> Figures:
 
 
 def http_costs(who: Contestant, repeats: int) -> list[Figures]:
-    """The `throughput` workload, streamed by the server and offline, each with its own defaults."""
+    """Compare `throughput` streamed by the server and run offline, each with its own defaults."""
     works = [make_work("throughput", turn) for turn in range(repeats)]
     if on_gpu(who):
-        runs = take_turns([who], "throughput", repeats)[0]
+        runs = take_turns([who], "throughput", works)[0]
         with server(who) as port:
             turns = [(run, send_all(port, work)) for run, work in zip(runs, works, strict=True)]
     else:
-        with worker(who) as take_turn, server(who) as port:
-            take_turn("warm-up", make_work("warm-up"))
-            turns = [(take_turn("throughput", work), send_all(port, work)) for work in works]
+        with worker(who) as call, server(who) as port:
+            call(run_workload, "warm-up", make_work("warm-up"))
+            turns = [(call(run_workload, "throughput", w), send_all(port, w)) for w in works]
     offline, served = (statistics.median(t[side]["tokens_per_s"] for t in turns) for side in (0, 1))
     return [
         {"cost": "tokens a second, offline", "measured": offline},
         {"cost": "tokens a second, streamed over HTTP", "measured": served},
-        ratio("HTTP's share of offline (at least)", served / offline, 0.9),
+        ratio("HTTP's share of offline", served / offline, 0.9),
     ]
 
 
 def longest_gap(port: int, prompt: list[int], streams: int = 4) -> float:
-    """The most seconds that a running stream waits for a token, while this prompt is read."""
+    """The longest that a running stream waits for a token, in seconds, during this prefill."""
     running, done = threading.Semaphore(0), threading.Event()
 
     def listen(first_token: int) -> float:
@@ -136,7 +145,7 @@ def longest_gap(port: int, prompt: list[int], streams: int = 4) -> float:
                     return max(b - a for a, b in pairwise(times))
             raise SystemExit("a stream ended before the long prompt was read")
         finally:
-            running.release()  # so that a failure leaves nobody waiting
+            running.release()  # so that the main thread does not wait forever after a failure
 
     with ThreadPoolExecutor(streams) as pool:
         gaps = pool.map(listen, range(streams))
@@ -157,5 +166,5 @@ def stall_costs(who: Contestant, repeats: int) -> list[Figures]:
     return [
         {"cost": "longest gap in seconds, while 4,096 tokens are read", "measured": gaps[0]},
         {"cost": "the same, with unchunked prefill", "measured": gaps[1]},
-        ratio("times shorter (at least)", gaps[1] / gaps[0], 5),
+        ratio("times shorter", gaps[1] / gaps[0], 5),
     ]

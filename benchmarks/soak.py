@@ -16,8 +16,7 @@ import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import nanoserve
-from bench import Figures
-from benchmarks.contestants import Contestant
+from bench import Contestant, Figures
 from benchmarks.costs import cost
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ LETTERS = range(64, 90)  # the ids of a to z
 
 
 def save_model(folder: Path) -> Path:
-    """A config and a tokenizer of bytes. Like real ones, it also has a very long token."""
+    """Write a config and a byte-level tokenizer. Like real ones, it has a very long token."""
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "=" * 128]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -51,7 +50,7 @@ def save_model(folder: Path) -> Path:
 
 
 def churn(engine: "Engine", requests: int, rng: random.Random) -> None:
-    """Requests of all kinds come and go, a third by an abort, until the engine is idle again."""
+    """Run requests of many kinds, and abort about a third, until the engine is idle again."""
     live: list[str] = []
     while requests or live:
         while requests and len(live) < 32:
@@ -73,13 +72,13 @@ def churn(engine: "Engine", requests: int, rng: random.Random) -> None:
 
 
 def held_memory() -> tuple[int, int]:
-    """The process's bytes, and Python's small allocations."""
+    """The process's resident memory in bytes, and the number of blocks Python has allocated."""
     gc.collect()
     return psutil.Process().memory_info().rss, sys.getallocatedblocks()
 
 
 def host_seconds(engine: "Engine", work: Callable[[], object]) -> float:
-    """CPU time outside the model's layers, whose own work grows with the context."""
+    """The CPU time of `work`, without the model's layers, whose time grows with the context."""
     runner: Any = engine._open_core().runner.inner
     forward, inside = runner.forward, 0.0
 
@@ -98,7 +97,7 @@ def host_seconds(engine: "Engine", work: Callable[[], object]) -> float:
 
 def _memory(engine: "Engine") -> list[Figures]:
     rng = random.Random(0)
-    churn(engine, 2_000, rng)  # which fills the pool and its index
+    churn(engine, 2_000, rng)  # fill the block pool and the prefix cache before measuring
     before = held_memory()
     churn(engine, 20_000, rng)
     size, objects = (new - old for new, old in zip(held_memory(), before, strict=True))
@@ -114,7 +113,7 @@ def _growth(engine: "Engine", repeats: int) -> Iterator[Figures]:
         engine.generate([rng.choices(LETTERS, k=20) for _ in range(count)], params, use_tqdm=False)
 
     def stream(count: int) -> None:
-        stops = [f"{letter}b!" for letter in "abcdefgh"]  # often begun, and never completed
+        stops = [f"{letter}b!" for letter in "abcdefgh"]  # they often start to match, but never do
         params = nanoserve.SamplingParams(max_tokens=count, stop=stops, allowed_token_ids=LETTERS)
         if len("".join(engine.stream("a", params))) != count:
             raise SystemExit(f"the stream did not reach {count} tokens")

@@ -1,19 +1,47 @@
-"""The benchmark's plumbing. Its timings are not judged here."""
+"""The benchmark runs, and reports what it should. These tests do not judge its timings."""
 
+import ast
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import bench
-from bench import SHAPES, make_work
-from benchmarks.contestants import Contestant
+import nanoserve
+from bench import SHAPES, Contestant, make_work
+from benchmarks import costs, extras
 from benchmarks.limit import gpu_ceilings, limit_seconds, model_shape
 from benchmarks.serving import send_all
 from tests import checkpoints
 from tests.server.serving import serve
+
+QUICK = ["--repeats=1", '--options={"device": "cpu", "num_threads": 1, "load_format": "dummy"}']
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A tiny model with a chat template, and a vocabulary that holds the workloads' token ids."""
+    folder = checkpoints.save(tmp_path_factory.mktemp("model"), vocab_size=10_100)
+    checkpoints.save_byte_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def run_alone(tmp_path):
+    """Runs a copy of bench.py in a folder that holds nothing else."""
+    folder = tmp_path / "alone"
+    folder.mkdir()
+    shutil.copy(bench.__file__, folder)
+
+    def run(*args):
+        command = [sys.executable, "bench.py", *args]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+    return run
 
 
 def test_workloads_have_their_stated_sizes():
@@ -44,8 +72,7 @@ def test_the_gpus_ceilings_can_be_measured_on_any_device():
     assert all(value > 0 for value in gpu_ceilings("cpu", side=32).values())
 
 
-def test_a_race_reports_json(tmp_path):
-    model = checkpoints.save(tmp_path, vocab_size=10_100)
+def test_a_race_reports_json(model):
     args = [
         "prefix",
         "scheduler",
@@ -61,7 +88,80 @@ def test_a_race_reports_json(tmp_path):
     assert engines == ["nanoserve, speculating", "nanoserve", "transformers"]
     assert all(row["share_of_limit"] > 0 and row["peak_mb"] > 0 for row in report["races"])
     assert report["races"][1]["gap_p99_ms"] >= report["races"][1]["gap_p50_ms"] > 0
-    assert len(report["costs"]) == 2
+    assert [set(row) for row in report["costs"]] == [{"cost", "measured", "target", "met"}] * 2
+
+
+def test_a_copy_of_the_file_alone_prints_a_race_without_the_limit(run_alone, model):
+    done = run_alone("latency", "--int8", f"--model={model}", *QUICK)
+    assert done.returncode == 0, done.stderr
+    titles, plain, int8 = done.stdout.splitlines()[2:]
+    assert "out tok/s" in titles and "of limit" not in titles
+    assert plain.startswith("latency   nanoserve ") and "nanoserve, int8" in int8
+
+
+def test_a_copy_of_the_file_alone_runs_a_chat_workload(run_alone, model):
+    done = run_alone("natural", "--json", f"--model={model}", *QUICK)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(done.stdout)["races"]
+    assert row["tokens_per_s"] * row["seconds"] == pytest.approx(3 * 90)
+
+
+@pytest.mark.parametrize("argument", [*bench.EXTRAS, "--peer=openvino", "--chart=race.png"])
+def test_a_copy_of_the_file_alone_asks_for_a_checkout_before_any_work(run_alone, argument):
+    done = run_alone("latency", argument)
+    assert done.returncode == 2 and "Running" not in done.stderr
+    assert f"{argument.partition('=')[0]} needs a checkout" in done.stderr
+
+
+def test_the_file_imports_only_public_names_from_nanoserve():
+    nodes = ast.walk(ast.parse(Path(bench.__file__).read_text("utf-8")))
+    lines = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    lines = [line for line in lines if "nanoserve" in line]
+    assert lines and all(line.startswith("from nanoserve import ") for line in lines)
+    names = {name.rstrip(",") for line in lines for name in line.split()[3:]}
+    assert names <= set(nanoserve.__all__)
+
+
+def test_every_extra_name_has_a_measurement():
+    assert set(bench.EXTRAS) == {"serving", *extras.COSTS}
+
+
+def test_a_printed_cost_has_only_its_name_and_figure(capsys):
+    extras.print_tables({"serving": [], "costs": [costs.ratio("gain", 2, 3)]})
+    assert capsys.readouterr().out.split() == ["cost", "measured", "gain", "2.000"]
+
+
+def test_the_baseline_runs_the_package_of_the_other_checkout(tmp_path, model):
+    # This stand-in package uses the real one's modules, and prints a line when it is imported.
+    package = tmp_path / "nanoserve"
+    package.mkdir()
+    (package / "__init__.py").write_text(
+        f"__path__ = {list(nanoserve.__path__)!r}\n"
+        + Path(nanoserve.__file__).read_text("utf-8")
+        + "\nprint('the other checkout was imported')\n",
+        "utf-8",
+    )
+    command = [sys.executable, bench.__file__, "latency", "--json", f"--model={model}", *QUICK]
+    done = subprocess.run([*command, "--baseline=."], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("the other checkout was imported") == 1
+    ours, baseline = json.loads(done.stdout)["races"]
+    assert (ours["engine"], baseline["engine"]) == ("nanoserve", "baseline")
+    assert baseline["our_speedup"] == pytest.approx(baseline["seconds"] / ours["seconds"])
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--baseline=."], "is not a checkout"),
+        (["soak", f"--baseline={bench.SCRIPT.parent}"], "applies only to the workloads"),
+        (["copy", "--shape=qwen3-0.6b"], "need a model with a tokenizer"),
+    ],
+)
+def test_arguments_that_cannot_work_are_refused(tmp_path, args, message):
+    command = [sys.executable, bench.__file__, *args]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stderr
 
 
 def test_the_serving_workload_mixes_short_chats_with_long_prompts():
