@@ -11,6 +11,7 @@ import statistics
 from typing import Any
 
 from bench import Contestant, Figures, Generate, Work, on_gpu, peak_memory_mb
+from benchmarks.internals import runner_of
 
 
 def start_transformers(who: Contestant) -> Generate:
@@ -110,5 +111,5 @@ def perplexity(who: Contestant) -> Figures:
     loss = -statistics.fmean(entry.logprob for row in rows for entry in row.values())
     return {
         "perplexity": math.exp(loss),
-        "weight_bytes": bytes_in(engine._open_core().runner.inner.model),
+        "weight_bytes": bytes_in(runner_of(engine).model),
     }

@@ -7,10 +7,10 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
-from typing import Any
 
 from bench import EDITS, Contestant, Figures, quiet_environment, worker
 from benchmarks.contestants import perplexity, score_long_prompt
+from benchmarks.internals import runner_of
 from benchmarks.limit import best_seconds, model_shape
 
 # This suffix and the "target" and "met" keys appear only in `--json`, whose format is released.
@@ -96,7 +96,7 @@ def host_costs(who: Contestant, repeats: int) -> list[Figures]:
     from nanoserve import Engine, SamplingParams
 
     engine = Engine(who.model, **who.options | {"max_num_batched_tokens": 2**15, "device": "cpu"})
-    runner: Any = engine._open_core().runner.inner
+    runner = runner_of(engine)
     # The stand-in sampler returns English text, so that detokenising takes a realistic time.
     text, nothing = torch.tensor(engine.get_tokenizer().encode(EDITS[0] * 4)), torch.empty(2**15, 0)
     runner.forward = lambda batch: nothing[: len(batch.token_ids)]

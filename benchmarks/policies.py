@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+from benchmarks.internals import runner_of
 from nanoserve import Engine, RequestOutput, SamplingParams
 
 TOKENS, DOCUMENTS, QUESTION, DECODES = 8000, 8, 32, 16
@@ -78,9 +79,9 @@ def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, floa
             found[policy.partition(":")[0]] = held / whole.kv_bytes_final
 
         quest = engine("quest:budget=512")
-        attention = dense._open_core().runner.inner.model.layers[0].mixer.attention
+        attention = runner_of(dense).model.layers[0].mixer.attention
         # Run the same kernels layer by layer from Python, so that attention can be timed alone.
-        dense._open_core().runner.inner.model.fused = None
+        runner_of(dense).model.fused = None
         found["quest"] = ratio(
             lambda: _decode_attention(dense, ids, type(attention)),
             lambda: _decode_attention(quest, ids, _Step),

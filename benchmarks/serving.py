@@ -34,7 +34,7 @@ from benchmarks.costs import ratio
 @contextmanager
 def server(who: Contestant) -> Iterator[int]:
     """Start `nanoserve serve`, warm it up, and yield its port."""
-    from nanoserve.cli.flags import flag
+    from nanoserve.support.terminal import flag
 
     flags = [
         flag(name if value else f"no_{name}") if type(value) is bool else f"{flag(name)}={value}"

@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import nanoserve
 from bench import Contestant, Figures
 from benchmarks.costs import cost
+from benchmarks.internals import runner_of
 
 if TYPE_CHECKING:
     from nanoserve import Engine
@@ -79,7 +80,7 @@ def held_memory() -> tuple[int, int]:
 
 def host_seconds(engine: "Engine", work: Callable[[], object]) -> float:
     """The CPU time of `work`, without the model's layers, whose time grows with the context."""
-    runner: Any = engine._open_core().runner.inner
+    runner = runner_of(engine)
     forward, inside = runner.forward, 0.0
 
     def timed(batch: Any) -> Any:

@@ -1,5 +1,6 @@
 import random
 
+from benchmarks.internals import runner_of  # noqa: F401 (for the tests)
 from nanoserve import SamplingParams
 
 
@@ -26,14 +27,6 @@ def answer(output):
 def assert_idle(engine):
     assert not engine.has_unfinished_requests()
     assert engine.stats.kv_bytes_used == 0
-
-
-def runner_of(engine):
-    """Its own runner, under the wrappers for signals and for tensor parallelism."""
-    runner = engine._core.runner
-    while hasattr(runner, "inner"):
-        runner = runner.inner
-    return runner
 
 
 def blocks_to_finish(engine, prompts, params):

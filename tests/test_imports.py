@@ -1,53 +1,126 @@
-"""Imports point one way: front ends, the engine, features, control or compute, the vocabulary."""
+"""The package's shape: a core that runs alone, features that plug into it, and no import circle."""
 
 import ast
+import shutil
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 import nanoserve
+from nanoserve.cache.manager import BlockManager
+from nanoserve.loading.loader import Loader
+from nanoserve.models.decoder import Decoder
+from nanoserve.request import Request
+from nanoserve.runner.runner import Runner
+from nanoserve.scheduler import Scheduler
+from nanoserve.step import StepPlan
+from tests.helpers import greedy, run
 
 PACKAGE = Path(nanoserve.__file__).parent
-VOCABULARY = "checks config guard host layout log model_files outputs request sampling_params step"
-TIERS = {  # what belongs to each, and the tiers that it may import
-    "vocabulary": (VOCABULARY + " startup text", ""),
-    "control": ("cache scheduler", "vocabulary"),
-    "compute": ("backends models runner", "vocabulary"),
-    "requests": ("explain intake job progress report", "vocabulary"),
-    "features": (
-        "families parallel policies speculative stages",
-        "vocabulary control compute requests",
-    ),
-    "engine": ("__init__ assembly engine", "vocabulary control compute requests features"),
-    "front ends": ("__main__ cli commands ray_data server trace", "vocabulary requests engine"),
-}
-TIER_OF = {name: tier for tier, (names, _) in TIERS.items() for name in names.split()}
+FEATURES = {"speculative", "policies", "parallel"}
+FRONT_ENDS = {"server", "trace", "cli", "ray_data", "__main__"}
+FACADE = "__init__"  # `nanoserve` itself, which exports names from everywhere
 
 
-def imported(node):
-    """The package's parts that a file needs at run time."""
-    if isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING":
-        return
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        assert not getattr(node, "level", 0), "a relative import would hide its tier"
-        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-        names = [(prefix + alias.name).split(".") for alias in node.names]
-        yield from ([*name, "__init__"][1] for name in names if name[0] == "nanoserve")
-    for child in ast.iter_child_nodes(node):
-        yield from imported(child)
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
 
 
-def test_every_import_points_down():
-    upward, count = [], 0
-    for path in PACKAGE.rglob("*.py"):
-        tier = TIER_OF[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-        allowed = {tier, *TIERS[tier][1].split()}
-        for part in imported(ast.parse(path.read_text("utf-8"))):
-            count += 1
-            upward += [] if TIER_OF.get(part, "engine") in allowed else [(path.name, part)]
-    assert count > 300 and not upward
+TREES = {module_name(path): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+
+
+def imported(tree):
+    """The package's modules that it imports anywhere: in functions and for type checking too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would go unnoticed here"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in TREES else node.module for name in names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+IMPORTS = {name: set(imported(tree)) & TREES.keys() for name, tree in TREES.items()}
+
+
+def part(module):
+    """The folder or top-level module that it belongs to."""
+    return [*module.split("."), FACADE][1]
+
+
+def by_part(imports):
+    graph = {}
+    for module, targets in imports.items():
+        graph.setdefault(part(module), set()).update(set(map(part, targets)) - {part(module)})
+    return graph
+
+
+PARTS = by_part(IMPORTS)
+
+
+def circle(graph):
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+
+
+def test_no_import_circle_joins_modules_or_folders():
+    assert sum(map(len, IMPORTS.values())) > 400
+    assert circle(IMPORTS) is None and circle(PARTS) is None
+
+
+def test_an_import_for_type_checking_would_count_towards_a_circle():
+    planted = ast.parse("if TYPE_CHECKING:\n    from nanoserve.engine import Engine")
+    assert circle(IMPORTS | {"nanoserve.step": set(imported(planted))})
+
+
+def test_only_the_builder_names_features_and_no_feature_imports_another():
+    naming = {name for name, targets in PARTS.items() if targets & FEATURES} - FRONT_ENDS
+    assert naming == {"builder", FACADE}
+    assert {name for name, targets in PARTS.items() if targets & FRONT_ENDS} <= FRONT_ENDS
+
+
+def test_control_and_compute_do_not_import_each_other():
+    control = {"nanoserve.scheduler", "nanoserve.cache.manager", "nanoserve.cache.pool"}
+    compute = {"backends", "models", "families", "runner"}
+    for module, targets in IMPORTS.items():
+        assert part(module) not in compute or not targets & {*control, "nanoserve.request"}, module
+        assert module not in control or not set(map(part, targets)) & compute, module
+
+
+def test_nothing_subclasses_the_parts_of_the_core():
+    core = Scheduler, BlockManager, Runner, Loader, Decoder, Request, StepPlan
+    classes = [
+        node for t in TREES.values() for node in ast.walk(t) if isinstance(node, ast.ClassDef)
+    ]
+    bases = {ast.unparse(base).rpartition(".")[2] for node in classes for base in node.bases}
+    assert "Llama" in bases and not bases & {kind.__name__ for kind in core}
+
+
+def test_the_top_of_the_package_has_at_most_ten_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 10
+
+
+def test_the_engine_generates_with_every_feature_and_front_end_deleted(make_engine, tiny, tmp_path):
+    # The copy keeps its files' times and Numba's cache, so the kernels need not compile again.
+    (expected,) = run(make_engine(), "abc", greedy())
+    copy = shutil.copytree(PACKAGE, tmp_path / "nanoserve")
+    for folder in FEATURES | FRONT_ENDS - {"__main__"}:
+        shutil.rmtree(copy / folder)
+    script = f"""
+from nanoserve import Engine, SamplingParams, __file__ as home
+engine = Engine({str(tiny)!r}, device="cpu", kv_cache_dtype="float32")
+params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+print(home, engine.generate("abc", params)[0].token_ids)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path)
+    assert printed.strip() == f"{copy / '__init__.py'} {expected.token_ids}"
 
 
 @pytest.mark.parametrize(

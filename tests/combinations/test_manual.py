@@ -9,22 +9,25 @@ import pytest
 from tests.combinations.cases import rules
 
 ROOT = Path(__file__).parents[2]
-RULE_FILES = ["runner/compatibility.py", "stages/compatibility.py", "parallel/loader.py"]
+RULE_FILES = ["loading/resolve.py", "policies/runtime/rules.py", "parallel/feature.py"]
 # These refuse mostly bad input, but also a few combinations.
-OTHER_FILES = ["stages/stages.py", "speculative/setup.py", "config.py"]
+OTHER_FILES = ["policies/runtime/policy_set.py", "speculative/feature.py", "config.py"]
 OTHER_FILES += ["backends/cpu/backend.py", "backends/gpu/backend.py"]
 
 
 def messages(files):
-    """What each `yield` or `raise` says, with {} for its values."""
+    """What each `raise` and each `Rule` that refuses says, with {} for its values."""
     for name in files:
         for node in ast.walk(ast.parse((ROOT / "nanoserve" / name).read_text("utf-8"))):
-            text = node.value if isinstance(node, ast.Yield) else None
+            text = None
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "Rule":
+                text = node.args[1] if len(node.args) == 2 else None  # a third is its log level
             if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
                 text = node.exc.args[0]
-            if isinstance(text, ast.Constant | ast.JoinedStr):
-                parts = text.values if isinstance(text, ast.JoinedStr) else [text]
-                yield "".join(p.value if isinstance(p, ast.Constant) else "{}" for p in parts)
+            if isinstance(text, ast.JoinedStr):
+                yield "".join(p.value if isinstance(p, ast.Constant) else "{}" for p in text.values)
+            elif isinstance(text, ast.Constant) and isinstance(text.value, str):
+                yield text.value
 
 
 def table():
@@ -34,14 +37,13 @@ def table():
 
 
 QUOTED = [words for *_, said, _ in table() for words in re.findall('"(.+?)"', said)]
-# One `raise` only passes on what the rules yield.
-RULES = [message for message in messages(RULE_FILES) if message != "kv_policy: {}"]
+RULES = list(messages(RULE_FILES))
 
 
-def test_every_row_quotes_its_error_and_has_a_way_out():
+def test_every_row_quotes_its_error_and_has_a_fix():
     assert len(RULES) > len(RULE_FILES) and len(set(QUOTED)) == len(QUOTED)
-    for what, against, said, way_out in table():
-        assert what and against and said.startswith('"') and way_out
+    for what, against, said, fix in table():
+        assert what and against and said.startswith('"') and fix
 
 
 @pytest.mark.parametrize("message", RULES, ids=lambda message: message[:40])

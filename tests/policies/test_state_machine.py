@@ -78,7 +78,7 @@ def with_work(plan, layout):
 
 
 class Model:
-    """As in `tests/control/fake_model.py`, but what a token reads follows its request's schedule."""
+    """As in `tests/control/fake_model.py`, but a token reads what its request's schedule says."""
 
     def __init__(self, layout, dense_tail):
         self.layout, self.dense_tail, self.memory, self.sampled = layout, dense_tail, {}, {}
