@@ -23,8 +23,8 @@ def take_turn(guard, turns, name):
 
 
 def until_someone_waits(guard):
-    while guard._line.acquire(blocking=False):
-        guard._line.release()
+    while guard._turnstile.acquire(blocking=False):
+        guard._turnstile.release()
         time.sleep(0.001)
 
 
@@ -101,7 +101,7 @@ def test_an_interrupt_as_handlers_are_restored_loses_none(on_sigterm, monkeypatc
 def test_a_finaliser_leaves_its_chore_to_a_thread_that_is_about_to_step():
     guard, ran_in, left = Guard(), [], threading.Event()
     waiter = threading.Thread(target=guard.run, args=[lambda: left.wait(20)])
-    with guard._line:  # so the lock is free, and someone is next
+    with guard._turnstile:  # so the lock is free, and someone is next
         waiter.start()
         while not guard._inside:
             time.sleep(0.001)

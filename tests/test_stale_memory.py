@@ -1,5 +1,7 @@
 """No back end's answer depends on what a pool held before, or on where in it a block lies."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -11,6 +13,9 @@ from tests.combinations.cases import FLASH
 from tests.combinations.check import distance, libraries, tokens
 from tests.gpu.device import triton_device
 from tests.helpers import greedy, random_ids, run, runner_of
+from tests.rounding import float64_arithmetic
+
+TOLERANCE = 5e-5  # of a log-probability
 
 
 @pytest.fixture(params=["cpu", "reference", "triton", *FLASH])
@@ -23,21 +28,54 @@ def on(request):
         options |= {"backend": "flash", "dtype": "float16", "kv_cache_dtype": "float16"}
     if request.param == "flash2":
         options["block_size"] = 256
-    with libraries(request.param):
+    with (
+        libraries(request.param),
+        float64_arithmetic() if request.param in FLASH else nullcontext(),
+    ):
         yield options
 
 
-def tolerance(options):
-    return 0.05 if options.get("dtype") == "float16" else 1e-3
+@pytest.fixture
+def fresh(make_engine, on):
+    """An engine to compare with, on the `cpu` back end.
+
+    `flash` computes in float16, so it gets one that does the same with the reference's attention.
+    """
+    if on["backend"] != "flash":
+        return make_engine(enable_prefix_caching=False)
+    engine = make_engine(enable_prefix_caching=False, num_blocks=8, **on)
+    reference = select_backend(EngineConfig(backend="reference", device=on["device"]))
+    for layer in runner_of(engine).model.layers:
+        attention = reference.attention(layer.mixer.attention.spec, None)
+        object.__setattr__(layer.mixer, "attention", attention)  # it is frozen
+    return engine
 
 
-def test_a_pool_full_of_nan_changes_no_logit(make_engine, on):
-    engine, params = make_engine(num_blocks=8, **on), greedy(2, logprobs=259)
+def check_pool_of_nan(engine, fresh):
     with torch.inference_mode():
         for cache in runner_of(engine).caches:
             cache.fill_(torch.nan)
-    ours, theirs = (run(e, random_ids(5), params) for e in (engine, make_engine()))
-    assert tokens(ours) == tokens(theirs) and distance(ours, theirs) < tolerance(on)
+    ours, theirs = (run(e, random_ids(5), greedy(2, logprobs=259)) for e in (engine, fresh))
+    assert distance(ours, theirs) < TOLERANCE, "the answers differ"
+    assert tokens(ours) == tokens(theirs)
+
+
+def test_a_pool_full_of_nan_changes_no_logit(make_engine, on, fresh):
+    check_pool_of_nan(make_engine(num_blocks=8, **on), fresh)
+
+
+@pytest.mark.parametrize("on", ["flash3"], indirect=True)
+def test_the_check_finds_a_small_leak_from_an_unused_slot(make_engine, on, fresh, monkeypatch):
+    engine = make_engine(num_blocks=8, **on)
+    kind = type(runner_of(engine).model.layers[0].mixer.attention)
+    attend = kind.attend
+
+    def leaking(attention, queries, cache, context):
+        return attend(attention, queries, cache, context) + 0.002 * cache.isnan().any()
+
+    monkeypatch.setattr(kind, "attend", leaking)
+    with pytest.raises(AssertionError, match="the answers differ"):
+        check_pool_of_nan(engine, fresh)
 
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])  # tests/gpu has Triton's
@@ -56,7 +94,7 @@ def test_a_block_beyond_element_two_to_the_31(name):
     assert results[0].equal(results[1]) and cache[0].isnan().all()
 
 
-def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch, on):
+def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch, on, fresh):
     """Across block edges, after rejections and after a cache hit."""
     engine = make_engine(speculative_model=tiny, num_speculative_tokens=2, num_blocks=16, **on)
     draft, drawn = engine._scheduler.drafter.proposer, []
@@ -83,7 +121,6 @@ def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch
     cold = len(drawn)
     run(engine, prompt, greedy(3))
     assert (drawn[0][0], drawn[cold][0]) == (0, size)
-    fresh = make_engine(enable_prefix_caching=False)
     for _, context, row in drawn:
         (expected,) = run(fresh, context, greedy(1, logprobs=259))[0].logprobs
-        assert all(abs(row[t].logprob - expected[t].logprob) < tolerance(on) for t in range(259))
+        assert all(abs(row[t].logprob - expected[t].logprob) < TOLERANCE for t in range(259))

@@ -3,10 +3,13 @@
 import logging
 
 import pytest
+import torch
 
+from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.cache.layout import CacheLayout
 from tests import checkpoints
-from tests.helpers import answer, assert_idle, greedy, random_ids, run
+from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of
+from tests.policies import oracle
 
 
 @pytest.fixture
@@ -104,12 +107,10 @@ def test_disabling_the_window_caps_the_length_and_changes_no_answer(make_engine,
 
 
 def test_fp8_halves_the_bytes_and_stays_near_the_answer(make_engine):
-    def score(dtype, **options):
-        return run(
-            make_engine(kv_cache_dtype=dtype, **options),
-            random_ids(40),
-            greedy(0, prompt_logprobs=0),
-        )[0]
+    def score(dtype):
+        return run(make_engine(kv_cache_dtype=dtype), random_ids(40), greedy(0, prompt_logprobs=0))[
+            0
+        ]
 
     def logprobs(out):
         return [entry.logprob for row in out.prompt_logprobs[1:] for entry in row.values()]
@@ -118,4 +119,37 @@ def test_fp8_halves_the_bytes_and_stays_near_the_answer(make_engine):
     assert narrow.metrics.kv_bytes_peak * 2 == wide.metrics.kv_bytes_peak
     assert logprobs(narrow) != logprobs(wide)
     assert sum(logprobs(narrow)) == pytest.approx(sum(logprobs(wide)), rel=0.02)
-    assert logprobs(narrow) == pytest.approx(logprobs(score("fp8", backend="reference")), abs=0.05)
+
+
+def check_fp8(make_engine, model, backend):
+    """Compare with transformers, which reads the keys and values that the engine stored."""
+    engine = make_engine(model, backend=backend, kv_cache_dtype="fp8", block_size=64, num_blocks=1)
+    ids, runner = random_ids(40), runner_of(engine)
+    (out,) = run(engine, ids, greedy(1, prompt_logprobs=0))
+    pages, block = runner.backend.pages(runner.model.config.layers[0]), torch.tensor([0])
+    stored = [
+        torch.stack([pages.read(cache, block, part)[:40] for part in (0, 1)]).to(
+            torch.float8_e4m3fn
+        )
+        for cache in runner.caches
+    ]
+    expected = oracle.logprobs_with_cache(model, ids, stored)[range(39), ids[1:]]
+    ours = [row[t].logprob for row, t in zip(out.prompt_logprobs[1:], ids[1:], strict=True)]
+    apart = (torch.tensor(ours) - expected).abs().max()
+    assert apart < 2e-5, f"the answers differ by {apart}"
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_fp8_changes_nothing_but_the_rounding_of_keys_and_values(make_engine, tiny, backend):
+    check_fp8(make_engine, tiny, backend)
+
+
+def test_the_fp8_check_finds_a_cache_that_is_read_slightly_wrong(make_engine, tiny, monkeypatch):
+    attend = PagedAttention.attend
+
+    def read_too_large(attention, queries, cache, context):
+        return attend(attention, queries, cache.float() * 1.0001, context)
+
+    monkeypatch.setattr(PagedAttention, "attend", read_too_large)
+    with pytest.raises(AssertionError, match=r"the answers differ|wrongly rounded"):
+        check_fp8(make_engine, tiny, "reference")

@@ -14,6 +14,7 @@ from nanoserve.config import AttentionSpec, EngineConfig
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests.gpu.device import triton_device
+from tests.rounding import assert_rounded
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -123,7 +124,7 @@ class PagedAttention:
         torch.manual_seed(0)
         self.lengths = (20 if interpreted(backend) else 600, 1, 37)
         self.spec = AttentionSpec(heads, kv_heads, size, size**-0.5, **switches)
-        self.block_size = block_size
+        self.block_size, self.pages = block_size, backend.pages(self.spec)
         self.norms = Norm(torch.rand(size) + 1, 1e-6), Norm(torch.rand(size) + 1, 1e-6)
         self.frequencies = 100 ** -torch.linspace(0, 1, size // 2 if pairs is None else pairs)
         self.qkv = [torch.randn(n, (heads + 2 * kv_heads) * size) for n in self.lengths]
@@ -162,15 +163,24 @@ class PagedAttention:
         assert self.cache[[0, -1]].float().isnan().all()
         return torch.cat([rows for request in outputs for rows in request])
 
+    def stored(self, table, part, exact):
+        """The keys or values that a narrow cache holds, which must be the exact ones, rounded."""
+        blocks = torch.tensor(table, device=self.cache.device)
+        stored = self.pages.read(self.cache, blocks, part)[: len(exact)].to(exact)
+        assert_rounded(stored.to(self.cache.dtype), exact)
+        return stored
+
     def expected(self):
         spec, outputs = self.spec, []
-        for qkv in self.qkv:
+        for qkv, table in zip(self.qkv, self.tables, strict=True):
             heads = qkv.double().unflatten(1, (-1, spec.head_size))
             q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
             q, k = (
                 rotated(normed(x, n), self.frequencies)
                 for x, n in zip((q, k), self.norms, strict=True)
             )
+            if self.cache.dtype != torch.float32:
+                k, v = self.stored(table, 0, k), self.stored(table, 1, v)
             k, v = (x.repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
             scores = torch.einsum("qhd,khd->hqk", q, k) * spec.scale
             back = torch.arange(len(q))[:, None] - torch.arange(len(q))
@@ -182,21 +192,30 @@ class PagedAttention:
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "block_size", "dtype", "tolerance"),
+    ("heads", "kv_heads", "size", "block_size", "dtype"),
     [
-        (9, 3, 64, 16, torch.float32, 1e-4),
-        (2, 2, 8, 4, torch.float32, 1e-4),
-        (7, 1, 100, 8, torch.float32, 1e-4),
-        (64, 1, 16, 256, torch.float32, 1e-4),
-        (4, 2, 128, 32, torch.float16, 1e-2),
-        (4, 2, 80, 16, torch.bfloat16, 8e-2),
+        (9, 3, 64, 16, torch.float32),
+        (2, 2, 8, 4, torch.float32),
+        (7, 1, 100, 8, torch.float32),
+        (64, 1, 16, 256, torch.float32),
+        (4, 2, 128, 32, torch.float16),
+        (4, 2, 80, 16, torch.bfloat16),
     ],
 )
-def test_attention_over_shuffled_blocks(
-    backend, heads, kv_heads, size, block_size, dtype, tolerance
-):
+def test_attention_over_shuffled_blocks(backend, heads, kv_heads, size, block_size, dtype):
     case = PagedAttention(backend, heads, kv_heads, size, block_size, dtype)
-    close(case.run(chunk_size=171), case.expected(), tolerance)
+    close(case.run(chunk_size=171), case.expected())
+
+
+def test_the_attention_check_finds_a_small_error_with_a_narrow_cache():
+    case = PagedAttention(ReferenceBackend(torch.device("cpu"), 1), 2, 1, 16, 16, torch.bfloat16)
+    attention_output, expected = case.run(chunk_size=171), case.expected()
+    close(attention_output, expected)
+    with pytest.raises(AssertionError, match="not close"):
+        close(attention_output * 1.001, expected)
+    case.cache.view(torch.int16)[case.tables[0][0], 1, 0, 0, 0] += 1  # the next bfloat16 value
+    with pytest.raises(AssertionError, match="wrongly rounded"):
+        case.expected()
 
 
 SWITCHES = [

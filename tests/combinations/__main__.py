@@ -59,7 +59,6 @@ def random_case(rng):
     case |= {"length": rng.randint(11, 90), "new": rng.randint(1, 40)}
     if case["backend"] in INTERPRETED:
         case |= {"length": rng.randint(11, 24), "new": rng.randint(1, 5), "layers": 2, "rounds": 1}
-        case["kv"] = case["kv"].replace("bfloat16", "float16")  # the interpreter truncates to it
     if case["backend"] == "cpu":
         case["threads"] = rng.randint(1, min(usable_cores(), 2))
     if rng.random() < 0.5:

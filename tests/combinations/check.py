@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from os.path import commonprefix
 
 import pytest
-from torch.nn.functional import gelu, silu
+import torch
+import torch.nn.functional as F
 
 from nanoserve import Engine, SamplingParams
 from nanoserve.backends import reference
@@ -16,8 +17,10 @@ from tests.combinations.cases import FLASH, INTERPRETED, POLICIES, SAMPLING, SOM
 from tests.gpu.device import triton_device
 from tests.gpu.test_flash import install_stand_in
 from tests.helpers import answer, assert_idle, blocks_to_finish, run
+from tests.rounding import SharedRows, assert_rounded, float64_arithmetic
 from tests.speculation.test_same_answer import Scripted
 
+TOLERANCE = 1e-4  # of a log-probability, where a case need not match bit for bit
 LOOP = [7, 7, 8, 8, 7]  # whichever of these follow, an n-gram matches
 
 
@@ -57,7 +60,7 @@ def _normalize(x, norm, residual=None):
 
 def _activate(x, activation, *, gated):
     gate, value = x.chunk(2, 1) if gated else (x, 1)
-    return (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")) * value
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * value
 
 
 @contextmanager
@@ -75,11 +78,46 @@ def libraries(backend):
             from nanoserve.backends.gpu import flash
 
             install_stand_in(patch, FLASH[backend])
-            store = reference.ReferenceAttention.rotate_and_store
+            store = reference.PagedAttention.rotate_and_store
             patch.setattr(flash.Flash2Attention, "rotate_and_store", store)
             patch.setattr(flash.FlashBackend, "sample", reference.ReferenceBackend.sample)
-            rows = triton.TritonLinear.rows  # int8 ones widen to the model's type only on a card
+            rows = triton.TritonLinear.rows  # int8 ones widen to the model's type only on a GPU
             patch.setattr(triton.TritonLinear, "rows", lambda *args: rows(*args).half())
+        yield
+
+
+@contextmanager
+def same_rounding(backend):
+    """Make the runs inside round alike, whatever their batches' shapes. See tests/rounding.py.
+
+    The `cpu` back end promises that by itself. `flash` rounds every result to float16, so float64
+    arithmetic is enough for it. The float32 back ends also share their queries, keys and values.
+    """
+    if backend == "cpu":
+        yield
+        return
+    shared, store = SharedRows(), reference.PagedAttention.rotate_and_store
+
+    def store_shared(attention, qkv, *rest):
+        return store(attention, shared(qkv), *rest)
+
+    def check_kernel_then_store_shared(attention, qkv, cos_sin, cache, slot_mapping):
+        """Triton's kernel has last bits of its own, so the reference overwrites what it stored."""
+        exact = torch.empty_like(cache, dtype=torch.float32)
+        blocks, offsets = slot_mapping // cache.shape[2], slot_mapping % cache.shape[2]
+        queries = kernel(attention, qkv, cos_sin, cache, slot_mapping)
+        assert_rounded(queries, store(attention, qkv, cos_sin, exact, slot_mapping))
+        assert_rounded(cache[blocks, :, offsets], exact[blocks, :, offsets])
+        return store_shared(attention, qkv, cos_sin, cache, slot_mapping).contiguous()
+
+    with float64_arithmetic(interpreter=backend in FLASH), pytest.MonkeyPatch.context() as patch:
+        if backend == "triton":
+            from nanoserve.backends.gpu.backend import TritonAttention
+
+            kernel = TritonAttention.rotate_and_store
+            patch.setattr(TritonAttention, "rotate_and_store", check_kernel_then_store_shared)
+        if backend not in FLASH:
+            patch.setattr(reference.PagedAttention, "rotate_and_store", store_shared)
         yield
 
 
@@ -112,17 +150,17 @@ def workload(case, rng):
 def build(models, case, backend=None, **options):
     """With the case's lossy settings."""
     backend = backend or case["backend"]
+    device = triton_device() if backend in INTERPRETED else "cpu"
     policies = [POLICIES[name] for name in case["policy"].split("+") if name != "none"]
     return Engine(
         models.of(case),
         backend="flash" if backend in FLASH else backend,
-        device=triton_device() if backend in INTERPRETED else "cpu",
         dtype="float16" if case["backend"] in FLASH else "float32",
         kv_cache_dtype=case["kv"],
         kv_policy=policies or None,
         quantization="int8" if case["weights"] == "int8" else None,
         enforce_eager=True,
-        **{"num_blocks": 256, "num_threads": 1} | options,
+        **{"device": device, "num_blocks": 256, "num_threads": 1} | options,
     )
 
 
@@ -200,9 +238,11 @@ def compute(models, case, seed):
     """The case's outputs, the plain run's, and what happened on the way."""
     rng = random.Random(seed)
     prompts, params = workload(case, rng)
-    backend = "reference" if case["backend"] == "triton" else None  # which is much quicker
-    with libraries(case["backend"]):
-        alone = build(models, case, backend, enable_prefix_caching=False, max_num_seqs=1)
+    one_at_a_time = {"enable_prefix_caching": False, "max_num_seqs": 1}
+    if case["backend"] == "triton":  # the reference is much quicker
+        one_at_a_time |= {"backend": "reference", "device": triton_device()}
+    with libraries(case["backend"]), same_rounding(case["backend"]):
+        alone = build(models, case, **one_at_a_time)
         plain = run(alone, prompts, params)
         options = exact_options(models, case, plain, rng)
         if case["pool"] == "tight":
@@ -227,26 +267,11 @@ def check_refused(models, case, seed=0):
 
 
 def check_same_answer(models, case, seed=0):
-    """Returns what happened.
-
-    Off the `cpu` back end, a number at the edge between two codes of a narrow cache may round
-    either way, and move an answer by more than 1e-3. That is chance, and other prompts escape it,
-    while a fault shows on them all. So such a case gets three tries, at full strictness.
-    """
-    tolerance = 2e-2 if case["backend"] in FLASH else 1e-3  # flash computes in float16
-    narrow, distances = case["kv"] != "float32", []
-    for attempt in range(3 if narrow or "kivi" in case["policy"] else 1):
-        outputs, plain, happened = compute(models, case, seed + attempt)
-        if case["backend"] == "cpu":
-            assert list(map(answer, outputs)) == list(map(answer, plain))
-        distances.append(distance(outputs, plain))
-        if distances[-1] < tolerance and tokens(outputs) == tokens(plain):
-            return happened | ({"tried again"} if attempt else set())
-    assert narrow and case["backend"] not in FLASH, f"the answers differ, by {distances}"
-
-    # A large case stores too many numbers to escape. It must be right with a wide cache, and
-    # with the narrow one stray less than narrowing itself does.
-    wide = case | {"kv": "float32"}
-    loss = max(filter(math.isfinite, gaps(plain, compute(models, wide, seed + attempt)[1])))
-    assert min(distances) < loss, f"they differ by {distances}; narrowing costs {loss}"
-    return check_same_answer(models, wide, seed) | {"judged with a wide cache"}
+    """Returns what happened."""
+    outputs, plain, happened = compute(models, case, seed)
+    apart = distance(outputs, plain)
+    assert apart < TOLERANCE, f"the answers differ by {apart}"
+    assert tokens(outputs) == tokens(plain)
+    if case["backend"] in ("cpu", *FLASH):
+        assert list(map(answer, outputs)) == list(map(answer, plain)), "the answers' bits differ"
+    return happened

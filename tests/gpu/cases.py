@@ -11,21 +11,21 @@ from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests.helpers import greedy, random_ids, run
+from tests.rounding import NOISE, assert_rounded
 
-TOLERANCE = {
-    torch.float32: 1e-4,
-    torch.float16: 1e-2,
-    torch.bfloat16: 6e-2,
-    torch.float8_e4m3fn: 0.51,
-}  # the interpreter rounds to fp8 in its own way
 MIXED = [(70, 1), (0, 19), (133, 3), (0, 1), (15, 2)]  # each chunk's (cached tokens, new tokens)
 
 
-def close(actual, expected, dtype):
-    tolerance = TOLERANCE[dtype]
-    torch.testing.assert_close(
-        actual.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True
-    )
+def close(actual, expected, roundings=1):
+    """For a result whose terms were rounded to its type this many times on the way.
+
+    One rounding moves a term by at most half of the type's epsilon times its size. Terms may
+    cancel, so their size is taken to be that of the largest number in the row.
+    """
+    size = expected.abs().amax(-1, keepdim=True).float()
+    allowed = NOISE + roundings * torch.finfo(actual.dtype).eps / 2 * size
+    excess = ((actual.float() - expected.float()).abs() / allowed).max()
+    assert actual.shape == expected.shape and excess <= 1, f"{excess:.2f} times the allowed error"
 
 
 def shuffled_chunks(sizes, block_size):
@@ -60,17 +60,16 @@ def check_attention(backend, spec, sizes, dtype, kv_dtype=None, block_size=16, n
         batch.positions
     )
 
-    qkv, expected_cache = qkv.to(device, dtype), cache.clone()
+    qkv, exact_cache = qkv.to(device, dtype), cache.to(torch.float32, copy=True)
     queries = ours.rotate_and_store(qkv, cos_sin, cache, batch.slot_mapping[0])
-    close(
-        queries,
-        theirs.rotate_and_store(qkv.float(), cos_sin, expected_cache, batch.slot_mapping[0]),
-        dtype,
+    assert_rounded(
+        queries, theirs.rotate_and_store(qkv.float(), cos_sin, exact_cache, batch.slot_mapping[0])
     )
-    close(cache, expected_cache, kv_dtype if dtype == torch.float32 and kv_dtype else dtype)
-    attention_output = ours.attend(queries, cache, batch.context(0))
-    assert attention_output.isfinite().all()
-    close(attention_output, theirs.attend(queries.float(), cache, batch.context(0)), dtype)
+    assert_rounded(cache, exact_cache)
+    # The reference reads what the kernel stored, in the type that the kernel multiplies in.
+    # The kernel then rounds twice: the softmax's weights, and the result.
+    expected = theirs.attend(queries.float(), cache.to(dtype), batch.context(0))
+    close(ours.attend(queries, cache, batch.context(0)), expected, roundings=2)
 
 
 PROMPTS = [random_ids(13), [*random_ids(13)[:9], 7], [5]]

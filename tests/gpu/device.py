@@ -53,6 +53,17 @@ def _mend_interpreter():
 
     builder.create_fp_to_fp = convert_as_a_card
 
+    # It also cuts float32 down to bfloat16, where a GPU rounds to the nearest.
+    cast = builder.cast_impl
+
+    def cast_to_nearest(self, source, kind):
+        if (source.dtype.scalar, kind.scalar) != (tl.float32, tl.bfloat16):
+            return cast(self, source, kind)
+        rounded = torch.tensor(source.data).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), kind.scalar)
+
+    builder.cast_impl = cast_to_nearest
+
     # It patches the whole language again at each call within a kernel: a third of its time.
     call = interpreter.InterpretedFunction.__call__
 

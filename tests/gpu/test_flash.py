@@ -170,7 +170,7 @@ def test_a_batch_padded_for_a_graph_keeps_the_rules(install, build, version):
         lengths=pad(batch.lengths, (0, 1)),
         tables=pad(batch.tables, (0, 2, 0, 1)),
     )
-    close(runner.forward(padded)[:3], runner.forward(batch), torch.float16)
+    close(runner.forward(padded)[:3], runner.forward(batch))
 
 
 def test_an_odd_head_size_is_refused(install, build, tiny_copy):

@@ -11,10 +11,10 @@ from nanoserve.loading import runners as setup
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.graphs import Graphs, buckets
 from tests import checkpoints
-from tests.gpu.cases import assert_same_as_reference, shuffled_chunks
+from tests.gpu.cases import assert_same_as_reference, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, stands_in_for_gpu, triton_device
 from tests.gpu.replay import FakeGraph, HostSync, fake_cuda_graphs
-from tests.helpers import greedy, random_ids, run, runner_of
+from tests.helpers import answer, greedy, random_ids, run, runner_of
 
 
 @pytest.fixture(autouse=True)
@@ -135,19 +135,73 @@ def test_seventeen_of_twenty_requests_and_one_at_the_longest_length(graphed_engi
     assert (len(ours[-1].token_ids), engine.eager_chunks) == (3, [21])
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.5)])
-def test_a_16_bit_engine_stays_close_to_the_reference(
-    graphed_engine, make_engine, dtype, tolerance
-):
-    (out,) = run(
-        graphed_engine(dtype=dtype, kv_cache_dtype=dtype), random_ids(9), greedy(4, logprobs=0)
-    )
-    reference = make_engine(backend="reference", dtype=dtype)
-    (scored,) = run(reference, random_ids(9) + out.token_ids, greedy(0, prompt_logprobs=0))
-    for token, row, expected in zip(
-        out.token_ids, out.logprobs, scored.prompt_logprobs[9:], strict=True
-    ):
-        assert row[token].logprob == pytest.approx(expected[token].logprob, abs=tolerance)
+def check_each_linear_layer(engine, reference):
+    """From now on, compare each layer's result with the reference's for the very same input.
+
+    Rounding errors then do not build up from one layer to the next.
+    """
+
+    def checked(ours, theirs):
+        def call(x, residual=None):
+            expected = theirs(x.float().cpu(), None if residual is None else residual.float().cpu())
+            result = ours(x, residual)
+            close(result.cpu(), expected, roundings=4)  # as many as a gated layer has
+            return result
+
+        return call
+
+    ours, theirs = runner_of(engine).model, runner_of(reference).model
+    ours.head = checked(ours.head, theirs.head)
+    for layer, other in zip(ours.layers, theirs.layers, strict=True):
+        for part, theirs, names in zip(layer, other, [("qkv", "out"), ("up", "down")], strict=True):
+            for name in names:  # the parts are frozen
+                object.__setattr__(part, name, checked(getattr(part, name), getattr(theirs, name)))
+
+
+@pytest.fixture
+def check_16_bits(graphed_engine, make_engine, device):
+    """A lone request needs no padding, so replay and eager run the same kernels on equal shapes."""
+
+    def check(dtype):
+        options = {"dtype": dtype, "kv_cache_dtype": dtype, "num_blocks": 64, "max_model_len": 24}
+        graphed = graphed_engine(max_num_seqs=1, **options)
+        eager = make_engine(backend="triton", device=device, enforce_eager=True, **options)
+        check_each_linear_layer(eager, make_engine(backend="reference", dtype=dtype))
+        (ours,), (theirs,) = (
+            run(e, random_ids(9), greedy(4, logprobs=259)) for e in (graphed, eager)
+        )
+        assert graphed.eager_chunks == [9]
+        assert answer(ours) == answer(theirs), "replay differs from eager"
+
+    return check
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_in_16_bits_replay_equals_eager_and_each_layer_follows_the_reference(check_16_bits, dtype):
+    check_16_bits(dtype)
+
+
+def test_the_16_bit_check_finds_a_replay_that_is_slightly_off(check_16_bits, monkeypatch):
+    call = Graphs.__call__
+
+    def one_number_too_large(graphs, batch):
+        hidden = call(graphs, batch)
+        if batch.longest_chunk == 1:
+            hidden[:, 0] *= 1.02
+        return hidden
+
+    monkeypatch.setattr(Graphs, "__call__", one_number_too_large)
+    with pytest.raises(AssertionError, match="replay differs from eager"):
+        check_16_bits("bfloat16")
+
+
+def test_the_16_bit_check_finds_a_fault_that_replay_and_eager_share(check_16_bits, monkeypatch):
+    from nanoserve.backends.gpu import elementwise
+
+    activate = elementwise.activate
+    monkeypatch.setattr(elementwise, "activate", lambda *a, **k: activate(*a, **k) * 1.03)
+    with pytest.raises(AssertionError, match="times the allowed error"):
+        check_16_bits("bfloat16")
 
 
 @stands_in_for_gpu

@@ -65,6 +65,29 @@ def test_a_mixed_batch(backend, shape, dtype, kv_dtype, block_size):
     check_attention(backend, spec(*shape), MIXED, dtype, kv_dtype, block_size, normed=shape[2] > 64)
 
 
+@pytest.mark.parametrize("kv_dtype", [F16, BF16, torch.float8_e4m3fn])
+def test_the_check_finds_a_store_that_rounds_towards_zero(backend, monkeypatch, kv_dtype):
+    kind = type(backend.attention(spec(2, 1, 16), None))
+    store, shrink = kind.rotate_and_store, 1 - torch.finfo(kv_dtype).eps / 4
+
+    def store_smaller_values(attention, qkv, *rest):
+        return store(attention, torch.cat([qkv[:, :-16], qkv[:, -16:] * shrink], 1), *rest)
+
+    monkeypatch.setattr(kind, "rotate_and_store", store_smaller_values)
+    with pytest.raises(AssertionError, match="wrongly rounded"):
+        check_attention(backend, spec(2, 1, 16), [(0, 3)], F32, kv_dtype)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(F16, 0.005), (BF16, 0.04)])
+def test_the_check_finds_a_softmax_scale_that_is_slightly_off(backend, monkeypatch, dtype, error):
+    build, wrong = backend.attention, 0.25 * (1 + error)
+    monkeypatch.setattr(
+        backend, "attention", lambda s, norms: build(replace(s, scale=wrong), norms)
+    )
+    with pytest.raises(AssertionError, match="times the allowed error"):
+        check_attention(backend, spec(2, 1, 16), [(20, 3)], dtype)
+
+
 @pytest.mark.parametrize(
     "switches",
     [
@@ -123,9 +146,10 @@ def test_norm_gate_and_residual(backend, dtype, inputs, width):
     x, residual = (torch.randn(3, n).to(backend.device, dtype) for n in (inputs, width))
     original = x.clone()
     expected = reference.linear(value, gate=gate, norm=norm, activation="silu")(x.float())
-    close(backend.linear(value, gate=gate, norm=norm, activation="silu")(x), expected, dtype)
+    gated = backend.linear(value, gate=gate, norm=norm, activation="silu")
+    close(gated(x), expected, roundings=4)  # the norm, the gate, the value and their product
     expected = reference.linear(gate)(x.float(), residual.float())
-    close(backend.linear(gate)(x, residual), expected, dtype)
+    close(backend.linear(gate)(x, residual), expected, roundings=2)
     assert x.equal(original)
 
 

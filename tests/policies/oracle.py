@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from tests.rounding import assert_rounded
+
 
 def parse(text):
     policies = {}
@@ -29,9 +31,9 @@ def quantised(x, bits, dim):
 class Head:
     """One KV head of one layer. `q` is [heads of the group, tokens, size], already scaled."""
 
-    def __init__(self, policies, boundary, layer, layers, q, k, v):
+    def __init__(self, policies, boundary, layer, layers, q, k, v, shared):
         self.p, self.b, self.layer, self.layers = policies, boundary, layer, layers
-        self.q, self.k, self.v = q, k, v
+        self.q, self.k, self.v = q, shared(k), shared(v)
         self.kept, self.pattern = self.survivors(), cache(self.pattern)
 
     def weights(self, i):
@@ -134,8 +136,11 @@ def _dense(q, k, v, scaling, window=None):
 
 
 @torch.inference_mode()
-def logprobs(folder, policy, ids, boundary, documents=()):
-    """[positions, vocabulary]. `documents` are the lengths of those to blend."""
+def logprobs(folder, policy, ids, boundary, documents=(), shared=lambda rows: rows):
+    """[positions, vocabulary]. `documents` are the lengths of those to blend.
+
+    Keys and values pass through `shared`, which may be a `SharedRows` that has seen the engine's.
+    """
     policies, config = parse(policy), _load(folder).config
     kinds = getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers
     full = [i for i, kind in enumerate(kinds) if "sliding" not in kind]
@@ -163,9 +168,26 @@ def logprobs(folder, policy, ids, boundary, documents=()):
                 k[:, :, stale], v[:, :, stale] = old_k[:, :, stale], old_v[:, :, stale]
         groups, out = q[0].unflatten(0, (k.shape[1], -1)) * scaling, []
         for group, keys, values in zip(groups, k[0], v[0], strict=True):
-            head = Head(policies, boundary, full.index(layer), len(full), group, keys, values)
+            head = Head(
+                policies, boundary, full.index(layer), len(full), group, keys, values, shared
+            )
             for member in range(len(group)):
                 out.append(torch.stack([head.attend(i, member) for i in range(len(ids))]))
         return torch.stack(out, dim=1)[None], None
+
+    return _forward(folder, ids, attend).log_softmax(-1)
+
+
+@torch.inference_mode()
+def logprobs_with_cache(folder, ids, stored):
+    """Dense attention over an engine's own keys and values, which must be the exact ones, rounded.
+
+    `stored` has, for each layer, a tensor of [2, positions, KV heads, size] in the cache's type.
+    """
+
+    def attend(module, q, k, v, mask, scaling, **_):
+        kv = stored[module.layer_idx].transpose(1, 2)[:, None]
+        assert_rounded(kv, torch.stack([k, v]))
+        return _dense(q, *kv.float(), scaling)
 
     return _forward(folder, ids, attend).log_softmax(-1)

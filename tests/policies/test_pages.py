@@ -7,6 +7,7 @@ from nanoserve.config import AttentionSpec
 from nanoserve.policies.kernels.reference import Packing, SelectedPages, top_mask
 from nanoserve.policies.kernels.select import pages_for
 from tests.backends.test_contract import backend, close  # noqa: F401 (a fixture)
+from tests.policies.oracle import quantised
 
 SPEC, BLOCK, SLOTS = AttentionSpec(4, 2, 16, 0.25), 16, 75
 pytestmark = pytest.mark.usefixtures("backend")
@@ -55,6 +56,10 @@ def test_a_packed_page_comes_back_within_half_a_step(paged, bits):
     pages.unpack(packed, packing, cache, table[:2].long())
     restored = torch.stack([pages.read(cache, table[:2], part) for part in (0, 1)], dim=1)
     assert 0.3 < (restored - kv).abs().max() * (2**bits - 1) < 0.51
+    # That bound is half of the widest possible step. Each number must also have its nearest code.
+    keys = quantised(kv[:, 0].unflatten(0, (2, 16)), bits, 1).flatten(0, 1)
+    keys[:16, 0, 0] = 0.5  # the oracle divides by the step of zero
+    close(restored, torch.stack([keys, quantised(kv[:, 1], bits, 2)], dim=1), 1e-6)
 
 
 def test_the_best_pages_are_those_with_the_highest_bound(paged):

@@ -6,30 +6,44 @@ import pytest
 import torch
 
 from nanoserve import SamplingParams
+from nanoserve.policies.kernels.reference import Packing
 from tests.helpers import answer, assert_idle, run
 from tests.policies import cases, oracle
 from tests.policies.cases import CHUNKS, IDS, POLICIES, options, short
+from tests.rounding import SharedRows
 
 VOCABULARY = 101
 PARAMS = SamplingParams(seed=1, max_tokens=20, logprobs=VOCABULARY, ignore_eos=True)
 
 
 @cache
-def expected(model, policy, ids, boundary):
+def expected(model, policy, ids, boundary, **sharing):
     documents = [len(chunk) for chunk in CHUNKS[:-1]] if "blend" in policy else []
-    return oracle.logprobs(model, policy, list(ids), boundary, documents)[len(IDS) - 1 : -1]
+    return oracle.logprobs(model, policy, list(ids), boundary, documents, **sharing)[
+        len(IDS) - 1 : -1
+    ]
 
 
 def check(engine, model, policy, boundary=70, params=PARAMS):
-    (out,) = run(engine, {"chunks": CHUNKS, "kv_boundary": boundary}, params)
+    # With kivi, the oracle quantises the same bits as the engine, so both choose the same codes.
+    shared, pack = SharedRows(), Packing.pack
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Packing, "pack", lambda packing, kv: pack(packing, shared(kv)))
+        (out,) = run(engine, {"chunks": CHUNKS, "kv_boundary": boundary}, params)
     ours = torch.tensor([[row[t].logprob for t in range(VOCABULARY)] for row in out.logprobs])
-    ids = (*IDS, *out.token_ids)
-    loss = (expected(model, policy, ids, boundary) - expected(model, "", ids, 1)).abs().max()
-    assert loss > 0.05, "the policy changed nothing"
-    # A number that is near the edge between two codes may round either way.
-    tolerance = loss / 20 if "kivi" in policy else 1e-3
-    assert (ours - expected(model, policy, ids, boundary)).abs().max() < tolerance
+    ids, sharing = (*IDS, *out.token_ids), {"shared": shared} if "kivi" in policy else {}
+    theirs = expected(model, policy, ids, boundary, **sharing)
+    assert (theirs - expected(model, "", ids, 1)).abs().max() > 0.05, "the policy changed nothing"
+    apart = (ours - theirs).abs().max()
+    assert apart < 1e-4, f"the answers differ by {apart}"
     assert_idle(engine)
+
+
+def test_the_check_finds_unpacked_numbers_that_are_slightly_off(make_engine, deep, monkeypatch):
+    unpack = Packing.unpack
+    monkeypatch.setattr(Packing, "unpack", lambda *args: unpack(*args) * 1.0005)
+    with pytest.raises(AssertionError, match="the answers differ"):
+        check(make_engine(deep, backend="reference", **options(cases.KIVI)), deep, cases.KIVI)
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=short)

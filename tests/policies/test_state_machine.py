@@ -207,7 +207,7 @@ class Machine(SchedulerHistory):
             limits = PolicyChunks(self.hooks, manager, budget + spare_budget, events)
             manager = BlockManager(pool, self.layout, caching=True, hooks=self.hooks)
         self.scheduler = Scheduler(
-            manager, token_budget=budget + spare_budget, max_running=4, limits=limits, events=events
+            manager, token_budget=budget + spare_budget, max_running=4, hooks=limits, events=events
         )
         if drafts:
             self.scheduler.drafter = SpeculativeDrafter(
