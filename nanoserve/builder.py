@@ -1,4 +1,4 @@
-"""Puts an engine together. No other module names a feature; each is imported only if asked for."""
+"""Puts an engine together, and imports each feature only if an option asks for it."""
 
 import os
 from collections.abc import Callable
@@ -34,14 +34,14 @@ class Parts:
     scheduler: Scheduler
     runner: Executor
     limits: Limits
-    close: Callable[[], None] | None  # ends what dropping the parts would not end at once
+    close: Callable[[], None] | None  # stops the tensor-parallel workers, if there are any
 
 
 def build(
     model: str | os.PathLike[str],
     config: EngineConfig,
     guard: Guard,
-    parallel: "TensorParallel | None" = None,  # a worker process gives its own
+    parallel: "TensorParallel | None" = None,  # passed in by a worker process
 ) -> Parts:
     order: EvictionOrder = LeastRecentlyUsed()
     policies = speculation = None
@@ -71,7 +71,7 @@ def build(
         plugins = [feature.plugin for feature in (parallel, policies, speculation) if feature]
         loaders = [Loader(files, config, backend, memory.free, plugins)]
         if speculation and not (parallel and parallel.rank.index):  # rank 0 alone drafts
-            loaders += speculation.draft_loaders(loaders[0].settings, memory.free)
+            loaders += speculation.draft_loaders(loaders[0].resolved, memory.free)
 
         # Every check has passed. Now the slow part starts.
         if parallel:
@@ -84,14 +84,15 @@ def build(
         leader = parallel.lead_or_follow(runner, guard) if parallel else None
 
     pool, events = BlockPool(limits.num_blocks, order), list[Event]()
-    policy = policies.start(loaders[0].settings, limits, pool, events) if policies else None
-    hooks, chunk_limits, check_prompt = policy or (None, None, None)
-    manager = BlockManager(pool, limits.layout, caching=config.enable_prefix_caching, hooks=hooks)
+    policy = policies.start(loaders[0].resolved, limits, pool, events) if policies else None
+    block_hooks, scheduler_hooks, check_prompt = policy or (None, None, None)
+    caching = config.enable_prefix_caching
+    manager = BlockManager(pool, limits.layout, caching=caching, hooks=block_hooks)
     scheduler = Scheduler(
         manager,
         token_budget=limits.token_budget,
         max_running=config.max_num_seqs,
-        limits=chunk_limits,
+        hooks=scheduler_hooks,
         drafter=speculation.drafter(runners, manager.room, guard) if speculation else None,
         events=events,
     )

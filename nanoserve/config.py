@@ -8,7 +8,7 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
-MOST_DRAFTS = 64
+MAX_DRAFTS = 64
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
 
@@ -21,7 +21,7 @@ class AttentionSpec:
     head_size: int
     scale: float
     window: int | None = None  # a token sees itself and the `window` - 1 before it
-    alibi_slopes: tuple[float, ...] = ()  # each head's cost for a slot of distance
+    alibi_slopes: tuple[float, ...] = ()  # for each head: score -= slope * distance
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
     sinks: int = 0  # the first slots, which a token sees beside its window
     layer_group: int = 0  # which of a request's block tables the layer uses
@@ -40,7 +40,7 @@ class EngineConfig:
     dtype: str = _option("auto", str, "the weights' type; auto keeps them as stored")
     kv_cache_dtype: str = _option("auto", str, "the cache's type, or fp8; auto is float16 on a CPU")
     block_size: int | None = _option(None, int, "tokens in a block: 4, 8, 16 (usual) up to 256")
-    num_blocks: int | None = _option(None, int, "the pool's size in blocks")
+    num_blocks: int | None = _option(None, int, "the pool's size, in units of block_size tokens")
     kv_cache_memory_bytes: int | None = _option(None, int, "the pool's size in bytes")
     gpu_memory_utilization: float | None = _option(None, float, "share of the GPU to use; 0.9")
     max_model_len: int | None = _option(None, int, "most tokens in a request, output included")
@@ -49,12 +49,12 @@ class EngineConfig:
     enable_prefix_caching: bool = _option(True, bool, "reuse the KV of prefixes seen before")
     prefix_cache_eviction: Any = _option("lru", str, "lru, fifo or lfu")
     enforce_eager: bool = _option(False, bool, "do without CUDA graphs")
-    async_scheduling: bool | None = _option(None, bool, "plan during compute; default on a GPU")
+    async_scheduling: bool | None = _option(None, bool, "overlap steps; the default on a GPU")
     disable_sliding_window: bool = _option(
-        False, bool, "full attention, within the window's length"
+        False, bool, "use full attention, and cap max_model_len at the window"
     )
     speculative_model: Any = _option(None, str, "ngram, or a small model of the same family")
-    num_speculative_tokens: int | None = _option(None, int, "drafts a step; adaptive by default")
+    num_speculative_tokens: int | None = _option(None, int, "drafts per request; or adaptive")
     kv_policy: Any = _option(
         None, str, "a lossy method for long contexts, such as snapkv:budget=512"
     )
@@ -105,7 +105,7 @@ class EngineConfig:
             raise ValueError(f"block_size must be a power of two, 4 to 256, not {self.block_size}")
         if self.num_blocks and self.kv_cache_memory_bytes:
             raise ValueError("num_blocks and kv_cache_memory_bytes both size the pool; give one")
-        checks.integer("num_speculative_tokens", self.num_speculative_tokens or 1, 1, MOST_DRAFTS)
+        checks.integer("num_speculative_tokens", self.num_speculative_tokens or 1, 1, MAX_DRAFTS)
         if self.num_speculative_tokens and self.speculative_model is None:
             raise ValueError("num_speculative_tokens needs a speculative_model, such as 'ngram'")
 

@@ -64,7 +64,7 @@ class Engine:
         self._scheduler, self._limits, self._on_close = parts.scheduler, parts.limits, parts.close
         runner = Interruptible(parts.runner, self._guard)
         self._core: EngineCore | None = EngineCore(parts.scheduler, runner, parts.limits.overlap)
-        self._interrupted: deque[StepReport] = deque()  # not returned because of a Ctrl-C
+        self._interrupted: deque[StepReport] = deque()  # reports that a Ctrl-C held back
         self._watchers: list[Callable[[StepReport, Snapshot], None]] = []  # told of every step
 
     def __repr__(self) -> str:
@@ -110,27 +110,27 @@ class Engine:
         **chat_options: Any,
     ) -> Generator[str, None, None]:
         """Yield one completion in pieces. Closing or dropping the stream cancels it."""
-        return self._pieces(self._inputs.stream_group(prompt, sampling_params, chat_options))
+        return self._stream_text(self._inputs.stream_group(prompt, sampling_params, chat_options))
 
     def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> str:
         """Queue a prompt for `step` to work on, and return its id."""
         group = self._inputs.prompt_group(prompt, sampling_params)
         with self._guard.held():
-            self._queue([group], reported=True)
+            self._queue([group], via_step=True)
         return group.id
 
     def step(self) -> StepReport:
         """Run one batch, and report what became of the requests from `add_request`."""
-        report, kept = None, self._interrupted
+        report, unreturned = None, self._interrupted
         try:
             with self._guard.held():
-                report = self._outputs.add_news(
-                    kept.popleft() if kept else self._report(*self._advance())
+                report = self._outputs.attach_outputs(
+                    unreturned.popleft() if unreturned else self._report(*self._advance())
                 )
             return report
         except BaseException:  # a Ctrl-C during the bookkeeping is raised after it
             if report:
-                kept.appendleft(report)
+                unreturned.appendleft(report)
             raise
 
     def snapshot(self) -> Snapshot:
@@ -144,9 +144,12 @@ class Engine:
             self._guard.run(lambda: self._abort([group]))
 
     def has_unfinished_requests(self) -> bool:
-        """Whether `step` has work to do, or tokens to report that another call computed."""
+        """Whether any request is unfinished, or has output that `step` has yet to return."""
         with self._guard.held():
-            return bool(self._outputs.unfinished or self._interrupted) or self._outputs.has_news()
+            return (
+                bool(self._outputs.unfinished or self._interrupted)
+                or self._outputs.has_unreported()
+            )
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their blocks."""
@@ -209,7 +212,7 @@ class Engine:
                     update(ran)
         return [group.output() for group in groups]
 
-    def _pieces(self, group: RequestGroup) -> Generator[str, None, None]:
+    def _stream_text(self, group: RequestGroup) -> Generator[str, None, None]:
         with self._queued([group]):
             finished = False
             while not finished:
@@ -224,14 +227,14 @@ class Engine:
         """Queue the groups, and abort any that are unfinished when the caller leaves."""
         try:
             with self._guard.held():
-                self._queue(groups, reported=False)
+                self._queue(groups, via_step=False)
             yield
         finally:  # the garbage collector may run this at any point, so it must not wait for a lock
             self._guard.run(lambda: self._abort(groups), wait=False)
 
-    def _queue(self, groups: Sequence[RequestGroup], *, reported: bool) -> None:
+    def _queue(self, groups: Sequence[RequestGroup], *, via_step: bool) -> None:
         self._open_core()
-        self._outputs.add(groups, reported=reported)
+        self._outputs.add(groups, via_step=via_step)
         for request in RequestGroup.all_requests(groups):
             self._scheduler.add(request)
 

@@ -1,8 +1,8 @@
 """One completion as the scheduler sees it: a list of tokens, and how many of them have KV.
 
     tokens     | prompt . . . . . . . . . . | output . . . . |
-    computed   |------------------->|                          KV is in the cache
-    scheduled  |------------------------------->|              KV is in the cache, or being computed
+    computed   |------------------->|                          KV is stored
+    scheduled  |------------------------------->|              KV is stored, or being computed
 
 There is no prefill phase and no decode phase. A request has some uncomputed tokens, and when the
 last of them is computed, it samples a new one. Plans depend on counts alone, so a token can be
@@ -35,11 +35,11 @@ class Request:
     detokenizer: Detokenizer | None = None
 
     prompt_length: int = field(init=False)
-    token_array: "array[int]" = field(default_factory=lambda: array("i"))  # `tokens`, for penalties
+    token_array: "array[int]" = field(default_factory=lambda: array("i"))  # int32, for penalties
     scheduled: int = 0
     computed: int = 0
     in_flight: int = 0  # tokens that are being sampled, and are not yet in `tokens`
-    tables: Tables = ()  # these three belong to the block manager
+    tables: Tables = ()  # this and the next two are for the block manager
     held_blocks: int = 0
     block_hashes: list[bytes] = field(default_factory=list)
 
@@ -66,7 +66,7 @@ class Request:
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        """Tokens still to schedule. A request's very last token needs no KV: nothing follows it."""
+        """Those that no step has been given yet. The very last needs no KV: nothing follows it."""
         length = len(self.tokens) + self.in_flight
         return 0 if self.in_flight and length >= self.max_length else length - self.scheduled
 
@@ -76,12 +76,12 @@ class Request:
         return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
 
     @property
-    def longest_hit(self) -> int:
-        """The cache holds KV and no logits, so a position whose logits are needed is computed."""
+    def max_cache_hit(self) -> int:
+        """The most tokens that it may take from the prefix cache, which stores no logits."""
         return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
 
     def samples_after(self, end: int) -> tuple[SampleRequest, ...]:
-        """One sample if a chunk that ends here computes the request's last token; else none."""
+        """What a chunk that ends at `end` samples: one token, or none if it is mid-prompt."""
         reaches_last_token = len(self.tokens) + self.in_flight <= end < self.max_length
         return (self.sample_at(end),) if reaches_last_token else ()
 

@@ -14,12 +14,12 @@ from os.path import commonprefix
 from nanoserve.cache.manager import BlockManager
 from nanoserve.outputs import FinishReason, Stats
 from nanoserve.request import Request
-from nanoserve.seams.scheduler import ChunkLimits, Drafter, NoDrafter, NoLimits
+from nanoserve.seams.scheduler import Drafter, NoDrafter, NoSchedulerHooks, SchedulerHooks
 from nanoserve.step import Chunk, ChunkResult, Event, EventKind, StepPlan, StepResult, counted
 
 
 class Scheduler:
-    """Every request must fit the pool alone at its `max_length`."""
+    """Plans and commits steps. It assumes that any one request fits the pool by itself."""
 
     def __init__(
         self,
@@ -27,12 +27,12 @@ class Scheduler:
         *,
         token_budget: int,
         max_running: int,
-        limits: ChunkLimits | None = None,
+        hooks: SchedulerHooks | None = None,
         drafter: Drafter | None = None,
         events: list[Event] | None = None,  # for parts that add events of their own
     ) -> None:
         self.blocks, self.token_budget, self.max_running = blocks, token_budget, max_running
-        self.limits, self.drafter = limits or NoLimits(), drafter or NoDrafter()
+        self.hooks, self.drafter = hooks or NoSchedulerHooks(), drafter or NoDrafter()
         self.waiting: OrderedDict[str, Request] = OrderedDict()  # both oldest first
         self.running: OrderedDict[str, Request] = OrderedDict()
         self._events = [] if events is None else events
@@ -57,11 +57,11 @@ class Scheduler:
         decodes = [self.running[c.request_id] for c in chunks if _is_decode(c)]
         if drafts := self.drafter.propose(decodes, self.token_budget - budget, budget):
             chunks = [self._with_drafts(c, drafts.get(c.request_id)) for c in chunks]
-        return StepPlan(tuple(chunks), self.limits.attachment(chunks, self.running))
+        return StepPlan(tuple(chunks), self.hooks.attachment(chunks, self.running))
 
     def can_plan_ahead(self) -> bool:
-        """Whether `schedule` may run before the last plan is committed. It must not preempt."""
-        parts = self.drafter, self.limits, self.blocks
+        """Whether `schedule` can run, without preempting, before the last plan is committed."""
+        parts = self.drafter, self.hooks, self.blocks
         return all(part.can_plan_ahead(self.running.values()) for part in parts)
 
     def commit(self, plan: StepPlan, results: StepResult) -> None:
@@ -74,7 +74,7 @@ class Scheduler:
             known = request.output_length
             try:
                 self._commit_chunk(request, chunk, result)
-            except BaseException:  # its text may now be out of step with its tokens, so abort it
+            except BaseException:  # its text and its tokens may now disagree, so abort it
                 self.roll_back()
                 if request.finish_reason is None:
                     del request.tokens[request.prompt_length + known :], request.logprobs[known:]
@@ -90,7 +90,7 @@ class Scheduler:
         self.drafter.on_release(request)
 
     def roll_back(self) -> None:
-        """After a failed step, requeue every running request. Written blocks stay in the cache."""
+        """After a failed step, requeue every running request. Written blocks stay cached."""
         self.blocks.release_all([*self.running.values(), *self.waiting.values()])
         for request in reversed(list(self.running.values())):
             self._requeue(request)
@@ -112,10 +112,10 @@ class Scheduler:
         if request is None:
             return None
         if budget == 0 or len(self.running) == self.max_running:
-            limit = "the token budget is spent" if budget == 0 else "max_num_seqs are running"
-            self._note("waiting", request, limit)
+            why = "the token budget is spent" if budget == 0 else "max_num_seqs are running"
+            self._note("waiting", request, why)
             return None
-        if reason := self.limits.reason_to_wait(request, self.running.values()):
+        if reason := self.hooks.reason_to_wait(request, self.running.values()):
             self._note("waiting", request, reason)
             return None
         hit = self.blocks.find_prefix(request)
@@ -138,7 +138,7 @@ class Scheduler:
         return request
 
     def _make_room(self, request: Request) -> bool:
-        """Preempt the newest requests until one more token fits. False if `request` is one."""
+        """Preempt the newest until one more token fits. False if `request` itself is preempted."""
         while request.id in self.running and self.blocks.room(request) == 0:
             victim = next(reversed(self.running.values()))
             self._requeue(victim)
@@ -159,13 +159,13 @@ class Scheduler:
         """Schedule as many of the request's uncomputed tokens as fit, and return how many."""
         start, wanted = request.scheduled, request.num_uncomputed_tokens
         size = min(wanted, budget, self.blocks.room(request))
-        limit = "the token budget" if size == budget else "the free blocks"
-        size, limit = self.limits.shorten(request, size, limit)
+        cause = "the token budget" if size == budget else "the free blocks"
+        size, cause = self.hooks.shorten(request, size, cause)
         if size == 0:
-            self._note("waiting", request, limit)
+            self._note("waiting", request, cause)
             return 0
         if size < wanted:
-            self._note("chunked", request, f"{size} of {wanted} tokens fit {limit}")
+            self._note("chunked", request, f"{size} of {wanted} tokens fit {cause}")
         self._extend(request, size)
         end = start + size
         tokens = tuple(request.tokens[start:end])
@@ -187,11 +187,11 @@ class Scheduler:
         return Chunk(request.id, chunk.start, len(tokens), tokens, request.tables, samples, None)
 
     def _commit_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
-        sampled, drafts, before = result.token_ids, len(chunk.samples) - 1, len(request.tokens)
-        if drafts > 0:  # a sample counts only if every draft before it was right
-            matched = len(commonprefix([chunk.token_ids[1:], sampled]))
+        sampled, num_drafts, before = result.token_ids, len(chunk.samples) - 1, len(request.tokens)
+        if num_drafts > 0:  # a sample counts only if every draft before it was right
+            matched = len(commonprefix([chunk.token_ids[1:], sampled]))  # it takes any sequences
             sampled = sampled[: matched + 1]
-        stopped = any(map(request.append, sampled))
+        stopped = any(map(request.append, sampled))  # which appends no token after a stop
         taken = len(request.tokens) - before
         request.in_flight -= bool(chunk.samples)
         if result.logprobs or result.prompt_logprobs:
@@ -200,12 +200,12 @@ class Scheduler:
         self.stats.generated_tokens += taken
 
         unused = len(chunk.samples) - taken  # positions that hold a rejected draft
-        if left := self.blocks.commit(request, chunk.start + chunk.size - unused):
-            self._note("released", request, f"{counted(left, 'block')} fell behind the window")
+        if released := self.blocks.commit(request, chunk.start + chunk.size - unused):
+            self._note("released", request, f"{counted(released, 'block')} fell behind the window")
         if unused:
             self.blocks.rewind(request)
-        if drafts > 0:
-            self._count_drafts(request, min(matched, taken), drafts)
+        if num_drafts > 0:
+            self._count_drafts(request, min(matched, taken), num_drafts)
         all_computed = chunk.samples or request.computed == len(request.tokens)
         if stopped or (all_computed and len(request.tokens) >= request.max_length):
             self.finish(request, "stop" if stopped else "length")
@@ -225,5 +225,5 @@ class Scheduler:
 
 
 def _is_decode(chunk: Chunk) -> bool:
-    """Whether it samples after one token that the host already knows."""
+    """Whether it is a decode whose token is not in flight, so that drafts can follow it."""
     return chunk.size == len(chunk.token_ids) == len(chunk.samples) == 1

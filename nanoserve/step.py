@@ -25,11 +25,11 @@ class SampleRequest(NamedTuple):
     """Everything that decides a sampled token, apart from the logits."""
 
     params: SamplingParams
-    key: int  # of the random noise: 64 bits, from the seed, the completion's index and the position
+    noise_key: int  # a 64-bit hash of the seed, the completion's index and the position
     mask: TokenMask | None = None
     prompt: bytes = b""  # this and `output` are int32 ids, and empty unless a penalty reads them
     output: bytes = b""
-    in_flight: bool = False  # `output` lacks its last token, which is still being sampled
+    last_in_flight: bool = False  # `output` lacks its last token, which is still being sampled
 
 
 class Scoring(NamedTuple):
@@ -48,7 +48,7 @@ class Chunk(NamedTuple):
     size: int
     token_ids: tuple[int, ...]  # without the last, if the previous step is still sampling it
     tables: Tables
-    samples: tuple[SampleRequest, ...]  # to take after its last positions, one after each
+    samples: tuple[SampleRequest, ...]  # one for each of its last len(samples) positions
     scoring: Scoring | None
 
     def __repr__(self) -> str:
@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: tuple[Chunk, ...]
-    # From the scheduler's `ChunkLimits` to the runner's `ForwardHook`. The core never reads it.
+    # From the scheduler's `SchedulerHooks` to the runner's `ForwardHook`. The core never reads it.
     attachment: object = field(default=None, repr=False)
 
     @property

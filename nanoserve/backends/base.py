@@ -76,9 +76,9 @@ SIGMOID_FORMS: dict[Activation, tuple[float, float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a back end can do, for the rules in loading/compatibility.py."""
+    """What a back end can do, for the rules in loading/resolve.py."""
 
-    graphs: bool = False  # a forward pass never waits for the device, and honours NO_SLOT
+    graphs: bool = False  # can run in a CUDA graph: it never synchronises, and skips NO_SLOT
     capability: tuple[int, int] = (0, 0)  # of the oldest GPU that it runs on
     min_block_size: int = 4
     head_sizes: range = range(2, 2**31, 2)

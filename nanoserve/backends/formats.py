@@ -1,7 +1,7 @@
 """The formats in which a linear layer's weights are stored.
 
-A format slices, stacks and packs itself. So tensor parallelism can cut a layer, and a back end can
-take it in, without knowing which format it has.
+A format slices, stacks and packs itself. So tensor parallelism can cut a layer, and the CPU back
+end can pack it, without knowing which format it has.
 """
 
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ INT8_BYTES_PER_WEIGHT = 1 + 2 / INT8_GROUP_SIZE
 
 @dataclass(frozen=True)
 class Matrix(ABC):
-    """A format is some tensors, each with one row for each output of the layer."""
+    """A weight matrix in one storage format. Each of its tensors has a row for each output."""
 
     values: Tensor  # [outputs, inputs]
 

@@ -43,13 +43,13 @@ class PagedAttention:
         for i, length in enumerate(context.lengths.tolist()):
             first_slot = length - (starts[i + 1] - starts[i])
             oldest = 0 if spec.window is None else max(0, first_slot - spec.window + 1)
-            slots = torch.arange(oldest - min(spec.sinks, oldest), length, device=cache.device)
-            slots = torch.where(slots < oldest, slots - slots[0], slots)  # the sinks come first
+            every_slot = torch.arange(length, device=cache.device)
+            slots = torch.cat([every_slot[: min(spec.sinks, oldest)], every_slot[oldest:]])
             blocks = context.tables[i, slots // block_size]
             keys, values = cache[blocks, :, slots % block_size].float().unbind(1)
             for first in range(starts[i], starts[i + 1], QUERY_TILE):
                 rows = slice(first, min(first + QUERY_TILE, starts[i + 1]))
-                query_slots = slots[first - starts[i + 1] :][:QUERY_TILE]
+                query_slots = every_slot[first_slot + first - starts[i] :][:QUERY_TILE]
                 scores = torch.einsum("qhgd,khd->hgqk", queries_by_kv[rows], keys) * spec.scale
                 scores = adjust_scores(scores, spec, self.slopes, query_slots, slots)
                 out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
@@ -57,18 +57,18 @@ class PagedAttention:
 
 
 def adjust_scores(
-    scores: Tensor, spec: AttentionSpec, slopes: Tensor | None, queries: Tensor, keys: Tensor
+    scores: Tensor, spec: AttentionSpec, slopes: Tensor | None, query_slots: Tensor, slots: Tensor
 ) -> Tensor:
-    """Cap, bias and mask the scores, given the slots of the queries and of the keys."""
-    distance = queries[:, None] - keys
+    """Cap, bias and mask the scores. `slots` are those of the keys."""
+    distance = query_slots[:, None] - slots
     if spec.soft_cap is not None:
         scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
     if slopes is not None:
         scores = scores - slopes.view(spec.kv_heads, -1, 1, 1) * distance
-    hidden = distance < 0
+    masked = distance < 0
     if spec.window is not None:
-        hidden |= (distance >= spec.window) & (keys >= spec.sinks)
-    return scores.masked_fill(hidden, -torch.inf)
+        masked |= (distance >= spec.window) & (slots >= spec.sinks)
+    return scores.masked_fill(masked, -torch.inf)
 
 
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:

@@ -57,8 +57,8 @@ class ReferenceBackend:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        card = nullcontext() if self.device.type == "cpu" else torch.cuda.device(self.device)
-        with base.torch_threads(self.threads), card:
+        gpu = nullcontext() if self.device.type == "cpu" else torch.cuda.device(self.device)
+        with base.torch_threads(self.threads), gpu:
             yield
 
     def _own(self, tensor: Tensor) -> Tensor:

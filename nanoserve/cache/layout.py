@@ -5,7 +5,7 @@ sliding window frees its blocks early. So layers with the same window form *laye
 size, and a block holds the KV of one layer group. All blocks are then alike, and one pool serves
 every layer group. With W for a window and F for full attention:
 
-    layers        W W W W W F  W W W W W F     two to a block: more would need too much padding
+    layers        W W W W W F  W W W W W F     2 layers to a group; 3 would leave places empty
     layer groups  0 0 1 1 2 5  2 3 3 4 4 5     a request has a block table for each
 """
 
@@ -20,7 +20,7 @@ from itertools import zip_longest
 class CacheLayout:
     block_size: int
     windows: tuple[int | None, ...] = (None,)  # of each layer group
-    places: tuple[tuple[int, int], ...] = ()  # each layer's group, and its place in the block
+    places: tuple[tuple[int, int], ...] = ()  # for each layer: its group, and its index in that
     sinks: tuple[int, ...] = ()  # of each layer group: leading blocks that its window keeps
 
     @classmethod
@@ -28,17 +28,17 @@ class CacheLayout:
         cls,
         layer_windows: Sequence[int | None],
         block_size: int,
-        most: int | None = None,  # layers in a group
+        max_group_size: int | None = None,
         layer_sinks: Sequence[int] = (),  # in tokens
     ) -> "CacheLayout":
         counts = Counter(layer_windows)
 
         def pads_little(size: int) -> bool:
-            """Under a tenth of all layers, and of the full ones, whose blocks live longest."""
+            """Whether padding is under 10%, both overall and for the full-attention layers."""
             padding, of_full = sum(-count % size for count in counts.values()), -counts[None] % size
             return 10 * padding < len(layer_windows) and 10 * of_full <= max(counts[None] - 1, 0)
 
-        size = max(filter(pads_little, range(1, (most or max(counts.values())) + 1)))
+        size = max(filter(pads_little, range(1, (max_group_size or max(counts.values())) + 1)))
         windows = [window for window, count in counts.items() for _ in range(0, count, size)]
         places, sinks = [], [0] * len(windows)
         for layer, window in enumerate(layer_windows):
@@ -55,26 +55,32 @@ class CacheLayout:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def unread_blocks(self, position: int) -> list[range]:
+    def blocks_behind_window(self, position: int) -> list[range]:
         """For each layer group, the depths of the blocks that no token from here on will read."""
         return [
             range(sinks, (position - window + 1) // self.block_size if window else 0)
             for window, sinks in zip_longest(self.windows, self.sinks, fillvalue=0)
         ]
 
+    def can_do_without(self, missing: list[list[int]], position: int) -> bool:
+        """Whether these depths of each layer group, in order, are all behind its window by now."""
+        pairs = zip(missing, self.blocks_behind_window(position), strict=True)
+        return all(not own or (own[0] in behind and own[-1] in behind) for own, behind in pairs)
+
     def blocks_to_run(self, tokens: int, start: int = 0) -> int:
         """The fewest blocks that take a request from position `start` to this length."""
+        # A window needs its sinks, its own length, and a partly used block at each end.
         return sum(
             min(
                 self.blocks_for(tokens) - len(unread),
                 unread.start + (window or tokens) // self.block_size + 2,
             )
-            for window, unread in zip(self.windows, self.unread_blocks(start), strict=True)
+            for window, unread in zip(self.windows, self.blocks_behind_window(start), strict=True)
         )
 
-    def longest_request(self, blocks: int, most: int) -> int:
-        """The length, up to `most`, that one request can reach in a pool of this many blocks."""
-        return bisect_right(range(1, most + 1), blocks, key=self.blocks_to_run)
+    def longest_request(self, blocks: int, limit: int) -> int:
+        """The length, up to `limit`, that one request can reach in a pool of this many blocks."""
+        return bisect_right(range(1, limit + 1), blocks, key=self.blocks_to_run)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,8 @@
 """Gives requests their blocks, and shares the blocks of equal prefixes.
 
 A full block's hash covers its own tokens and the hash of the block before it, so it stands for the
-whole prefix. Blocks enter the cache when they are *scheduled*, so that a request admitted later in
-the same step shares them. That is safe because each layer stores all new KV before any query reads.
+whole prefix. Blocks enter the prefix cache when they are *scheduled*, so a request admitted later
+in the same step shares them. This is safe: each layer stores all new KV before any query reads.
 
 A request has one block table for each layer group (see `layout.py`); an ordinary model has one. A
 block that falls behind a sliding window returns to the pool, and NULL_BLOCK takes its place in the
@@ -17,7 +17,7 @@ import xxhash
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.pool import BlockPool
 from nanoserve.request import Request
-from nanoserve.seams.blocks import BlockHooks, NoHooks
+from nanoserve.seams.blocks import BlockHooks, NoBlockHooks
 from nanoserve.step import NULL_BLOCK, Tables
 
 
@@ -30,44 +30,43 @@ class BlockManager:
         caching: bool,
         hooks: BlockHooks | None = None,
     ) -> None:
-        self.pool, self.layout, self.caching, self.hooks = pool, layout, caching, hooks or NoHooks()
+        self.pool, self.layout, self.caching, self.hooks = (
+            pool,
+            layout,
+            caching,
+            hooks or NoBlockHooks(),
+        )
         self.block_size, self.layer_groups = layout.block_size, len(layout.windows)
 
     def __repr__(self) -> str:
         return f"BlockManager(blocks of {self.block_size} tokens, {self.pool})"
 
-    def find_prefix(self, request: Request, most: int | None = None) -> Tables:
-        """The tables of the longest cached prefix, up to `most` tokens. It takes no block."""
-        most = request.longest_hit if most is None else most
+    def find_prefix(self, request: Request, limit: int | None = None) -> Tables:
+        """The tables of the longest cached prefix, up to `limit` tokens. Nothing is taken yet."""
+        limit = request.max_cache_hit if limit is None else limit
         found: list[list[int]] = [[] for _ in range(self.layer_groups)]
         missing: list[list[int]] = [[] for _ in found]  # the depths that each layer group lacks
-
-        def suffices(length: int) -> bool:
-            """A missing block does no harm if it is behind the window by then."""
-            pairs = zip(missing, self.layout.unread_blocks(length), strict=True)
-            return all(not gaps or (gaps[0] in free and gaps[-1] in free) for gaps, free in pairs)
-
         best = 0
-        for depth in range(most // self.block_size if self.caching else 0):
+        for depth in range(limit // self.block_size if self.caching else 0):
             if (block_hash := self._block_hash(request, depth)) is None:
                 break
             tokens, length = self._block_tokens(request, depth), (depth + 1) * self.block_size
-            for group, table in enumerate(found):
-                table.append(self.pool.find((block_hash, group), tokens))
-                missing[group] += [depth] if table[-1] == NULL_BLOCK else []
-            if suffices(length) and self.hooks.can_resume_at(request, length):
-                best = depth + 1
-            elif not suffices(most):
+            for layer_group, table in enumerate(found):
+                table.append(self.pool.find((block_hash, layer_group), tokens))
+                if table[-1] == NULL_BLOCK:
+                    missing[layer_group].append(depth)
+            if self.layout.can_do_without(missing, length):
+                best = depth + 1 if self.hooks.can_resume_at(request, length) else best
+            elif not self.layout.can_do_without(missing, limit):  # so no longer prefix is a hit
                 break
+        behind = self.layout.blocks_behind_window(best * self.block_size)
         return tuple(
-            tuple(NULL_BLOCK if depth in unread else table[depth] for depth in range(best))
-            for table, unread in zip(
-                found, self.layout.unread_blocks(best * self.block_size), strict=True
-            )
+            tuple(NULL_BLOCK if depth in unneeded else table[depth] for depth in range(best))
+            for table, unneeded in zip(found, behind, strict=True)
         )
 
     def blocks_needed(self, request: Request, hit: Tables) -> int:
-        """How many free blocks its known tokens would use. A hit that nobody holds is one."""
+        """Free blocks needed for its known tokens, counting blocks of the hit that are free."""
         usual = self.layout.blocks_to_run(len(request.tokens), len(hit[0]) * self.block_size)
         held = sum(self.pool.blocks[block].refs > 0 for block in live_blocks(hit))
         return self.hooks.blocks_to_run(request, usual) - held
@@ -92,7 +91,7 @@ class BlockManager:
         return spare >= len(running) or spare >= sum(full)
 
     def extend(self, request: Request, count: int) -> int:
-        """Schedule `count` more tokens, which `room` must allow. Returns the blocks evicted."""
+        """Schedule `count` more tokens, which `room` must allow. Returns the eviction count."""
         start, end, evictions = request.scheduled, request.scheduled + count, self.pool.evictions
         if end > len(request.tables[0]) * self.block_size:
             new = range(len(request.tables[0]), self.layout.blocks_for(end))
@@ -108,15 +107,18 @@ class BlockManager:
         return self.pool.evictions - evictions
 
     def commit(self, request: Request, end: int) -> int:
-        """The KV of the positions before `end` now exists. Returns the blocks that windows free."""
+        """Mark the KV before `end` as written. Returns how many blocks fell behind a window."""
         for depth in range(request.computed // self.block_size, end // self.block_size):
-            if depth == len(request.block_hashes):  # its last token was unknown when scheduled
+            if depth == len(request.block_hashes):  # it held a draft or a token in flight
                 self._cache_block(request, depth)
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True
         start, request.computed, released = request.computed, end, 0
         if any(self.layout.windows):
-            before, now = self.layout.unread_blocks(start), self.layout.unread_blocks(end)
+            before, now = (
+                self.layout.blocks_behind_window(start),
+                self.layout.blocks_behind_window(end),
+            )
             newly = (new[len(old) :] for old, new in zip(before, now, strict=True))
             released = self.release_ranges(request, newly)
         self.hooks.on_commit(request)
@@ -131,7 +133,7 @@ class BlockManager:
         self.hooks.on_schedule(request)
 
     def release(self, request: Request) -> None:
-        """Free the request's blocks, last first. Those that were never written leave the cache."""
+        """Free its blocks, last first. Those that were never written leave the prefix cache."""
         self.hooks.on_release(request)
         for block in reversed(live_blocks(request.tables)):
             self.pool.release(block)
@@ -139,7 +141,7 @@ class BlockManager:
         request.scheduled = request.computed = request.held_blocks = 0
 
     def release_all(self, requests: Iterable[Request]) -> None:
-        """Free every block after a failure. It may have left a table half changed: read none."""
+        """Free all blocks after a failed step, ignoring the tables, which may be corrupt."""
         for request in requests:
             request.tables = ()
             self.release(request)

@@ -1,4 +1,4 @@
-"""Reference counts for blocks, and the prefix cache's index. Each operation takes constant time.
+"""Reference counts for blocks, and the prefix cache's index. Each operation on a block is O(1).
 
 A block is *held* while a request uses it. Otherwise it is free, in one of two ways: *cached*, if
 its KV can still be found by its key, or *blank*.
@@ -39,7 +39,7 @@ class BlockPool:
         return f"BlockPool({self.num_free} of {self.size} free, {len(self.index)} findable)"
 
     def take(self) -> int:
-        """Hold a block for new KV. Blocks used before go first: their memory is paged in."""
+        """Allocate a block: a recycled blank one, else a never used one, else by eviction."""
         fresh = Block(refs=1)
         if self._blank:
             block_id = self._blank.pop()
@@ -62,7 +62,7 @@ class BlockPool:
         block.hits += 1
 
     def release(self, block_id: int) -> None:
-        """The counts change last, so after a failure `release_all` still finds the block held."""
+        """Drop one reference. The counts change last, so `release_all` can redo a failed call."""
         block = self.blocks[block_id]
         if block.refs == 1:
             if block.key is not None and block.written:
@@ -94,7 +94,8 @@ class BlockPool:
 
     def forget_all(self) -> None:
         """Empty the index. Blocks in use stay with their requests."""
-        while len(self._blank) < self.num_free - (self.size - len(self.blocks)):
+        never_used = self.size - len(self.blocks)
+        for _ in range(self.num_free - never_used - len(self._blank)):  # the cached ones
             self._blank.append(self._evict())
         for block_id in list(self.index.values()):
             self._uncache(self.blocks[block_id])

@@ -1,4 +1,4 @@
-"""Where a model's tensors come from: safetensors files, one tensor at a time, or chance."""
+"""Where a model's tensors come from: safetensors files, one tensor at a time, or random values."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ class DummyWeights(Weights):
 
     def __init__(self, stored_dtype: torch.dtype, device: torch.device) -> None:
         self.stored_dtype = stored_dtype
-        self.device = device if device.type == "cuda" else None  # billions take a CPU minutes
+        self.device = device if device.type == "cuda" else None  # a CPU would take minutes
 
     def __contains__(self, name: str) -> bool:
         return False

@@ -20,7 +20,7 @@ class ModelFiles:
         self._on_hub = isinstance(model, str) and not self.folder.exists()
         self._unreachable: set[str] = set()  # files that the hub could not be asked for
         if self._on_hub:
-            cached = self._cached("config.json", None) if revision is None else None
+            cached = self._cached_config() if revision is None else None
             self.folder = (cached or self._download_config(revision)).parent
         elif not self.folder.is_dir():
             raise FileNotFoundError(f"{self.name} is not a folder; give the one with config.json")
@@ -67,11 +67,11 @@ class ModelFiles:
             raise ValueError(f"{self.folder / filename} must hold a JSON object")
         return content
 
-    def _cached(self, filename: str, revision: str | None) -> Path | None:
+    def _cached_config(self) -> Path | None:
         import huggingface_hub as hub
 
         try:
-            found = hub.try_to_load_from_cache(self.name, filename, revision=revision)
+            found = hub.try_to_load_from_cache(self.name, "config.json")
         except ValueError:
             return None  # not a hub id; the download says so
         return Path(found) if isinstance(found, str) else None

@@ -13,7 +13,7 @@ from nanoserve.loading.checkpoint import DummyWeights, StoredWeights
 from nanoserve.loading.decoder import QuantizeInt8, WeightTransform, load_decoder
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.resolve import dtype_named, resolve
-from nanoserve.loading.settings import Needs, Resolved
+from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.models.decoder import Decoder
 from nanoserve.runner.memory import readable
 from nanoserve.runner.runner import Runner
@@ -25,7 +25,7 @@ from nanoserve.support.log import logger
 class Plugin:
     """A feature's part in loading a model."""
 
-    needs: Needs = field(default_factory=Needs)
+    needs: Requirements = field(default_factory=Requirements)
     make_transform: Callable[[Resolved], WeightTransform] | None = None
     make_hook: Callable[[Resolved, Decoder, torch.Tensor], ForwardHook] | None = None
 
@@ -63,21 +63,21 @@ class Loader:
             else StoredWeights(files, self.family.rename)
         )
         stored = self.weights.stored_dtype
-        self.settings, notices = resolve(config, stated, stored, backend, gpu, needs)
+        self.resolved, notices = resolve(config, stated, stored, backend, gpu, needs)
         for notice in notices:
             logger.log(notice.level, notice.message)
 
     def load(self) -> None:
-        r = self.settings
+        r = self.resolved
         # A CPU reads weights of any type. A GPU needs them all in one.
         if r.gpu or r.config.dtype != "auto":
             self.weights.dtype = r.dtype
         transforms = [p.make_transform(r) for p in self.plugins if p.make_transform]
         transforms += [QuantizeInt8(r.backend.device)] if r.config.quantization else []
-        self.decoder = load_decoder(self.family, r.shape, self.weights, r.backend, transforms)
+        self.decoder = load_decoder(self.family, r.local_model, self.weights, r.backend, transforms)
 
     def runner(self, blocks: int) -> Runner:
-        r = self.settings
+        r = self.resolved
         kv = r.backend.empty((r.layout.layers_per_block, blocks, *r.block_shape), r.kv_dtype)
         hooks = (p.make_hook(r, self.decoder, kv) for p in self.plugins if p.make_hook)
         return Runner(self.decoder, kv, r.layout, next(hooks, None))

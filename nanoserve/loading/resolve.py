@@ -13,7 +13,7 @@ from nanoserve.backends.base import Backend
 from nanoserve.backends.formats import INT8_BYTES_PER_WEIGHT
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.config import DTYPES, EngineConfig
-from nanoserve.loading.settings import Needs, Resolved, Rule
+from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.models.config import ModelConfig
 
 FP8, FP16, BF16 = torch.float8_e4m3fn, torch.float16, torch.bfloat16
@@ -22,12 +22,13 @@ FP8, FP16, BF16 = torch.float8_e4m3fn, torch.float16, torch.bfloat16
 def rules(r: Resolved) -> list[Rule]:
     """The table of what combines. Each feature in use adds its own rows to these."""
     config, model, gpu, traits = r.config, r.model, r.gpu, r.backend.traits
-    length, size, head = config.max_model_len or 0, r.layout.block_size, model.layers[0].head_size
+    length, size = config.max_model_len or 0, r.layout.block_size
+    head_size = model.layers[0].head_size
     backend, use_triton = f"backend={r.backend.name!r}", "use backend='triton'"
     return [
         Rule(
-            length > r.stated.max_length,
-            f"max_model_len={length} is more than the {r.stated.max_length} tokens that the model "
+            length > r.checkpoint_model.max_length,
+            f"max_model_len={length} is more than the {r.checkpoint_model.max_length} tokens that the model "
             "supports; lower it",
         ),
         Rule(
@@ -41,7 +42,7 @@ def rules(r: Resolved) -> list[Rule]:
         ),
         Rule(
             gpu and gpu < (8, 0) and BF16 in (r.dtype, r.kv_dtype),
-            f"a GPU of compute capability {gpu} has no bfloat16; leave the type out",
+            f"a GPU of compute capability {gpu} has no bfloat16; use the type 'auto'",
         ),
         Rule(
             gpu and r.dtype == FP16 and model.overflows_float16,
@@ -66,8 +67,8 @@ def rules(r: Resolved) -> list[Rule]:
             f"leave kv_cache_dtype out, or {use_triton}",
         ),
         Rule(
-            head not in traits.head_sizes,
-            f"{backend} has no kernel for head size {head}; use backend='reference'",
+            head_size not in traits.head_sizes,
+            f"{backend} has no kernel for head size {head_size}; use backend='reference'",
         ),
         Rule(
             not traits.alibi and any(spec.alibi_slopes for spec in model.layers),
@@ -85,11 +86,11 @@ def rules(r: Resolved) -> list[Rule]:
             WARNING,
         ),
         Rule(
-            model.layers != r.stated.layers,
+            model.layers != r.checkpoint_model.layers,
             f"The sliding window is disabled, and max_model_len is {model.max_length}.",
             INFO,
         ),
-        Rule(model.ropes != r.stated.ropes, "LongRoPE uses its long factors.", INFO),
+        Rule(model.ropes != r.checkpoint_model.ropes, "LongRoPE uses its long factors.", INFO),
         Rule(any(rope.beyond for rope in model.ropes), "LongRoPE uses its short factors.", INFO),
     ]
 
@@ -100,7 +101,7 @@ def resolve(
     stored_dtype: torch.dtype,
     backend: Backend,
     gpu: tuple[int, int] | None,
-    features: Sequence[Needs] = (),
+    features: Sequence[Requirements] = (),
 ) -> tuple[Resolved, list[Rule]]:
     """A pure function. Returns the settings, and the rules whose messages should be logged."""
     dtype = stored_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
@@ -110,17 +111,20 @@ def resolve(
     if config.kv_cache_dtype != "auto":
         kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else getattr(torch, config.kv_cache_dtype)
 
-    needs = [Needs(rules=rules, block_size=max(16, backend.traits.min_block_size)), *features]
-    shape = model = _fix_length(config, stated)
+    needs = [
+        Requirements(rules=rules, min_block_size=max(16, backend.traits.min_block_size)),
+        *features,
+    ]
+    local = model = _choose_length(config, stated)
     for feature in needs:
-        shape = feature.reshape(shape)
+        local = feature.adapt_model(local)
     layout = CacheLayout.of(
-        [spec.window for spec in shape.layers],
-        config.block_size or max(feature.block_size for feature in needs),
-        min(filter(None, (feature.layers_per_block for feature in needs)), default=None),
-        [spec.sinks for spec in shape.layers],
+        [spec.window for spec in local.layers],
+        config.block_size or max(feature.min_block_size for feature in needs),
+        min(filter(None, (feature.max_layers_per_block for feature in needs)), default=None),
+        [spec.sinks for spec in local.layers],
     )
-    places = zip(shape.layers, layout.places, strict=True)
+    places = zip(local.layers, layout.places, strict=True)
     layers = tuple(replace(spec, layer_group=group) for spec, (group, _) in places)
     width = dtype_named(config.dtype, stated.dtype).itemsize
     weight_bytes = model.num_parameters * (INT8_BYTES_PER_WEIGHT if config.quantization else width)
@@ -128,9 +132,9 @@ def resolve(
         config=config,
         backend=backend,
         gpu=gpu,
-        stated=stated,
+        checkpoint_model=stated,
         model=model,
-        shape=replace(shape, layers=layers),
+        local_model=replace(local, layers=layers),
         stored_dtype=stored_dtype,
         dtype=dtype,
         kv_dtype=kv_dtype,
@@ -145,9 +149,9 @@ def resolve(
     return replace(r, extra_bytes=sum(feature.extra_bytes(r) for feature in needs)), found
 
 
-def default_budget(usual: int, features: Sequence[Needs]) -> int:
+def default_budget(usual: int, features: Sequence[Requirements]) -> int:
     """Tokens in a step. Larger steps would gain little, and make running streams wait."""
-    return max([usual, *(2 * feature.token_budget for feature in features)])
+    return max([usual, *(2 * feature.min_token_budget for feature in features)])
 
 
 def dtype_named(*names: str) -> torch.dtype:
@@ -157,8 +161,8 @@ def dtype_named(*names: str) -> torch.dtype:
     return dtype
 
 
-def _fix_length(config: EngineConfig, model: ModelConfig) -> ModelConfig:
-    # The ropes are fixed too: if one changed with the length, cached keys would be wrong for it.
+def _choose_length(config: EngineConfig, model: ModelConfig) -> ModelConfig:
+    # LongRoPE's factors are chosen once. Switching later would make the cached keys wrong.
     short = [rope.beyond[0] for rope in model.ropes if rope.beyond]
     length = config.max_model_len or min([model.default_length or model.max_length, *short])
     ropes = tuple(r.beyond[1] if r.beyond and length > r.beyond[0] else r for r in model.ropes)

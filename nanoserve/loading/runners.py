@@ -19,12 +19,12 @@ from nanoserve.support.log import logger
 
 
 def _bytes_per_block(loaders: Sequence[Loader]) -> int:
-    """Users count blocks of all layers. Each is one of the pool's blocks for every layer group."""
-    return sum(len(x.settings.layout.windows) * x.settings.block_bytes for x in loaders)
+    """Bytes for `block_size` tokens in all layers, which is the unit of `num_blocks`."""
+    return sum(len(x.resolved.layout.windows) * x.resolved.block_bytes for x in loaders)
 
 
 def load_weights(loaders: Sequence[Loader]) -> None:
-    given, least = loaders[0].settings.config.kv_cache_memory_bytes, _bytes_per_block(loaders)
+    given, least = loaders[0].resolved.config.kv_cache_memory_bytes, _bytes_per_block(loaders)
     if given and given < least:
         raise ValueError(f"kv_cache_memory_bytes is less than one block, which takes {least}")
     for loader in loaders:
@@ -32,48 +32,51 @@ def load_weights(loaders: Sequence[Loader]) -> None:
 
 
 def count_blocks(loaders: Sequence[Loader], memory: MemoryBudget) -> int:
-    r = loaders[0].settings
+    r = loaders[0].resolved
     chunks = min(r.config.max_num_seqs, r.token_budget)
-    size = min(-(-r.token_budget // chunks), r.shape.max_length)
-    # A fixed number of drafts multiplies the rows of logits. Adaptive ones need small batches.
+    size = min(-(-r.token_budget // chunks), r.local_model.max_length)
+    # Each draft adds a row of logits. Adaptive drafts occur only in small batches.
     samples = min(size, 1 + (r.config.num_speculative_tokens or 0))
     blocks = memory.count_blocks(
         _bytes_per_block(loaders),
-        weight_bytes=sum(loader.settings.weight_bytes for loader in loaders),
+        weight_bytes=sum(loader.resolved.weight_bytes for loader in loaders),
         largest_step=lambda: warm_up(loaders[0].runner(1), chunks, size, size, samples),
     )
-    slots = r.layout.block_size * max(len(loader.settings.layout.windows) for loader in loaders)
-    return min(blocks, (2**31 - 1) // slots)  # a slot mapping is int32
+    per_block = r.layout.block_size * max(len(loader.resolved.layout.windows) for loader in loaders)
+    return min(blocks, (2**31 - 1) // per_block)  # a slot mapping is int32
 
 
 def start_runners(loaders: Sequence[Loader], blocks: int) -> list[tuple[Runner, Limits]]:
-    first = loaders[0].settings
+    first = loaders[0].resolved
     logger.info(
         f"{loaders[0].name} on {first.backend.device} with the {first.backend.name} back end; the "
         f"KV pool holds {blocks * first.layout.block_size:,} tokens in "
         f"{readable(blocks * _bytes_per_block(loaders))}."
     )
     started = [_start_runner(loader, blocks) for loader in loaders]
-    if (served := started[0][1].max_model_len) < first.shape.max_length:
+    if (served := started[0][1].max_model_len) < first.local_model.max_length:
         logger.warning(
-            f"max_model_len is lowered from {first.shape.max_length} to the {served} tokens that "
+            f"max_model_len is lowered from {first.local_model.max_length} to the {served} tokens that "
             "the KV pool can serve. For more, raise num_blocks or kv_cache_memory_bytes."
         )
     return started
 
 
 def _start_runner(loader: Loader, blocks: int) -> tuple[Runner, Limits]:
-    r, config = loader.settings, loader.settings.config
-    blocks *= len(r.layout.windows)
+    r, config = loader.resolved, loader.resolved.config
+    blocks *= len(r.layout.windows)  # in the pool, each layer group has blocks of its own
     # No request may outgrow the pool, so one that runs alone is never stuck.
-    length, runner = r.layout.longest_request(blocks, r.shape.max_length), loader.runner(blocks)
+    length, runner = (
+        r.layout.longest_request(blocks, r.local_model.max_length),
+        loader.runner(blocks),
+    )
     if r.gpu and r.backend.traits.graphs and not config.enforce_eager:
         record_graphs(runner, min(config.max_num_seqs, r.token_budget), length, r.graph_chunk_sizes)
     # Compile or load the kernels now. A GPU has variants for long chunks and long contexts.
     for size, context in [(1, 1), (1, 512), (32, 32), (32, 512)] if r.gpu else [(1, 1)]:
         warm_up(runner, 1, min(size, length), min(context, length))
     return runner, Limits(
-        vocab_size=r.shape.vocab_size,
+        vocab_size=r.local_model.vocab_size,
         layout=r.layout,
         num_blocks=blocks,
         block_bytes=r.block_bytes,
@@ -88,7 +91,7 @@ def record_graphs(runner: Runner, chunks: int, length: int, sizes: Collection[in
     shape = len(runner.layout.windows), chunks, runner.layout.blocks_for(length)
     tables = torch.zeros(shape, dtype=torch.int32, device=runner.backend.device)
     with runner.backend.running():
-        runner.forward = Graphs(runner.forward, tables, length, sorted(sizes))
+        runner.forward = Graphs(runner.forward, tables, length, sizes)
 
 
 def warm_up(runner: Runner, chunks: int, size: int, context: int, samples: int = 1) -> None:

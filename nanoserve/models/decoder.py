@@ -71,7 +71,7 @@ class Decoder:
     rotaries: dict[Rope, Rotary]
     layers: list[Layer]
     fused: base.Fused | None  # the back end's faster equivalent of the loop in `forward`
-    head: Linear
+    head: Linear  # from hidden states to logits
 
     def forward(
         self, batch: Batch, caches: Sequence[Tensor], hook: MixerHook | None = None
@@ -86,7 +86,7 @@ class Decoder:
                 cos_sin[i], caches[i], batch.slot_mapping[group], batch.context(group)
             )
             x = hook(i, mixer, x, inputs) if hook else mixer(x, inputs)
-            if not len(x):  # the hook needs no more layers
+            if not len(x):  # the hook has dropped every token
                 break
             x = mlp(x)
         return x

@@ -43,7 +43,7 @@ class LeadExecutor:
         with self._together():
             self._ranks.broadcast((plan, previous is not None))
             launched = self.inner.launch(plan, previous)
-        return replace(launched, finish=self._together()(launched.finish))
+        return replace(launched, synchronize=self._together()(launched.synchronize))
 
     def close(self) -> None:
         self._dismiss()

@@ -18,7 +18,7 @@ from nanoserve.config import EngineConfig
 from nanoserve.families.registry import FAMILIES
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Plugin
-from nanoserve.loading.settings import Needs, Resolved, Rule
+from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.parallel.executor import LeadExecutor, follow
 from nanoserve.parallel.launch import Stop, join_torchrun, own_rank, portable, start_workers
 from nanoserve.parallel.ranks import LOOPBACK, Rank, Ranks
@@ -46,7 +46,7 @@ class TensorParallel:
         self.rank, self._ranks = rank, ranks
         self._stop: Stop | None = None
         self._loading = False
-        needs = Needs(rules=_rules, reshape=partial(shard_shape, rank))
+        needs = Requirements(rules=_rules, adapt_model=partial(shard_shape, rank))
         self.plugin = Plugin(needs, make_transform=lambda r: Sharding(r.model, self.ranks))
 
     @classmethod

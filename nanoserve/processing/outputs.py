@@ -9,16 +9,16 @@ from nanoserve.step import StepPlan
 
 
 class OutputProcessor:
-    """Any call may run a step, so a group's news is kept until the next report."""
+    """`generate` and `stream` run steps too, so new output is kept until `step` reports it."""
 
     def __init__(self) -> None:
         self.unfinished: dict[str, RequestGroup] = {}  # by id
-        self._reported: set[RequestGroup] = set()  # those from `add_request`
-        self._changed: dict[str, RequestGroup] = {}  # those of them that have news
+        self._via_step: set[RequestGroup] = set()  # those from `add_request`
+        self._changed: dict[str, RequestGroup] = {}  # those of them with new output
 
-    def add(self, groups: Sequence[RequestGroup], *, reported: bool) -> None:
+    def add(self, groups: Sequence[RequestGroup], *, via_step: bool) -> None:
         self.unfinished.update((group.id, group) for group in groups)
-        self._reported.update(groups if reported else ())
+        self._via_step.update(groups if via_step else ())
 
     def groups_in(self, plan: StepPlan) -> list[RequestGroup]:
         ids = dict.fromkeys(RequestGroup.id_of(chunk.request_id) for chunk in plan.chunks)
@@ -26,19 +26,20 @@ class OutputProcessor:
 
     def note_changes(self, groups: Sequence[RequestGroup]) -> None:
         for group in groups:
-            if group in self._reported:
+            if group in self._via_step:
                 self._changed[group.id] = group
             if group.finished:
                 self.unfinished.pop(group.id, None)
 
-    def has_news(self) -> bool:
+    def has_unreported(self) -> bool:
         """An abort does not count, since the caller knows of it."""
         return any(not group.aborted for group in self._changed.values())
 
-    def add_news(self, report: StepReport) -> StepReport:
+    def attach_outputs(self, report: StepReport) -> StepReport:
+        """A report that a Ctrl-C held back may have some already."""
         changed, self._changed = self._changed.values(), {}
         deltas = [delta for group in changed for delta in group.take_deltas()]
         finished = [group for group in changed if group.finished]
-        self._reported.difference_update(finished)
+        self._via_step.difference_update(finished)
         outputs = [group.output() for group in finished]
         return replace(report, deltas=report.deltas + deltas, finished=report.finished + outputs)

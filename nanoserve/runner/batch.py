@@ -18,15 +18,16 @@ def build_batch(
     device: torch.device,
     first_slots: Sequence[Sequence[int]] | None = None,
 ) -> Batch:
-    """A chunk's first slot is its first position, unless given as [chunks, layer groups]."""
+    """`first_slots` is [chunks, layer groups]. By default, a chunk's is its first position."""
     sizes = [chunk.size for chunk in chunks]
     starts = np.array([0, *accumulate(sizes)])
     owners = np.repeat(np.arange(len(chunks)), sizes)  # [tokens]: which chunk each is from
     offsets = np.arange(starts[-1]) - starts[owners]  # [tokens]: how far into its chunk
 
-    rows = list(chain.from_iterable(zip(*(chunk.tables for chunk in chunks), strict=True)))
-    width = max(map(len, rows))
-    padded = (struct.pack(f"{len(row)}i", *row).ljust(4 * width, b"\0") for row in rows)
+    # `struct` turns many short tuples into an array much faster than NumPy does.
+    all_tables = list(chain.from_iterable(zip(*(chunk.tables for chunk in chunks), strict=True)))
+    width = max(map(len, all_tables))
+    padded = (struct.pack(f"{len(t)}i", *t).ljust(4 * width, b"\0") for t in all_tables)
     tables = np.frombuffer(b"".join(padded), np.int32).reshape(-1, len(chunks), width)
 
     positions = np.array([chunk.start for chunk in chunks])
@@ -42,7 +43,7 @@ def build_batch(
         "slot_mapping": blocks * block_size + within,
         "starts": starts,
         "lengths": slots + sizes,
-        "tables": np.where(tables == NULL_BLOCK, 0, tables),  # a kernel may load what it then masks
+        "tables": np.where(tables == NULL_BLOCK, 0, tables),  # kernels load masked blocks too
     }
     tensors = dict(zip(arrays, upload(device, np.int32, *arrays.values()), strict=True))
     return Batch(**tensors, longest_chunk=max(sizes), longest_context=int(arrays["lengths"].max()))

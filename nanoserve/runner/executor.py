@@ -22,4 +22,4 @@ class Interruptible:
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
         with self.guard.interruptible():
             launched = self.inner.launch(plan, previous)
-        return replace(launched, finish=self.guard.interruptible()(launched.finish))
+        return replace(launched, synchronize=self.guard.interruptible()(launched.synchronize))

@@ -4,22 +4,22 @@ A graph fixes addresses and shapes. So each batch is copied into static buffers,
 recorded size with empty chunks, whose rows have no slot and are read by nobody.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
 from nanoserve.backends.base import NO_SLOT, Batch
 
-MOST_ROWS = 512  # in a graph of longer chunks. Beyond this, padding costs more than launching does
+MAX_TOKENS = 512  # in a graph with drafts. Beyond this, padding costs more than launching eagerly
 
 
-def buckets(most: int) -> list[int]:
-    """Batch sizes to record, up to exactly `most`. The steps grow with the size."""
+def buckets(max_batch: int) -> list[int]:
+    """Batch sizes to record, up to exactly `max_batch`. The gaps grow with the size."""
     sizes = [1]
-    while sizes[-1] < most:
+    while sizes[-1] < max_batch:
         size = sizes[-1]
-        sizes.append(min(most, size + min(size, max(16, size // 128 * 16))))
+        sizes.append(min(max_batch, size + min(size, max(16, size // 128 * 16))))
     return sizes
 
 
@@ -31,28 +31,28 @@ class Graphs:
         forward: Callable[[Batch], Tensor],
         tables: Tensor,
         max_context: int,
-        chunk_sizes: Sequence[int] = (1,),
+        chunk_sizes: Collection[int] = (1,),
     ) -> None:
-        """`tables` is zeros of the largest shape, [groups, chunks, blocks]: the width is fixed."""
-        groups, most, _ = tables.shape
-        tokens = most * max(chunk_sizes)
+        """`tables` is zeros of the largest shape that a batch's tables can have."""
+        groups, max_batch, _ = tables.shape
+        tokens = max_batch * max(chunk_sizes)
         token_ids, positions = tables.new_zeros(tokens), tables.new_zeros(tokens)
-        slots = tables.new_full((groups, tokens), NO_SLOT)
-        starts, lengths = tables.new_zeros(most + 1), tables.new_zeros((groups, most))
+        slot_mapping = tables.new_full((groups, tokens), NO_SLOT)
+        starts, lengths = tables.new_zeros(max_batch + 1), tables.new_zeros((groups, max_batch))
 
-        self._forward, self._buckets, self._sizes = forward, buckets(most), sorted(chunk_sizes)
+        self._forward, self._buckets, self._sizes = forward, buckets(max_batch), sorted(chunk_sizes)
         self._recorded: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Batch, Tensor]] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
         for size in reversed(self._sizes):
             for chunks in reversed(self._buckets):
                 rows = chunks * size
-                if size > 1 and rows > MOST_ROWS:
+                if size > 1 and rows > MAX_TOKENS:
                     continue
                 static = Batch(
                     token_ids[:rows],
                     positions[:rows],
-                    slots[:, :rows],
+                    slot_mapping[:, :rows],
                     starts[: chunks + 1],
                     lengths[:, :chunks],
                     tables[:, :chunks],

@@ -22,7 +22,7 @@ class Ranking:
     def __init__(
         self, chunks: list[int], actual: Tensor, top: int, parts: Iterable[Tensor]
     ) -> None:
-        """`chunks` has each position's chunk. `parts` yields their rows, and is overwritten."""
+        """Position i is of chunk `chunks[i]`. `parts` yields their rows, and is overwritten."""
         # Allocated up front: small tensors made between rows of logits would fragment the heap.
         tokens = actual[:, None].repeat(1, 1 + top)  # [positions, 1 + top]
         values, ranks = torch.empty_like(tokens, dtype=torch.float32), torch.empty_like(actual)
@@ -55,11 +55,11 @@ def score_prompts(
     return rankings
 
 
-def rank_samples(
+def raw_logprobs(
     backend: Backend, chunks: Sequence[Chunk], logits: Tensor
 ) -> Callable[[Tensor], list[Ranking]]:
-    """Take the log-softmax of the rows that ask. Returns a function of the sampled tokens."""
-    # Rows go together only if they want as many entries, since the order of ties depends on that.
+    """Take the log-softmax of the rows that want it. Give the result the sampled tokens."""
+    # Rows are grouped by k, because topk orders ties differently for different k.
     asking: dict[int, list[int]] = defaultdict(list)
     owners = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]
     for row, owner in enumerate(owners):

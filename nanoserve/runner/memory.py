@@ -47,18 +47,16 @@ class MemoryBudget:
         config = self.config
         if self.device.type == "cpu":
             left = self.free - weight_bytes
-            share, setting = int(left * CPU_POOL_SHARE), "free some memory"
+            share, advice = int(left * CPU_POOL_SHARE), "free some memory"
         else:
             used = self._profile(largest_step)
             total = torch.cuda.mem_get_info(self.device)[1]
             left = self.free - used - GPU_RESERVE
             share = min(left, int(total * (config.gpu_memory_utilization or GPU_SHARE)) - used)
-            setting = (
-                "raise gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
-            )
+            advice = "raise gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
         blocks = config.num_blocks or (config.kv_cache_memory_bytes or share) // block_bytes
         if blocks < 1:
-            raise MemoryError(f"the model leaves no memory for a KV pool; {setting}")
+            raise MemoryError(f"the model leaves no memory for a KV pool; {advice}")
         if blocks * block_bytes > left:
             raise MemoryError(
                 f"the KV pool needs {readable(blocks * block_bytes)}, and {readable(max(left, 0))} "

@@ -13,7 +13,7 @@ from nanoserve.backends.base import Batch
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
-from nanoserve.runner.logprobs import Ranking, rank_samples, rankings_by_chunk, score_prompts
+from nanoserve.runner.logprobs import Ranking, rankings_by_chunk, raw_logprobs, score_prompts
 from nanoserve.runner.memory import explaining_out_of_memory
 from nanoserve.runner.sampler import sample
 from nanoserve.runner.transfer import download, fence, upload
@@ -30,11 +30,11 @@ class Launched:
     host_tokens: Tensor
     logprobs: list[Ranking]
     prompt_logprobs: list[Ranking]
-    finish: Callable[[], None]  # returns when the device is done
+    synchronize: Callable[[], None]  # returns when the device is done
 
     def wait(self) -> StepResult:
         """The one place where the host waits for the device."""
-        self.finish()
+        self.synchronize()
         tokens, end, results = tuple(self.host_tokens.tolist()), 0, []
         logprobs, scores = rankings_by_chunk(self.logprobs), rankings_by_chunk(self.prompt_logprobs)
         for i, chunk in enumerate(self.plan.chunks):
@@ -86,16 +86,16 @@ class Runner:
     def _sample(
         self, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch, hidden: Tensor
     ) -> tuple[Tensor, list[Ranking]]:
-        """Compute logits for just the rows that are sampled after: the last of each chunk."""
-        requests = [request for chunk in chunks for request in chunk.samples]
-        if not requests:
+        """Sample tokens, computing logits only for the rows that predict one."""
+        samples = [spec for chunk in chunks for spec in chunk.samples]
+        if not samples:
             return torch.empty(0), []
         last_tokens = batch.token_ids
-        if len(requests) < len(hidden):
+        if len(samples) < len(hidden):
             spans = (range(end - len(c.samples), end) for c, end in zip(chunks, ends, strict=True))
             (rows,) = upload(hidden.device, np.int64, list(chain.from_iterable(spans)))
             hidden, last_tokens = hidden[rows], last_tokens[rows]
         logits = self.model.logits(hidden)  # [samples, vocabulary]
-        rank = rank_samples(self.backend, chunks, logits)  # before sampling edits the logits
-        tokens = sample(self.backend, logits, requests, last_tokens)
-        return tokens, rank(tokens)
+        logprobs_of = raw_logprobs(self.backend, chunks, logits)  # before sampling edits them
+        tokens = sample(self.backend, logits, samples, last_tokens)
+        return tokens, logprobs_of(tokens)

@@ -1,6 +1,6 @@
 """From logits to tokens, as a pure function: there is no generator state to lose or to share.
 
-Penalties, biases and masks each change single logits, so other rows cannot change a row's bits.
+Penalties, biases and masks each change single logits, so no row depends on another row.
 They work on all rows at once through flat indices (row * vocabulary + token), and never make the
 host wait for the device.
 """
@@ -18,20 +18,20 @@ from nanoserve.step import SampleRequest, TokenMask
 
 
 def sample(
-    backend: Backend, logits: Tensor, requests: Sequence[SampleRequest], last_tokens: Tensor
+    backend: Backend, logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Tensor
 ) -> Tensor:
-    """One token for each row, which follows that row of `last_tokens`. Overwrites the logits."""
-    params = [request.params for request in requests]
+    """Sample a token for each row, and overwrite the logits. `last_tokens` is for penalties."""
+    params = [spec.params for spec in samples]
     if any(p.penalizes for p in params):
-        _penalize(logits, requests, last_tokens)
+        _penalize(logits, samples, last_tokens)
     if any(p.logit_bias for p in params):
         biases = [p.logit_bias or {} for p in params]
         (amounts,) = upload(
             logits.device, np.float32, [x for bias in biases for x in bias.values()]
         )
         logits.view(-1).index_add_(0, _flat(logits, biases), amounts)
-    if any(request.mask for request in requests):
-        _apply_masks(logits, [request.mask or TokenMask((), ()) for request in requests])
+    if any(spec.mask for spec in samples):
+        _apply_masks(logits, [spec.mask or TokenMask((), ()) for spec in samples])
     ks = {
         i: p.top_k for i, p in enumerate(params) if p.temperature and 0 < p.top_k < logits.shape[1]
     }
@@ -40,7 +40,7 @@ def sample(
 
     settings = [p.temperature for p in params], [p.top_p for p in params], [p.min_p for p in params]
     temperature, top_p, min_p = upload(logits.device, np.float32, *settings)
-    halves = np.array([request.key for request in requests], ">u8").view(">u4").reshape(-1, 2)
+    halves = np.array([spec.noise_key for spec in samples], ">u8").view(">u4").reshape(-1, 2)
     (keys,) = upload(logits.device, np.int64, halves)
     return backend.sample(logits, SamplingBatch(temperature, top_p, min_p, keys))
 
@@ -65,20 +65,22 @@ def _flat_packed(logits: Tensor, tokens: Sequence[bytes]) -> Tensor:
     return upload(logits.device, np.int64, offsets + np.frombuffer(b"".join(tokens), np.int32))[0]
 
 
-def _penalize(logits: Tensor, requests: Sequence[SampleRequest], last_tokens: Tensor) -> None:
+def _penalize(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Tensor) -> None:
     """Repetition counts the prompt too; presence and frequency count the output alone.
 
     An index may repeat, since every copy then writes the same value.
     """
     flat, vocabulary = logits.view(-1), logits.shape[1]
-    params = [request.params for request in requests]
+    params = [spec.params for spec in samples]
     settings = ((p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params)
     repetition, presence, frequency = upload(flat.device, np.float32, *zip(*settings, strict=True))
-    (awaiting,) = upload(flat.device, np.int64, [i for i, d in enumerate(requests) if d.in_flight])
+    (awaiting,) = upload(
+        flat.device, np.int64, [i for i, d in enumerate(samples) if d.last_in_flight]
+    )
     in_flight = awaiting * vocabulary + last_tokens[awaiting]
-    output = torch.cat([_flat_packed(logits, [request.output for request in requests]), in_flight])
+    output = torch.cat([_flat_packed(logits, [spec.output for spec in samples]), in_flight])
 
-    seen = torch.cat([_flat_packed(logits, [request.prompt for request in requests]), output])
+    seen = torch.cat([_flat_packed(logits, [spec.prompt for spec in samples]), output])
     values, penalty = flat[seen], repetition[seen // vocabulary]
     flat[seen] = torch.where(values > 0, values / penalty, values * penalty)
 

@@ -17,7 +17,7 @@ def upload(device: torch.device, dtype: Any, *values: Any) -> list[Tensor]:
     arrays = [np.ascontiguousarray(value, dtype) for value in values]
     if device.type == "cpu":
         return [torch.from_numpy(array) for array in arrays]
-    # Every tensor starts on 16 bytes. Triton would compile each other alignment apart.
+    # Align each tensor to 16 bytes, because Triton compiles a kernel anew for other alignments.
     starts = np.cumsum([0, *(-(-array.size // 4) * 4 for array in arrays)]).tolist()
     staged = np.empty(starts[-1], dtype)
     for array, start in zip(arrays, starts, strict=False):

@@ -13,7 +13,7 @@ class TableContents(NamedTuple):
     per_block: int
     sinks: int = 0  # leading blocks that a window never releases
     survivors: int = 0  # leading slots that compression filled; each head may keep other tokens
-    dropped: int = 0  # every later slot holds the position that is this much greater
+    dropped: int = 0  # in later slots, position = slot + dropped
     packed: int | None = None  # for a table of packed blocks, the slots that are filled
 
 
@@ -24,7 +24,7 @@ class BlockHooks(Protocol):
     """Blocks that a hook takes from the pool for a request count in its `held_blocks`."""
 
     def block_hash(self, request: Request, depth: int, prefix_hash: bytes) -> bytes | None:
-        """A hash of all that the block's KV depends on; or None, to keep it out of the cache."""
+        """A hash of all that the block's KV depends on; or None if it must not be shared."""
         return prefix_hash
 
     def can_resume_at(self, request: Request, position: int) -> bool:
@@ -51,12 +51,12 @@ class BlockHooks(Protocol):
         return None
 
     def on_release(self, request: Request) -> None:
-        """If the request has no tables, a step has failed, and the pool frees every block."""
+        """Free the hook's blocks, unless the request has no tables: then the pool frees all."""
         return None
 
     def describe(self, request: Request, usual: Described) -> Described:
         return usual
 
 
-class NoHooks(BlockHooks):
+class NoBlockHooks(BlockHooks):
     pass

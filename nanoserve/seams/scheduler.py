@@ -7,16 +7,16 @@ from nanoserve.request import Request
 from nanoserve.step import Chunk
 
 
-class ChunkLimits(Protocol):
+class SchedulerHooks(Protocol):
     """For a feature whose chunks cannot end just anywhere, such as a KV policy."""
 
     def reason_to_wait(self, request: Request, running: Collection[Request]) -> str | None:
         """Why this request must not be admitted yet, if it must not."""
         return None
 
-    def shorten(self, request: Request, size: int, limit: str) -> tuple[int, str]:
+    def shorten(self, request: Request, size: int, cause: str) -> tuple[int, str]:
         """The size of the next chunk, from 0 to `size`, and the words for what limits it."""
-        return size, limit
+        return size, cause
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Whether every request can go on before the step in flight is committed."""
@@ -30,8 +30,8 @@ class ChunkLimits(Protocol):
 class Drafter(Protocol):
     """Guesses the tokens that follow a decode. The scheduler has the model verify them."""
 
-    def propose(self, decodes: list[Request], rows: int, budget: int) -> dict[str, list[int]]:
-        """Drafts by request id, at most `budget` in all, for a step that has `rows` tokens."""
+    def propose(self, decodes: list[Request], num_tokens: int, budget: int) -> dict[str, list[int]]:
+        """Drafts by request id, at most `budget` in all, for a step of `num_tokens` so far."""
         return {}
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
@@ -49,7 +49,7 @@ class Drafter(Protocol):
         return None
 
 
-class NoLimits(ChunkLimits):
+class NoSchedulerHooks(SchedulerHooks):
     pass
 
 

@@ -34,9 +34,9 @@ class SpeculativeDrafter:
     _records: dict[str, Record] = field(default_factory=dict)  # of running requests, by id
     _barred: set[str] = field(default_factory=set)  # the proposer failed on these: no more drafts
 
-    def propose(self, decodes: list[Request], rows: int, budget: int) -> dict[str, list[int]]:
+    def propose(self, decodes: list[Request], num_tokens: int, budget: int) -> dict[str, list[int]]:
         asked, spare = [], budget
-        for request, length in zip(decodes, self._lengths(decodes, rows), strict=True):
+        for request, length in zip(decodes, self._lengths(decodes, num_tokens), strict=True):
             if length and (length := min(length, budget, self.room(request))):
                 asked.append(self._ask(request, length))
                 if self.costs.draft_step:  # a model's drafts are too dear to throw away

@@ -9,7 +9,7 @@ from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Loader, Plugin, read_family
-from nanoserve.loading.settings import Needs, Resolved
+from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.request import Request
 from nanoserve.runner.runner import Runner
 from nanoserve.speculative.draft_model import DraftModel
@@ -34,7 +34,7 @@ class Speculation:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
         self._config, self._files = config, _draft_files(config, tokenizer)
         most = config.num_speculative_tokens or MOST_ADAPTIVE_DRAFTS
-        self.plugin = Plugin(Needs(graph_chunk_sizes=(1 + most // 2, 1 + most)))
+        self.plugin = Plugin(Requirements(graph_chunk_sizes=(1 + most // 2, 1 + most)))
 
     def draft_loaders(self, target: Resolved, free_memory: int) -> list[Loader]:
         """For the draft model, if there is one. It follows the target's options, on one rank."""
@@ -43,17 +43,19 @@ class Speculation:
         draft = read_family(self._files).config
         config = replace(
             target.config,
-            max_model_len=min(target.shape.max_length, draft.max_length),
+            max_model_len=min(target.local_model.max_length, draft.max_length),
             max_num_batched_tokens=target.token_budget,
             disable_sliding_window=False,
             block_size=target.layout.block_size,
             tensor_parallel_size=1,
         )
         # Its steps spend their time reading weights, and rounding a guess changes no output.
-        most = target.stated.num_parameters * SMALL_DRAFT
+        most = target.checkpoint_model.num_parameters * SMALL_DRAFT
         if target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most:
             config = replace(config, quantization="int8")
-        plugin = Plugin(Needs(graph_chunk_sizes=(2,)))  # it reads two tokens if all drafts matched
+        plugin = Plugin(
+            Requirements(graph_chunk_sizes=(2,))
+        )  # it reads two tokens if all drafts matched
         free_memory -= target.weight_bytes
         return [Loader(self._files, config, target.backend, free_memory, [plugin])]
 

@@ -22,32 +22,32 @@ class Guard:
         self._lock = threading.Lock()
         # Held while waiting for the lock. Without it, a thread that steps in a loop would take the
         # lock again before a waiting one had woken, for as long as it had work.
-        self._line = threading.RLock()
+        self._turnstile = threading.RLock()
         self._inside: set[int] = set()  # the threads that hold the lock or wait for it
-        self._chores: deque[Callable[[], None]] = deque()
-        self._handlers: dict[int, Any] = {}  # the program's own
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._handlers: dict[int, Any] = {}  # those that ours have replaced
         self._pending: deque[int] = deque()
         self._deferring = self._interruptible = False
-        self.whole_steps = False  # ranks that share a step cannot leave it half-way
+        self.whole_steps = False  # if True, no signal interrupts a step, as ranks require
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """One thread at a time. Signals take effect at the end, or inside `interruptible`."""
         if (thread := threading.get_ident()) in self._inside:
             raise RuntimeError("the engine was called from inside one of its own steps")
-        with self._deferring_signals():  # the wait too: a handler may need the line or the lock
+        with self._deferring_signals():  # the wait too: a handler may need the lock
             try:
                 self._inside.add(thread)
-                self._line.acquire()
+                self._turnstile.acquire()
                 with self._lock:
-                    self._leave_line()
+                    self._leave_turnstile()
                     try:
-                        self._do_chores()
+                        self._run_deferred()
                         yield
                     finally:
-                        self._do_chores()
+                        self._run_deferred()
             finally:
-                self._leave_line()
+                self._leave_turnstile()
                 self._inside.discard(thread)
 
     @contextmanager
@@ -59,20 +59,20 @@ class Guard:
         finally:
             self._interruptible = False
 
-    def run(self, chore: Callable[[], None], *, wait: bool = True) -> None:
-        """Run `chore` guarded. From inside a step, or with no `wait`, leave it to the holder."""
-        self._chores.append(chore)
+    def run(self, call: Callable[[], None], *, wait: bool = True) -> None:
+        """Call it under the lock. Inside a step, or if busy and not `wait`, it is deferred."""
+        self._deferred.append(call)
         if not self._inside or (wait and threading.get_ident() not in self._inside):
             with self.held():
                 pass
 
-    def _leave_line(self) -> None:
-        with suppress(RuntimeError):  # this thread is not in it
-            self._line.release()
+    def _leave_turnstile(self) -> None:
+        with suppress(RuntimeError):  # this thread does not hold it
+            self._turnstile.release()
 
-    def _do_chores(self) -> None:
-        while self._chores:
-            self._chores.popleft()()
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
 
     @contextmanager
     def _deferring_signals(self) -> Iterator[None]:
@@ -88,8 +88,8 @@ class Guard:
             yield
         finally:
             try:
-                for number in reversed(own):  # Ctrl-C's last, so that it cannot cut this short
-                    if signal.getsignal(number) == self._on_signal:  # unless it installed another
+                for number in reversed(own):  # SIGINT last, so that Ctrl-C cannot cut this short
+                    if signal.getsignal(number) == self._on_signal:  # unless a handler replaced it
                         signal.signal(number, self._handlers[number])
             finally:
                 self._deferring = False

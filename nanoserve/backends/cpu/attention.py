@@ -90,7 +90,7 @@ def stage(
 def _cut_spans(starts: Array, tables: int, most: int, spans: Array) -> tuple[int, int]:
     """Fill `spans` with (table, first token, end). Returns how many, and the most tokens in one.
 
-    Prompts' last tokens, the dearest, come first. Chunks that share one table share spans too.
+    Prompts' last tokens, which cost most, come first. Chunks that share one table share spans too.
     """
     count = tallest = 0
     for table in range(tables - 1, -1, -1):

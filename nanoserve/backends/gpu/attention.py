@@ -2,7 +2,7 @@
 
 A program takes one KV head and a tile of rows: all the query heads of that KV head, for as many
 tokens of one chunk as fit. It walks the slots that those rows can see with an online softmax. When
-too few programs exist to fill the card, the walk is split, and a second kernel merges the parts.
+too few programs exist to fill the GPU, the walk is split, and a second kernel merges the parts.
 
 Sinks, and the pages that a KV policy selects, are walked as if they lay just before the rest.
 
@@ -165,7 +165,7 @@ def attend(
     kv_heads = spec.kv_heads if lists is None else lists.shape[1]
     q_per_kv, size = spec.heads // kv_heads, spec.head_size
     dims = max(16, triton.next_power_of_2(size))
-    # Tiles shrink as a head's bytes grow, to stay within the shared memory of every card.
+    # Tiles shrink as a head's bytes grow, to stay within the shared memory of every GPU.
     line_bytes = dims * max(queries.itemsize, cache.itemsize)
     columns = max(16, min(64, (8192 if gpu.old else 16384) // line_bytes))
     rows = 16 if context.longest_chunk * q_per_kv <= 16 or line_bytes > 512 or gpu.old else 64

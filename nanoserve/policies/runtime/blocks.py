@@ -131,7 +131,7 @@ class PolicyBlocks:
             ]
         return shown
 
-    # The rest is for the policy's `ChunkLimits`.
+    # The rest is for the policy's `SchedulerHooks`.
 
     def awaits_documents(self, request: Request) -> bool:
         """Blending comes first in a step, so it cannot read blocks that the same step writes."""

@@ -25,12 +25,12 @@ class PolicyChunks:
             return "one of its documents is being computed"
         return None
 
-    def shorten(self, request: Request, size: int, limit: str) -> tuple[int, str]:
+    def shorten(self, request: Request, size: int, cause: str) -> tuple[int, str]:
         schedule, start = self.blocks.schedules[request], request.scheduled
         if not (size := schedule.fit(start, size)):
             return 0, f"its next {schedule.stride(start)} tokens must share a step"
         at_stop = start + size == schedule.next_stop(request.computed)
-        return size, "before the policy's next stop" if at_stop else limit
+        return size, "before the policy's next stop" if at_stop else cause
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         blocks, active = self.blocks, [r for r in running if r.num_uncomputed_tokens]

@@ -10,7 +10,7 @@ from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.loading.loader import Plugin
-from nanoserve.loading.settings import Needs, Resolved
+from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.models.config import ModelConfig
 from nanoserve.models.decoder import Decoder
 from nanoserve.policies.kernels.select import pages_for
@@ -29,12 +29,12 @@ from nanoserve.step import Event
 class KVPolicies:
     def __init__(self, option: object) -> None:
         self.policies = p = PolicySet.of(option)
-        needs = Needs(
+        needs = Requirements(
             rules=partial(policy_rules, p),
-            block_size=max(p.packer.group if p.packer else 0, min(p.bound_page, 256)),
-            token_budget=p.least_budget,
-            layers_per_block=1 if p.evictor and p.evictor.per_layer else None,
-            reshape=self._with_rolling_window,
+            min_block_size=max(p.packer.group if p.packer else 0, min(p.bound_page, 256)),
+            min_token_budget=p.least_budget,
+            max_layers_per_block=1 if p.evictor and p.evictor.per_layer else None,
+            adapt_model=self._with_rolling_window,
             extra_bytes=lambda r: math.prod(self._bounds_shape(r)) * r.kv_dtype.itemsize,
         )
         self.plugin = Plugin(needs, make_hook=None if p.rolling else self._forward_hook)
@@ -70,7 +70,7 @@ class KVPolicies:
 
     def _bounds_shape(self, r: Resolved) -> tuple[int, int, int]:
         """Quest's, for one layer of one block: [pages, KV heads, maxima and minima of keys]."""
-        page, spec = self.policies.bound_page, r.shape.layers[0]
+        page, spec = self.policies.bound_page, r.local_model.layers[0]
         pages = page and self.policies.packed_per_block(r) // page
         return pages, spec.kv_heads, -(-spec.head_size // 8) * 16
 
@@ -78,7 +78,7 @@ class KVPolicies:
         p, backend, (pages, *line) = self.policies, r.backend, self._bounds_shape(r)
         bounds = backend.empty((len(kv), kv.shape[1] * pages, *line), kv.dtype) if pages else None
         layers: list[CacheLayer | None] = []
-        for spec, (group, place) in zip(r.shape.layers, r.layout.places, strict=True):
+        for spec, (group, place) in zip(r.local_model.layers, r.layout.places, strict=True):
             shaped = p.shape and replace(spec, window=p.shape.window, sinks=p.shape.sinks)
             layer = CacheLayer(
                 index=sum(map(bool, layers)),

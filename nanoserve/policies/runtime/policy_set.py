@@ -7,7 +7,7 @@ from typing import Any
 
 from nanoserve import policies as p
 from nanoserve.cache.layout import CacheLayout
-from nanoserve.loading.settings import Resolved
+from nanoserve.loading.resolved import Resolved
 from nanoserve.policies.kernels.reference import Packing
 from nanoserve.policies.runtime.schedule import NEVER, PackedLayout, PolicySchedule
 from nanoserve.support import checks
@@ -126,7 +126,7 @@ class PolicySet:
         """How many tokens a block holds once they are packed."""
         if (packing := self.packing) is None:
             return r.layout.block_size
-        return r.layer_bytes // packing.page_bytes(r.shape.layers[0]) * packing.group
+        return r.layer_bytes // packing.page_bytes(r.local_model.layers[0]) * packing.group
 
     def schedule(
         self,

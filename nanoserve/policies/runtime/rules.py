@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from logging import WARNING
 
 from nanoserve.cache.layout import Limits
-from nanoserve.loading.settings import Resolved, Rule
+from nanoserve.loading.resolved import Resolved, Rule
 from nanoserve.policies import Policy, Quest, SnapKV, StreamingLLM
 from nanoserve.policies.runtime.policy_set import PolicySet, name_of
 from nanoserve.policies.runtime.schedule import PolicySchedule

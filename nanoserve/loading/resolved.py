@@ -21,9 +21,9 @@ class Resolved:
     config: EngineConfig
     backend: Backend
     gpu: tuple[int, int] | None  # its compute capability
-    stated: ModelConfig  # as config.json describes it
-    model: ModelConfig  # with its length, windows and ropes as the options fix them
-    shape: ModelConfig  # as this process runs it, after the features' changes
+    checkpoint_model: ModelConfig  # as config.json describes it
+    model: ModelConfig  # with its length, windows and ropes as the options choose them
+    local_model: ModelConfig  # as this process runs it, after the features' changes
     stored_dtype: torch.dtype
     dtype: torch.dtype  # of the weights
     kv_dtype: torch.dtype
@@ -36,7 +36,7 @@ class Resolved:
     @property
     def block_shape(self) -> tuple[int, ...]:
         """Of one layer's KV in one block."""
-        return self.backend.block_shape(self.shape.layers[0], self.layout.block_size)
+        return self.backend.block_shape(self.local_model.layers[0], self.layout.block_size)
 
     @property
     def layer_bytes(self) -> int:
@@ -56,13 +56,13 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class Requirements:
     """What a feature asks of `resolve`. Its functions must be pure."""
 
     rules: Callable[[Resolved], Iterable[Rule]] = lambda _: ()
-    block_size: int = 16  # the least, unless the user gives one
-    token_budget: int = 1  # the most tokens that it may need in one step
-    layers_per_block: int | None = None  # at most
+    min_block_size: int = 0  # applies only if the user gives no block size
+    min_token_budget: int = 1
+    max_layers_per_block: int | None = None
     graph_chunk_sizes: tuple[int, ...] = ()
-    reshape: Callable[[ModelConfig], ModelConfig] = lambda model: model
+    adapt_model: Callable[[ModelConfig], ModelConfig] = lambda model: model
     extra_bytes: Callable[[Resolved], int] = lambda _: 0
