@@ -16,13 +16,13 @@ from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
+from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.processing.inputs import InputProcessor
 from nanoserve.runner.executor import Executor
 from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import Event
 from nanoserve.support.guard import Guard
-from nanoserve.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from nanoserve.parallel.feature import TensorParallel

@@ -51,7 +51,7 @@ def test_errors_are_one_line(command):
 
 def test_escapes_from_the_model_do_not_reach_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    cli._show(piece for piece in ["a\x1b[2J", "\x9b\tb\n"])
+    cli.commands._show(piece for piece in ["a\x1b[2J", "\x9b\tb\n"])
     assert capsys.readouterr().out == "a\\x1b[2J\\x9b\tb\n\n"
 
 
@@ -59,4 +59,4 @@ def test_help_lists_the_engines_options():
     shown = subprocess.check_output(
         [sys.executable, "-m", "nanoserve", "chat", "--help"], text=True
     )
-    assert "--max-num-batched-tokens" in shown and cli.DEFAULT_MODEL[:13] in shown
+    assert "--max-num-batched-tokens" in shown and cli.flags.DEFAULT_MODEL[:13] in shown

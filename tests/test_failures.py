@@ -11,7 +11,7 @@ from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.engine import Engine
 from nanoserve.models.decoder import Decoder, Mlp
-from nanoserve.policies import runner as policy_runner
+from nanoserve.policies.runtime import forward as policy_runner
 from nanoserve.policies.runtime.stored import Stored
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.runner import runner

@@ -1,6 +1,6 @@
 import pytest
 
-from nanoserve import host
+from nanoserve.support import host
 
 V2 = {
     "self": "0::/pod/box\n",

@@ -128,7 +128,8 @@ print(home, engine.generate("abc", params)[0].token_ids)
     [
         ("nanoserve.cli", "torch"),
         ("nanoserve.cli", "fastapi"),
-        ("tests.control.test_state_machines", "torch"),
+        ("nanoserve.scheduler", "torch"),
+        ("nanoserve.speculative.drafter", "torch"),
         ("nanoserve.engine", "transformers"),
         ("bench", "nanoserve"),  # it also runs in the peers' environments
     ],

@@ -28,8 +28,8 @@ def rules(r: Resolved) -> list[Rule]:
     return [
         Rule(
             length > r.checkpoint_model.max_length,
-            f"max_model_len={length} is more than the {r.checkpoint_model.max_length} tokens that the model "
-            "supports; lower it",
+            f"max_model_len={length} is more than the {r.checkpoint_model.max_length} tokens "
+            "that the model supports; lower it",
         ),
         Rule(
             length > model.max_length,

@@ -56,8 +56,8 @@ def start_runners(loaders: Sequence[Loader], blocks: int) -> list[tuple[Runner, 
     started = [_start_runner(loader, blocks) for loader in loaders]
     if (served := started[0][1].max_model_len) < first.local_model.max_length:
         logger.warning(
-            f"max_model_len is lowered from {first.local_model.max_length} to the {served} tokens that "
-            "the KV pool can serve. For more, raise num_blocks or kv_cache_memory_bytes."
+            f"max_model_len is lowered from {first.local_model.max_length} to the {served} tokens "
+            "that the KV pool can serve. For more, raise num_blocks or kv_cache_memory_bytes."
         )
     return started
 

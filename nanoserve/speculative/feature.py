@@ -10,6 +10,7 @@ from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Loader, Plugin, read_family
 from nanoserve.loading.resolved import Requirements, Resolved
+from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.request import Request
 from nanoserve.runner.runner import Runner
 from nanoserve.speculative.draft_model import DraftModel
@@ -21,7 +22,7 @@ from nanoserve.step import StepPlan, StepResult
 from nanoserve.support.checks import brief
 from nanoserve.support.guard import Guard
 from nanoserve.support.log import logger
-from nanoserve.text.tokenizer import Tokenizer, load_tokenizer
+from nanoserve.text.tokenizer import Tokenizer
 
 CPU_FREE_ROWS, GPU_FREE_ROWS = 6, 192  # rows that cost about what one does
 INT8_FREE_ROWS = 32  # on a GPU, well under the rows at which int8 layers are widened for cuBLAS

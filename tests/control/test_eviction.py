@@ -7,6 +7,7 @@ from nanoserve.cache.pool import BlockPool
 from nanoserve.policies.eviction import ORDERS
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.step import NULL_BLOCK
 
 
 def serve(manager, tokens):
@@ -41,8 +42,8 @@ def test_each_order_picks_its_own_victim(order, victim):
     assert ranking.evict() == victim
 
 
-def test_equal_names_with_other_tokens_are_no_hit():
+def test_equal_hashes_with_other_tokens_are_no_hit():
     pool = BlockPool(1, ORDERS["lru"]())
     pool.cache(pool.take(), (b"name", 0), (1, 2), 0)
     assert pool.find((b"name", 0), (1, 2)) == 0
-    assert pool.find((b"name", 0), (2, 1)) is None
+    assert pool.find((b"name", 0), (2, 1)) == NULL_BLOCK

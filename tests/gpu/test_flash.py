@@ -165,7 +165,7 @@ def test_a_batch_padded_for_a_graph_keeps_the_rules(install, build, version):
         batch,
         token_ids=pad(batch.token_ids, (0, 1)),
         positions=pad(batch.positions, (0, 1)),
-        slots=pad(batch.slot_mapping, (0, 1), value=NO_SLOT),
+        slot_mapping=pad(batch.slot_mapping, (0, 1), value=NO_SLOT),
         starts=pad(batch.starts, (0, 1), value=3),
         lengths=pad(batch.lengths, (0, 1)),
         tables=pad(batch.tables, (0, 2, 0, 1)),

@@ -135,7 +135,7 @@ class AllHeads(Quest):
 @pytest.mark.parametrize(
     ("size", "options", "message"),
     [
-        (3, {}, "does not divide the 4 heads, 2 KV heads .* use 1 or 2 or 4"),
+        (3, {}, "does not divide the model's 4 heads, 2 KV heads .* use 1 or 2 or 4"),
         (2, {"kv_policy": "blend"}, "blend may choose by all heads"),
         (2, {"kv_policy": AllHeads(page=4)}, "by_kv_head"),
         (4, {"kv_policy": "snapkv"}, "lower tensor_parallel_size"),

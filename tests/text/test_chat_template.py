@@ -3,7 +3,7 @@ import torch
 from transformers import AutoTokenizer
 
 from nanoserve.loading.files import ModelFiles
-from nanoserve.text.tokenizer import load_tokenizer
+from nanoserve.loading.tokenizer import load_tokenizer
 from tests import checkpoints
 from tests.checkpoints import BOS, edit_json
 from tests.helpers import greedy, run

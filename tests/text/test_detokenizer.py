@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from nanoserve import SamplingParams
 from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.text.detokenizer import Detokenizer
-from nanoserve.text.tokenizer import Tokenizer, load_tokenizer
+from nanoserve.text.tokenizer import Tokenizer
 from tests import checkpoints
 from tests.helpers import greedy, run
 

@@ -51,7 +51,7 @@ def test_a_slot_holds_the_token_that_is_shown(name, tokens_in):
             tables = zip(tables_of(request, snapshot), request._contents, strict=True)
             slots = [
                 (table.position(slot), token)
-                for table in (table for table, own in tables if own.group == 0)
+                for table in (table for table, own in tables if own.layer_group == 0)
                 for depth, block_id in enumerate(table.blocks)
                 if block_id != NULL_BLOCK
                 for slot, token in zip(
