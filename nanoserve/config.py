@@ -24,7 +24,7 @@ class AttentionSpec:
     alibi_slopes: tuple[float, ...] = ()  # for each head: score -= slope * distance
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
     sinks: int = 0  # the first slots, which a token sees beside its window
-    layer_group: int = 0  # which of a request's block tables the layer uses
+    group: int = 0  # its layer group: which of a request's block tables it uses
 
 
 def _option(default: Any, kind: type, meaning: str) -> Any:

@@ -58,6 +58,7 @@ OWN_STAGES = {
         "verify": (scheduler, "commonprefix"),
     },
     "policy": {
+        "prepare": (policy_runner, "build_batch"),
         "blend": (policy_runner, "blend"),
         "layer": (Mlp, "__call__"),
         "compress": (Stored, "pack"),

@@ -125,7 +125,7 @@ def resolve(
         [spec.sinks for spec in local.layers],
     )
     places = zip(local.layers, layout.places, strict=True)
-    layers = tuple(replace(spec, layer_group=group) for spec, (group, _) in places)
+    layers = tuple(replace(spec, group=group) for spec, (group, _) in places)
     width = dtype_named(config.dtype, stated.dtype).itemsize
     weight_bytes = model.num_parameters * (INT8_BYTES_PER_WEIGHT if config.quantization else width)
     r = Resolved(

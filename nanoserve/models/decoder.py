@@ -81,7 +81,7 @@ class Decoder:
         if self.fused and not hook:
             return self.fused(x, cos_sin[0], caches, batch)
         for i, (mixer, mlp) in enumerate(self.layers):
-            group = self.config.layers[i].layer_group
+            group = self.config.layers[i].group
             inputs = LayerInputs(
                 cos_sin[i], caches[i], batch.slot_mapping[group], batch.context(group)
             )

@@ -83,7 +83,7 @@ class CpuLayers:
                 part.attention.norms,
                 part.attention.rule,
                 raw(cache),
-                part.attention.spec.layer_group,
+                part.attention.spec.group,
             )
             self._layers.append(layers.Layer(*products, *own))
             layers.put(self._layers[-1], row)
