@@ -7,6 +7,7 @@ import torch
 
 from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.cache.layout import CacheLayout
+from nanoserve.policies.kernels.select import pages_for
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of
 from tests.policies import oracle
@@ -126,7 +127,7 @@ def check_fp8(make_engine, model, backend):
     engine = make_engine(model, backend=backend, kv_cache_dtype="fp8", block_size=64, num_blocks=1)
     ids, runner = random_ids(40), runner_of(engine)
     (out,) = run(engine, ids, greedy(1, prompt_logprobs=0))
-    pages, block = runner.backend.pages(runner.model.config.layers[0]), torch.tensor([0])
+    pages, block = pages_for(runner.backend, runner.model.config.layers[0]), torch.tensor([0])
     stored = [
         torch.stack([pages.read(cache, block, part)[:40] for part in (0, 1)]).to(
             torch.float8_e4m3fn
