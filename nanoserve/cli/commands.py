@@ -86,7 +86,7 @@ def _complain(error: Exception) -> None:
 
 
 def _read_piped() -> str:
-    """Standard input as a text file: any line ends, and UTF-8 or what Windows tools write."""
+    """Read standard input, in UTF-8 or an encoding that Windows tools write, with any line ends."""
     data = sys.stdin.buffer.read()
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")

@@ -1,4 +1,4 @@
-"""The flags of `nanoserve serve` and `nanoserve batch`. What they run is imported only when run."""
+"""The `nanoserve serve` and `nanoserve batch` subcommands. They import the server lazily."""
 
 import argparse
 import os
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from nanoserve.engine import Engine
 
 KEY_VARIABLE = "NANOSERVE_API_KEY"
-CPU_BUDGET, GPU_BUDGET = 256, 2048  # below the engine's: streams wait out every prefill chunk
+# Token budgets. They are lower than the engine's defaults, because every stream has to wait while a
+# prefill chunk is computed.
+CPU_BUDGET, GPU_BUDGET = 256, 2048
 
 
 def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -57,7 +59,8 @@ def _serve(args: argparse.Namespace) -> int:
         raise ValueError("the API key must be printable ASCII without spaces, and not empty")
     checks.integer("--max-queue", args.max_queue, 1)
     model = args.flagged if args.model is None else args.model
-    with _listen(args.host, args.port) as listener:  # first: a model can take minutes to load
+    # Bind the port first, to fail early: a model can take minutes to load.
+    with _listen(args.host, args.port) as listener:
         engine = _start_engine(model, engine_options(args))
         name = args.served_model_name or model
         server = Server(engine, model=name, api_key=key, max_queue=args.max_queue)
@@ -70,7 +73,8 @@ def _serve(args: argparse.Namespace) -> int:
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
-        # After each kernel, the engine waits this long for a thread that is running Python.
+        # After each kernel, the engine waits up to this long to get the GIL back from the HTTP
+        # thread.
         sys.setswitchinterval(1e-4)
         host, port = listener.getsockname()[:2]
         logger.info(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
@@ -79,7 +83,7 @@ def _serve(args: argparse.Namespace) -> int:
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    if not host:  # as from a variable that is not set; to a socket it means every network
+    if not host:  # perhaps an unset shell variable; a socket would then listen on every network
         raise ValueError("--host is empty; to listen on every network, give 0.0.0.0")
     listener = socket.create_server((host, checks.integer("--port", port, 0, 65535)), family=family)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # send each token at once

@@ -1,4 +1,4 @@
-"""`nanoserve debug` and `nanoserve trace`: their flags, which are the same but for the output."""
+"""The `nanoserve debug` and `nanoserve trace` subcommands. Only `trace` has `--output`."""
 
 import argparse
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Tensor parallelism: a transform that cuts the weights, and an executor that leads the ranks."""
+"""Tensor parallelism: a transform that shards the weights, and an executor that runs all ranks."""

@@ -1,4 +1,8 @@
-"""One scheduler drives all ranks. Its plan is the only message, so no rank has state to drift."""
+"""Runs each step on all ranks.
+
+Only rank 0 has a scheduler, and its plan is the only message that it sends. The other ranks keep no
+scheduling state, so they cannot come to disagree with it.
+"""
 
 import math
 import time
@@ -23,17 +27,17 @@ def follow(runner: Runner, ranks: Ranks) -> None:
 
 
 def dismiss(ranks: Ranks, stop: Stop | None) -> None:
-    """Workers that were started here are simply ended. Those of torchrun are told to leave."""
+    """Kill the workers that this process started, or tell those of torchrun to exit."""
     if stop:
         stop()
     else:
-        with suppress(RuntimeError, AttributeError):  # they are gone, or disconnected already
+        with suppress(RuntimeError, AttributeError):  # they have exited or disconnected already
             ranks.broadcast(None)
     ranks.disconnect()
 
 
 class LeadExecutor:
-    """Runs each plan on all ranks. After a failed step they may disagree, so it ends them all."""
+    """Runs each plan on all ranks. A failed step may leave them out of sync, so it ends them."""
 
     def __init__(self, own: Runner, ranks: Ranks, stop: Stop | None) -> None:
         self.inner, self._ranks, self._failure = own, ranks, ""
@@ -50,6 +54,7 @@ class LeadExecutor:
 
     @contextmanager
     def _together(self) -> Iterator[None]:
+        """Give the enclosed work a deadline. If it fails, end all ranks and report the cause."""
         if self._failure:
             raise RuntimeError(self._failure)
         ranks, limit = self._ranks, timeouts.STEP_SECONDS

@@ -1,6 +1,6 @@
 """Starts tensor parallelism. Every rank runs the builder, making the same calls in the same order.
 
-Rank 0 then returns to the program. The others follow its plans until it closes.
+Rank 0 then returns to the program. The others run its plans until its engine closes.
 """
 
 import logging
@@ -80,7 +80,7 @@ class TensorParallel:
         """The options with this rank's GPU, or its share of the cores."""
         rank, device = self.rank, select_device(config)
         if rank.index:
-            logger.setLevel(logging.ERROR)  # rank 0 says the same
+            logger.setLevel(logging.ERROR)  # rank 0 logs the same messages
         if self._ranks and device.type == "cuda" and ":" not in config.device:
             device = torch.device("cuda", 0)  # a torchrun script may have set its own rank's GPU
         if device.type == "cuda":
@@ -98,7 +98,8 @@ class TensorParallel:
     ) -> None:
         """`config` is rank 0's. Under torchrun, the other ranks exist already."""
         if self._ranks is None:
-            # Workers draft nothing and evict nothing, but must expect the same shapes of steps.
+            # Workers never draft or evict blocks, so they get simple values for those options. But
+            # they must know whether speculation is on, to prepare for the same shapes of batches.
             drafting = None if config.speculative_model is None else "ngram"
             theirs = replace(
                 config, speculative_model=drafting, prefix_cache_eviction="lru", revision=None
@@ -115,7 +116,7 @@ class TensorParallel:
         return self.ranks.least(blocks)
 
     def lead_or_follow(self, runner: Runner, guard: Guard) -> LeadExecutor:
-        """Only rank 0 returns: the rest of the program is for it alone."""
+        """On rank 0, return the executor. Other ranks run its plans, and then exit the process."""
         if isinstance(runner.forward, Graphs):
             self.ranks.discard_graphs = runner.forward.discard
         self.ranks.meet("warmed up")
@@ -130,7 +131,7 @@ class TensorParallel:
 
 
 def work(port: int, index: int, size: int, briefing: bytes) -> None:
-    """The whole life of a worker that rank 0 has started."""
+    """The main function of a worker process that rank 0 has started."""
     rank = Rank(index=index, size=size, local_index=index, local_size=size)
     ranks = Ranks(rank, dist.TCPStore(LOOPBACK, port, use_libuv=False))
     try:

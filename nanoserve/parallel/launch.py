@@ -16,7 +16,8 @@ import torch.distributed as dist
 from nanoserve.parallel.ranks import LOOPBACK, START_SECONDS, Rank, Ranks
 
 Stop = Callable[[], None]
-# As `python -m`, but with the program's own import path, and so perhaps without the current folder.
+# This works like `python -m`, except that the worker gets exactly the parent's import path, which
+# may not include the current folder.
 _WORKER = "import sys; sys.path[:] = filter(None, sys.path); "
 _WORKER += "from nanoserve.parallel.worker import main; main()"
 
@@ -53,8 +54,12 @@ def join_torchrun(rank: Rank) -> Ranks | None:
 
 
 def start_workers(rank: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
-    """Workers are fresh interpreters that never import the program, so it needs no main guard."""
-    listener = socket.create_server((LOOPBACK, 0))  # a store of its own would listen everywhere
+    """Start the other ranks as new Python processes, and send each its `startup_args`.
+
+    They never import the user's program, so it needs no `if __name__ == "__main__"` guard.
+    """
+    # If TCPStore opened the socket itself, it would listen on every network interface.
+    listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     workers: list[subprocess.Popen[bytes]] = []
     shared: dict[str, Any] = {"master_listen_fd": listener.detach(), "use_libuv": False}
@@ -79,11 +84,11 @@ def start_workers(rank: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
                 [sys.executable, "-c", _WORKER, *numbers],
                 stdin=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # a terminal's Ctrl-C is for the program alone
+                start_new_session=True,  # so that a terminal's Ctrl-C reaches only rank 0
             )
             workers.append(worker)
             assert worker.stdin
-            with suppress(BrokenPipeError), worker.stdin:  # `dead` will tell
+            with suppress(BrokenPipeError), worker.stdin:  # `dead` reports a worker that exited
                 worker.stdin.write(briefing)
     except BaseException:
         stop()
@@ -92,7 +97,7 @@ def start_workers(rank: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
 
 
 def portable(*things: Any) -> bytes:
-    """Pickled for a worker, which finds classes by importing them."""
+    """Pickle these for a worker, refusing any class or function that it could not import."""
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> None:

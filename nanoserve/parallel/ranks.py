@@ -1,7 +1,7 @@
-"""The processes that share a model, and all that passes between them.
+"""The processes that share a model, and all communication between them.
 
-They use groups of their own and not PyTorch's default one, so two engines can live in one process
-and a program's own use of torch.distributed is left alone.
+They use their own process groups and not PyTorch's default one. So two engines can live in one
+process, and a program's own use of torch.distributed is not disturbed.
 """
 
 import math
@@ -32,7 +32,7 @@ class Rank:
     """One process's place among those that share the model."""
 
     index: int
-    size: int  # of all ranks
+    size: int  # the number of ranks
     local_index: int  # these two count only the ranks on its machine
     local_size: int
 
@@ -41,18 +41,18 @@ class Ranks:
     def __init__(
         self, rank: Rank, store: Any, dead: Callable[[], str | None] = lambda: None
     ) -> None:
-        """`dead` names a rank whose process is known to have ended."""
+        """`dead` returns a message if a rank's process is known to have ended, and else None."""
         self.rank, self._store, self._dead = rank, store, dead
-        self._control: Any = None  # plans and counts, always through the host
-        self._data: Any = None  # activations
+        self._control: Any = None  # the process group for plans and counts, always on the CPU
+        self._data: Any = None  # the process group for activations
         self._patience = timedelta(seconds=START_SECONDS)
         self.discard_graphs: Callable[[], None] = lambda: None
-        self.deadline = math.inf  # of the step that the host waits for, on `time.monotonic`
+        self.deadline = math.inf  # when the current step times out, on `time.monotonic`
         self._ended = threading.Event()
         self._aborting: threading.Thread | None = None
 
     def meet(self, occasion: str) -> None:
-        """Wait for all ranks, at a point that some may take long to reach or may never reach."""
+        """Wait until all ranks reach this point. Raises if one fails or takes too long."""
         self._store.set(f"{occasion}/{self.rank.index}", "")
         start, told = time.monotonic(), False
         while missing := [
@@ -76,28 +76,28 @@ class Ranks:
             self._data = self._gloo("data")
         else:
             options = dist.ProcessGroupNCCL.Options()
-            options._timeout = (
-                self._patience
-            )  # its watchdog ends the process; the host gives up first
+            # NCCL's watchdog kills the process on a timeout, so this one is long, and `_watch`
+            # gives up first.
+            options._timeout = self._patience
             store = dist.PrefixStore("data", self._store)
             self._data = dist.ProcessGroupNCCL(store, self.rank.index, self.rank.size, options)
             threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
-        """A GPU waits for a lost rank for ever, and the host with it, until NCCL is aborted."""
+        """Abort NCCL if a rank fails or is late. Otherwise the GPU and host would wait for ever."""
         while not self._ended.wait(0.5):
             if self.trouble() or time.monotonic() > self.deadline:
                 self._abort()
 
     def _abort(self) -> None:
-        """NCCL ends its kernels at once, but returns only when no graph holds them."""
+        """Abort NCCL on another thread, since the call blocks while CUDA graphs use its kernels."""
         if not self._ended.is_set():
             self._ended.set()
             self._aborting = threading.Thread(target=self._data.abort, daemon=True)
             self._aborting.start()
 
     def check(self) -> None:
-        """After an abort, a step ends with junk and no error."""
+        """Raise if NCCL was aborted, since the step then ends with wrong values and no error."""
         if self._ended.is_set():
             raise RuntimeError("the ranks' exchange was aborted")
 
@@ -112,7 +112,7 @@ class Ranks:
         return gloo(store, rank.index, rank.size, options)
 
     def begin_serving(self) -> None:
-        """From here on a step must be quick, and a worker may wait long for the next."""
+        """Switch to the timeouts for serving: short within a step, and long for an idle worker."""
         self._control.set_timeout(
             timedelta(seconds=_IDLE_SECONDS if self.rank.index else STEP_SECONDS)
         )
@@ -141,26 +141,29 @@ class Ranks:
         return parts
 
     def sum(self, x: Tensor) -> Tensor:
-        """Of every rank's x, which may be overwritten."""
-        if x.is_cpu:  # in a ring, the order of a row's sum would depend on its place in the batch
+        """The sum of every rank's x (an all-reduce). It may overwrite x."""
+        # A ring all-reduce would add a row's parts in an order that depends on where the row is in
+        # the batch, and so change the rounding.
+        if x.is_cpu:
             return reduce(Tensor.add, self.gather(x).unbind())
         self._data.allreduce([x]).wait()
         return x
 
     def report(self, error: BaseException) -> None:
-        """Leave word for the others. The first report is the cause, and the rest its echoes."""
+        """Tell the other ranks of an error. Only the first is kept, since it causes the rest."""
         text = f"rank {self.rank.index} failed with {type(error).__name__}: {error}"
-        with suppress(RuntimeError):  # the store is gone with its host
+        with suppress(RuntimeError):  # the process that hosted the store has ended
             self._store.compare_set("error", "", text)
 
     def trouble(self) -> str | None:
+        """A message about the first rank that reported an error or died, or None."""
         with suppress(RuntimeError):
             if self._store.check(["error"]):
                 return str(self._store.get("error").decode())
         return self._dead()
 
     def disconnect(self) -> None:
-        """With gloo, the other ranks' present or next exchange then fails at once."""
+        """Close the process groups. With gloo, the other ranks' exchanges then fail at once."""
         if self._data is not None and self._data.name() == "nccl":
             self._abort()
             self.discard_graphs()

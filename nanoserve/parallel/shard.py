@@ -1,8 +1,9 @@
-"""Cuts a model among ranks, without its family knowing.
+"""Shards a model across ranks, with no help from the code of its family.
 
-A rank takes some heads and some of the MLP's width. Its part of a sublayer's last product is then a
-partial sum, which the ranks add up: two exchanges in each layer. The vocabulary is cut too, and the
-ranks gather their logits. Each then samples the same tokens, since sampling is a pure function.
+Each rank takes some of the heads and some of the MLP's width. The output projections of attention
+and of the MLP then give partial sums, which the ranks add up: two all-reduces in each layer. The
+vocabulary is sharded too, and the ranks gather their logits. Every rank then samples the same
+tokens, since sampling is a pure function.
 """
 
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from nanoserve.parallel.ranks import Rank, Ranks
 
 
 def divides(model: ModelConfig, size: int) -> bool:
-    """With fewer KV heads than ranks, several ranks hold a copy of the same one."""
+    """Whether the model can be sharded over `size` ranks. Several ranks may share a KV head."""
     return model.mlp_size % size == 0 and all(
         spec.heads % size == 0 and (spec.kv_heads % size == 0 or size % spec.kv_heads == 0)
         for spec in model.layers
@@ -69,7 +70,8 @@ class Sharding:
         if role == "vocabulary":
             count = self._tokens_per_rank
             part = layer.take_outputs(_share(count * rank.size, rank))
-            # The last rank may be short of rows. Any will do, since their logits are cut off.
+            # The last rank may have too few rows. Pad it with any, since their logits are
+            # discarded.
             return part.stack(layer.take_outputs(slice(count - len(part.matrix.values))))
         return layer
 

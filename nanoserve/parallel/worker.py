@@ -1,4 +1,4 @@
-"""The process of a rank that an engine started."""
+"""The entry point of a worker process: a rank other than 0 that an engine has started."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ import psutil
 
 
 def _end_with(parent: int) -> None:
+    """Exit this process as soon as its parent has ended."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -25,4 +26,5 @@ def main() -> None:
     from nanoserve.parallel.feature import work  # only now, since importing torch takes seconds
 
     work(port, rank, size, briefing)
-    os._exit(1)  # it returns only on an error, after which a GPU may never finish its work
+    # `work` returns only after an error. The GPU may then be stuck, so skip the normal clean-up.
+    os._exit(1)

@@ -1,6 +1,6 @@
 """A-shape and Tri-shape: a prompt token reads only the first tokens and the latest ones.
 
-The pattern is fixed, so the attention kernels know it as a window with sinks and need no mask.
+The pattern is fixed, so the attention kernels run it as a window with sinks, without a mask.
 """
 
 from dataclasses import dataclass

@@ -1,8 +1,9 @@
-"""The contracts of KV policies. A policy says what to read, keep or pack; the engine does it.
+"""The base classes of KV policies. A policy says what to read, keep or pack; the engine does it.
 
-Every request has a boundary, by default its prompt's end. Positions before it follow the rule of
-prefill, the cache is compressed when they are all computed, and later ones follow the rule of
-decode. Policies keep no state, and are never asked about layers that have a window of their own.
+Every request has a boundary, which by default is the end of its prompt. The prefill policy applies
+to positions before the boundary. Once those are all computed, the cache is compressed, and the
+decode policy applies to the later positions. Policies keep no state, and are never asked about
+layers that have a sliding window of their own.
 """
 
 from abc import ABC, abstractmethod
@@ -21,16 +22,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class View:
-    """One layer of one request, as some consecutive queries see it. It may gain fields."""
+    """Some consecutive queries of a request, and its KV, in one layer. Fields may be added."""
 
-    layer: int  # among the layers with full attention
+    layer: int  # its index among the layers with full attention
     queries: Tensor  # [queries, heads, head size], after RoPE
-    first_slot: int  # the first query's. Slots are positions until an evictor has run
+    first_slot: int  # the first query's slot, which is its position unless tokens were evicted
     _stored: "Stored" = field(repr=False)
 
     @property
     def length(self) -> int:
-        """The slots up to the last query's own."""
+        """The number of slots, up to and including the last query's own."""
         return self.first_slot + self.queries.shape[0]
 
     @property
@@ -49,7 +50,7 @@ class View:
         return self._stored.read(1, 0, self.length)
 
     def attention(self, last: int) -> Tensor:
-        """The weights of the last queries, [KV heads, heads of each, queries, length]."""
+        """The last queries' attention weights, [KV heads, heads per KV head, queries, length]."""
         spec, queries = self._stored.layer.pages.spec, self.queries[-last:].float()
         grouped = queries.unflatten(1, (spec.kv_heads, -1)) * spec.scale
         scores = torch.einsum("qhgd,khd->hgqk", grouped, self.keys())
@@ -60,19 +61,19 @@ class View:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LayerSize:
-    """What an evictor may base a count on. It may gain fields."""
+    """The sizes from which `Evictor.keep` computes its count. Fields may be added."""
 
-    layer: int  # among the layers with full attention
+    layer: int  # its index among the layers with full attention
     layers: int
-    tokens: int  # before the boundary
+    tokens: int  # the number of tokens before the boundary
 
 
 class Policy:
     """An engine takes at most one policy for each task."""
 
     task: ClassVar[str]
-    # Whether it chooses for each KV head by that head alone. Tensor parallelism needs that, since a
-    # view then has one rank's heads.
+    # Whether its choice for each KV head depends on that head alone. Tensor parallelism requires
+    # this, because a view then holds only one rank's heads.
     by_kv_head: ClassVar[bool] = False
 
     def _require(self, **least: int) -> None:
@@ -81,8 +82,8 @@ class Policy:
 
 
 class Reader(Policy, ABC):
-    page: int = 1  # slots that are picked together
-    dense_layers: int = 0  # the first layers read everything
+    page: int = 1  # how many consecutive slots are selected together
+    dense_layers: int = 0  # this many of the first layers read everything
 
     @abstractmethod
     def select(self, view: View) -> Tensor:
@@ -94,10 +95,11 @@ class Reader(Policy, ABC):
 
 
 class PrefillReader(Reader):
-    """Picks what the queries before the boundary read.
+    """Selects the KV that the queries before the boundary read.
 
-    With a `span`, a view is always that many queries from a multiple of it, or fewer at the
-    boundary. Rows may then depend on all of them, and `tile` queries may share a row of the mask.
+    With a `span`, a view always holds that many queries and starts at a multiple of `span`; the
+    last view before the boundary may hold fewer. The mask's rows may then depend on all the view's
+    queries, and each `tile` consecutive queries share one row.
     """
 
     task = "sparse prefill"
@@ -106,13 +108,13 @@ class PrefillReader(Reader):
 
 
 class DecodeReader(Reader):
-    """Picks what the queries from the boundary on read."""
+    """Selects the KV that the queries at and after the boundary read."""
 
     task = "sparse decode"
 
 
 class Evictor(Policy, ABC):
-    """Picks the tokens that stay in the cache at the boundary. Each KV head keeps its own."""
+    """Selects the tokens that stay in the cache at the boundary. Each KV head keeps its own."""
 
     task = "eviction"
     per_layer: ClassVar[bool] = False  # whether `keep` differs from layer to layer
@@ -128,4 +130,4 @@ class Evictor(Policy, ABC):
 
     @abstractmethod
     def score(self, view: View) -> Tensor:
-        """[1 or KV heads, length]. The highest stay, and the earlier wins a tie."""
+        """Token scores, [1 or KV heads, length]. The highest stay; the earlier wins a tie."""

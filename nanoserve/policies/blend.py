@@ -1,6 +1,6 @@
 """CacheBlend: reuse the KV of cached documents in any order, and recompute a share of it.
 
-`stages/blending.py` has the routine.
+`runtime/blending.py` implements it.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from nanoserve.support import checks
 class Blend(Policy):
     task = "retrieval"
 
-    ratio: float = 0.15  # of the documents' tokens; those whose values change most are recomputed
+    # The share of the documents' tokens to recompute: those whose values change most.
+    ratio: float = 0.15
 
     def __post_init__(self) -> None:
         checks.number("ratio", self.ratio, 0, 1)

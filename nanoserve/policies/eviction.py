@@ -10,7 +10,7 @@ from nanoserve.support.log import logger
 
 
 class FirstInFirstOut:
-    """A hit does not renew a block. One that is in use when its turn comes rejoins at the back."""
+    """Evicts the oldest block, hit or not. One that is in use at its turn rejoins at the back."""
 
     def __init__(self) -> None:
         self._is_candidate: OrderedDict[int, bool] = OrderedDict()
@@ -55,7 +55,7 @@ class LeastFrequentlyUsed:
 
 
 class _Supervised:
-    """A user's order. Its faults must not leave the pool half changed, so LRU then takes over."""
+    """Wraps a user's eviction order. If that fails, LRU takes over, so the pool stays valid."""
 
     def __init__(self, order: EvictionOrder) -> None:
         self._order: EvictionOrder | None = order

@@ -1,7 +1,7 @@
 """KIVI: from the boundary on, all but the latest tokens are stored in 2 or 4 bits.
 
-Keys have a few large channels, so they are grouped by channel, and values by token.
-`backends/pages.py` has the format.
+A few channels of the keys have large values, so keys are quantised per channel, and values per
+token. `Packing` in `kernels/reference.py` defines the format.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Kivi(Policy):
     task = "packing"
 
     bits: int = 4
-    group: int = 32  # numbers that share a minimum and a step
+    group: int = 32  # KIVI's group size: how many numbers share a minimum and a quantisation step
     residual: int = 32  # at least this many of the latest tokens stay as they are
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """MInference's vertical-slash pattern: prompt tokens read the columns and diagonals that matter.
 
-Which do is estimated from the last queries of each span. A tile of queries reads every key that a
-kept diagonal gives to any of them.
+The attention of each span's last queries shows which columns and diagonals of the attention matrix
+to keep. A tile of queries reads every key that lies on a kept diagonal for any of them.
 """
 
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ class MInference(PrefillReader):
     vertical: int = 512
     slash: int = 2048
     span: int = 2048
-    tile: int = 64  # also the number of queries that the estimate is from
+    tile: int = 64  # also how many of a span's last queries are used for the estimate
 
     def __post_init__(self) -> None:
         self._require(vertical=1, slash=1, span=2, tile=1)
 
     def select(self, view: View) -> Tensor:
         weights, slots = view.attention(self.tile).sum(1), view.slots  # [KV heads, queries, slots]
-        keys = slots[-weights.shape[1] :, None] - slots  # of each query, at each distance
+        keys = slots[-weights.shape[1] :, None] - slots  # the key at each distance from each query
         along = weights.gather(2, keys.clamp(min=0).expand_as(weights)) * (keys >= 0)
         columns, diagonals = weights.sum(1), along.sum(1)
         columns[:, : min(FIRST_COLUMNS, self.vertical // 2)] = torch.inf

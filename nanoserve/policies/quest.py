@@ -1,7 +1,8 @@
 """Quest: each new token reads only the pages whose keys could score highest.
 
-The engine keeps each page's largest and smallest key in every channel. No key can score above
-max(q, 0) . largest + min(q, 0) . smallest, and the heads of a KV head pick by the sum of that.
+For each page, the engine keeps the largest and the smallest key value in every channel (the page's
+bounds). No key in the page can score above max(q, 0) . largest + min(q, 0) . smallest. Query heads
+that share a KV head add up these upper bounds, and select the same pages.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """StreamingLLM: keep the first tokens and the latest ones.
 
-Rolling, it is a sliding window with sinks, from the first token on. Otherwise the prompt is
-computed in full and cut once, as SCBench does, and the cache then grows again.
+With `rolling=True` it is a sliding window with sinks, from the first token on. Otherwise the prompt
+is computed in full, tokens are evicted once, as in SCBench, and the cache then grows again.
 """
 
 from dataclasses import dataclass

@@ -39,7 +39,7 @@ def generate(
     actor_options: Mapping[str, Any] | None = None,
     **engine_options: Any,
 ) -> Dataset:
-    """The dataset with an answer, or an error, beside each row. Like all of Ray Data it is lazy."""
+    """Add an answer or an error to each row of the dataset. Like all of Ray Data, it is lazy."""
     config = EngineConfig.from_keywords(engine_options)
     if not isinstance(sampling_params, SamplingParams | None):
         raise TypeError(
@@ -53,7 +53,7 @@ def generate(
     ranks, threads = config.tensor_parallel_size, config.num_threads or 1
     on_gpu = config.device.startswith("cuda") or config.backend in ("triton", "flash")
     resources = {"num_cpus": ranks * threads, "num_gpus": ranks * on_gpu, **(actor_options or {})}
-    # An actor that has reserved no card may still see them all.
+    # An actor that has reserved no GPU may still see all of them, so tell it to use the CPU.
     own = {"num_threads": threads, "device": config.device if resources["num_gpus"] else "cpu"}
     return dataset.map_batches(
         _Actor,

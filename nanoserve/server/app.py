@@ -1,7 +1,7 @@
 """The HTTP server: its routes, its key and its errors.
 
-Uvicorn has a thread of its own, and the engine keeps the thread that built it. A second thread that
-launched kernels would start a second team of OpenMP workers, and slow them all.
+Uvicorn has a thread of its own, and the engine keeps the thread that built it. If a second
+thread launched kernels, OpenMP would start a second set of workers, which would slow both sets.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ from nanoserve.support.checks import brief
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
 
-_KEEP_ALIVE = 75  # seconds: longer than clients and proxies keep a connection that they may reuse
+_KEEP_ALIVE = 75  # seconds; longer than clients and proxies keep an idle connection for reuse
 
 
 class Server:
@@ -65,7 +65,7 @@ class Server:
         self.http = uvicorn.Server(config)
 
     def run(self, listener: socket.socket) -> bool:
-        """Serve until `http` is told to exit and its requests are answered. False on a failure."""
+        """Serve until `http` is told to exit and has answered its requests. False if it failed."""
         thread = threading.Thread(target=self.http.run, args=([listener],), daemon=True)
         thread.start()
         self._driver.run(serving=thread.is_alive)
@@ -100,7 +100,8 @@ class Server:
         return _json(self._card)
 
     async def _complete(self, request: Request) -> Response:
-        async def client_gone() -> None:  # ASGI says the same once the response has been sent
+        # ASGI also reports a disconnect once the whole response has been sent.
+        async def client_gone() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
 
@@ -109,7 +110,8 @@ class Server:
         chat = request.url.path.endswith("/chat/completions")
         order = await asyncio.to_thread(self._read_order, data, chat)
         mailbox = self._driver.submit(order, client_gone)
-        await self._next(mailbox)  # a refusal must come before a stream's status line
+        # Wait until the engine accepts it, since a stream cannot change its HTTP status later.
+        await self._next(mailbox)
         reply = Reply(self._engine, self._model, order)
         if order.stream:
             events, headers = self._events(reply, mailbox), {"Cache-Control": "no-cache"}
@@ -133,7 +135,7 @@ class Server:
         try:
             while not (progress := await self._next(mailbox)).outputs:
                 yield "".join(map(_event, reply.chunks(progress)))
-            # The last chunks may hold the scores of whole prompts.
+            # The last chunks may hold whole prompts' log-probabilities, so encode them on a thread.
             yield await asyncio.to_thread("".join, map(_event, reply.chunks(progress)))
         except ApiError as error:
             yield _event(error.body)

@@ -1,7 +1,8 @@
-"""`nanoserve batch`: a file of requests in, a file of results out, and a way back after a kill.
+"""`nanoserve batch`: reads a file of requests and writes a file of results, resumably.
 
-The output is its own journal: a result is one line, and its `id` has the number of its input line.
-A file beside it says which input and settings it came from. docs/server.md has both formats.
+The output file is also the record of progress: each result is one line, whose `id` holds the number
+of its input line. A second file beside it records which input and settings the results came from.
+docs/server.md describes both formats.
 """
 
 import hashlib
@@ -62,7 +63,7 @@ def run_batch(source: Path, target: Path, model: str, options: dict[str, Any]) -
 
 
 def _lines(source: Path) -> Iterator[str]:
-    """Stripped, and cut just past the limit, so that no line can fill the memory."""
+    """The file's lines, stripped. A line is cut just past the limit, so none can fill the memory."""
     with source.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))  # UTF-8, or as Windows tools save it
     with source.open(encoding=encoding, errors="surrogateescape") as file:
@@ -74,6 +75,7 @@ def _lines(source: Path) -> Iterator[str]:
 
 
 def _origin(source: Path, model: str, options: dict[str, Any]) -> Json:
+    """What the results depend on. A run can resume only if this is unchanged."""
     digest = hashlib.sha256()
     with source.open("rb") as file:
         while piece := file.read(2**20):
@@ -87,7 +89,10 @@ def _origin(source: Path, model: str, options: dict[str, Any]) -> Json:
 
 
 def _resume(target: Path, origin: Json, due: bytearray) -> int:
-    """Strike earlier results from `due`, and count their errors. A refusal changes nothing."""
+    """Mark the lines that have results as done in `pending`, and return how many are errors.
+
+    If the output cannot be resumed, this raises and changes no file.
+    """
     note, advice = Path(f"{target}.resume"), "To start afresh, delete it or name another output"
     if not target.exists() or target.stat().st_size == 0:
         with note.open("w", encoding="utf-8") as file:
@@ -106,7 +111,7 @@ def _resume(target: Path, origin: Json, due: bytearray) -> int:
     errors = kept = 0
     with target.open("r+b") as results:
         for number, line in enumerate(results, 1):
-            if not line.endswith(b"\n"):  # the kill came while it was being written
+            if not line.endswith(b"\n"):  # the process was killed while writing this line
                 results.truncate(kept)
                 break
             try:
@@ -122,7 +127,7 @@ def _resume(target: Path, origin: Json, due: bytearray) -> int:
 def _results(
     engine: "Engine", model: str, config: EngineConfig, lines: Iterator[tuple[int, str]]
 ) -> Iterator[Json]:
-    """In the order in which they end. Lines are read only as the engine gets room for them."""
+    """Yield results as they finish. Lines are read only when the engine has room for them."""
     dispatcher, records, load, warned = Dispatcher(engine), dict[Order, Json](), 0, False
     while True:
         while load < 2 * config.max_num_seqs and (numbered := next(lines, None)):
@@ -163,7 +168,7 @@ def _read_line(text: str) -> Json:
 
 
 def _read_request(line: Json) -> tuple[Json, bool]:
-    """Its body, and whether it is a chat."""
+    """The line's request body, and whether it is a chat request."""
     body = present(line["body"], "body") if "body" in line else line
     if "body" in line and (extra := line.keys() - {"method", "url", "body"}):
         raise ApiError(400, f"the field {brief(min(extra))} does not belong beside body")
@@ -174,7 +179,10 @@ def _read_request(line: Json) -> tuple[Json, bool]:
 
 
 def _seeded(order: Order, place: str) -> Order:
-    """The engine's own seeds follow the order of arrival, which a resumed run does not repeat."""
+    """Give a request that has no seed one that is derived from `place`.
+
+    The engine's own seeds depend on the order of arrival, which a resumed run does not repeat.
+    """
     if order.params.seed is not None:
         return order
     seed = int.from_bytes(hashlib.sha256(place.encode()).digest()[:8], "big")

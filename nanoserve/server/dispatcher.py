@@ -1,4 +1,8 @@
-"""Runs orders on an engine, and sorts each step's results by order. For one thread only."""
+"""Adds API requests to an engine, and works out which of them each step's results belong to.
+
+An API request may have several prompts, each of which is one request to the engine. This module is
+not thread-safe.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -13,19 +17,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """What one step produced for one API request."""
+
     deltas: list[Delta]  # each `index` is a choice number
-    outputs: list[RequestOutput]  # one for each prompt once the whole order is done; else none
+    outputs: list[RequestOutput]  # empty until all prompts are done; then one for each prompt
 
 
 class Dispatcher:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._ids: dict[Order, list[str]] = {}  # of the requests, one for each prompt
-        self._places: dict[str, tuple[Order, int]] = {}  # a request's order and first choice
-        self._outputs: dict[str, RequestOutput] = {}  # those that wait for the rest of their order
+        self._ids: dict[Order, list[str]] = {}  # the engine's request id for each prompt
+        # By the engine's request id: its API request, and the number of its first choice.
+        self._places: dict[str, tuple[Order, int]] = {}
+        # Finished prompts whose API request still has others running.
+        self._outputs: dict[str, RequestOutput] = {}
 
     def add(self, order: Order) -> None:
-        """Queue all of the order's prompts, or none."""
+        """Queue all of the request's prompts. If one is refused, none is queued."""
         self._ids[order] = []
         for index, ids in enumerate(order.prompts):
             prompt = {"prompt_token_ids": ids, "cache_salt": order.cache_salt}
@@ -38,14 +46,14 @@ class Dispatcher:
             self._places[request_id] = order, index * order.params.n
 
     def remove(self, order: Order) -> None:
-        """Forget the order, and free whatever it still holds."""
+        """Forget the request, and abort any of its prompts that are still running."""
         for request_id in self._ids.pop(order, ()):
             self._engine.abort_request(request_id)
             self._outputs.pop(request_id, None)
             del self._places[request_id]
 
     def step(self) -> dict[Order, Progress]:
-        """The orders that ended in this step, and the streamed ones that moved."""
+        """Run a step. Returns progress for requests that finished, and streams that advanced."""
         report = self._engine.step()
         deltas: dict[Order, list[Delta]] = defaultdict(list)
         for delta in report.deltas:

@@ -1,7 +1,8 @@
-"""The one thread that steps the engine, and the mailboxes between it and the event loop.
+"""The one thread that steps the engine, and the queues between it and the event loop.
 
-Clients' chores go in through one queue, and are done between steps. News comes out through a queue
-for each client, which never fills: the engine waits for no reader.
+Commands to add or abort a request go in through one queue, and run between steps. Updates come out
+through one queue for each request. Those queues are unbounded, so the engine never waits for a slow
+client.
 """
 
 import asyncio
@@ -48,7 +49,10 @@ class Driver:
     def submit(
         self, order: Order, client_gone: Callable[[], Awaitable[None]]
     ) -> asyncio.Queue[News]:
-        """Run the order until it ends or its client goes. The first news says if it was taken."""
+        """Start a request, which runs until it finishes or its client disconnects.
+
+        Returns its queue of updates. The first update says whether the engine accepted it.
+        """
         self._loop = asyncio.get_running_loop()
         self.check_room()
         self._mailboxes[order] = asyncio.Queue()
@@ -76,12 +80,14 @@ class Driver:
         """Step the engine while the server is up. Returns early if the engine fails."""
         try:
             while serving():
-                for _ in range(self._chores.qsize()):  # not the later ones: a step is due
+                # Commands that arrive meanwhile wait until after the next step.
+                for _ in range(self._chores.qsize()):
                     self._chores.get()()
                 if self._engine.has_unfinished_requests():
                     self._post({**self._dispatcher.step()})
                 else:
-                    self._dispatcher.step()  # the engine keeps aborted requests until it reports
+                    # The engine keeps aborted requests until a step reports them.
+                    self._dispatcher.step()
                     with suppress(Empty):
                         self._chores.get(timeout=0.1)()
         except Exception:

@@ -1,7 +1,7 @@
-"""Reads the body of an OpenAI request into an `Order`: token ids and checked parameters.
+"""Parses the body of an OpenAI request into an `ApiRequest`: token ids and checked parameters.
 
-This is the slow part of taking a request, and it needs no lock, so any thread may do it. A field
-is honoured, known to be harmless, or refused by name.
+This is the slow part of accepting a request, and it needs no lock, so any thread may do it. Every
+field is either supported, ignored because it is known to be harmless, or refused by name.
 """
 
 import json
@@ -33,11 +33,13 @@ _HARMLESS = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls"),
     *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
-_RESERVED_VARIABLES = {  # no client may set these. A template in particular is a program
+# Clients may not set these; a chat template in particular is executable code.
+_RESERVED_VARIABLES = {
     *("messages", "conversation", "self", "tokenize", "chat_template"),
     *("add_generation_prompt", "continue_final_message"),
 }
-_NEUTRAL: dict[str, list[Any]] = {  # unsupported, but these values ask for nothing
+# Unsupported fields, and the values that are accepted because they have no effect.
+_NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
@@ -61,7 +63,7 @@ class ApiError(Exception):
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Order:
-    """One request. Completion `i` of prompt `p` is its choice number `p * n + i`."""
+    """One request to the API. Completion `i` of prompt `p` is its choice number `p * n + i`."""
 
     chat: bool
     prompts: list[list[int]]
@@ -120,7 +122,7 @@ def read_order(engine: "Engine", body: dict[str, Any], *, chat: bool) -> Order:
 
 
 def _whole(value: Any) -> Any:
-    """3.0 as 3: data frames write so the integers of a column with gaps."""
+    """Turn 3.0 into 3, because data frames write integers as floats if a column has gaps."""
     exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return int(value) if exact else value
 
@@ -174,7 +176,8 @@ def _conversation(body: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     for message in messages:
         if message.get("role") == "developer":  # OpenAI's newer name, which templates do not know
             message["role"] = "system"
-        for name in ("tool_calls", "function_call", "audio"):  # a template might drop them unseen
+        # A chat template might silently drop these.
+        for name in ("tool_calls", "function_call", "audio"):
             if message.get(name):
                 raise _unsupported(name, "messages")
         for part in message["content"] if isinstance(message.get("content"), list) else ():

@@ -1,4 +1,4 @@
-"""Writes outputs in OpenAI's shapes: one whole body, or the chunks of a stream."""
+"""Formats outputs as OpenAI responses: one whole body, or the chunks of a stream."""
 
 import time
 import uuid
@@ -28,7 +28,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._begun: set[int] = set()  # by choice number, as is the next
+        self._begun: set[int] = set()  # the numbers of the choices whose first part has been sent
         self._offsets: dict[int, _Offsets] = {}
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
@@ -42,14 +42,18 @@ class Reply:
             head["usage"] = None
         if order.params.prompt_logprobs is None:
             choices = [choice for delta in progress.deltas for choice in self._parts(delta)]
-        else:  # a prompt's scores come first, and the engine reports them last
+        # The prompt's log-probabilities go first, but the engine reports them only at the end.
+        else:
             choices = self._choices(progress.outputs, "delta")
         yield from ({**head, "choices": [choice]} for choice in choices)
         if progress.outputs and order.stream_usage:
             yield {**head, "choices": [], "usage": usage(progress.outputs)}
 
     def _parts(self, delta: Delta) -> Iterator[Json]:
-        """The role comes alone: OpenAI's client counts a first chunk's log-probabilities twice."""
+        """The stream's choices for one delta. A chat's role is sent in a chunk of its own.
+
+        OpenAI's client would count log-probabilities twice if they came in the first chunk.
+        """
         if self._order.chat and delta.index not in self._begun:
             nothing = replace(delta, text="", token_ids=[], logprobs=None, finish_reason=None)
             yield self._choice(delta.index, nothing, "delta")
@@ -113,7 +117,11 @@ class Reply:
 
 
 class _Offsets:
-    """Where tokens start in a text. Summed lengths would count hidden tokens and half letters."""
+    """Finds where each token starts in the text.
+
+    Adding up the tokens' lengths would be wrong for skipped special tokens, and for characters that
+    span several tokens.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, before: list[int], params: SamplingParams, start: int = 0
@@ -146,7 +154,7 @@ def _finite(entry: Logprob) -> float:
 
 
 def _by_text(row: Logprobs) -> dict[str | None, float]:
-    """Likeliest first. Of tokens that read alike, the likeliest stays."""
+    """Log-probabilities by token text, likeliest first. For equal texts, the likeliest is kept."""
     top: dict[str | None, float] = {}
     for entry in sorted(row.values(), key=lambda entry: entry.rank):
         top.setdefault(entry.decoded_token, _finite(entry))

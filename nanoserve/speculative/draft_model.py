@@ -1,7 +1,8 @@
-"""A small model as the proposer, with a pool and a prefix cache of its own.
+"""A small model as the proposer, with a KV pool and a prefix cache of its own.
 
-It keeps a shadow of each request, and brings it up to date only when asked for drafts. It samples
-with the target's noise, so the more alike the two distributions are, the more drafts are accepted.
+It keeps its own copy of each request, and brings that copy up to date only when it is asked for
+drafts. It samples with the same noise as the target model, so the more alike the two models'
+distributions are, the more drafts are accepted.
 """
 
 import math
@@ -18,12 +19,16 @@ from nanoserve.speculative.lengths import Doubts
 from nanoserve.speculative.proposer import DraftRequest
 from nanoserve.step import Chunk, StepPlan, StepResult
 
-CATCH_UP_STEPS = 4  # in one step of the target, so that a long prompt stalls no other stream
+# The most draft-model steps that are spent on catching up during one step of the target. The limit
+# keeps a long prompt from stalling the other streams.
+CATCH_UP_STEPS = 4
 
 
 @dataclass(eq=False)
 class _Shadow:
-    request: Request  # it holds the real tokens alone, so that no draft is ever published
+    """The draft model's copy of one request, and the drafts that it has made for it."""
+
+    request: Request  # holds only real tokens, so that no draft ever enters the prefix cache
     drafts: list[int] = field(default_factory=list)
     wanted: int = 0
     doubts: Doubts = field(default_factory=Doubts)
@@ -38,7 +43,7 @@ class DraftModel:
         caching: bool,
         least_chance: float = 0,
     ) -> None:
-        """It stops early when the chance that all its drafts count falls under `least_chance`."""
+        """Drafting stops early once the chance that all drafts pass is below `least_chance`."""
         self._compute, self._limits, self._caching = compute, limits, caching
         self._least_chance = least_chance
         self.reset()
@@ -54,13 +59,14 @@ class DraftModel:
             for _ in range(CATCH_UP_STEPS + max(shadow.wanted for shadow in shadows)):
                 if not self._advance(shadows):
                     break
-        except BaseException:  # Ctrl-C can land anywhere in here, and all of it can be recomputed
+        # Ctrl-C can interrupt any line above, so drop all state and recompute it.
+        except BaseException:
             self.reset()
             raise
         return [shadow.drafts for shadow in shadows]
 
     def cached_tokens(self, source: Request) -> int:
-        """How many of a request's tokens it would not have to read. The target's hit may differ."""
+        """How many of a request's tokens are in the draft model's own prefix cache."""
         probe = Request(
             id="",
             params=source.params,
@@ -75,13 +81,14 @@ class DraftModel:
             self.blocks.release(shadow.request)
 
     def _follow(self, asked: DraftRequest) -> _Shadow:
-        """Take the real tokens in, and keep the KV of the drafts that came true."""
+        """Append the request's new real tokens, and keep the KV of the accepted drafts."""
         if asked.request_id not in self._shadows:
             assert asked._source
             self._shadows[asked.request_id] = _Shadow(self._copy(asked._source))
         shadow = self._shadows[asked.request_id]
         request, known = shadow.request, len(shadow.request.tokens)
-        # The target's head may be padded further. Any id will do for those: it is only a guess.
+        # The target's vocabulary may be padded to a larger size than the draft model's. Such ids
+        # are replaced by 0, which can only make the drafts worse, and never changes the output.
         new = [t if t < self._limits.vocab_size else 0 for t in asked.token_ids[known:]]
         request.tokens += new
         accepted = len(commonprefix([shadow.drafts, new]))
@@ -119,7 +126,11 @@ class DraftModel:
         return copy
 
     def _advance(self, shadows: list[_Shadow]) -> bool:
-        """One step of the draft model: chunks of catching up, and a draft for those that have."""
+        """Run one step of the draft model. Returns False if there was nothing to run.
+
+        A request that is behind computes a chunk of its tokens, and one that has caught up gets one
+        more draft.
+        """
         planned, budget = {}, self._limits.token_budget
         for shadow in shadows:
             if (
@@ -141,7 +152,7 @@ class DraftModel:
         return bool(planned)
 
     def _chunk(self, shadow: _Shadow, budget: int) -> Chunk | None:
-        """None if the pool is full: the request then goes without more drafts."""
+        """The request's next chunk, or None if the pool is full and it can get no more drafts."""
         request, blocks = shadow.request, self.blocks
         if not request.tables:
             hit = blocks.find_prefix(request)

@@ -27,19 +27,21 @@ def _first(items: Any, most: int) -> list[Any]:
 class SpeculativeDrafter:
     proposer: Proposer
     vocab_size: int
-    fixed_length: int | None  # or adaptive
+    fixed_length: int | None  # None means that the number of drafts is chosen anew in each step
     costs: Costs
-    room: Callable[[Request], int]  # for more tokens, in the request's blocks and the free ones
+    room: Callable[[Request], int]  # how many more tokens fit in its blocks and the free ones
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
     _records: dict[str, Record] = field(default_factory=dict)  # of running requests, by id
-    _barred: set[str] = field(default_factory=set)  # the proposer failed on these: no more drafts
+    # Requests on which the proposer raised an exception; they get no more drafts.
+    _barred: set[str] = field(default_factory=set)
 
     def propose(self, decodes: list[Request], num_tokens: int, budget: int) -> dict[str, list[int]]:
         asked, spare = [], budget
         for request, length in zip(decodes, self._lengths(decodes, num_tokens), strict=True):
             if length and (length := min(length, budget, self.room(request))):
                 asked.append(self._ask(request, length))
-                if self.costs.draft_step:  # a model's drafts are too dear to throw away
+                # A draft model's drafts cost too much to make and then discard.
+                if self.costs.draft_step:
                     budget -= length
         drafts = {}
         for question, guess in zip(asked, self._guesses(asked) if asked else (), strict=True):
@@ -64,7 +66,7 @@ class SpeculativeDrafter:
         if self._records.pop(request.id, Record()).asked_at:
             try:
                 self.proposer.forget(request.id)
-            except Exception:  # it must not stop the scheduler's bookkeeping half-way
+            except Exception:  # a faulty proposer must not leave the scheduler half updated
                 logger.exception("The proposer's forget() failed.")
 
     def forget_prefixes(self) -> None:
@@ -86,7 +88,7 @@ class SpeculativeDrafter:
         rates, most = [], []
         for request in requests:
             length, record = len(request.tokens), self._record(request)
-            to_come = request.max_length - length - 1  # after the token that it samples anyway
+            to_come = request.max_length - length - 1  # not counting the token of this step
             unread = length - record.length
             pays = fixed or costs.catch_up_pays(unread, rows, request.output_length, to_come)
             pays = pays and request.id not in self._barred

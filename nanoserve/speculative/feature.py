@@ -1,4 +1,4 @@
-"""From the `speculative_model` option to the scheduler's drafter, and any draft model behind it."""
+"""Builds the scheduler's drafter, and any draft model, from the `speculative_model` option."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -24,11 +24,17 @@ from nanoserve.support.guard import Guard
 from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer
 
-CPU_FREE_ROWS, GPU_FREE_ROWS = 6, 192  # rows that cost about what one does
-INT8_FREE_ROWS = 32  # on a GPU, well under the rows at which int8 layers are widened for cuBLAS
-SMALL_DRAFT = 0.5  # of the target's weights. A model drafting for itself must agree with it
-CACHED_WEIGHTS = 16_000_000  # so few stay in a CPU's cache, where int8 would gain nothing
-DRAFT_OVERHEAD = 0.02  # of a target's step: the host's part in each step of a draft model
+# A step with this many rows costs about as much as a step with one row.
+CPU_FREE_ROWS, GPU_FREE_ROWS = 6, 192
+# On a GPU; well below the batch size at which int8 layers convert their weights for cuBLAS.
+INT8_FREE_ROWS = 32
+# A draft model is quantised only if it has less than this share of the target's weights. So a model
+# that drafts for itself is not, and still agrees with itself.
+SMALL_DRAFT = 0.5
+# A model with fewer weights fits in a CPU's cache, so int8 would not speed it up.
+CACHED_WEIGHTS = 16_000_000
+# The host's time for each step of a draft model, as a share of a step of the target.
+DRAFT_OVERHEAD = 0.02
 
 
 class Speculation:
@@ -38,7 +44,7 @@ class Speculation:
         self.plugin = Plugin(Requirements(graph_chunk_sizes=(1 + most // 2, 1 + most)))
 
     def draft_loaders(self, target: Resolved, free_memory: int) -> list[Loader]:
-        """For the draft model, if there is one. It follows the target's options, on one rank."""
+        """The draft model's loader, if there is one. It uses the target's options, on one rank."""
         if self._files is None:
             return []
         draft = read_family(self._files).config
@@ -50,13 +56,13 @@ class Speculation:
             block_size=target.layout.block_size,
             tensor_parallel_size=1,
         )
-        # Its steps spend their time reading weights, and rounding a guess changes no output.
+        # A draft model's time goes to reading its weights, so int8 makes it faster. Rounding can
+        # change the drafts, but never the output.
         most = target.checkpoint_model.num_parameters * SMALL_DRAFT
         if target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most:
             config = replace(config, quantization="int8")
-        plugin = Plugin(
-            Requirements(graph_chunk_sizes=(2,))
-        )  # it reads two tokens if all drafts matched
+        # After a step in which all drafts were accepted, the draft model has two tokens to compute.
+        plugin = Plugin(Requirements(graph_chunk_sizes=(2,)))
         free_memory -= target.weight_bytes
         return [Loader(self._files, config, target.backend, free_memory, [plugin])]
 
@@ -71,7 +77,8 @@ class Speculation:
         costs = Costs(free_rows=free_rows, draft_step=0)
         if drafts:
             draft, draft_limits = drafts[0]
-            # int8 is not counted: it speeds up reading the weights, and not the rest of a step.
+            # The estimate ignores int8, which speeds up reading the weights but not the rest of a
+            # step.
             sizes = draft.model.config.num_parameters / target.model.config.num_parameters
             costs = replace(costs, draft_step=sizes + DRAFT_OVERHEAD)
             proposer = DraftModel(
@@ -125,7 +132,7 @@ def _draft_files(config: EngineConfig, tokenizer: Tokenizer | None) -> ModelFile
 
 
 def _vocabulary(tokenizer: Tokenizer) -> dict[str, int]:
-    """Without added tokens, since models of one family name their reserved ones differently."""
+    """The vocabulary without added tokens, whose names differ between models of one family."""
     return dict(tokenizer._inner.get_vocab(False))
 
 

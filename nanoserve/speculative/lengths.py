@@ -1,7 +1,8 @@
-"""How many drafts to ask for: as many as are expected to raise tokens per second, often none.
+"""Chooses how many drafts to ask for: the number that should give the most tokens per second.
 
-A step's time goes to reading the weights until it has `free_rows` rows, and to arithmetic after
-that. So drafts are nearly free in a small batch, and in a large one only displace surer work.
+Up to `free_rows` rows, a step's time goes to reading the weights, so further rows are nearly free.
+Beyond that it goes to arithmetic, and every row costs time. So drafts pay in a small batch. In a
+large one they take time from real tokens, and the best number is often zero.
 """
 
 import math
@@ -10,55 +11,65 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 MOST_ADAPTIVE_DRAFTS = 8
-PRIOR_ACCEPTANCE = 0.7  # the acceptance assumed of a request that has no recent record
-MEMORY = 0.97  # how much of a record is left after each token
-NEARLY_FREE = 0.12  # what `free_rows` rows add to the time of a step
-LONGEST_PAUSE = 32  # tokens
-MARGIN = 1.03  # the expected speed-up that is worth the trouble
+PRIOR_ACCEPTANCE = 0.7  # the acceptance rate assumed for a request with no recent history
+MEMORY = 0.97  # each new token multiplies the weight of earlier results by this
+NEARLY_FREE = 0.12  # the share of a step's time that `free_rows` rows add
+LONGEST_PAUSE = 32  # the most tokens to wait before asking again a proposer that had no guess
+MARGIN = 1.03  # drafts are used only if the expected speed-up is above this
 
 
 @dataclass(slots=True)
 class Record:
-    """One request's recent acceptance. As it fades, hope returns, and drafting is tried again."""
+    """How many of one request's recent drafts were accepted.
+
+    Old results lose weight as the request grows, so the estimated rate returns to
+    `PRIOR_ACCEPTANCE`, and a request whose drafts failed earlier is given drafts again.
+    """
 
     accepted: float = 0.0
     tried: float = 0.0
-    length: int = 0  # how far the proposer has read: to its last drafts, or a hit in its own cache
-    empty_guesses: int = 0  # empty guesses in a row
-    asked_at: int = 0  # its length, when the proposer was last asked
+    # How many tokens the proposer has processed: the request's length when its drafts were last
+    # verified, or at first the length of the hit in the draft model's prefix cache.
+    length: int = 0
+    empty_guesses: int = 0  # how many times in a row the proposer returned no drafts
+    asked_at: int = 0  # the request's length when the proposer was last asked
 
     def rate(self, length: int) -> float:
         weight = MEMORY ** (length - self.length)
         return (self.accepted * weight + PRIOR_ACCEPTANCE) / (self.tried * weight + 1)
 
     def is_paused(self, length: int) -> bool:
-        """Whether the proposer has lately had no guess, so that asking is not worth a stall."""
+        """Whether the proposer had no guess lately, so overlap should not be stopped to ask it."""
         return length < self.asked_at + min(2 * self.empty_guesses, LONGEST_PAUSE)
 
     def add(self, length: int, accepted: int, drafts: int) -> None:
         weight = MEMORY ** (length - self.length)
         self.accepted = self.accepted * weight + accepted
-        # Drafts after the first miss say nothing.
+        # Drafts after the first rejected one were never tested, so they do not count as tried.
         self.tried, self.length = self.tried * weight + min(accepted + 1, drafts), length
 
 
 @dataclass(slots=True)
 class Doubts:
-    """A draft model's doubt of a draft is the probability that it gave to other tokens.
+    """Estimates how likely a draft model's drafts are to be rejected.
 
-    That foretells a miss well, once it is scaled by how the request's earlier doubts turned out.
+    A draft's uncertainty is the probability that the draft model gave to all other tokens. It
+    predicts a rejection (a miss) well, once it is scaled by the ratio of misses to uncertainty
+    among the request's earlier drafts.
     """
 
-    pending: list[float] = field(default_factory=list)  # of the drafts yet to be checked
-    misses: float = 1.6  # these two start from the ratio that is usual on prose
+    pending: list[float] = field(default_factory=list)  # the uncertainty of each unverified draft
+    # `misses` and `total` uncertainty start at the ratio that is usual for prose.
+    misses: float = 1.6
     total: float = 2.0
 
     def chance(self) -> float:
-        """That all the pending drafts are accepted."""
+        """The probability that all the pending drafts are accepted."""
         scale = min(self.misses / self.total, 1)
         return math.prod(1 - scale * doubt for doubt in self.pending)
 
     def settle(self, accepted: int, missed: bool) -> None:
+        """Record how the pending drafts fared when the target verified them."""
         self.total += sum(self.pending[: accepted + missed])
         self.misses += missed
         self.pending = []
@@ -66,7 +77,7 @@ class Doubts:
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """In steps of the target model with one row."""
+    """A model of how long steps take. The unit is one step of the target model with one row."""
 
     free_rows: int
     draft_step: float  # zero for a proposer without a model
@@ -76,15 +87,17 @@ class Costs:
         return max(load, 1) + NEARLY_FREE * min(load, 1)
 
     def step_with(self, rows: int, lengths: Sequence[int]) -> float:
-        """With these drafts: the making of them, and their rows."""
+        """The time of a step with drafts of these lengths, including the time to make them."""
         return self.step(rows + sum(lengths)) + self.draft_step * max(lengths)
 
     @property
     def least_chance(self) -> float:
-        """A further draft counts only if all before it do. Below this chance it does not pay.
+        """The chance that all drafts so far are accepted, below which one more does not pay.
 
-        It must repay its cost times the speed-up, which goes as one over the cost's square root.
-        The cost is a step of the draft model, and a row that is free about half the time.
+        A draft is useful only if all those before it are accepted. To pay, that chance must exceed
+        the draft's cost times the current speed-up. The speed-up is roughly 1 / sqrt(cost), so the
+        threshold is sqrt(cost). The cost is one step of the draft model, plus one row of the
+        target's, which is free about half the time.
         """
         return math.sqrt(self.draft_step + 0.5 / self.free_rows)
 
@@ -92,10 +105,12 @@ class Costs:
         return rows >= self.free_rows
 
     def catch_up_pays(self, unread: int, rows: int, so_far: int, allowed: int) -> bool:
-        """Whether the tokens to come should repay, twice over, a draft model's reading of others.
+        """Whether drafts should save twice the time that it takes to compute `unread` tokens.
 
-        `allowed` is only a limit. The longer an answer has run, the longer it is likely to go on.
-        The `rows` of a step share what it saves, but each has its own reading to pay for.
+        A draft model must compute those tokens before it can draft. The request may generate
+        `allowed` more tokens, but often ends sooner, so the number is estimated from the `so_far`
+        that it has generated: a long answer is likely to go on for longer. The time saved in a step
+        is shared among its `rows` requests, while each has its own catching up to pay for.
         """
         saved = _usual_saving(self, rows) * min(allowed, 16 + 2 * so_far) / rows
         return 2 * self.draft_step * unread / self.free_rows <= saved
@@ -103,7 +118,7 @@ class Costs:
 
 @cache
 def _usual_saving(costs: Costs, rows: int) -> float:
-    """The share of the time that drafts save a batch whose acceptance is as hoped."""
+    """The share of a batch's time that drafts save at the prior acceptance rate."""
     lengths = choose_lengths(costs, rows, [PRIOR_ACCEPTANCE] * rows, [MOST_ADAPTIVE_DRAFTS] * rows)
     tokens = sum(PRIOR_ACCEPTANCE**depth for length in lengths for depth in range(length + 1))
     time = costs.step_with(rows, lengths)
@@ -113,7 +128,11 @@ def _usual_saving(costs: Costs, rows: int) -> float:
 def choose_lengths(
     costs: Costs, rows: int, rates: Sequence[float], most: Sequence[int]
 ) -> list[int]:
-    """Add drafts, likeliest first, to a step of `rows` rows, and keep the best point on the way."""
+    """The number of drafts for each request that gives the most expected tokens per second.
+
+    Drafts are added one at a time, likeliest first, to a step of `rows` rows, and the best
+    combination seen is returned. `rates` are the requests' acceptance rates.
+    """
     chances = sorted(
         ((rate**depth, i) for i, rate in enumerate(rates) for depth in range(1, most[i] + 1)),
         reverse=True,
@@ -132,7 +151,11 @@ def choose_lengths(
 def allow_lengths(
     costs: Costs, rows: int, rates: Sequence[float], most: Sequence[int]
 ) -> list[int]:
-    """A draft model stops when it is in doubt. So it may go up to twice as far, if rows allow."""
+    """The most drafts that each request may get.
+
+    A draft model stops by itself when it is unsure. So it is allowed up to twice the number that
+    `choose_lengths` gives, as long as the extra rows are cheap.
+    """
     lengths = choose_lengths(costs, rows, rates, most)
     if not (costs.draft_step and any(lengths)):
         return lengths

@@ -1,4 +1,4 @@
-"""Prompt lookup: guess that what followed the last few tokens before will follow them again."""
+"""Prompt lookup: find the last few tokens earlier in the request, and guess what followed them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,8 +11,9 @@ SIZES = (4, 3, 2)  # the longest match is trusted first
 
 @dataclass
 class _Index:
-    follower: dict[tuple[int, ...], int] = field(default_factory=dict)  # the latest, as a position
-    indexed: int = 0  # followers before this position are in
+    # For each n-gram, the position of the token that followed its latest occurrence.
+    follower: dict[tuple[int, ...], int] = field(default_factory=dict)
+    indexed: int = 0  # positions before this one are already in `follower`
 
 
 class NgramProposer:
@@ -33,7 +34,7 @@ class NgramProposer:
         index.indexed = len(tokens)
         for size in SIZES:
             if start := index.follower.get(tokens[-size:]):
-                # A match near the end is a loop, and the guess goes round it again.
+                # If the match is near the end, the text is repeating, so the guess repeats too.
                 return [
                     tokens[start + i % (len(tokens) - start)] for i in range(request.max_drafts)
                 ]

@@ -9,7 +9,7 @@ from nanoserve.request import Request
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DraftRequest:
-    """A request that wants drafts. It may gain fields."""
+    """A request that wants drafts. Later versions may add fields."""
 
     request_id: str
     token_ids: tuple[int, ...]  # the prompt, then the output so far

@@ -51,7 +51,7 @@ function append(map, key, item) {
   map.get(key).push(item);
 }
 
-/** A track's value at a frame: that of its last change up to there, if it has begun. */
+/** A track's value at a frame: its last change at or before that frame, if there is one. */
 function valueAt(track, frame) {
   let [low, high] = [0, track.length];
   while (low < high) {
@@ -93,7 +93,7 @@ function textAt(frame, text) {
   return made;
 }
 
-/** For each request, its runs of frames with one purpose, and its marked events. */
+/** For each request, its stretches of consecutive frames with the same purpose, and its events. */
 function gatherLanes() {
   const lanes = new Map(requests.map(({ id }) => [id, { runs: [], marks: new Map() }]));
   frames.forEach(({ chunks, events }, frame) => {
@@ -106,7 +106,7 @@ function gatherLanes() {
     for (const [id, kind] of events) {
       if (!MARKED.includes(kind) || !lanes.has(id)) continue;
       const x = frame + (trace.atCommit.includes(kind) ? 0.82 : 0.18);
-      const y = kind === "evicted" ? 0.7 : 0.3; // it often comes with a cache hit
+      const y = kind === "evicted" ? 0.7 : 0.3; // lower, to clear a cache hit in the same step
       append(lanes.get(id).marks, kind, `M${x} ${y}h0`);
     }
   });
@@ -281,7 +281,7 @@ function blocksNow() {
 const isLit = (block) =>
   block.id === chosen.block || block.holders.some(({ request }) => request === chosen.request);
 
-/** The text in each filled slot. A survivor of compression has none that is true of every head. */
+/** The text in each filled slot. Slots filled by compression have none: it differs by head. */
 function slotTexts(block) {
   if (!block.holders.length) return block.status === "cached" ? trace.contents[block.content] : [];
   const { request, table, depth } = block.holders[0];
@@ -421,7 +421,7 @@ function followStep() {
   }
 }
 
-/** Change the frame, the request or the block. A request and a block exclude each other. */
+/** Change the frame, the request or the block. Choosing a request clears the block, and vice versa. */
 function choose(change) {
   chosen.request?.row.classList.remove("chosen");
   if ("request" in change || "block" in change) Object.assign(chosen, { request: null, block: null });

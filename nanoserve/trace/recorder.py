@@ -83,7 +83,7 @@ class Recorder:
         return f"Recorder({steps}, {counted(len(self._requests), 'request')})"
 
     def _repr_html_(self) -> str:
-        """A frame keeps the page's styles, ids and keys apart from the notebook's."""
+        """An iframe isolates the page's styles, ids and key handlers from the notebook's."""
         return (
             f'<iframe sandbox="allow-scripts" srcdoc="{escape(self._page())}" title="Trace" '
             'style="width: 100%; height: 860px; border: 0"></iframe>'
@@ -142,7 +142,8 @@ class Recorder:
 
     def _data(self) -> dict[str, Any]:
         """Requests and blocks become text only here, which keeps recording cheap."""
-        contents: dict[tuple[int, ...], int] = {}  # of cached blocks, each spelt once
+        # The tokens of cached blocks, numbered so that each is decoded only once.
+        contents: dict[tuple[int, ...], int] = {}
         blocks = [
             [
                 (frame, (*state, contents.setdefault(tokens, len(contents))))
@@ -175,5 +176,5 @@ class Recorder:
 
 
 def aborted(request: RequestState) -> RequestState:
-    """No snapshot shows a request after its abort. This is how it ended."""
+    """The final state of an aborted request, which no snapshot shows."""
     return replace(request, computed=0, tables=(), _contents=(), finish_reason="abort")

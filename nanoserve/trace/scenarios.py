@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
     about: str
-    event: EventKind | None = None  # what it is there to show
+    event: EventKind | None = None  # the event that the scenario demonstrates
     prompts: tuple[str, ...] = ()
     max_tokens: int = 8
     options: dict[str, Any] = field(default_factory=dict)
-    window: int | None = None  # of the stand-in; a real model has its own, or none
+    window: int | None = None  # the stand-in model's sliding window; a real model keeps its own
 
 
 _RULES = "You are a kind tutor who gives short answers."
@@ -97,7 +97,7 @@ DEFAULT_SCENARIO = "prefix-sharing"
 
 
 class Experiment:
-    """An engine with a scenario's prompts in its queue. What the caller gives wins."""
+    """An engine with a scenario's prompts queued. The caller's arguments override the scenario."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Experiment:
         self._params = SamplingParams(
             temperature=0,
             max_tokens=scenario.max_tokens if max_tokens is None else max_tokens,
-            ignore_eos=prompts is None,  # a scenario counts on its lengths
+            ignore_eos=prompts is None,  # a scenario needs outputs of a known length
         )
         texts = scenario.prompts if prompts is None else checks.listed("prompts", prompts)
         texts = [checks.text("a prompt", text) for text in texts]
@@ -142,12 +142,14 @@ class Experiment:
 
     def add(self, prompt: str) -> str:
         params = self._params
-        if not self._real:  # among its prompt's own words, nonsense is at least readable
+        # Sample only the prompt's own words, so that the random output is readable.
+        if not self._real:
             words = self.engine.get_tokenizer().encode(prompt)
             params = replace(params, allowed_token_ids=words or None)
         try:
             return self.engine.add_request(prompt, params)
-        except ValueError as error:  # added alone, every prompt would be "prompt 0"
+        # Prompts are added one by one, so the error would always say "prompt 0".
+        except ValueError as error:
             name = f"prompt {checks.brief(prompt)}"
             raise ValueError(str(error).replace("prompt 0", name, 1)) from None
 
@@ -163,7 +165,7 @@ class Experiment:
 
 
 def _as_flag(name: str, value: object) -> str:
-    """A setting as it is typed, so that a reader knows what there is to change."""
+    """A setting written as a command-line flag, so that a reader sees how to change it."""
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
     return f"{flag(name)}={value}"

@@ -63,7 +63,7 @@ def request_details(request: RequestState, snapshot: Snapshot, spell: Speller) -
     for table in tables:
         lines.append(f"  {table.title}:")
         for block_id, run in groupby(range(len(table.blocks)), table.blocks.__getitem__):
-            depths = list(run)  # only holes repeat
+            depths = list(run)  # only NULL_BLOCK can repeat
             if block_id == NULL_BLOCK:
                 lines.append(f"    {counted(len(depths), 'block')} {table.hole}")
             else:

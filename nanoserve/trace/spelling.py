@@ -31,5 +31,5 @@ class Speller:
 
 
 def _visible(text: str) -> str:
-    """Escapes, line ends and marks that reverse the direction of writing are spelt out."""
+    """Replace control characters, line ends and text-direction marks with escape sequences."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

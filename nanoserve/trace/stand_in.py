@@ -48,7 +48,7 @@ def stand_in(texts: Iterable[str], window: int | None, options: dict[str, Any]) 
     with TemporaryDirectory() as folder:
 
         def worth_saying(record: logging.LogRecord) -> bool:
-            """The folder is about to vanish, and the pool is tiny on purpose."""
+            """Hide messages about the temporary folder, and about the deliberately tiny pool."""
             return not record.getMessage().startswith((folder, "max_model_len is lowered"))
 
         Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
@@ -61,11 +61,12 @@ def stand_in(texts: Iterable[str], window: int | None, options: dict[str, Any]) 
 
 
 def _tokenizer(texts: Iterable[str]) -> Tokenizer:
-    """It spells other words letter by letter, or byte by byte, so any text survives."""
+    """A tokenizer with a token for each word of `texts`. Other words become letters or bytes."""
     words = (f"▁{word}" for text in texts for word in re.findall(r"\w+", text))
     letters = string.ascii_letters + string.digits + string.punctuation
     spelling = [*(f"<0x{byte:02X}>" for byte in range(256)), *letters, *(f"▁{c}" for c in letters)]
-    vocabulary = dict.fromkeys(["<unk>", "▁", *spelling, *words], -1.0)  # the fewest tokens win
+    # With equal scores, Unigram chooses the split with the fewest tokens.
+    vocabulary = dict.fromkeys(["<unk>", "▁", *spelling, *words], -1.0)
     tokenizer = Tokenizer(models.Unigram(list(vocabulary.items()), 0, byte_fallback=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.decoder = decoders.Sequence(

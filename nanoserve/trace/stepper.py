@@ -33,7 +33,7 @@ HELP = f"""\
   help, quit
 On the map, a block is held by one request, shared by several, cached (free,
 but findable until it is reused) or blank."""
-MAP_BLOCKS = 40  # after a step; a real pool would scroll the step away
+MAP_BLOCKS = 40  # the most blocks shown after a step; more would scroll the step off screen
 
 
 class Stepper(cmd.Cmd):
@@ -47,7 +47,7 @@ class Stepper(cmd.Cmd):
         self.prompt = "(nanoserve) " if self._interactive else ""
 
     def run(self) -> int:
-        """Obey commands until there are no more. A pipe fails if one of them was refused."""
+        """Run commands until input ends. With piped input, returns 1 if any was refused."""
         print(screen.paint(self._experiment.title, "bold"))
         print(harmless(self._experiment.about), end="\n\n")
         self._show_state()

@@ -13,15 +13,15 @@ NO_TABLE_NOTE = "The KV policy holds it for a step to come; it is in no block ta
 
 class Table(NamedTuple):
     title: str
-    hole: str  # what became of a block that it no longer has
+    hole: str  # why some of its entries are NULL_BLOCK
     blocks: tuple[int, ...]
-    per_block: int  # the rest is as in `TableContents`
+    per_block: int  # this field and those below are as in `TableContents`
     survivors: int
     dropped: int
     packed: int | None
 
     def slots(self, depth: int, computed: int) -> range:
-        """Those of one of its blocks that are filled. `slotTexts` in page.js is the twin."""
+        """The filled slots of one block. `slotTexts` in page.js must compute the same."""
         filled = computed - self.dropped if self.packed is None else self.packed
         return range(depth * self.per_block, min((depth + 1) * self.per_block, filled))
 

@@ -1,7 +1,9 @@
 """The operations of KV policies on the CPU's cache layout.
 
-Sparse attention needs no kernel of its own. Each head of each tile poses as a request, whose table
-lists just what it reads: whole blocks where they lie, or else copies of the picked slots.
+Sparse attention needs no kernel of its own. Each head of each tile of queries is passed to the
+dense kernel as a virtual request, whose block table lists only what that head reads. If whole
+blocks are selected, the table points into the cache. Otherwise it points to copies of the selected
+slots.
 """
 
 import numpy as np
@@ -20,12 +22,13 @@ from nanoserve.config import AttentionSpec
 from nanoserve.policies.kernels.codes import load_codes
 from nanoserve.policies.kernels.reference import Packing, Pages, SelectedPages
 
-COPIED_SLOTS = 1 << 16  # at a time, so that the copies are still in the L3 cache when they are read
+# Copied at a time; few enough to still be in the L3 cache when they are read.
+COPIED_SLOTS = 1 << 16
 
 
 @helper
 def _copy(source: Array, old: int, target: Array, new: int, count: int, size: int) -> None:
-    """`count` slots from one page of keys and values to another, within a sub-page of both."""
+    """Copy `count` slots of one head between blocks. They cross no multiple of LANES in either."""
     block_size = source.shape[1] // padded(size)
     width = min(block_size, LANES)
     keys = source[KEYS, (old - old % width) * size + old % width :]
@@ -51,7 +54,7 @@ def _gather(
     copies: Array,
     size: int,
 ) -> int:
-    """Copy one head's picked slots, and then those of `own`, end to end. Returns how many."""
+    """Copy one head's selected slots, then those of `own`, into `copies`. Returns how many."""
     block_size = cache.shape[3] // padded(size)
     width, slot, count = min(block_size, LANES), 0, 0
     while slot < own.stop:
@@ -70,9 +73,10 @@ def pose(
     queries: Array, cache: Array, table: Array, mask: Array, heads: int, first_slot: int, tile: int,
     page: int, copies: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:  # fmt: skip
-    """The posing requests, by head and then by tile, as `attend` takes them.
+    """Build a virtual request for each head and tile, as arguments for the dense `attend`.
 
-    Without `copies`, their tables list the blocks where they lie.
+    They are ordered by head and then by tile. If `copies` is empty, their block tables point into
+    the cache itself.
     """
     (tokens, _, size), tiles, width = queries.shape, len(mask), len(table)
     kv_heads, block_size = cache.shape[1], cache.shape[3] // padded(size)
@@ -118,7 +122,7 @@ def _bound(probes: Array, bounds: Array, rows: Array, scores: Array) -> None:
 
 @helper
 def _mark_best(scores: Array, heap: Array, mask: Array) -> None:
-    """`heap` keeps the highest scores so far, with the least of them at its root."""
+    """Set `mask` at the `len(heap)` highest scores. `heap` is scratch space for a min-heap."""
     for i in range(len(heap)):
         heap[i] = -np.inf
     for score in scores:
@@ -130,7 +134,7 @@ def _mark_best(scores: Array, heap: Array, mask: Array) -> None:
                     break
                 heap[at], at, child = heap[child], child, 2 * child + 1
             heap[at] = score
-    ties = 0  # that the heap has room for
+    ties = 0  # how many scores that equal the lowest kept one may be marked
     for score in heap:
         ties += score == heap[0]
     for i in range(len(scores)):
@@ -162,7 +166,7 @@ def best_pages(
 
 @helper
 def _unpack(header: Array, codes: Array, bits: int, group: int, first: int, target: Array) -> None:
-    """One head of one packed page, to the slots from `first` on of a page of keys and values."""
+    """Unpack one head of one packed page into the block `target`, starting at offset `first`."""
     size = len(header) // 4
     block_size, at, shift = target.shape[1] // size, 0, 0
     for number in range(2 * size):
@@ -198,7 +202,8 @@ class CpuPages(Pages):
         super().__init__(backend, spec)
         self.threads, self.rule = self.backend.threads, score_rule(self.spec)
         self.padded = padded(spec.head_size)
-        self._copies: Array = np.empty(0, np.uint8)  # kept, since fresh memory is slow to touch
+        # Reused, since the first write to fresh memory is slow.
+        self._copies: Array = np.empty(0, np.uint8)
 
     def read(self, cache: Tensor, blocks: Tensor, part: int) -> Tensor:
         size, block_size = self.spec.head_size, cache.shape[3] // self.padded

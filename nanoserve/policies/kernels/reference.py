@@ -1,6 +1,7 @@
-"""What KV policies need of a back end beyond dense attention, in plain PyTorch.
+"""The operations that KV policies need beyond dense attention, in plain PyTorch.
 
-These work on the reference's cache layout, and are the oracle of the back ends that replace them.
+They work on the reference back end's cache layout. Tests check the faster versions in `cpu.py` and
+`gpu.py` against them.
 """
 
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ from nanoserve.config import AttentionSpec
 
 @dataclass(frozen=True, slots=True)
 class SelectedPages:
-    """What some consecutive queries of one request read, in tiles of queries and pages of slots.
+    """The KV that some consecutive queries of one request read.
 
-    Whatever the mask says, a query reads from the page where its tile starts up to its own slot.
+    A tile is `tile` consecutive queries, and a page is `page` consecutive slots. Whatever the mask
+    says, a query also reads from the page where its tile starts up to its own slot.
     """
 
     mask: Tensor  # [tiles, 1 or KV heads or heads, pages] bool
@@ -26,7 +28,7 @@ class SelectedPages:
     page: int
 
     def earlier(self, kv_heads: int) -> Tensor:
-        """The mask of the pages before each tile's own, for at least each KV head."""
+        """The mask, limited to pages before each tile's own, with a row for every KV head."""
         tiles, heads, pages = self.mask.shape
         first = torch.arange(tiles, device=self.mask.device) * self.tile + self.first_slot
         before = torch.arange(pages, device=self.mask.device) < first[:, None, None] // self.page
@@ -35,11 +37,15 @@ class SelectedPages:
 
 @dataclass(frozen=True, slots=True)
 class Packing:
-    """KIVI's format. A page is `group` tokens, and one KV head of it is 2 * head size groups.
+    """KIVI's storage format. `group` is KIVI's group size, and a page is that many tokens.
 
-    A group of keys is one channel of all the tokens. A group of values is `group` channels of one
-    token. The bytes are each group's float16 step, then its float16 minimum, then the codes: the
-    first of their 8 / bits equal parts in the low bits of each byte, and the others above it.
+    The numbers are quantised in groups that share a step and a minimum. For keys, such a group is
+    one channel of all the page's tokens. For values, it is `group` channels of one token. So one KV
+    head of a page has 2 * head size quantisation groups.
+
+    The bytes of one KV head are all the float16 steps, then all the float16 minima, then the codes.
+    The codes are split into 8 / bits equal parts. The first part is stored in the lowest bits of
+    each byte, and each further part in the bits above.
     """
 
     bits: int
@@ -99,7 +105,7 @@ class Pages:
     def attend(
         self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
     ) -> Tensor:
-        """Attention over the picked slots alone, [tokens, heads * size]."""
+        """Attention over only the selected slots, [tokens, heads * size]."""
         spec, device, mask = self.spec, cache.device, selected.earlier(self.spec.kv_heads)
         keys, values = (
             self.read(cache, table, part).repeat_interleave(spec.heads // spec.kv_heads, 1)

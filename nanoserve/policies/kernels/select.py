@@ -1,4 +1,4 @@
-"""Picks the kernels that suit a back end's cache layout."""
+"""Selects the kernels that suit a back end's cache layout."""
 
 from nanoserve.backends.base import Backend
 from nanoserve.config import AttentionSpec

@@ -35,7 +35,8 @@ def blend(
     size, device, caches = geometry.block_size, geometry.device, [layer.cache for layer in layers]
     model.forward(build_batch(blending.documents, size, device), caches)
 
-    # For each position: how far its document has moved, and its slot among the documents' blocks.
+    # For each position: how far its document has moved, and its index in the documents' blocks when
+    # those are laid end to end.
     lengths = np.array([document.start + document.size for document in blending.documents])
     padded = -(-lengths // size) * size
     moves = np.repeat(lengths.cumsum() - lengths, lengths)[: chunk.start]

@@ -25,7 +25,7 @@ class _Extras:
 
     packed: Tables
     survivors: Tables
-    documents: list[Request] = field(default_factory=list)  # to blend
+    documents: list[Request] = field(default_factory=list)  # the documents to blend
 
 
 class PolicyBlocks:
@@ -37,7 +37,7 @@ class PolicyBlocks:
         self._empty: Tables = ((),) * plain.layer_groups
 
     def block_hash(self, request: Request, depth: int, prefix_hash: bytes) -> bytes | None:
-        """The KV in a span depends on all the span's tokens, so its hash covers them all."""
+        """With a span, a block's KV depends on all the span's tokens, so its hash covers them."""
         schedule, size = self.schedules[request], self._block_size
         if (depth + 1) * size > schedule.shared:
             return None
@@ -54,7 +54,7 @@ class PolicyBlocks:
         return self.schedules[request].blocks_to_run(len(request.tokens))
 
     def room(self, request: Request, usual: int) -> int:
-        """A step that ends at a stop must be committed before the request goes on."""
+        """A request cannot pass one of its schedule's stops until that step is committed."""
         schedule = self.schedules[request]
         start, stop = request.scheduled, schedule.next_stop(request.computed)
         room = min(usual, stop - start)
@@ -134,7 +134,10 @@ class PolicyBlocks:
     # The rest is for the policy's `SchedulerHooks`.
 
     def awaits_documents(self, request: Request) -> bool:
-        """Blending comes first in a step, so it cannot read blocks that the same step writes."""
+        """Whether a cached block of one of the request's documents has yet to be written.
+
+        Blending runs first in a step, so it cannot read blocks that the same step writes.
+        """
         hits = map(self._plain.find_prefix, self._documents(request))
         return not all(self._pool.blocks[b].written for hit in hits for b in live_blocks(hit))
 
@@ -146,7 +149,7 @@ class PolicyBlocks:
         return plain + packed + (sum(schedule.survivor_blocks()) if end == schedule.boundary else 0)
 
     def work(self, request: Request, start: int) -> PolicyWork:
-        """For the chunk that starts at this position."""
+        """What the policy must do in the chunk that starts at this position."""
         schedule, extras, blending = self.schedules[request], self._extras[request], None
         if extras.documents and start == schedule.blended:
             missing = tuple(map(_uncached_part, extras.documents))
@@ -164,7 +167,7 @@ class PolicyBlocks:
         return tuple(resized)
 
     def _documents(self, request: Request) -> list[Request]:
-        """Each as a prompt of its own."""
+        """The request's documents to blend, each as a request of its own."""
         return [
             Request(
                 id="",

@@ -18,7 +18,8 @@ class PolicyChunks:
     events: list[Event]
 
     def reason_to_wait(self, request: Request, running: Collection[Request]) -> str | None:
-        # Older requests may have stopped short, and must leave budget for this one's decodes.
+        # A policy may have cut older requests' chunks short. Admit this request only if their
+        # remaining tokens leave some of the budget for its decodes.
         if sum(max(len(r.tokens) - r.scheduled, 1) for r in running) >= self.token_budget:
             return "older requests have not caught up"
         if self.blocks.awaits_documents(request):

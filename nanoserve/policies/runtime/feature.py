@@ -1,4 +1,4 @@
-"""From the `kv_policy` option to the parts that the loader, scheduler and block manager take."""
+"""Builds the hooks for the loader, scheduler and block manager from the `kv_policy` option."""
 
 import math
 from dataclasses import replace
@@ -42,7 +42,10 @@ class KVPolicies:
     def start(
         self, r: Resolved, limits: Limits, pool: BlockPool, events: list[Event]
     ) -> tuple[PolicyBlocks, PolicyChunks, PromptCheck] | None:
-        """None for rolling StreamingLLM, which is just a sliding window with sinks."""
+        """The block hooks, the chunk limits and the prompt check.
+
+        Returns None for rolling StreamingLLM, which is just a sliding window with sinks.
+        """
         p, packed = self.policies, None
         if p.rolling:
             return None
@@ -69,7 +72,7 @@ class KVPolicies:
         return replace(model, layers=layers)
 
     def _bounds_shape(self, r: Resolved) -> tuple[int, int, int]:
-        """Quest's, for one layer of one block: [pages, KV heads, maxima and minima of keys]."""
+        """The shape of Quest's key bounds in one block's layer: [pages, KV heads, max and min]."""
         page, spec = self.policies.bound_page, r.local_model.layers[0]
         pages = page and self.policies.packed_per_block(r) // page
         return pages, spec.kv_heads, -(-spec.head_size // 8) * 16

@@ -26,7 +26,7 @@ from nanoserve.runner.batch import build_batch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan
 
-MASK_ROWS = 256  # queries that a reader is asked about at a time, which bounds its mask
+MASK_ROWS = 256  # the most queries in one call to a reader, which limits the size of its mask
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class _ChunkWork:
 
     def __init__(self, chunk: Chunk, work: PolicyWork, row: int, geometry: Geometry) -> None:
         self.chunk = chunk
-        self.row = row  # of its first token in the batch
+        self.row = row  # the row of its first token in the batch
         self.schedule = schedule = work.schedule
         self.end = chunk.start + chunk.size
         self.decoding = chunk.start >= schedule.boundary
@@ -77,7 +77,7 @@ class _ChunkWork:
 
         @cache
         def place(group: int, moved: bool = False, packed: bool = False) -> Place:
-            """Where its KV is: before compression, once survivors have moved, or once packed."""
+            """The chunk's blocks: before compression, after eviction, or after packing."""
             table = chunk.tables[group][self.dropped[group] // geometry.block_size :]
             table = (moved and work.survivors[group]) or table
             slots = self.packed_after if packed else self.packed
@@ -87,7 +87,7 @@ class _ChunkWork:
 
 
 class _Step:
-    """Sorts a step's rows by how they attend, once for all layers."""
+    """Sorts a step's chunks by the kind of attention they need, once for all layers."""
 
     def __init__(
         self, hook: PolicyForward, chunks: Sequence[Chunk], all_work: Sequence[PolicyWork]
@@ -95,7 +95,8 @@ class _Step:
         self.policies, self.geometry, self.layers = hook.policies, hook.geometry, hook.layers
         self.dense: list[tuple[int, Chunk, PolicyWork]] = []  # with the row where each starts
         self.shaped: list[tuple[int, Chunk, PolicyWork]] = []  # those with A-shape's mask
-        self.alone: list[_ChunkWork] = []  # those that a reader selects for, or with packed KV
+        # Chunks attended one at a time, because a reader selects their KV or it is packed.
+        self.alone: list[_ChunkWork] = []
         self.compressing: list[_ChunkWork] = []
         policies, rows = self.policies, accumulate((chunk.size for chunk in chunks), initial=0)
         for chunk, given, row in zip(chunks, all_work, rows, strict=False):
@@ -221,7 +222,7 @@ def _checked_mask(reader: Reader, view: View, tile: int) -> Tensor:
 
 
 def _packed_pages(selected: SelectedPages, stored: Stored) -> Tensor:
-    """A mask of those that any query reads."""
+    """A mask of the packed pages that at least one query reads."""
     assert stored.layer.packing
     slots = selected.mask.any(0).any(0).repeat_interleave(selected.page)
     slots[selected.first_slot - selected.first_slot % selected.page :] = True

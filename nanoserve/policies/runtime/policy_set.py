@@ -1,4 +1,4 @@
-"""From the `kv_policy` option to one policy for each task, and from a prompt to its schedule."""
+"""Parses the `kv_policy` option into one policy for each task, and makes each prompt's schedule."""
 
 import re
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _KINDS = (p.PrefillReader, p.AShape, p.Evictor, p.Kivi, p.Blend, p.DecodeReader)
 
 
 def _parse(text: str) -> p.Policy:
-    """One of the form name:option=value,option=value."""
+    """Parse one policy, written as name:option=value,option=value."""
     name, _, options = (part.strip() for part in text.partition(":"))
     kind, values = NAMED[checks.one_of("a KV policy", name, NAMED)], {}
     try:
@@ -52,7 +52,7 @@ def _parse(text: str) -> p.Policy:
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySet:
-    """In the order in which they act."""
+    """The engine's policies, at most one for each task, in the order in which they act."""
 
     rolling: p.StreamingLLM | None
     blend: p.Blend | None
@@ -115,7 +115,7 @@ class PolicySet:
 
     @property
     def bound_page(self) -> int:
-        """Tokens in a page whose keys' bounds are kept, for Quest; or zero."""
+        """The size of the pages for which Quest keeps key bounds, or zero without Quest."""
         return self.decode.page if isinstance(self.decode, p.Quest) else 0
 
     @property

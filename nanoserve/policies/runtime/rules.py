@@ -135,7 +135,7 @@ def _chooses_by_kv_head(policy: Policy) -> bool:
 def check_prompt(
     schedule: PolicySchedule, limits: Limits, length: int, params: SamplingParams
 ) -> int:
-    """Returns the length that the request can reach alone in the pool."""
+    """Refuse a prompt that cannot run. Returns the length it can reach with the whole pool."""
     scored = params.prompt_logprobs is not None
     if scored and schedule.blended:
         raise ValueError("blend skips positions, so it has no prompt_logprobs; join the chunks")

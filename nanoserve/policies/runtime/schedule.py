@@ -1,11 +1,12 @@
 """What a policy will do with one request, as plain numbers that are known before it runs.
 
-    positions   0 . . . . . . . . . . tail . . . boundary . . . . . + group . . . . + 2 groups
+    positions   0 . . . . . . . . . . tail . . . boundary . . . . . + 1 page  . . . + 2 pages
     rule        prefill                         | decode
     steps end                         (unsplit) ^ evict, pack       ^ pack          ^ pack
 
-Everything follows from positions, and nothing from how steps fall. So a request that is chunked
-otherwise, or preempted and replayed, builds the same cache.
+A page here is as many tokens as KIVI's group size. Everything depends on positions, and not on
+where steps happen to end. So a request builds the same cache if it is chunked differently, or is
+preempted and recomputed.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ NEVER = 2**31
 
 @dataclass(frozen=True, slots=True)
 class PackedLayout:
-    group: int  # tokens in a packed page
+    group: int  # KIVI's group size: the tokens in a packed page
     residual: int
     per_block: int  # tokens in a block of packed pages
 
@@ -30,11 +31,12 @@ class PolicySchedule:
     boundary: int
     tail: int  # the positions from here to the boundary are computed in one step
     span: int = 1  # before the tail, steps end at multiples of this
-    shared: int  # the KV before this position is that of any prompt that starts alike
-    dropped: tuple[int, ...]  # by each group, at the boundary
+    # The KV before this position can be shared with any prompt that has the same prefix.
+    shared: int
+    dropped: tuple[int, ...]  # how many tokens each layer group drops at the boundary
     packing: PackedLayout | None = None
-    documents: tuple[int, ...] = ()  # where each one that is blended ends
-    blended: int = 0  # the positions that they supply
+    documents: tuple[int, ...] = ()  # the end position of each document that is blended
+    blended: int = 0  # how many leading positions get their KV from those documents
 
     def dropped_at(self, position: int) -> tuple[int, ...]:
         return self.dropped if position >= self.boundary else (0,) * len(self.dropped)
@@ -45,7 +47,7 @@ class PolicySchedule:
         return tuple(table[dropped // self.layout.block_size :] for table, dropped in pairs)
 
     def packed_at(self, position: int) -> list[int]:
-        """Each group's leading slots that are packed once this many positions are computed."""
+        """For each layer group, how many leading slots are packed at this position."""
         if self.packing is None or position < self.boundary:
             return [0] * len(self.dropped)
         page, residual = self.packing.group, self.packing.residual
@@ -60,7 +62,7 @@ class PolicySchedule:
         return [-(-slots // per_block) for slots in self.packed_at(position)]
 
     def survivor_blocks(self) -> list[int]:
-        """The fresh blocks that each group's survivors move to."""
+        """For each layer group, how many fresh blocks it needs for the tokens that are kept."""
         depth, size = self.layout.blocks_for(self.boundary), self.layout.block_size
         return [depth - dropped // size if dropped else 0 for dropped in self.dropped]
 
@@ -79,7 +81,7 @@ class PolicySchedule:
         return size - size % self.span
 
     def stride(self, position: int) -> int:
-        """The shortest chunk that can start here."""
+        """The size of the shortest chunk that can start here."""
         if position < self.tail:
             return self.span
         return max(self.boundary - position, 1)
@@ -107,8 +109,8 @@ class PolicySchedule:
 
 
 class Blending(NamedTuple):
-    token_ids: tuple[int, ...]  # of the positions to fill
-    documents: tuple[Chunk, ...]  # the part of each that the cache lacks: at least its last token
+    token_ids: tuple[int, ...]  # the tokens at the positions to fill
+    documents: tuple[Chunk, ...]  # each document's uncached part, at least its last token
 
 
 class PolicyWork(NamedTuple):
@@ -117,4 +119,4 @@ class PolicyWork(NamedTuple):
     schedule: PolicySchedule
     packed: Tables  # each layer group's packed blocks
     survivors: Tables  # if the chunk ends at the boundary: where the tokens that are kept go
-    blending: Blending | None  # to be done first
+    blending: Blending | None  # done before the chunk is computed

@@ -17,11 +17,11 @@ from nanoserve.runner.transfer import upload
 class CacheLayer:
     """A layer with full attention, and all that policies need of it."""
 
-    index: int  # among such layers
+    index: int  # its index among the layers with full attention
     layer_group: int
     cache: Tensor
     pages: Pages
-    shaped: Attention | None  # with A-shape's window and sinks
+    shaped: Attention | None  # attention with A-shape's window and sinks
     packing: Packing | None
     bounds: Tensor | None  # [pages of all blocks, KV heads, maxima and minima], for Quest
 
@@ -39,12 +39,12 @@ class CacheLayer:
 class Geometry:
     device: torch.device
     block_size: int
-    packed_per_block: int  # tokens, and the block size if nothing is packed
-    bound_page: int  # tokens that share bounds, or zero
+    packed_per_block: int  # tokens in a packed block; the block size if nothing is packed
+    bound_page: int  # tokens in one of Quest's pages, or zero without Quest
 
 
 class Place:
-    """The blocks of one request in one group of layers, during one step."""
+    """The blocks of one request in one layer group, during one step."""
 
     def __init__(
         self,
@@ -53,16 +53,17 @@ class Place:
         packed_table: tuple[int, ...] = (),
         packed: int = 0,
     ) -> None:
-        self.geometry, self.packed = geometry, packed  # the slots before it are packed
+        self.geometry, self.packed = geometry, packed  # how many leading slots are packed
         self.table, self.packed_table = upload(geometry.device, np.int32, table, packed_table)
 
     def slots(self, start: int, end: int) -> Tensor:
+        """Where in the pool the request's slots from `start` to `end` are."""
         slots, size = torch.arange(start, end, device=self.table.device), self.geometry.block_size
         return self.table[slots // size] * size + slots % size
 
     @cached_property
     def bound_rows(self) -> Tensor:
-        """Where each page's bounds are. Every block has room for as many as a packed one needs."""
+        """Each page's row in `bounds`. Every block has as many rows as a packed block needs."""
         g = self.geometry
         rows = g.packed_per_block // g.bound_page
         within = torch.arange(rows, device=g.device)
@@ -74,13 +75,16 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
+    """Reads and writes one request's KV in one layer."""
+
     layer: CacheLayer
     place: Place
 
     def plain(self, first: int = 0, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """A cache and a table that hold the slots unpacked, from the block `first` on.
 
-        With `wanted`, a mask of the packed pages, the others may hold anything.
+        If `wanted` is given, only the packed pages in that mask are unpacked. The slots of the
+        other packed pages then hold arbitrary values.
         """
         layer, place, size = self.layer, self.place, self.place.geometry.block_size
         if place.packed <= first * size or layer.packing is None:
@@ -105,7 +109,7 @@ class Stored:
         ]
 
     def pack(self, end: int) -> None:
-        """Pack the slots from `place.packed` up to this one."""
+        """Pack the slots from `place.packed` up to `end`."""
         packing, start = self.layer.packing, self.place.packed
         assert packing
         kv = torch.stack([self.read(part, start, end) for part in (0, 1)], dim=1)
@@ -113,7 +117,7 @@ class Stored:
         self.layer.packed[self._homes(pages)] = packing.pack(kv)
 
     def note_bounds(self, start: int, end: int) -> None:
-        """Of the pages that end after `start`, and no later than `end`."""
+        """Compute Quest's key bounds for the pages that end after `start`, and at most at `end`."""
         bounds, page = self.layer.bounds, self.place.geometry.bound_page
         if bounds is not None and start // page < end // page:
             keys = self.read(0, start - start % page, end - end % page).unflatten(0, (-1, page))
@@ -129,5 +133,6 @@ class Stored:
         return self.layer.pages.best_pages(queries, bounds, rows, first_slot, page, count)
 
     def _homes(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        """For each packed page, its block and its index within that block."""
         per_block = self.layer.packed.shape[1]
         return self.place.packed_table[pages // per_block], pages % per_block
