@@ -101,14 +101,14 @@ def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch
     compute, copy = draft._compute, draft._copy
 
     def with_logprobs(source):
-        shadow = copy(source)
-        shadow.params.logprobs = 259
-        return shadow
+        state = copy(source)
+        state.params.logprobs = 259
+        return state
 
     def recording(plan):
         ((chunk,), (result,)) = plan.chunks, compute(plan)
-        shadow = draft._shadows[chunk.request_id]
-        drawn.append((chunk.start, shadow.request.tokens + shadow.drafts, result.logprobs[0]))
+        state = draft._states[chunk.request_id]
+        drawn.append((chunk.start, state.request.tokens + state.drafts, result.logprobs[0]))
         wrong = len(drawn) % 3 == 0  # so a first draft is rejected, and later a second
         return (result._replace(token_ids=(result.token_ids[0] ^ wrong,)),)
 

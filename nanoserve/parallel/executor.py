@@ -26,7 +26,7 @@ def follow(runner: Runner, ranks: Ranks) -> None:
         previous = runner.launch(plan, previous if overlaps else None)
 
 
-def dismiss(ranks: Ranks, stop: Stop | None) -> None:
+def stop_workers(ranks: Ranks, stop: Stop | None) -> None:
     """Kill the workers that this process started, or tell those of torchrun to exit."""
     if stop:
         stop()
@@ -41,19 +41,19 @@ class LeadExecutor:
 
     def __init__(self, own: Runner, ranks: Ranks, stop: Stop | None) -> None:
         self.inner, self._ranks, self._failure = own, ranks, ""
-        self._dismiss = weakref.finalize(self, dismiss, ranks, stop)
+        self._stop_workers = weakref.finalize(self, stop_workers, ranks, stop)
 
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
-        with self._together():
+        with self._supervised():
             self._ranks.broadcast((plan, previous is not None))
             launched = self.inner.launch(plan, previous)
-        return replace(launched, synchronize=self._together()(launched.synchronize))
+        return replace(launched, synchronize=self._supervised()(launched.synchronize))
 
     def close(self) -> None:
-        self._dismiss()
+        self._stop_workers()
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
+    def _supervised(self) -> Iterator[None]:
         """Give the enclosed work a deadline. If it fails, end all ranks and report the cause."""
         if self._failure:
             raise RuntimeError(self._failure)
@@ -66,7 +66,7 @@ class LeadExecutor:
             late = time.monotonic() > deadline
             time.sleep(0.1)  # a process closes its sockets a moment before it is seen to end
             cause = f"a step failed with {type(error).__name__}: {error}"
-            cause = ranks.trouble() or (
+            cause = ranks.failure() or (
                 f"a rank gave no answer for {limit:.0f} seconds" if late else cause
             )
             self._failure = f"{cause}. The tensor-parallel ranks have ended; make a new Engine"

@@ -20,7 +20,13 @@ from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Plugin
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.parallel.executor import LeadExecutor, follow
-from nanoserve.parallel.launch import Stop, join_torchrun, own_rank, portable, start_workers
+from nanoserve.parallel.launch import (
+    Stop,
+    join_torchrun,
+    own_rank,
+    pickle_for_worker,
+    start_workers,
+)
 from nanoserve.parallel.ranks import LOOPBACK, Rank, Ranks
 from nanoserve.parallel.shard import Sharding, divides, shard_shape
 from nanoserve.runner.graphs import Graphs
@@ -67,7 +73,7 @@ class TensorParallel:
         except BaseException as error:
             if self._ranks is None:
                 raise
-            theirs = self._ranks.trouble() if self._loading else None
+            theirs = self._ranks.failure() if self._loading else None
             self._ranks.report(error)
             if self._stop:
                 self._stop()
@@ -104,22 +110,22 @@ class TensorParallel:
             theirs = replace(
                 config, speculative_model=drafting, prefix_cache_eviction="lru", revision=None
             )
-            briefing = portable(build, files.folder.absolute(), theirs, family)
-            self._ranks, self._stop = start_workers(self.rank, briefing)
+            startup_args = pickle_for_worker(build, files.folder.absolute(), theirs, family)
+            self._ranks, self._stop = start_workers(self.rank, startup_args)
         self._loading = True
 
     def agree_on(self, device: torch.device, count_blocks: Callable[[], int]) -> int:
         """Connect the ranks, and return the size of pool that they all have room for."""
         self.ranks.connect(device)
         blocks = count_blocks()
-        self.ranks.meet("loaded")
+        self.ranks.barrier("loaded")
         return self.ranks.least(blocks)
 
     def lead_or_follow(self, runner: Runner, guard: Guard) -> LeadExecutor:
         """On rank 0, return the executor. Other ranks run its plans, and then exit the process."""
         if isinstance(runner.forward, Graphs):
             self.ranks.discard_graphs = runner.forward.discard
-        self.ranks.meet("warmed up")
+        self.ranks.barrier("warmed up")
         self.ranks.begin_serving()
         if self.rank.index:
             follow(runner, self.ranks)
@@ -130,12 +136,12 @@ class TensorParallel:
         return LeadExecutor(runner, self.ranks, self._stop)
 
 
-def work(port: int, index: int, size: int, briefing: bytes) -> None:
+def work(port: int, index: int, size: int, startup_args: bytes) -> None:
     """The main function of a worker process that rank 0 has started."""
     rank = Rank(index=index, size=size, local_index=index, local_size=size)
     ranks = Ranks(rank, dist.TCPStore(LOOPBACK, port, use_libuv=False))
     try:
-        build, folder, config, family = pickle.loads(briefing)
+        build, folder, config, family = pickle.loads(startup_args)
         FAMILIES.append(family)
         build(folder, config, Guard(), TensorParallel(rank, ranks))
     except Exception as error:

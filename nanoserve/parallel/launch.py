@@ -53,7 +53,7 @@ def join_torchrun(rank: Rank) -> Ranks | None:
     return Ranks(rank, store)
 
 
-def start_workers(rank: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
+def start_workers(rank: Rank, startup_args: bytes) -> tuple[Ranks, Stop]:
     """Start the other ranks as new Python processes, and send each its `startup_args`.
 
     They never import the user's program, so it needs no `if __name__ == "__main__"` guard.
@@ -89,14 +89,14 @@ def start_workers(rank: Rank, briefing: bytes) -> tuple[Ranks, Stop]:
             workers.append(worker)
             assert worker.stdin
             with suppress(BrokenPipeError), worker.stdin:  # `dead` reports a worker that exited
-                worker.stdin.write(briefing)
+                worker.stdin.write(startup_args)
     except BaseException:
         stop()
         raise
     return Ranks(rank, store, dead), stop
 
 
-def portable(*things: Any) -> bytes:
+def pickle_for_worker(*things: Any) -> bytes:
     """Pickle these for a worker, refusing any class or function that it could not import."""
 
     class Pickler(pickle.Pickler):

@@ -45,21 +45,21 @@ class Ranks:
         self.rank, self._store, self._dead = rank, store, dead
         self._control: Any = None  # the process group for plans and counts, always on the CPU
         self._data: Any = None  # the process group for activations
-        self._patience = timedelta(seconds=START_SECONDS)
+        self._start_timeout = timedelta(seconds=START_SECONDS)
         self.discard_graphs: Callable[[], None] = lambda: None
         self.deadline = math.inf  # when the current step times out, on `time.monotonic`
         self._ended = threading.Event()
         self._aborting: threading.Thread | None = None
 
-    def meet(self, occasion: str) -> None:
+    def barrier(self, occasion: str) -> None:
         """Wait until all ranks reach this point. Raises if one fails or takes too long."""
         self._store.set(f"{occasion}/{self.rank.index}", "")
         start, told = time.monotonic(), False
         while missing := [
             r for r in range(self.rank.size) if not self._store.check([f"{occasion}/{r}"])
         ]:
-            if trouble := self.trouble():
-                raise RuntimeError(trouble)
+            if failure := self.failure():
+                raise RuntimeError(failure)
             if time.monotonic() > start + START_SECONDS:
                 raise RuntimeError(
                     f"ranks {missing} had not {occasion} after {START_SECONDS:.0f} s"
@@ -70,7 +70,7 @@ class Ranks:
             time.sleep(0.01)
 
     def connect(self, device: torch.device) -> None:
-        self.meet("started")
+        self.barrier("started")
         self._control = self._gloo("control")
         if device.type == "cpu":
             self._data = self._gloo("data")
@@ -78,7 +78,7 @@ class Ranks:
             options = dist.ProcessGroupNCCL.Options()
             # NCCL's watchdog kills the process on a timeout, so this one is long, and `_watch`
             # gives up first.
-            options._timeout = self._patience
+            options._timeout = self._start_timeout
             store = dist.PrefixStore("data", self._store)
             self._data = dist.ProcessGroupNCCL(store, self.rank.index, self.rank.size, options)
             threading.Thread(target=self._watch, daemon=True).start()
@@ -86,7 +86,7 @@ class Ranks:
     def _watch(self) -> None:
         """Abort NCCL if a rank fails or is late. Otherwise the GPU and host would wait for ever."""
         while not self._ended.wait(0.5):
-            if self.trouble() or time.monotonic() > self.deadline:
+            if self.failure() or time.monotonic() > self.deadline:
                 self._abort()
 
     def _abort(self) -> None:
@@ -105,10 +105,10 @@ class Ranks:
         gloo: Any = dist.ProcessGroupGloo
         rank, store = self.rank, dist.PrefixStore(name, self._store)
         if rank.local_size < rank.size:
-            return gloo(store, rank.index, rank.size, self._patience)
+            return gloo(store, rank.index, rank.size, self._start_timeout)
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=LOOPBACK)]
-        options._timeout = self._patience
+        options._timeout = self._start_timeout
         return gloo(store, rank.index, rank.size, options)
 
     def begin_serving(self) -> None:
@@ -155,7 +155,7 @@ class Ranks:
         with suppress(RuntimeError):  # the process that hosted the store has ended
             self._store.compare_set("error", "", text)
 
-    def trouble(self) -> str | None:
+    def failure(self) -> str | None:
         """A message about the first rank that reported an error or died, or None."""
         with suppress(RuntimeError):
             if self._store.check(["error"]):

@@ -21,10 +21,10 @@ def _end_with(parent: int) -> None:
 def main() -> None:
     parent, port, rank, size = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    briefing = sys.stdin.buffer.read()
+    startup_args = sys.stdin.buffer.read()
 
     from nanoserve.parallel.feature import work  # only now, since importing torch takes seconds
 
-    work(port, rank, size, briefing)
+    work(port, rank, size, startup_args)
     # `work` returns only after an error. The GPU may then be stuck, so skip the normal clean-up.
     os._exit(1)

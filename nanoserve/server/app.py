@@ -20,11 +20,11 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from nanoserve.server.dispatcher import Progress
-from nanoserve.server.driver import Driver, News
+from nanoserve.server.driver import Driver, Update
 from nanoserve.server.metrics import Metrics
-from nanoserve.server.protocol import MAX_BODY, ApiError, Order, read_object, read_order
+from nanoserve.server.protocol import MAX_BODY, ApiError, ApiRequest, parse_request, read_object
 from nanoserve.server.replies import Json, Reply
+from nanoserve.server.tracker import Progress
 from nanoserve.support.checks import brief
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Server:
         self, engine: "Engine", *, model: str, api_key: str | None, max_queue: int
     ) -> None:
         self._engine, self._model, self._api_key = engine, model, api_key
-        self._card = {
+        self._model_info = {
             "id": model,
             "object": "model",
             "created": int(time.time()),
@@ -93,11 +93,11 @@ class Server:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _list_models(self) -> Response:
-        return _json({"object": "list", "data": [self._card]})
+        return _json({"object": "list", "data": [self._model_info]})
 
     async def _show_model(self, name: str) -> Response:
         self._check_model(name)
-        return _json(self._card)
+        return _json(self._model_info)
 
     async def _complete(self, request: Request) -> Response:
         # ASGI also reports a disconnect once the whole response has been sent.
@@ -108,32 +108,32 @@ class Server:
         data = await _read_body(request)
         self._driver.check_room()  # before the cost of tokenising
         chat = request.url.path.endswith("/chat/completions")
-        order = await asyncio.to_thread(self._read_order, data, chat)
-        mailbox = self._driver.submit(order, client_gone)
+        api_request = await asyncio.to_thread(self._parse_request, data, chat)
+        updates = self._driver.submit(api_request, client_gone)
         # Wait until the engine accepts it, since a stream cannot change its HTTP status later.
-        await self._next(mailbox)
-        reply = Reply(self._engine, self._model, order)
-        if order.stream:
-            events, headers = self._events(reply, mailbox), {"Cache-Control": "no-cache"}
+        await self._next(updates)
+        reply = Reply(self._engine, self._model, api_request)
+        if api_request.stream:
+            events, headers = self._events(reply, updates), {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        outputs = (await self._next(mailbox)).outputs
+        outputs = (await self._next(updates)).outputs
         return await asyncio.to_thread(lambda: _json(reply.whole(outputs)))
 
-    def _read_order(self, data: bytes, chat: bool) -> Order:
+    def _parse_request(self, data: bytes, chat: bool) -> ApiRequest:
         body = read_object(data, "the body")
         self._check_model(body.get("model", self._model))
-        return read_order(self._engine, body, chat=chat)
+        return parse_request(self._engine, body, chat=chat)
 
-    async def _next(self, mailbox: asyncio.Queue[News]) -> Progress:
-        news = await mailbox.get()
-        if isinstance(news, ApiError):
-            raise news
-        self._metrics.observe(news.outputs)
-        return news
+    async def _next(self, updates: asyncio.Queue[Update]) -> Progress:
+        update = await updates.get()
+        if isinstance(update, ApiError):
+            raise update
+        self._metrics.observe(update.outputs)
+        return update
 
-    async def _events(self, reply: Reply, mailbox: asyncio.Queue[News]) -> AsyncIterator[str]:
+    async def _events(self, reply: Reply, updates: asyncio.Queue[Update]) -> AsyncIterator[str]:
         try:
-            while not (progress := await self._next(mailbox)).outputs:
+            while not (progress := await self._next(updates)).outputs:
                 yield "".join(map(_event, reply.chunks(progress)))
             # The last chunks may hold whole prompts' log-probabilities, so encode them on a thread.
             yield await asyncio.to_thread("".join, map(_event, reply.chunks(progress)))

@@ -19,9 +19,16 @@ from tqdm import tqdm
 
 import nanoserve
 from nanoserve.config import EngineConfig
-from nanoserve.server.dispatcher import Dispatcher
-from nanoserve.server.protocol import MAX_BODY, ApiError, Order, present, read_object, read_order
+from nanoserve.server.protocol import (
+    MAX_BODY,
+    ApiError,
+    ApiRequest,
+    parse_request,
+    present,
+    read_object,
+)
 from nanoserve.server.replies import Json, Reply
+from nanoserve.server.tracker import RequestTracker
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -44,15 +51,15 @@ def run_batch(source: Path, target: Path, model: str, options: dict[str, Any]) -
     except Timeout:
         raise ValueError(f"another batch is writing {target}") from None
     with lock:
-        due = bytearray(map(bool, _lines(source)))  # for each line: does it lack a result?
-        total, origin = sum(due), _origin(source, model, options)
-        errors = _resume(target, origin, due)
-        if any(due):
-            lines = compress(enumerate(_lines(source), 1), due)
+        pending = bytearray(map(bool, _lines(source)))  # for each line: does it lack a result?
+        total, origin = sum(pending), _origin(source, model, options)
+        errors = _resume(target, origin, pending)
+        if any(pending):
+            lines = compress(enumerate(_lines(source), 1), pending)
             with (
                 nanoserve.Engine(model, **options) as engine,
                 target.open("ab") as file,
-                tqdm(total=total, initial=total - sum(due), unit="line", smoothing=0) as bar,
+                tqdm(total=total, initial=total - sum(pending), unit="line", smoothing=0) as bar,
             ):
                 for record in _results(engine, model, config, lines):
                     file.write(json.dumps(record).encode() + b"\n")
@@ -63,7 +70,7 @@ def run_batch(source: Path, target: Path, model: str, options: dict[str, Any]) -
 
 
 def _lines(source: Path) -> Iterator[str]:
-    """The file's lines, stripped. A line is cut just past the limit, so none can fill the memory."""
+    """The file's lines, stripped, and cut just past the limit so that none can fill the memory."""
     with source.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))  # UTF-8, or as Windows tools save it
     with source.open(encoding=encoding, errors="surrogateescape") as file:
@@ -88,7 +95,7 @@ def _origin(source: Path, model: str, options: dict[str, Any]) -> Json:
     }
 
 
-def _resume(target: Path, origin: Json, due: bytearray) -> int:
+def _resume(target: Path, origin: Json, pending: bytearray) -> int:
     """Mark the lines that have results as done in `pending`, and return how many are errors.
 
     If the output cannot be resumed, this raises and changes no file.
@@ -116,7 +123,7 @@ def _resume(target: Path, origin: Json, due: bytearray) -> int:
                 break
             try:
                 record = json.loads(line)
-                due[int(record["id"].removeprefix(_ID)) - 1] = False
+                pending[int(record["id"].removeprefix(_ID)) - 1] = False
                 errors += record["error"] is not None
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ValueError(f"{target} has no result on line {number}. {advice}") from None
@@ -128,7 +135,7 @@ def _results(
     engine: "Engine", model: str, config: EngineConfig, lines: Iterator[tuple[int, str]]
 ) -> Iterator[Json]:
     """Yield results as they finish. Lines are read only when the engine has room for them."""
-    dispatcher, records, load, warned = Dispatcher(engine), dict[Order, Json](), 0, False
+    tracker, records, load, warned = RequestTracker(engine), dict[ApiRequest, Json](), 0, False
     while True:
         while load < 2 * config.max_num_seqs and (numbered := next(lines, None)):
             number, text = numbered
@@ -136,23 +143,26 @@ def _results(
             try:
                 line = _read_line(text)
                 record["custom_id"] = str(line.pop("custom_id", number))
-                body, chat = _read_request(line)
+                body, chat = _read_body(line)
                 if not warned and (warned := body.get("model", model) != model):
                     asked = f"Line {number} asks for the model {brief(body['model'])}"
                     logger.warning(f"{asked}. {model} answers every line; --model sets another.")
-                order = _seeded(read_order(engine, body, chat=chat), f"{config.seed} {number}")
-                dispatcher.add(order)
-                records[order], load = record, load + order.size
+                request = _seeded(parse_request(engine, body, chat=chat), f"{config.seed} {number}")
+                tracker.add(request)
+                records[request], load = record, load + request.size
             except ApiError as error:
                 cause = {"code": error.code or "invalid_request", "message": str(error)}
                 yield {**record, "response": None, "error": cause}
         if not records:
             return
-        for order, progress in dispatcher.step().items():
+        for request, progress in tracker.step().items():
             if progress.outputs:
-                body, load = Reply(engine, model, order).whole(progress.outputs), load - order.size
+                body, load = (
+                    Reply(engine, model, request).whole(progress.outputs),
+                    load - request.size,
+                )
                 response = {"status_code": 200, "request_id": body["id"], "body": body}
-                yield {**records.pop(order), "response": response, "error": None}
+                yield {**records.pop(request), "response": response, "error": None}
 
 
 def _read_line(text: str) -> Json:
@@ -167,7 +177,7 @@ def _read_line(text: str) -> Json:
     return line
 
 
-def _read_request(line: Json) -> tuple[Json, bool]:
+def _read_body(line: Json) -> tuple[Json, bool]:
     """The line's request body, and whether it is a chat request."""
     body = present(line["body"], "body") if "body" in line else line
     if "body" in line and (extra := line.keys() - {"method", "url", "body"}):
@@ -178,12 +188,12 @@ def _read_request(line: Json) -> tuple[Json, bool]:
     return body, url == _URLS[1]
 
 
-def _seeded(order: Order, place: str) -> Order:
+def _seeded(request: ApiRequest, place: str) -> ApiRequest:
     """Give a request that has no seed one that is derived from `place`.
 
     The engine's own seeds depend on the order of arrival, which a resumed run does not repeat.
     """
-    if order.params.seed is not None:
-        return order
+    if request.params.seed is not None:
+        return request
     seed = int.from_bytes(hashlib.sha256(place.encode()).digest()[:8], "big")
-    return replace(order, params=replace(order.params, seed=seed))
+    return replace(request, params=replace(request.params, seed=seed))

@@ -11,27 +11,27 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from nanoserve.server.dispatcher import Dispatcher, Progress
-from nanoserve.server.protocol import ApiError, Order
+from nanoserve.server.protocol import ApiError, ApiRequest
+from nanoserve.server.tracker import Progress, RequestTracker
 from nanoserve.support.log import logger
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
 
-News = Progress | ApiError
+Update = Progress | ApiError
 
 _FAILED = "the engine has failed; see the server's log, and restart it"
 
 
 class Driver:
     def __init__(self, engine: "Engine", max_queue: int) -> None:
-        self._engine, self._dispatcher = engine, Dispatcher(engine)
-        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._engine, self._tracker = engine, RequestTracker(engine)
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
         self.failed, self._max_queue = False, max_queue
         # These belong to the event loop.
-        self._mailboxes: dict[Order, asyncio.Queue[News]] = {}
-        self._watchers: dict[Order, asyncio.Task[None]] = {}
+        self._queues: dict[ApiRequest, asyncio.Queue[Update]] = {}
+        self._watchers: dict[ApiRequest, asyncio.Task[None]] = {}
         self.open_choices = 0
 
     # ---- On the event loop -----------------------------------------------------------------------
@@ -47,32 +47,36 @@ class Driver:
             raise ApiError(429, message, code="rate_limit_exceeded")
 
     def submit(
-        self, order: Order, client_gone: Callable[[], Awaitable[None]]
-    ) -> asyncio.Queue[News]:
+        self, request: ApiRequest, client_gone: Callable[[], Awaitable[None]]
+    ) -> asyncio.Queue[Update]:
         """Start a request, which runs until it finishes or its client disconnects.
 
         Returns its queue of updates. The first update says whether the engine accepted it.
         """
         self._loop = asyncio.get_running_loop()
         self.check_room()
-        self._mailboxes[order] = asyncio.Queue()
-        self._watchers[order] = asyncio.create_task(self._withdraw(order, client_gone))
-        self.open_choices += order.size
-        self._chores.put(lambda: self._add(order))
-        return self._mailboxes[order]
+        self._queues[request] = asyncio.Queue()
+        self._watchers[request] = asyncio.create_task(
+            self._abort_on_disconnect(request, client_gone)
+        )
+        self.open_choices += request.size
+        self._commands.put(lambda: self._add(request))
+        return self._queues[request]
 
-    async def _withdraw(self, order: Order, client_gone: Callable[[], Awaitable[None]]) -> None:
+    async def _abort_on_disconnect(
+        self, request: ApiRequest, client_gone: Callable[[], Awaitable[None]]
+    ) -> None:
         await client_gone()
-        self._chores.put(lambda: self._dispatcher.remove(order))
-        self.open_choices -= order.size
-        self._mailboxes.pop(order).put_nowait(ApiError(499, "the client has gone"))
-        del self._watchers[order]
+        self._commands.put(lambda: self._tracker.remove(request))
+        self.open_choices -= request.size
+        self._queues.pop(request).put_nowait(ApiError(499, "the client has gone"))
+        del self._watchers[request]
 
-    def _deliver(self, news: dict[Order, News]) -> None:
+    def _deliver(self, updates: dict[ApiRequest, Update]) -> None:
         if self.failed:
-            news = {order: ApiError(503, _FAILED) for order in self._mailboxes}
-        for order in news.keys() & self._mailboxes.keys():
-            self._mailboxes[order].put_nowait(news[order])
+            updates = {request: ApiError(503, _FAILED) for request in self._queues}
+        for request in updates.keys() & self._queues.keys():
+            self._queues[request].put_nowait(updates[request])
 
     # ---- On the engine's thread ------------------------------------------------------------------
 
@@ -81,28 +85,28 @@ class Driver:
         try:
             while serving():
                 # Commands that arrive meanwhile wait until after the next step.
-                for _ in range(self._chores.qsize()):
-                    self._chores.get()()
+                for _ in range(self._commands.qsize()):
+                    self._commands.get()()
                 if self._engine.has_unfinished_requests():
-                    self._post({**self._dispatcher.step()})
+                    self._post({**self._tracker.step()})
                 else:
                     # The engine keeps aborted requests until a step reports them.
-                    self._dispatcher.step()
+                    self._tracker.step()
                     with suppress(Empty):
-                        self._chores.get(timeout=0.1)()
+                        self._commands.get(timeout=0.1)()
         except Exception:
             logger.exception("The engine failed. From now on, every request is refused.")
             self.failed = True
             self._post({})
 
-    def _add(self, order: Order) -> None:
+    def _add(self, request: ApiRequest) -> None:
         try:
-            self._dispatcher.add(order)
-            self._post({order: Progress([], [])})
+            self._tracker.add(request)
+            self._post({request: Progress([], [])})
         except ApiError as error:
-            self._post({order: error})
+            self._post({request: error})
 
-    def _post(self, news: dict[Order, News]) -> None:
-        if self._loop and (news or self.failed):
+    def _post(self, updates: dict[ApiRequest, Update]) -> None:
+        if self._loop and (updates or self.failed):
             with suppress(RuntimeError):  # the loop has closed, as the server has stopped
-                self._loop.call_soon_threadsafe(self._deliver, news)
+                self._loop.call_soon_threadsafe(self._deliver, updates)

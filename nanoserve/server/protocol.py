@@ -62,7 +62,7 @@ class ApiError(Exception):
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Order:
+class ApiRequest:
     """One request to the API. Completion `i` of prompt `p` is its choice number `p * n + i`."""
 
     chat: bool
@@ -92,7 +92,7 @@ def present(value: Any, name: str) -> dict[str, Any]:
     return {key: item for key, item in value.items() if item is not None}
 
 
-def read_order(engine: "Engine", body: dict[str, Any], *, chat: bool) -> Order:
+def parse_request(engine: "Engine", body: dict[str, Any], *, chat: bool) -> ApiRequest:
     _check_fields(body, chat)
     body = {name: _whole(value) for name, value in body.items()}
     try:
@@ -108,7 +108,7 @@ def read_order(engine: "Engine", body: dict[str, Any], *, chat: bool) -> Order:
             engine.get_tokenizer()  # refuses if there is none: the API names tokens by their text
         options = present(body.get("stream_options", {}), "stream_options")
         echo = checks.flag("echo", body.get("echo", False))
-        return Order(
+        return ApiRequest(
             chat=chat,
             prompts=prompts,
             echoes=[_text(engine, prompt, params) for prompt in given] if echo else None,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from nanoserve.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutput
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.server.dispatcher import Progress
-from nanoserve.server.protocol import Order
+from nanoserve.server.protocol import ApiRequest
+from nanoserve.server.tracker import Progress
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer
 
@@ -20,11 +20,11 @@ Json = dict[str, Any]
 
 
 class Reply:
-    def __init__(self, engine: "Engine", model: str, order: Order) -> None:
-        self._engine, self._order = engine, order
+    def __init__(self, engine: "Engine", model: str, request: ApiRequest) -> None:
+        self._engine, self._request = engine, request
         self._head: Json = {
-            "id": f"{'chatcmpl' if order.chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": "chat.completion" if order.chat else "text_completion",
+            "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": "chat.completion" if request.chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
@@ -35,18 +35,18 @@ class Reply:
         return {**self._head, "choices": self._choices(outputs, "message"), "usage": usage(outputs)}
 
     def chunks(self, progress: Progress) -> Iterator[Json]:
-        order, head = self._order, dict(self._head)
-        if order.chat:
+        request, head = self._request, dict(self._head)
+        if request.chat:
             head["object"] = "chat.completion.chunk"
-        if order.stream_usage:
+        if request.stream_usage:
             head["usage"] = None
-        if order.params.prompt_logprobs is None:
+        if request.params.prompt_logprobs is None:
             choices = [choice for delta in progress.deltas for choice in self._parts(delta)]
         # The prompt's log-probabilities go first, but the engine reports them only at the end.
         else:
             choices = self._choices(progress.outputs, "delta")
         yield from ({**head, "choices": [choice]} for choice in choices)
-        if progress.outputs and order.stream_usage:
+        if progress.outputs and request.stream_usage:
             yield {**head, "choices": [], "usage": usage(progress.outputs)}
 
     def _parts(self, delta: Delta) -> Iterator[Json]:
@@ -54,7 +54,7 @@ class Reply:
 
         OpenAI's client would count log-probabilities twice if they came in the first chunk.
         """
-        if self._order.chat and delta.index not in self._begun:
+        if self._request.chat and delta.index not in self._begun:
             nothing = replace(delta, text="", token_ids=[], logprobs=None, finish_reason=None)
             yield self._choice(delta.index, nothing, "delta")
         yield self._choice(delta.index, delta, "delta")
@@ -71,24 +71,24 @@ class Reply:
         prompt_rows: Sequence[Logprobs | None] | None = None,
     ) -> Json:
         """All of a choice, or its next part. The first part brings the role or the echo."""
-        order, first = self._order, index not in self._begun
+        request, first = self._request, index not in self._begun
         self._begun.add(index)
         choice: Json = {"index": index, "finish_reason": part.finish_reason, "logprobs": None}
-        if order.chat:
+        if request.chat:
             choice[key] = {"role": "assistant"} if first else {}
             choice[key]["content"] = part.text
             if part.logprobs is not None:
                 rows = zip(part.token_ids, part.logprobs, strict=True)
                 choice["logprobs"] = {"content": [self._chat_logprobs(*row) for row in rows]}
         else:
-            echo = order.echoes[index // order.params.n] if order.echoes and first else ""
+            echo = request.echoes[index // request.params.n] if request.echoes and first else ""
             choice["text"] = echo + part.text
             if part.logprobs is not None:
                 choice["logprobs"] = self._text_logprobs(index, part, echo, prompt_rows)
         return choice
 
     def _chat_logprobs(self, token: int, row: Logprobs) -> Json:
-        top = sorted(row.values(), key=lambda entry: entry.rank)[: self._order.params.logprobs]
+        top = sorted(row.values(), key=lambda entry: entry.rank)[: self._request.params.logprobs]
         return {**_chat_entry(row[token]), "top_logprobs": [_chat_entry(entry) for entry in top]}
 
     def _text_logprobs(
@@ -98,8 +98,8 @@ class Reply:
         echo: str,
         prompt_rows: Sequence[Logprobs | None] | None,
     ) -> Json:
-        tokenizer, params = self._engine.get_tokenizer(), self._order.params
-        prompt = self._order.prompts[index // params.n]
+        tokenizer, params = self._engine.get_tokenizer(), self._request.params
+        prompt = self._request.prompts[index // params.n]
         if index not in self._offsets:
             self._offsets[index] = _Offsets(tokenizer, prompt, params, start=len(echo))
         ids, rows = part.token_ids, [*(prompt_rows or ()), *(part.logprobs or ())]

@@ -15,7 +15,7 @@ from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.request import Request
-from nanoserve.speculative.lengths import Doubts
+from nanoserve.speculative.lengths import MissEstimator
 from nanoserve.speculative.proposer import DraftRequest
 from nanoserve.step import Chunk, StepPlan, StepResult
 
@@ -25,13 +25,13 @@ CATCH_UP_STEPS = 4
 
 
 @dataclass(eq=False)
-class _Shadow:
+class _DraftState:
     """The draft model's copy of one request, and the drafts that it has made for it."""
 
     request: Request  # holds only real tokens, so that no draft ever enters the prefix cache
     drafts: list[int] = field(default_factory=list)
     wanted: int = 0
-    doubts: Doubts = field(default_factory=Doubts)
+    estimator: MissEstimator = field(default_factory=MissEstimator)
 
 
 class DraftModel:
@@ -51,19 +51,19 @@ class DraftModel:
     def reset(self) -> None:
         pool = BlockPool(self._limits.num_blocks, LeastRecentlyUsed())
         self.blocks = BlockManager(pool, self._limits.layout, caching=self._caching)
-        self._shadows: dict[str, _Shadow] = {}
+        self._states: dict[str, _DraftState] = {}
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[list[int]]:
         try:
-            shadows = [self._follow(request) for request in requests]
-            for _ in range(CATCH_UP_STEPS + max(shadow.wanted for shadow in shadows)):
-                if not self._advance(shadows):
+            states = [self._sync(request) for request in requests]
+            for _ in range(CATCH_UP_STEPS + max(state.wanted for state in states)):
+                if not self._advance(states):
                     break
         # Ctrl-C can interrupt any line above, so drop all state and recompute it.
         except BaseException:
             self.reset()
             raise
-        return [shadow.drafts for shadow in shadows]
+        return [state.drafts for state in states]
 
     def cached_tokens(self, source: Request) -> int:
         """How many of a request's tokens are in the draft model's own prefix cache."""
@@ -77,31 +77,31 @@ class DraftModel:
         return len(self.blocks.find_prefix(probe, len(source.tokens))[0]) * self.blocks.block_size
 
     def forget(self, request_id: str) -> None:
-        if shadow := self._shadows.pop(request_id, None):
-            self.blocks.release(shadow.request)
+        if state := self._states.pop(request_id, None):
+            self.blocks.release(state.request)
 
-    def _follow(self, asked: DraftRequest) -> _Shadow:
+    def _sync(self, asked: DraftRequest) -> _DraftState:
         """Append the request's new real tokens, and keep the KV of the accepted drafts."""
-        if asked.request_id not in self._shadows:
+        if asked.request_id not in self._states:
             assert asked._source
-            self._shadows[asked.request_id] = _Shadow(self._copy(asked._source))
-        shadow = self._shadows[asked.request_id]
-        request, known = shadow.request, len(shadow.request.tokens)
+            self._states[asked.request_id] = _DraftState(self._copy(asked._source))
+        state = self._states[asked.request_id]
+        request, known = state.request, len(state.request.tokens)
         # The target's vocabulary may be padded to a larger size than the draft model's. Such ids
         # are replaced by 0, which can only make the drafts worse, and never changes the output.
         new = [t if t < self._limits.vocab_size else 0 for t in asked.token_ids[known:]]
         request.tokens += new
-        accepted = len(commonprefix([shadow.drafts, new]))
-        shadow.doubts.settle(accepted, missed=accepted < min(len(shadow.drafts), len(new)))
+        accepted = len(commonprefix([state.drafts, new]))
+        state.estimator.settle(accepted, missed=accepted < min(len(state.drafts), len(new)))
         if request.tables:
             valid = min(known + accepted, request.scheduled, len(request.tokens) - 1)
             self.blocks.commit(request, valid)
             self.blocks.rewind(request)
-        shadow.drafts = []
-        shadow.wanted = min(asked.max_drafts, self._limits.max_model_len - len(request.tokens))
-        if shadow.wanted <= 0:
+        state.drafts = []
+        state.wanted = min(asked.max_drafts, self._limits.max_model_len - len(request.tokens))
+        if state.wanted <= 0:
             self.blocks.release(request)
-        return shadow
+        return state
 
     def _copy(self, source: Request) -> Request:
         params, size = source.params, self._limits.vocab_size
@@ -125,45 +125,45 @@ class DraftModel:
         copy.prompt_length = source.prompt_length
         return copy
 
-    def _advance(self, shadows: list[_Shadow]) -> bool:
+    def _advance(self, states: list[_DraftState]) -> bool:
         """Run one step of the draft model. Returns False if there was nothing to run.
 
         A request that is behind computes a chunk of its tokens, and one that has caught up gets one
         more draft.
         """
         planned, budget = {}, self._limits.token_budget
-        for shadow in shadows:
+        for state in states:
             if (
                 budget
-                and len(shadow.drafts) < shadow.wanted
-                and (chunk := self._chunk(shadow, budget))
+                and len(state.drafts) < state.wanted
+                and (chunk := self._chunk(state, budget))
             ):
-                planned[shadow] = chunk
+                planned[state] = chunk
                 budget -= chunk.size
         results = self._compute(StepPlan(tuple(planned.values()))) if planned else ()
-        for shadow, result in zip(planned, results, strict=True):
-            request = shadow.request
+        for state, result in zip(planned, results, strict=True):
+            request = state.request
             self.blocks.commit(request, min(request.scheduled, len(request.tokens)))
-            shadow.drafts += result.token_ids
+            state.drafts += result.token_ids
             for token, logprobs in zip(result.token_ids, result.logprobs, strict=False):
-                shadow.doubts.pending.append(1 - math.exp(logprobs[token].logprob))
-            if shadow.drafts and shadow.doubts.chance() < self._least_chance:
-                shadow.wanted = len(shadow.drafts)
+                state.estimator.pending.append(1 - math.exp(logprobs[token].logprob))
+            if state.drafts and state.estimator.chance() < self._least_chance:
+                state.wanted = len(state.drafts)
         return bool(planned)
 
-    def _chunk(self, shadow: _Shadow, budget: int) -> Chunk | None:
+    def _chunk(self, state: _DraftState, budget: int) -> Chunk | None:
         """The request's next chunk, or None if the pool is full and it can get no more drafts."""
-        request, blocks = shadow.request, self.blocks
+        request, blocks = state.request, self.blocks
         if not request.tables:
             hit = blocks.find_prefix(request)
             if blocks.blocks_needed(request, hit) > blocks.pool.num_free:
                 return None
             blocks.admit(request, hit)
-        start, length = request.scheduled, len(request.tokens) + len(shadow.drafts)
+        start, length = request.scheduled, len(request.tokens) + len(state.drafts)
         size = min(length - start, budget, blocks.room(request))
         if size == 0:
             return None
         blocks.extend(request, size)
-        tokens = shadow.drafts[-1:] or request.tokens[start : start + size]
-        draws = (request.sample_at(length, shadow.drafts),) if start + size == length else ()
+        tokens = state.drafts[-1:] or request.tokens[start : start + size]
+        draws = (request.sample_at(length, state.drafts),) if start + size == length else ()
         return Chunk(request.id, start, size, tuple(tokens), request.tables, draws, None)

@@ -9,7 +9,12 @@ from typing import Any
 
 from nanoserve.request import Request
 from nanoserve.speculative.draft_model import DraftModel
-from nanoserve.speculative.lengths import MOST_ADAPTIVE_DRAFTS, Costs, Record, allow_lengths
+from nanoserve.speculative.lengths import (
+    MOST_ADAPTIVE_DRAFTS,
+    AcceptanceHistory,
+    Costs,
+    allow_lengths,
+)
 from nanoserve.speculative.proposer import DraftRequest, Proposer
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
@@ -31,9 +36,11 @@ class SpeculativeDrafter:
     costs: Costs
     room: Callable[[Request], int]  # how many more tokens fit in its blocks and the free ones
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
-    _records: dict[str, Record] = field(default_factory=dict)  # of running requests, by id
+    _histories: dict[str, AcceptanceHistory] = field(
+        default_factory=dict
+    )  # of running requests, by id
     # Requests on which the proposer raised an exception; they get no more drafts.
-    _barred: set[str] = field(default_factory=set)
+    _failed: set[str] = field(default_factory=set)
 
     def propose(self, decodes: list[Request], num_tokens: int, budget: int) -> dict[str, list[int]]:
         asked, spare = [], budget
@@ -45,8 +52,8 @@ class SpeculativeDrafter:
                     budget -= length
         drafts = {}
         for question, guess in zip(asked, self._guesses(asked) if asked else (), strict=True):
-            record = self._records[question.request_id]
-            record.empty_guesses = 0 if guess else record.empty_guesses + 1
+            history = self._histories[question.request_id]
+            history.empty_guesses = 0 if guess else history.empty_guesses + 1
             drafts[question.request_id], spare = guess[:spare], max(spare - len(guess), 0)
         return drafts
 
@@ -54,16 +61,16 @@ class SpeculativeDrafter:
         """Drafting needs every token on the host, so steps overlap only while nobody drafts."""
         if any(request.num_uncomputed_tokens < 0 for request in running):  # drafts are in flight
             return False
-        worth_asking = [r for r in running if not self._record(r).is_paused(len(r.tokens))]
+        worth_asking = [r for r in running if not self._history(r).is_paused(len(r.tokens))]
         return not any(self._lengths(worth_asking, len(running)))
 
     def on_verified(self, request: Request, accepted: int, drafts: int) -> None:
-        self._record(request).add(len(request.tokens), accepted, drafts)
+        self._history(request).add(len(request.tokens), accepted, drafts)
 
     def on_release(self, request: Request) -> None:
         if request.finish_reason:
-            self._barred.discard(request.id)
-        if self._records.pop(request.id, Record()).asked_at:
+            self._failed.discard(request.id)
+        if self._histories.pop(request.id, AcceptanceHistory()).asked_at:
             try:
                 self.proposer.forget(request.id)
             except Exception:  # a faulty proposer must not leave the scheduler half updated
@@ -73,12 +80,12 @@ class SpeculativeDrafter:
         if isinstance(self.proposer, DraftModel):
             self.proposer.blocks.pool.forget_all()
 
-    def _record(self, request: Request) -> Record:
-        if request.id not in self._records:
+    def _history(self, request: Request) -> AcceptanceHistory:
+        if request.id not in self._histories:
             proposer = self.proposer
             read = proposer.cached_tokens(request) if isinstance(proposer, DraftModel) else 0
-            self._records[request.id] = Record(length=read)
-        return self._records[request.id]
+            self._histories[request.id] = AcceptanceHistory(length=read)
+        return self._histories[request.id]
 
     def _lengths(self, requests: list[Request], rows: int) -> list[int]:
         """How many drafts each request should get, in a step that has `rows` tokens."""
@@ -87,17 +94,17 @@ class SpeculativeDrafter:
             return [0] * len(requests)
         rates, most = [], []
         for request in requests:
-            length, record = len(request.tokens), self._record(request)
+            length, history = len(request.tokens), self._history(request)
             to_come = request.max_length - length - 1  # not counting the token of this step
-            unread = length - record.length
+            unread = length - history.length
             pays = fixed or costs.catch_up_pays(unread, rows, request.output_length, to_come)
-            pays = pays and request.id not in self._barred
+            pays = pays and request.id not in self._failed
             most.append(min(fixed or MOST_ADAPTIVE_DRAFTS, max(to_come, 0)) if pays else 0)
-            rates.append(record.rate(length))
+            rates.append(history.rate(length))
         return most if fixed else allow_lengths(costs, rows, rates, most)
 
     def _ask(self, request: Request, length: int) -> DraftRequest:
-        self._record(request).asked_at = len(request.tokens)
+        self._history(request).asked_at = len(request.tokens)
         return DraftRequest(
             request_id=request.id,
             token_ids=tuple(request.tokens),
@@ -114,7 +121,7 @@ class SpeculativeDrafter:
                     raise ValueError(f"{_CONTRACT}: {len(asked)} of them, not {len(guesses)}")
                 return [self._usable(g, a.max_drafts) for g, a in zip(guesses, asked, strict=True)]
         except Exception:
-            self._barred.update(question.request_id for question in asked)
+            self._failed.update(question.request_id for question in asked)
             raise
 
     def _usable(self, guess: Any, most: int) -> list[int]:

@@ -12,14 +12,14 @@ from functools import cache
 
 MOST_ADAPTIVE_DRAFTS = 8
 PRIOR_ACCEPTANCE = 0.7  # the acceptance rate assumed for a request with no recent history
-MEMORY = 0.97  # each new token multiplies the weight of earlier results by this
+DECAY = 0.97  # each new token multiplies the weight of earlier results by this
 NEARLY_FREE = 0.12  # the share of a step's time that `free_rows` rows add
 LONGEST_PAUSE = 32  # the most tokens to wait before asking again a proposer that had no guess
 MARGIN = 1.03  # drafts are used only if the expected speed-up is above this
 
 
 @dataclass(slots=True)
-class Record:
+class AcceptanceHistory:
     """How many of one request's recent drafts were accepted.
 
     Old results lose weight as the request grows, so the estimated rate returns to
@@ -35,7 +35,7 @@ class Record:
     asked_at: int = 0  # the request's length when the proposer was last asked
 
     def rate(self, length: int) -> float:
-        weight = MEMORY ** (length - self.length)
+        weight = DECAY ** (length - self.length)
         return (self.accepted * weight + PRIOR_ACCEPTANCE) / (self.tried * weight + 1)
 
     def is_paused(self, length: int) -> bool:
@@ -43,14 +43,14 @@ class Record:
         return length < self.asked_at + min(2 * self.empty_guesses, LONGEST_PAUSE)
 
     def add(self, length: int, accepted: int, drafts: int) -> None:
-        weight = MEMORY ** (length - self.length)
+        weight = DECAY ** (length - self.length)
         self.accepted = self.accepted * weight + accepted
         # Drafts after the first rejected one were never tested, so they do not count as tried.
         self.tried, self.length = self.tried * weight + min(accepted + 1, drafts), length
 
 
 @dataclass(slots=True)
-class Doubts:
+class MissEstimator:
     """Estimates how likely a draft model's drafts are to be rejected.
 
     A draft's uncertainty is the probability that the draft model gave to all other tokens. It
@@ -66,7 +66,7 @@ class Doubts:
     def chance(self) -> float:
         """The probability that all the pending drafts are accepted."""
         scale = min(self.misses / self.total, 1)
-        return math.prod(1 - scale * doubt for doubt in self.pending)
+        return math.prod(1 - scale * uncertainty for uncertainty in self.pending)
 
     def settle(self, accepted: int, missed: bool) -> None:
         """Record how the pending drafts fared when the target verified them."""

@@ -8,7 +8,7 @@ const trace = JSON.parse(byId("data").textContent);
 const { frames, requests } = trace;
 const requestsById = new Map(requests.map((request) => [request.id, request]));
 
-const HOLE = -1;
+const NULL_BLOCK = -1;
 const MOST_CARDS = 64; // a pool with more blocks in use is drawn as small squares
 const MOST_NUMBERED = 40; // with more steps, a column has no room for a number
 const MARKED = ["cache_hit", "preempted", "evicted", "released", "compressed"];
@@ -257,8 +257,8 @@ function showStory() {
 /** A request's block tables at the chosen frame. `Table` in tables.py explains the fields. */
 function tablesNow(request) {
   return (valueAt(request.tables, chosen.frame) ?? []).map(
-    ([title, hole, ids, perBlock, survivors, dropped, packed]) =>
-      ({ title, hole, ids, perBlock, survivors, dropped, packed }),
+    ([title, nullReason, ids, perBlock, survivors, dropped, packed]) =>
+      ({ title, nullReason, ids, perBlock, survivors, dropped, packed }),
   );
 }
 
@@ -271,7 +271,7 @@ function blocksNow() {
   for (const request of requests) {
     for (const table of tablesNow(request)) {
       table.ids.forEach((id, depth) => {
-        if (id !== HOLE) blocks[id].holders.push({ request, table, depth });
+        if (id !== NULL_BLOCK) blocks[id].holders.push({ request, table, depth });
       });
     }
   }
@@ -382,13 +382,13 @@ function requestDetails(request, blocks) {
     element("h2", "", `Request ${request.id} ${state}`),
     element("p", "", prompt, element("span", "output", output)),
   ];
-  for (const { title, hole, ids } of tablesNow(request)) {
+  for (const { title, nullReason, ids } of tablesNow(request)) {
     const row = element("div", "table");
     for (const id of ids) {
-      const [text, colour] = id === HOLE ? ["×", "blank"] : [id, blocks[id].status];
+      const [text, colour] = id === NULL_BLOCK ? ["×", "blank"] : [id, blocks[id].status];
       row.append(painted(element("span", "", text), colour));
     }
-    parts.push(element("p", "hint", ids.includes(HOLE) ? `${title} (×: ${hole})` : title), row);
+    parts.push(element("p", "hint", ids.includes(NULL_BLOCK) ? `${title} (×: ${nullReason})` : title), row);
   }
   return parts;
 }

@@ -65,7 +65,7 @@ def request_details(request: RequestState, snapshot: Snapshot, spell: Speller) -
         for block_id, run in groupby(range(len(table.blocks)), table.blocks.__getitem__):
             depths = list(run)  # only NULL_BLOCK can repeat
             if block_id == NULL_BLOCK:
-                lines.append(f"    {counted(len(depths), 'block')} {table.hole}")
+                lines.append(f"    {counted(len(depths), 'block')} {table.null_reason}")
             else:
                 status = snapshot.blocks[block_id].status
                 name = paint(f"block {block_id:<3} {status:<6}", status)

@@ -13,7 +13,7 @@ NO_TABLE_NOTE = "The KV policy holds it for a step to come; it is in no block ta
 
 class Table(NamedTuple):
     title: str
-    hole: str  # why some of its entries are NULL_BLOCK
+    null_reason: str  # why some of its entries are NULL_BLOCK
     blocks: tuple[int, ...]
     per_block: int  # this field and those below are as in `TableContents`
     survivors: int
@@ -42,7 +42,7 @@ def tables_of(request: RequestState, snapshot: Snapshot) -> list[Table]:
             f"{counted(own.dropped, 'token')} dropped by compression" if own.dropped else "",
         ]
         title = ", ".join(filter(None, notes))
-        hole = "released behind the window" if window else "moved to the packed table"
+        null_reason = "released behind the window" if window else "moved to the packed table"
         sizes = own.per_block, own.survivors, own.dropped, own.packed
-        tables.append(Table(title, hole, blocks, *sizes))
+        tables.append(Table(title, null_reason, blocks, *sizes))
     return tables

@@ -28,10 +28,10 @@ class ThreadAsWorker(BytesIO):
     def __init__(self, command, **_):
         self.stdin, self.numbers = self, map(int, command[-3:])
 
-    def write(self, briefing):
+    def write(self, startup_args):
         def work():
             with suppress(SystemExit):
-                feature.work(*self.numbers, briefing)
+                feature.work(*self.numbers, startup_args)
 
         self.thread = threading.Thread(target=work, daemon=True)
         self.thread.start()

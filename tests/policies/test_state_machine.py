@@ -34,7 +34,7 @@ from tests.control.fake_model import VOCABULARY, oldest
 from tests.control.history import SchedulerHistory
 from tests.control.test_state_machines import BLOCK, prompts
 
-PACKED = PackedLayout(group=2, residual=1, per_block=6)
+PACKED = PackedLayout(group_size=2, residual=1, per_block=6)
 SNAP, SPANS = "snapkv:budget=3,window=2,pool=1", "minference:span=4,tile=1"
 PYRAMID = "pyramidkv:budget=3,window=1,pool=1,beta=9"
 SETTINGS = [  # a policy, and the windows of the two layers

@@ -9,7 +9,7 @@ from nanoserve.speculative import feature
 from nanoserve.speculative.lengths import (
     PRIOR_ACCEPTANCE,
     Costs,
-    Doubts,
+    MissEstimator,
     allow_lengths,
     choose_lengths,
 )
@@ -62,12 +62,12 @@ def test_a_draft_model_that_pays_may_go_further_within_the_free_rows():
 def test_doubts_count_for_as_much_as_they_have_foretold():
     chances = {}
     for missed in (False, True):
-        doubts = Doubts()
+        estimator = MissEstimator()
         for _ in range(50):
-            doubts.pending = [0.6]
-            doubts.settle(accepted=1 - missed, missed=missed)
-        doubts.pending = [0.6, 0.5]
-        chances[missed] = doubts.chance()
+            estimator.pending = [0.6]
+            estimator.settle(accepted=1 - missed, missed=missed)
+        estimator.pending = [0.6, 0.5]
+        chances[missed] = estimator.chance()
     assert chances[False] > 0.9 and chances[True] == pytest.approx(0.4 * 0.5)
 
 
@@ -106,7 +106,7 @@ def test_an_engine_lets_its_draft_go_further_and_the_draft_learns_from_misses(
     while len(asked) < 2:
         engine.step()
     assert engine.stats.accepted_tokens == 0
-    assert draft._shadows["0"].doubts.misses == Doubts().misses + 1
+    assert draft._states["0"].estimator.misses == MissEstimator().misses + 1
 
 
 def test_only_a_small_draft_on_the_cpu_back_end_is_held_in_int8(

@@ -69,7 +69,7 @@ def _gather(
 
 
 @kernel
-def pose(
+def virtual_requests(
     queries: Array, cache: Array, table: Array, mask: Array, heads: int, first_slot: int, tile: int,
     page: int, copies: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:  # fmt: skip
@@ -82,30 +82,30 @@ def pose(
     kv_heads, block_size = cache.shape[1], cache.shape[3] // padded(size)
     tables = np.empty((heads * tiles, width), np.int32)
     starts, lengths = np.empty(len(tables) + 1, np.int32), np.empty((1, len(tables)), np.int32)
-    posing = np.empty((heads * tokens, queries.shape[1] // heads, size), np.float32)
-    for row in range(len(posing)):
-        for member in range(posing.shape[1]):
-            query = queries[row % tokens, row // tokens * posing.shape[1] + member]
+    virtual = np.empty((heads * tokens, queries.shape[1] // heads, size), np.float32)
+    for row in range(len(virtual)):
+        for member in range(virtual.shape[1]):
+            query = queries[row % tokens, row // tokens * virtual.shape[1] + member]
             for d in range(size):
-                posing[row, member, d] = query[d]
+                virtual[row, member, d] = query[d]
     for request in range(len(tables)):
         head, t = divmod(request, tiles)
-        picked, kv_head = mask[t, head % mask.shape[1]], head * kv_heads // heads
+        chosen, kv_head = mask[t, head % mask.shape[1]], head * kv_heads // heads
         first, end = first_slot + t * tile, first_slot + min((t + 1) * tile, tokens)
         own, count = range(first - first % page, end), 0
         if len(copies):
             mine = copies[request * width :]
-            lengths[0, request] = _gather(cache, table, kv_head, picked, page, own, mine, size)
+            lengths[0, request] = _gather(cache, table, kv_head, chosen, page, own, mine, size)
             for i in range(width):
                 tables[request, i] = request * width + i
         else:
             for i in range(ceil_div(end, block_size)):
-                if i * block_size >= own.start or picked[i * block_size // page]:
+                if i * block_size >= own.start or chosen[i * block_size // page]:
                     tables[request, count], count = table[i] * kv_heads + kv_head, count + 1
             lengths[0, request] = count * block_size - -end % block_size
         starts[request] = head * tokens + t * tile
     starts[-1] = heads * tokens
-    return posing, tables, starts, lengths, np.empty((len(posing), posing[0].size), np.float32)
+    return virtual, tables, starts, lengths, np.empty((len(virtual), virtual[0].size), np.float32)
 
 
 @helper
@@ -231,13 +231,13 @@ class CpuPages(Pages):
                 np.ascontiguousarray(mask[t : t + step]),
             )
             copies = self._room(stored, 0 if in_place else heads * len(tiles) * len(blocks))
-            posing, tables, starts, lengths, output = pose(
+            virtual, tables, starts, lengths, output = virtual_requests(
                 own, stored, blocks, tiles, heads, selected.first_slot + t * tile, tile,
                 selected.page, copies,
             )  # fmt: skip
             source = stored.reshape(-1, 1, *stored.shape[2:]) if in_place else copies
             attention.attend(
-                posing, self.rule, source, tables, starts, lengths, output, self.threads
+                virtual, self.rule, source, tables, starts, lengths, output, self.threads
             )
             return output.reshape(heads, len(own), -1).swapaxes(0, 1).reshape(len(own), -1)
 

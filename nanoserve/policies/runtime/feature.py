@@ -81,11 +81,11 @@ class KVPolicies:
         p, backend, (pages, *line) = self.policies, r.backend, self._bounds_shape(r)
         bounds = backend.empty((len(kv), kv.shape[1] * pages, *line), kv.dtype) if pages else None
         layers: list[CacheLayer | None] = []
-        for spec, (group, place) in zip(r.local_model.layers, r.layout.places, strict=True):
+        for spec, (layer_group, place) in zip(r.local_model.layers, r.layout.places, strict=True):
             shaped = p.shape and replace(spec, window=p.shape.window, sinks=p.shape.sinks)
             layer = CacheLayer(
                 index=sum(map(bool, layers)),
-                layer_group=group,
+                layer_group=layer_group,
                 cache=kv[place],
                 pages=pages_for(backend, spec),
                 shaped=backend.attention(shaped, None) if shaped else None,

@@ -76,12 +76,12 @@ class _ChunkWork:
         self.dropped = schedule.dropped_at(chunk.start)
 
         @cache
-        def place(group: int, moved: bool = False, packed: bool = False) -> Place:
+        def place(layer_group: int, moved: bool = False, packed: bool = False) -> Place:
             """The chunk's blocks: before compression, after eviction, or after packing."""
-            table = chunk.tables[group][self.dropped[group] // geometry.block_size :]
-            table = (moved and work.survivors[group]) or table
+            table = chunk.tables[layer_group][self.dropped[layer_group] // geometry.block_size :]
+            table = (moved and work.survivors[layer_group]) or table
             slots = self.packed_after if packed else self.packed
-            return Place(geometry, table, work.packed[group], slots[group])
+            return Place(geometry, table, work.packed[layer_group], slots[layer_group])
 
         self.place = place
 
@@ -161,7 +161,7 @@ class _Step:
             yield rows, dense.attend(queries[rows], kv, context)
             return
         if work.decoding:
-            stored.note_bounds(first, first + size)
+            stored.update_bounds(first, first + size)
         span, tile = (1, 1) if work.decoding else (self.policies.span, getattr(reader, "tile", 1))
         count = span if span > 1 else MASK_ROWS
         for start in range(0, size, count):
@@ -175,11 +175,11 @@ class _Step:
             yield rows, layer.pages.attend(own, *stored.plain(wanted=wanted), selected)
 
     def _compress(self, work: _ChunkWork, layer: CacheLayer, queries: Tensor) -> None:
-        group, evictor = layer.layer_group, self.policies.evictor
-        length = work.end - work.schedule.dropped[group]
-        stored = Stored(layer, work.place(group, moved=True))
+        layer_group, evictor = layer.layer_group, self.policies.evictor
+        length = work.end - work.schedule.dropped[layer_group]
+        stored = Stored(layer, work.place(layer_group, moved=True))
         if evictor and work.at_boundary and length < work.end:
-            dense = Stored(layer, work.place(group))
+            dense = Stored(layer, work.place(layer_group))
             last = queries[work.row : work.row + work.chunk.size][-evictor.observed :].clone()
             view = View(
                 layer=layer.index, queries=last, first_slot=work.end - len(last), _stored=dense
@@ -195,12 +195,12 @@ class _Step:
             order = top_mask(scores, length).byte().argsort(descending=True, stable=True)
             kept = order[:, :length].T[..., None].expand(-1, heads, layer.pages.spec.head_size)
             survivors = view.keys().gather(0, kept), view.values().gather(0, kept)
-            layer.pages.write(layer.cache, stored.place.slots(0, length), *survivors)
-        start, end = work.packed[group], work.packed_after[group]
+            layer.pages.write(layer.cache, stored.place.slot_mapping(0, length), *survivors)
+        start, end = work.packed[layer_group], work.packed_after[layer_group]
         if start < end:
             stored.pack(end)
-            stored = Stored(layer, work.place(group, moved=True, packed=True))
-        stored.note_bounds(start, length if work.at_boundary else end)
+            stored = Stored(layer, work.place(layer_group, moved=True, packed=True))
+        stored.update_bounds(start, length if work.at_boundary else end)
 
 
 def _part(chunk: Chunk, start: int, end: int) -> Chunk:

@@ -160,14 +160,14 @@ class PolicySet:
 
     def _dropped(self, layout: CacheLayout, tokens: int) -> tuple[int, ...]:
         dropped = [0] * len(layout.windows)
-        full = [group for group, _ in layout.places if not layout.windows[group]]
-        for layer, group in enumerate(full if self.evictor else ()):
+        full = [layer_group for layer_group, _ in layout.places if not layout.windows[layer_group]]
+        for layer, layer_group in enumerate(full if self.evictor else ()):
             assert self.evictor
             kept = self.evictor.keep(p.LayerSize(layer=layer, layers=len(full), tokens=tokens))
             count = max(tokens - checks.integer("an evictor's keep()", kept, 1), 0)
             if layer and count != dropped[full[0]] and not self.evictor.per_layer:
                 raise ValueError(f"{name_of(self.evictor)}.keep() differs by layer; set per_layer")
-            dropped[group] = count
+            dropped[layer_group] = count
         return tuple(dropped)
 
 

@@ -20,7 +20,7 @@ NEVER = 2**31
 
 @dataclass(frozen=True, slots=True)
 class PackedLayout:
-    group: int  # KIVI's group size: the tokens in a packed page
+    group_size: int  # KIVI's group size: the tokens in a packed page
     residual: int
     per_block: int  # tokens in a block of packed pages
 
@@ -50,7 +50,7 @@ class PolicySchedule:
         """For each layer group, how many leading slots are packed at this position."""
         if self.packing is None or position < self.boundary:
             return [0] * len(self.dropped)
-        page, residual = self.packing.group, self.packing.residual
+        page, residual = self.packing.group_size, self.packing.residual
         pages = (position - self.boundary) // page
         return [
             0 if window else max((self.boundary - dropped - residual) // page + pages, 0) * page
@@ -70,7 +70,7 @@ class PolicySchedule:
         """The next position that no step may run past."""
         if position < self.boundary:
             return self.boundary
-        page = self.packing.group if self.packing else NEVER
+        page = self.packing.group_size if self.packing else NEVER
         return position + page - (position - self.boundary) % page
 
     def fit(self, position: int, most: int) -> int:
@@ -94,7 +94,7 @@ class PolicySchedule:
         for window, dropped in zip(layout.windows, self.dropped, strict=True):
             after -= dropped // size
             if self.packing and not window:  # only the latest slots stay in plain blocks
-                plain = layout.blocks_for(self.packing.residual + 2 * self.packing.group) + 2
+                plain = layout.blocks_for(self.packing.residual + 2 * self.packing.group_size) + 2
                 after -= max(layout.blocks_for(tokens) - dropped // size - plain, 0)
         peak = max(
             at_boundary + sum(self.packed_blocks(min(self.boundary, tokens))),

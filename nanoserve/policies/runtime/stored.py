@@ -56,7 +56,7 @@ class Place:
         self.geometry, self.packed = geometry, packed  # how many leading slots are packed
         self.table, self.packed_table = upload(geometry.device, np.int32, table, packed_table)
 
-    def slots(self, start: int, end: int) -> Tensor:
+    def slot_mapping(self, start: int, end: int) -> Tensor:
         """Where in the pool the request's slots from `start` to `end` are."""
         slots, size = torch.arange(start, end, device=self.table.device), self.geometry.block_size
         return self.table[slots // size] * size + slots % size
@@ -89,13 +89,18 @@ class Stored:
         layer, place, size = self.layer, self.place, self.place.geometry.block_size
         if place.packed <= first * size or layer.packing is None:
             return layer.cache, place.table[first:] if first else place.table
-        group, edge = layer.packing.group, place.packed // size
+        group_size, edge = layer.packing.group, place.packed // size
         copy = layer.cache.new_empty((len(place.table) - first, *layer.cache.shape[1:]))
         copy[edge - first :] = layer.cache[place.table[edge:]]
-        pages = torch.arange(first * size // group, place.packed // group, device=copy.device)
+        pages = torch.arange(
+            first * size // group_size, place.packed // group_size, device=copy.device
+        )
         pages = pages if wanted is None else pages[wanted]
         layer.pages.unpack(
-            layer.packed[self._homes(pages)], layer.packing, copy, pages - first * size // group
+            layer.packed[self._packed_locations(pages)],
+            layer.packing,
+            copy,
+            pages - first * size // group_size,
         )
         return copy, torch.arange(len(copy), dtype=torch.int32, device=copy.device)
 
@@ -114,9 +119,9 @@ class Stored:
         assert packing
         kv = torch.stack([self.read(part, start, end) for part in (0, 1)], dim=1)
         pages = torch.arange(start // packing.group, end // packing.group, device=kv.device)
-        self.layer.packed[self._homes(pages)] = packing.pack(kv)
+        self.layer.packed[self._packed_locations(pages)] = packing.pack(kv)
 
-    def note_bounds(self, start: int, end: int) -> None:
+    def update_bounds(self, start: int, end: int) -> None:
         """Compute Quest's key bounds for the pages that end after `start`, and at most at `end`."""
         bounds, page = self.layer.bounds, self.place.geometry.bound_page
         if bounds is not None and start // page < end // page:
@@ -132,7 +137,7 @@ class Stored:
         rows = rows if rows.shape[0] == pages else rows[:pages]
         return self.layer.pages.best_pages(queries, bounds, rows, first_slot, page, count)
 
-    def _homes(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+    def _packed_locations(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         """For each packed page, its block and its index within that block."""
         per_block = self.layer.packed.shape[1]
         return self.place.packed_table[pages // per_block], pages % per_block
