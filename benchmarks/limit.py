@@ -21,12 +21,13 @@ def best_seconds(run: Callable[[], object], times: int) -> float:
     return min(timed() for _ in range(times))
 
 
-def cpu_ceilings(threads: int) -> Figures:
-    """Time float32 multiply-adds on data in the L1 cache, and reads of a buffer too big for L3."""
+def cpu_ceilings(threads: int, integers: bool = False) -> Figures:
+    """Time multiply-adds on data in the L1 cache, and reads of a buffer too big for L3."""
     import numba
     import numpy as np
+    import torch
 
-    from nanoserve.backends.cpu import jit, simd
+    from nanoserve.backends.cpu import integer, jit, simd
 
     @simd.tiled(simd.TILE_ROWS)
     @jit.helper
@@ -35,10 +36,20 @@ def cpu_ceilings(threads: int) -> Figures:
             tile = simd.add_outer(tile, x, k, simd.load(x, 0, k & -simd.LANES))
         simd.store_tile(tile, out, 0)
 
+    @integer.tiled
+    @jit.helper
+    def multiply_pairs(tile: simd.Tile, x: Any, out: Any) -> None:
+        across = integer.spaced(0, simd.LANES, x.shape[1])
+        for k in range(x.shape[1] - simd.LANES):
+            tile = integer.add_dots(tile, x, k, x, across, k & -simd.LANES)
+        integer.store_tile(tile, x[0], x[0], out, across)
+
+    product, rows = (multiply_pairs, integer.ROWS) if integers else (multiply, simd.TILE_ROWS)
+
     def arithmetic(x: Any, repeats: int) -> None:
         for thread in numba.prange(len(x)):
             for _ in range(repeats):
-                multiply(simd.TILE_ROWS, x[thread, 0], x[thread, 1])
+                product(rows, x[thread, 0], x[thread, 1])
 
     def traffic(buffer: Any) -> None:
         for thread in numba.prange(len(buffer)):
@@ -49,12 +60,14 @@ def cpu_ceilings(threads: int) -> Figures:
             simd.store(total, buffer, thread, 0)
 
     compute, read = (numba.njit(parallel=True)(kernel) for kernel in (arithmetic, traffic))
-    depth, repeats = 512, 20_000
+    depth, repeats = 512, 10_000
     # [thread, part, row, depth]. Part 0 is the input and part 1 is the output. The other two are
     # padding, so that threads do not share cache lines.
-    x = np.zeros((threads, 4, simd.TILE_ROWS, depth + simd.LANES), np.float32)
+    x = torch.zeros(threads, 4, rows, depth + simd.LANES).numpy()  # it starts on a cache line
     buffer = np.ones((threads, 2**28 // threads // simd.LANES * simd.LANES), np.float32)
-    flops = 2 * threads * repeats * depth * simd.TILE_ROWS * simd.LANES
+    flops = (
+        2 * threads * repeats * depth * rows * simd.LANES * (2 * integer.WIDTH if integers else 1)
+    )
     with jit.launching(threads):
         return {
             "gflops": flops / best_seconds(lambda: compute(x, repeats), 100) / 1e9,
@@ -86,6 +99,7 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
     """Measure the ceilings. Noise can only lower them, so a higher `known` value is kept."""
     import torch
 
+    from nanoserve.config import EngineConfig
     from nanoserve.support.host import usable_cores
 
     if on_gpu(who):
@@ -93,7 +107,10 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
         torch.cuda.empty_cache()
     else:
         threads = who.options.get("num_threads") or usable_cores()
-        device, ceilings = f"{platform.machine()}, {threads} threads", cpu_ceilings(threads)
+        integers = EngineConfig.from_keywords(who.options).integer_arithmetic
+        integers = integers and who.options.get("backend", "auto") in ("auto", "cpu")
+        device = f"{platform.machine()}, {threads} threads, {'int16' if integers else 'float32'}"
+        ceilings = cpu_ceilings(threads, integers)
     return {"device": device, **{key: max(x, known.get(key, 0)) for key, x in ceilings.items()}}
 
 

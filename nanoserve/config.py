@@ -38,7 +38,8 @@ class EngineConfig:
     device: str = _option("auto", str, "auto, cpu, cuda or cuda:N")
     backend: str = _option("auto", str, "auto, cpu, triton, flash or reference")
     dtype: str = _option("auto", str, "the weights' type; auto keeps them as stored")
-    kv_cache_dtype: str = _option("auto", str, "the cache's type, or fp8; auto is float16 on a CPU")
+    compute_dtype: str = _option("auto", str, "float32; auto is as accurate as bfloat16, or more")
+    kv_cache_dtype: str = _option("auto", str, "the cache's type, or fp8; auto has 16 bits")
     block_size: int | None = _option(None, int, "tokens in a block: 4, 8, 16 (usual) up to 256")
     num_blocks: int | None = _option(None, int, "the pool's size, in units of block_size tokens")
     kv_cache_memory_bytes: int | None = _option(None, int, "the pool's size in bytes")
@@ -85,11 +86,8 @@ class EngineConfig:
                 checks.flag(name, value)
             elif name.endswith("dtype"):
                 value = str(value).removeprefix("torch.")
-                value = checks.one_of(
-                    name,
-                    _DTYPE_ALIASES.get(value, value),
-                    DTYPES if name == "dtype" else (*DTYPES, "fp8"),
-                )
+                choices = {"dtype": DTYPES, "compute_dtype": DTYPES[:2]}.get(name, (*DTYPES, "fp8"))
+                value = checks.one_of(name, _DTYPE_ALIASES.get(value, value), choices)
             elif name == "device":
                 value = str(value)  # it may be a torch.device
             elif options[name].type is not Any:  # those may be objects, which their modules check
@@ -108,6 +106,11 @@ class EngineConfig:
         checks.integer("num_speculative_tokens", self.num_speculative_tokens or 1, 1, MAX_DRAFTS)
         if self.num_speculative_tokens and self.speculative_model is None:
             raise ValueError("num_speculative_tokens needs a speculative_model, such as 'ngram'")
+
+    @property
+    def integer_arithmetic(self) -> bool:
+        """Whether a back end may round activations. Any option that asks for float32 forbids it."""
+        return "float32" not in (self.compute_dtype, self.dtype, self.kv_cache_dtype)
 
 
 def engine_signature() -> Signature:

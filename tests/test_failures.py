@@ -12,7 +12,7 @@ from nanoserve.cache.pool import BlockPool
 from nanoserve.engine import Engine
 from nanoserve.models.decoder import Decoder, Mlp
 from nanoserve.policies.runtime import forward as policy_runner
-from nanoserve.policies.runtime.stored import Stored
+from nanoserve.policies.stored import Stored
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.runner import runner
 from nanoserve.scheduler import Scheduler

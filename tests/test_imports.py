@@ -49,18 +49,25 @@ IMPORTS = {name: set(imported(tree)) & TREES.keys() for name, tree in TREES.item
 
 
 def part(module):
-    """The folder or top-level module that it belongs to."""
+    """The top-level folder or module that it belongs to."""
     return [*module.split("."), FACADE][1]
 
 
-def by_part(imports):
+def folder(module):
+    """The innermost folder that it lies in, or the module itself if it is at the top."""
+    is_folder = PACKAGE.parent.joinpath(*module.split(".")).is_dir()
+    return module if is_folder or module.count(".") == 1 else module.rpartition(".")[0]
+
+
+def merged(group_of):
     graph = {}
-    for module, targets in imports.items():
-        graph.setdefault(part(module), set()).update(set(map(part, targets)) - {part(module)})
+    for module, targets in IMPORTS.items():
+        own = group_of(module)
+        graph.setdefault(own, set()).update(set(map(group_of, targets)) - {own})
     return graph
 
 
-PARTS = by_part(IMPORTS)
+PARTS = merged(part)
 
 
 def circle(graph):
@@ -72,7 +79,7 @@ def circle(graph):
 
 def test_no_import_circle_joins_modules_or_folders():
     assert sum(map(len, IMPORTS.values())) > 400
-    assert circle(IMPORTS) is None and circle(PARTS) is None
+    assert [circle(graph) for graph in (IMPORTS, PARTS, merged(folder))] == [None] * 3
 
 
 def test_an_import_for_type_checking_would_count_towards_a_circle():
@@ -111,8 +118,8 @@ def test_the_engine_generates_with_every_feature_and_front_end_deleted(make_engi
     # The copy keeps its files' times and Numba's cache, so the kernels need not compile again.
     (expected,) = run(make_engine(), "abc", greedy())
     copy = shutil.copytree(PACKAGE, tmp_path / "nanoserve")
-    for folder in FEATURES | FRONT_ENDS - {"__main__"}:
-        shutil.rmtree(copy / folder)
+    for name in FEATURES | FRONT_ENDS - {"__main__"}:
+        shutil.rmtree(copy / name)
     script = f"""
 from nanoserve import Engine, SamplingParams, __file__ as home
 engine = Engine({str(tiny)!r}, device="cpu", kv_cache_dtype="float32")

@@ -41,6 +41,7 @@ class Batch:
     tables: Tensor  # [layer groups, chunks, blocks]
     longest_chunk: int
     longest_context: int
+    outputs: tuple[int, ...] = ()  # how many of each chunk's last rows are read, if not all are
 
     def context(self, layer_group: int) -> AttentionContext:
         own = self.lengths[layer_group], self.tables[layer_group]
@@ -84,6 +85,7 @@ class Traits:
     head_sizes: range = range(2, 2**31, 2)
     half_only: bool = False  # model and cache must share one 16-bit type
     alibi: bool = True
+    integers: bool = False  # it multiplies int16, and is fastest with a cache of that type
 
 
 class RowMap(Protocol):
@@ -111,6 +113,14 @@ class Attention(Protocol):
         """Causal attention over the cache, [tokens, heads * head size]."""
 
 
+class Source(NamedTuple):
+    """What makes a layer's q, k and v. A back end that rounds them can tell their sizes from it."""
+
+    norm: Norm
+    qkv: Affine
+    rope_pairs: int
+
+
 class LayerOps(NamedTuple):
     """The operations of a layer that is attention followed by a dense MLP."""
 
@@ -119,11 +129,16 @@ class LayerOps(NamedTuple):
     out: RowMap
     up: RowMap
     down: RowMap
+    out_norm: RowMap | None  # these two, if they exist, come between a product and the residual
+    down_norm: RowMap | None
+    rope: int  # which of the model's different ropes it uses
 
 
 class Fused(Protocol):
-    def __call__(self, x: Tensor, cos_sin: Tensor, caches: Sequence[Tensor], b: Batch, /) -> Tensor:
-        """The same result as running the layers one after another. It may overwrite x."""
+    def __call__(
+        self, x: Tensor, cos_sin: Sequence[Tensor], caches: Sequence[Tensor], batch: Batch
+    ) -> Tensor:
+        """What the layers give, in the rows of the batch's `outputs`. It may overwrite x."""
 
 
 class Backend(Protocol):
@@ -152,12 +167,16 @@ class Backend(Protocol):
 
     def rotary(self, frequencies: Tensor, scale: float) -> Rotary: ...
 
-    def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention: ...
+    def attention(
+        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: Source | None = None
+    ) -> Attention: ...
 
     def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
         """A faster way to run all these layers, if the back end has one."""
 
-    def block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
+    def block_shape(
+        self, spec: AttentionSpec, block_size: int, dtype: torch.dtype | None = None
+    ) -> tuple[int, ...]:
         """The shape of one layer's keys and values in one block."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

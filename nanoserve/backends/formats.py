@@ -7,6 +7,7 @@ end can pack it, without knowing which format it has.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,8 +36,8 @@ class Matrix(ABC):
         """The weights as plain floats, [outputs, inputs]."""
 
     @abstractmethod
-    def pack(self, arrange: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, int]:
-        """Values and scales, as `arrange` lays them out, and how many inputs share a scale."""
+    def pack(self, arrange: Callable[..., Tensor], *others: Any) -> tuple[Tensor, Tensor, int]:
+        """Values and scales, each laid out with those of `others`; and the inputs to a scale."""
 
 
 class FloatMatrix(Matrix):
@@ -46,9 +47,9 @@ class FloatMatrix(Matrix):
     def dense(self) -> Tensor:
         return self.values
 
-    def pack(self, arrange: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, int]:
-        outputs, inputs = self.values.shape
-        return arrange(self.values), arrange(torch.ones(outputs, 1).half()), inputs
+    def pack(self, arrange: Callable[..., Tensor], *others: Any) -> tuple[Tensor, Tensor, int]:
+        ones = [torch.ones(len(matrix.values), 1).half() for matrix in (self, *others)]
+        return self.map(arrange, *others).values, arrange(*ones), self.values.shape[1]
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,9 @@ class Int8Matrix(Matrix):
         scales = self.scales.float().repeat_interleave(INT8_GROUP_SIZE, 1)
         return (self.values * scales[:, : self.values.shape[1]]).to(self.dtype)
 
-    def pack(self, arrange: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, int]:
-        return arrange(self.values), arrange(self.scales), INT8_GROUP_SIZE
+    def pack(self, arrange: Callable[..., Tensor], *others: Any) -> tuple[Tensor, Tensor, int]:
+        scales = arrange(*(matrix.scales for matrix in (self, *others)))
+        return arrange(*(matrix.values for matrix in (self, *others))), scales, INT8_GROUP_SIZE
 
 
 @dataclass(frozen=True, slots=True)

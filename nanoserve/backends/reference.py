@@ -102,13 +102,17 @@ class ReferenceBackend:
 
         return cos_sin
 
-    def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> base.Attention:
+    def attention(
+        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: object = None
+    ) -> base.Attention:
         return PagedAttention(spec, *self._attention_weights(spec, qk_norms))
 
     def fuse(self, layers: Sequence[LayerOps]) -> None:
         return None
 
-    def block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
+    def block_shape(
+        self, spec: AttentionSpec, block_size: int, dtype: object = None
+    ) -> tuple[int, ...]:
         return 2, block_size, spec.kv_heads, spec.head_size
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -33,7 +33,8 @@ def select_backend(config: EngineConfig) -> Backend:
     module, _, attribute = BACKENDS[name].partition(":")
     try:
         make = getattr(importlib.import_module(module), attribute)
-        backend: Backend = make(device, config.num_threads or usable_cores())
+        options = {"integers": config.integer_arithmetic} if name == "cpu" else {}
+        backend: Backend = make(device, config.num_threads or usable_cores(), **options)
     except ImportError as error:
         package = "--no-build-isolation flash-attn" if name == "flash" else error.name
         raise ImportError(

@@ -30,12 +30,8 @@ class BlockManager:
         caching: bool,
         hooks: BlockHooks | None = None,
     ) -> None:
-        self.pool, self.layout, self.caching, self.hooks = (
-            pool,
-            layout,
-            caching,
-            hooks or NoBlockHooks(),
-        )
+        self.pool, self.layout, self.caching = pool, layout, caching
+        self.hooks = hooks or NoBlockHooks()
         self.block_size, self.layer_groups = layout.block_size, len(layout.windows)
 
     def __repr__(self) -> str:
@@ -115,10 +111,7 @@ class BlockManager:
                 self.pool.blocks[table[depth]].written = True
         start, request.computed, released = request.computed, end, 0
         if any(self.layout.windows):
-            before, now = (
-                self.layout.blocks_behind_window(start),
-                self.layout.blocks_behind_window(end),
-            )
+            before, now = map(self.layout.blocks_behind_window, (start, end))
             newly = (new[len(old) :] for old, new in zip(before, now, strict=True))
             released = self.release_ranges(request, newly)
         self.hooks.on_commit(request)

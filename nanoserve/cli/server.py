@@ -94,10 +94,12 @@ def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
     with collector_paused():
         from nanoserve.backends.select import select_device
         from nanoserve.loading.resolve import default_budget
+
+    config, needs = EngineConfig.from_keywords(options), []
+    if config.kv_policy is not None:
         from nanoserve.policies.runtime.feature import KVPolicies
 
-    config = EngineConfig.from_keywords(options)
-    needs = [] if config.kv_policy is None else [KVPolicies(config.kv_policy).plugin.needs]
+        needs.append(KVPolicies(config.kv_policy).plugin.needs)
     on_cpu = select_device(config).type == "cpu"
     budget = default_budget(CPU_BUDGET if on_cpu else GPU_BUDGET, needs)
     return nanoserve.Engine(model, **{"max_num_batched_tokens": budget, **options})

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from nanoserve.backends.base import Backend, LayerOps, Linear, Norm, RowMap
+from nanoserve.backends.base import Backend, LayerOps, Linear, RowMap, Source
 from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.families.llama import Llama
 from nanoserve.models.config import ModelConfig
@@ -44,28 +44,33 @@ def load_decoder(
     def linear(
         layer: Affine, role: Role, index: int = 0, gate: Affine | None = None, **fused: Any
     ) -> Linear:
+        layer, gate = transformed(layer, role, index), gate and transformed(gate, role, index)
+        return take_in(layer, role, gate=gate, **fused)
+
+    def transformed(layer: Affine, role: Role, index: int) -> Affine:
         for step in transforms:
             layer = step.transform(layer, role, index)
-            gate = gate and step.transform(gate, role, index)
-        operation = backend.linear(layer, gate=gate, **fused)
+        return layer
+
+    def take_in(layer: Affine, role: Role, **fused: Any) -> Linear:
+        operation = backend.linear(layer, **fused)
         for step in transforms:
             operation = step.wrap(operation, role)
         return operation
 
-    def then_norm(projection: Linear, post_norm: Norm | None) -> RowMap:
-        if post_norm is None:
-            return projection
-        norm = backend.norm(post_norm)
-        return lambda x, residual=None: norm(projection(x), residual)
-
     def layer_ops(i: int) -> LayerOps:
         attention, mlp = family.attention(weights, i), family.mlp(weights, i)
+        qkv = transformed(attention.qkv, "qkv", i)
+        source = Source(attention.norm, qkv, len(config.ropes[i].frequencies))
         return LayerOps(
-            qkv=linear(attention.qkv, "qkv", i, norm=attention.norm),
-            attention=backend.attention(config.layers[i], attention.qk_norms),
-            out=then_norm(linear(attention.out, "out", i), attention.post_norm),
+            qkv=take_in(qkv, "qkv", norm=attention.norm),
+            attention=backend.attention(config.layers[i], attention.qk_norms, source),
+            out=linear(attention.out, "out", i),
             up=linear(mlp.up, "up", i, mlp.gate, norm=mlp.norm, activation=config.activation),
-            down=then_norm(linear(mlp.down, "down", i), mlp.post_norm),
+            down=linear(mlp.down, "down", i),
+            out_norm=backend.norm(attention.post_norm) if attention.post_norm else None,
+            down_norm=backend.norm(mlp.post_norm) if mlp.post_norm else None,
+            rope=ropes.index(config.ropes[i]),
         )
 
     # The largest tensors go first, so that their copies do not add to the peak of memory.
@@ -75,8 +80,8 @@ def load_decoder(
     positions = linear(outer.positions, "positions") if outer.positions else None
     embedding_norm = backend.norm(outer.embedding_norm) if outer.embedding_norm else None
     del outer
+    ropes = list(dict.fromkeys(config.ropes))
     ops = [layer_ops(i) for i in range(len(config.layers))]
-    rotaries = {rope: backend.rotary(rope.frequencies, rope.scale) for rope in set(config.ropes)}
     weights.warn_of_unread()
     return Decoder(
         config=config,
@@ -84,8 +89,16 @@ def load_decoder(
         embedding=embedding,
         positions=positions,
         embedding_norm=embedding_norm,
-        rotaries=rotaries,
-        layers=[Layer(SelfAttention(o.qkv, o.attention, o.out), Mlp(o.up, o.down)) for o in ops],
-        fused=backend.fuse(ops) if len(rotaries) == 1 else None,
+        rotaries={rope: backend.rotary(rope.frequencies, rope.scale) for rope in ropes},
+        layers=list(map(_layer, ops)),
+        fused=backend.fuse(ops) if len({len(rope.frequencies) for rope in ropes}) == 1 else None,
         head=head,
     )
+
+
+def _layer(ops: LayerOps) -> Layer:
+    def then(product: RowMap, norm: RowMap | None) -> RowMap:
+        return (lambda x, residual=None: norm(product(x), residual)) if norm else product
+
+    mixer = SelfAttention(ops.qkv, ops.attention, then(ops.out, ops.out_norm))
+    return Layer(mixer, Mlp(ops.up, then(ops.down, ops.down_norm)))

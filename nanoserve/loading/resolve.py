@@ -49,6 +49,11 @@ def rules(r: Resolved) -> list[Rule]:
             "this model's activations overflow float16; use dtype='bfloat16' or 'float32'",
         ),
         Rule(
+            gpu and config.compute_dtype == "float32" and r.dtype != torch.float32,
+            f"a GPU computes in the weights' type, so compute_dtype='float32' cannot go with "
+            f"dtype={config.dtype!r}; leave dtype out",
+        ),
+        Rule(
             gpu and gpu < (8, 9) and r.kv_dtype == FP8,
             f"kv_cache_dtype='fp8' needs compute capability (8, 9), not {gpu}; leave it out",
         ),
@@ -75,7 +80,7 @@ def rules(r: Resolved) -> list[Rule]:
             f"{backend}, as installed, lacks the model's ALiBi; {use_triton}",
         ),
         Rule(
-            config.dtype == "auto" and r.dtype != r.stored_dtype,
+            config.dtype == config.compute_dtype == "auto" and r.dtype != r.stored_dtype,
             f"This GPU has no bfloat16, so the model runs in {r.dtype}.",
             WARNING,
         ),
@@ -107,7 +112,11 @@ def resolve(
     dtype = stored_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.dtype == "auto" and dtype == BF16 and gpu and gpu < (8, 0):
         dtype = torch.float32 if stated.overflows_float16 else FP16
+    if config.dtype == "auto" and gpu and config.compute_dtype == "float32":
+        dtype = torch.float32  # a GPU computes in the weights' type
     kv_dtype = dtype if gpu else FP16
+    if backend.traits.integers and not any(feature.float_cache for feature in features):
+        kv_dtype = torch.int16
     if config.kv_cache_dtype != "auto":
         kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else getattr(torch, config.kv_cache_dtype)
 
@@ -126,7 +135,7 @@ def resolve(
     )
     places = zip(local.layers, layout.places, strict=True)
     layers = tuple(replace(spec, group=group) for spec, (group, _) in places)
-    width = dtype_named(config.dtype, stated.dtype).itemsize
+    width = 2 if backend.traits.integers else dtype_named(config.dtype, stated.dtype).itemsize
     weight_bytes = model.num_parameters * (INT8_BYTES_PER_WEIGHT if config.quantization else width)
     r = Resolved(
         config=config,

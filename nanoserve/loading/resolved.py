@@ -36,7 +36,9 @@ class Resolved:
     @property
     def block_shape(self) -> tuple[int, ...]:
         """Of one layer's KV in one block."""
-        return self.backend.block_shape(self.local_model.layers[0], self.layout.block_size)
+        return self.backend.block_shape(
+            self.local_model.layers[0], self.layout.block_size, self.kv_dtype
+        )
 
     @property
     def layer_bytes(self) -> int:
@@ -63,6 +65,7 @@ class Requirements:
     min_block_size: int = 0  # applies only if the user gives no block size
     min_token_budget: int = 1
     max_layers_per_block: int | None = None
+    float_cache: bool = False  # it reads the cache itself, and so needs floats there
     graph_chunk_sizes: tuple[int, ...] = ()
     adapt_model: Callable[[ModelConfig], ModelConfig] = lambda model: model
     extra_bytes: Callable[[Resolved], int] = lambda _: 0

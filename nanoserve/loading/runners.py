@@ -66,10 +66,8 @@ def _start_runner(loader: Loader, blocks: int) -> tuple[Runner, Limits]:
     r, config = loader.resolved, loader.resolved.config
     blocks *= len(r.layout.windows)  # in the pool, each layer group has blocks of its own
     # No request may outgrow the pool, so one that runs alone is never stuck.
-    length, runner = (
-        r.layout.longest_request(blocks, r.local_model.max_length),
-        loader.runner(blocks),
-    )
+    length = r.layout.longest_request(blocks, r.local_model.max_length)
+    runner = loader.runner(blocks)
     if r.gpu and r.backend.traits.graphs and not config.enforce_eager:
         record_graphs(runner, min(config.max_num_seqs, r.token_budget), length, r.graph_chunk_sizes)
     # Compile or load the kernels now. A GPU has variants for long chunks and long contexts.

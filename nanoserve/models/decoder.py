@@ -77,9 +77,11 @@ class Decoder:
         self, batch: Batch, caches: Sequence[Tensor], hook: MixerHook | None = None
     ) -> Tensor:
         """The last hidden state of every token. Each layer has its own entry in `caches`."""
-        x, cos_sin = self.embed(batch), self.cos_sin(batch.positions)
+        x = self.embed(batch)
         if self.fused and not hook:
-            return self.fused(x, cos_sin[0], caches, batch)
+            ropes = [rotary(batch.positions) for rotary in self.rotaries.values()]
+            return self.fused(x, ropes, caches, batch)
+        cos_sin = self.cos_sin(batch.positions)
         for i, (mixer, mlp) in enumerate(self.layers):
             group = self.config.layers[i].group
             inputs = LayerInputs(

@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from nanoserve.parallel import ranks as timeouts
 from nanoserve.parallel.launch import Stop
@@ -47,7 +46,7 @@ class LeadExecutor:
         with self._supervised():
             self._ranks.broadcast((plan, previous is not None))
             launched = self.inner.launch(plan, previous)
-        return replace(launched, synchronize=self._supervised()(launched.synchronize))
+        return launched._replace(synchronize=self._supervised()(launched.synchronize))
 
     def close(self) -> None:
         self._stop_workers()

@@ -8,16 +8,14 @@ layers that have a sliding window of their own.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from nanoserve.backends.paged_attention import adjust_scores
+from nanoserve.policies.stored import Stored
 from nanoserve.support import checks
-
-if TYPE_CHECKING:
-    from nanoserve.policies.runtime.stored import Stored
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +25,7 @@ class View:
     layer: int  # its index among the layers with full attention
     queries: Tensor  # [queries, heads, head size], after RoPE
     first_slot: int  # the first query's slot, which is its position unless tokens were evicted
-    _stored: "Stored" = field(repr=False)
+    _stored: Stored = field(repr=False)
 
     @property
     def length(self) -> int:

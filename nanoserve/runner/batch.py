@@ -2,14 +2,14 @@
 
 import struct
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 import torch
 
 from nanoserve.backends.base import Batch
 from nanoserve.runner.transfer import upload
-from nanoserve.step import NULL_BLOCK, Chunk
+from nanoserve.step import Chunk
 
 
 def build_batch(
@@ -18,32 +18,41 @@ def build_batch(
     device: torch.device,
     first_slots: Sequence[Sequence[int]] | None = None,
 ) -> Batch:
-    """`first_slots` is [chunks, layer groups]. By default, a chunk's is its first position."""
-    sizes = [chunk.size for chunk in chunks]
-    starts = np.array([0, *accumulate(sizes)])
-    owners = np.repeat(np.arange(len(chunks)), sizes)  # [tokens]: which chunk each is from
-    offsets = np.arange(starts[-1]) - starts[owners]  # [tokens]: how far into its chunk
+    """`first_slots` is [layer groups, chunks]. By default, a chunk's is its first position."""
+    token_ids, positions, starts = list[int](), list[int](), [0]
+    for chunk in chunks:
+        token_ids += chunk.token_ids
+        if len(chunk.token_ids) < chunk.size:
+            token_ids.append(0)  # the runner fills in a token that is in flight
+        positions += range(chunk.start, chunk.start + chunk.size)
+        starts.append(len(positions))
 
-    # `struct` turns many short tuples into an array much faster than NumPy does.
-    all_tables = list(chain.from_iterable(zip(*(chunk.tables for chunk in chunks), strict=True)))
-    width = max(map(len, all_tables))
-    padded = (struct.pack(f"{len(t)}i", *t).ljust(4 * width, b"\0") for t in all_tables)
-    tables = np.frombuffer(b"".join(padded), np.int32).reshape(-1, len(chunks), width)
+    slot_mapping, lengths, tables = [], [], []
+    for layer_group in range(len(chunks[0].tables)):
+        own_tables = [chunk.tables[layer_group] for chunk in chunks]
+        firsts = first_slots[layer_group] if first_slots else [chunk.start for chunk in chunks]
+        ends = [first + chunk.size for first, chunk in zip(firsts, chunks, strict=True)]
+        slot_mapping.append(
+            [
+                table[slot // block_size] * block_size + slot % block_size
+                for table, first, end in zip(own_tables, firsts, ends, strict=True)
+                for slot in range(first, end)
+            ]
+        )
+        lengths.append(ends)
+        tables += own_tables
 
-    positions = np.array([chunk.start for chunk in chunks])
-    slots = np.tile(positions, (len(tables), 1)) if first_slots is None else np.array(first_slots).T
-    depths, within = np.divmod(slots[:, owners] + offsets, block_size)  # [layer groups, tokens]
-    blocks = tables[np.arange(len(tables))[:, None], owners, depths]
-    token_ids = np.zeros(starts[-1], np.int32)  # a token in flight is filled in on the device
-    known = offsets < np.array([len(chunk.token_ids) for chunk in chunks])[owners]
-    token_ids[known] = list(chain.from_iterable(chunk.token_ids for chunk in chunks))
-    arrays = {
-        "token_ids": token_ids,
-        "positions": positions[owners] + offsets,
-        "slot_mapping": blocks * block_size + within,
-        "starts": starts,
-        "lengths": slots + sizes,
-        "tables": np.where(tables == NULL_BLOCK, 0, tables),  # kernels load masked blocks too
-    }
-    tensors = dict(zip(arrays, upload(device, np.int32, *arrays.values()), strict=True))
-    return Batch(**tensors, longest_chunk=max(sizes), longest_context=int(arrays["lengths"].max()))
+    # `struct` pads and joins many short tuples much faster than NumPy does.
+    width = max(map(len, tables))
+    padded = b"".join([struct.pack(f"{len(t)}i", *t).ljust(4 * width, b"\0") for t in tables])
+    blocks = np.frombuffer(padded, np.int32).reshape(-1, len(chunks), width)
+    blocks = np.maximum(blocks, 0)  # a kernel may load NULL_BLOCK before it masks it
+    longest = max([chunk.size for chunk in chunks])
+    outputs = tuple(map(_rows_read, chunks)) if longest > 1 else ()
+    tensors = upload(device, np.int32, token_ids, positions, slot_mapping, starts, lengths, blocks)
+    fields: list[Any] = [*tensors, longest, max(map(max, lengths)), outputs]
+    return Batch(*fields)
+
+
+def _rows_read(chunk: Chunk) -> int:
+    return chunk.start + chunk.size - chunk.scoring.start if chunk.scoring else len(chunk.samples)

@@ -1,6 +1,7 @@
 """What an engine needs of a runner. Tensor parallelism and signal handling each wrap one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from nanoserve.runner.runner import Launched
@@ -22,4 +23,8 @@ class Interruptible:
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
         with self.guard.interruptible():
             launched = self.inner.launch(plan, previous)
-        return replace(launched, synchronize=self.guard.interruptible()(launched.synchronize))
+        return launched._replace(synchronize=partial(self._synchronize, launched))
+
+    def _synchronize(self, launched: Launched) -> None:
+        with self.guard.interruptible():
+            launched.synchronize()

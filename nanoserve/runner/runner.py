@@ -1,9 +1,9 @@
 """Owns the model and the KV memory, and computes plans. It knows nothing of queues or requests."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,7 @@ from nanoserve.seams.runner import ForwardHook
 from nanoserve.step import Chunk, ChunkResult, StepPlan, StepResult
 
 
-@dataclass(frozen=True, slots=True)
-class Launched:
+class Launched(NamedTuple):
     """A step that has been started. A GPU may still be working on it."""
 
     plan: StepPlan
@@ -91,7 +90,7 @@ class Runner:
         if not samples:
             return torch.empty(0), []
         last_tokens = batch.token_ids
-        if len(samples) < len(hidden):
+        if len(samples) < ends[-1]:
             spans = (range(end - len(c.samples), end) for c, end in zip(chunks, ends, strict=True))
             (rows,) = upload(hidden.device, np.int64, list(chain.from_iterable(spans)))
             hidden, last_tokens = hidden[rows], last_tokens[rows]

@@ -40,8 +40,7 @@ def sample(
 
     settings = [p.temperature for p in params], [p.top_p for p in params], [p.min_p for p in params]
     temperature, top_p, min_p = upload(logits.device, np.float32, *settings)
-    halves = np.array([spec.noise_key for spec in samples], ">u8").view(">u4").reshape(-1, 2)
-    (keys,) = upload(logits.device, np.int64, halves)
+    (keys,) = upload(logits.device, np.int64, [divmod(spec.noise_key, 2**32) for spec in samples])
     return backend.sample(logits, SamplingBatch(temperature, top_p, min_p, keys))
 
 

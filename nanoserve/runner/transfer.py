@@ -28,7 +28,7 @@ def upload(device: torch.device, dtype: Any, *values: Any) -> list[Tensor]:
 
 def download(tensor: Tensor) -> Tensor:
     """A copy on the host, which may be read once a later `fence` has been waited for."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
 
 
 def fence(device: torch.device) -> Callable[[], None]:

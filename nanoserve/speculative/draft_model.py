@@ -165,5 +165,5 @@ class DraftModel:
             return None
         blocks.extend(request, size)
         tokens = state.drafts[-1:] or request.tokens[start : start + size]
-        draws = (request.sample_at(length, state.drafts),) if start + size == length else ()
-        return Chunk(request.id, start, size, tuple(tokens), request.tables, draws, None)
+        samples = (request.sample_at(length, state.drafts),) if start + size == length else ()
+        return Chunk(request.id, start, size, tuple(tokens), request.tables, samples, None)

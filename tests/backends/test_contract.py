@@ -11,11 +11,13 @@ from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import BACKENDS, select_backend
 from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.policies.kernels.select import pages_for
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests.gpu.device import triton_device
 from tests.rounding import assert_rounded
 
+JUNK = {torch.int16: -1}  # two of these are a float32 NaN
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -23,7 +25,9 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 def backend(request):
     torch.manual_seed(0)
     device = triton_device() if request.param == "triton" else "cpu"
-    backend = select_backend(EngineConfig(backend=request.param, device=device))
+    backend = select_backend(
+        EngineConfig(backend=request.param, device=device, compute_dtype="float32")
+    )
     with backend.running(), backend.device:
         yield backend
 
@@ -124,7 +128,7 @@ class PagedAttention:
         torch.manual_seed(0)
         self.lengths = (20 if interpreted(backend) else 600, 1, 37)
         self.spec = AttentionSpec(heads, kv_heads, size, size**-0.5, **switches)
-        self.block_size, self.pages = block_size, backend.pages(self.spec)
+        self.block_size, self.pages = block_size, pages_for(backend, self.spec)
         self.norms = Norm(torch.rand(size) + 1, 1e-6), Norm(torch.rand(size) + 1, 1e-6)
         self.frequencies = 100 ** -torch.linspace(0, 1, size // 2 if pairs is None else pairs)
         self.qkv = [torch.randn(n, (heads + 2 * kv_heads) * size) for n in self.lengths]
@@ -132,8 +136,9 @@ class PagedAttention:
         self.rotary = backend.rotary(self.frequencies, 1.0)
         counts = [math.ceil(n / block_size) for n in self.lengths]
         self.tables = [tuple(t.tolist()) for t in (torch.randperm(sum(counts)) + 1).split(counts)]
-        shape = sum(counts) + 2, *backend.block_shape(self.spec, block_size)
-        self.cache = backend.empty(shape, dtype).fill_(torch.nan)
+        shape = sum(counts) + 2, *backend.block_shape(self.spec, block_size, dtype)
+        self.cache = backend.empty(shape, dtype).fill_(JUNK.get(dtype, torch.nan))
+        self.untouched = self.cache[[0, -1]].view(torch.uint8)
 
     def run(self, chunk_size):
         outputs = [[] for _ in self.lengths]
@@ -149,7 +154,8 @@ class PagedAttention:
             ]
             behind = max(0, start - (self.spec.window or start + 1) + 1) // self.block_size
             for table in self.tables:
-                self.cache[list(table[:behind])] = torch.nan  # released, and so anything
+                released = list(table[:behind])
+                self.cache[released] = JUNK.get(self.cache.dtype, torch.nan)
             batch = build_batch(chunks, self.block_size, self.cache.device)
             qkv, cos_sin = torch.cat(list(parts.values())), self.rotary(batch.positions)
             queries = self.attention.rotate_and_store(
@@ -160,7 +166,7 @@ class PagedAttention:
                 parts, attention_output.split([c.size for c in chunks]), strict=True
             ):
                 outputs[i].append(rows)
-        assert self.cache[[0, -1]].float().isnan().all()
+        assert self.cache[[0, -1]].view(torch.uint8).equal(self.untouched)
         return torch.cat([rows for request in outputs for rows in request])
 
     def stored(self, table, part, exact):
@@ -179,7 +185,7 @@ class PagedAttention:
                 rotated(normed(x, n), self.frequencies)
                 for x, n in zip((q, k), self.norms, strict=True)
             )
-            if self.cache.dtype != torch.float32:
+            if self.cache.dtype not in (torch.float32, torch.int16):
                 k, v = self.stored(table, 0, k), self.stored(table, 1, v)
             k, v = (x.repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
             scores = torch.einsum("qhd,khd->hqk", q, k) * spec.scale
@@ -232,14 +238,13 @@ def test_windows_caps_alibi_and_partial_rotation(backend, switches):
     close(case.run(chunk_size=23), case.expected())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int16])
 @pytest.mark.parametrize("switches", [{}, *SWITCHES])
-def test_cpu_attention_has_the_same_bits_for_any_chunks_blocks_and_threads(switches):
+def test_cpu_attention_has_the_same_bits_for_any_chunks_blocks_and_threads(switches, dtype):
     def bits(chunk_size, block_size, threads):
         backend = select_backend(EngineConfig(backend="cpu", num_threads=threads))
         with backend.running():
-            return PagedAttention(backend, 6, 2, 32, block_size, torch.float16, **switches).run(
-                chunk_size
-            )
+            return PagedAttention(backend, 6, 2, 32, block_size, dtype, **switches).run(chunk_size)
 
     whole = bits(600, 16, None)
     for setting in [(1, 16, None), (1, 16, 1), (7, 4, None), (255, 8, 1), (100, 256, None)]:

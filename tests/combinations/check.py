@@ -155,8 +155,10 @@ def build(models, case, backend=None, **options):
     return Engine(
         models.of(case),
         backend="flash" if backend in FLASH else backend,
-        dtype="float16" if case["backend"] in FLASH else "float32",
-        kv_cache_dtype=case["kv"],
+        # The checkpoints are float32. The `cpu` back end multiplies integers unless an option says
+        # float32, and its 16-bit cache then holds integers too, unless a policy reads it.
+        dtype="float16" if case["backend"] in FLASH else "auto",
+        kv_cache_dtype="auto" if (backend, case["kv"]) == ("cpu", "float16") else case["kv"],
         kv_policy=policies or None,
         quantization="int8" if case["weights"] == "int8" else None,
         enforce_eager=True,

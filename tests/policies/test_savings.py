@@ -83,3 +83,12 @@ def test_a_context_is_computed_once_for_all_its_questions(make_engine, deep):
     prompts = [{"prompt_token_ids": [*LONG, q], "kv_boundary": 320} for q in range(3)]
     # The last four queries must be computed again, to vote.
     assert [run(engine, p, greedy(1))[0].num_cached_tokens for p in prompts] == [0, 316, 316]
+
+
+def test_a_rolling_window_in_a_tiny_pool_states_the_length_that_it_can_serve(make_engine):
+    """Five blocks of four do not hold two of sinks, three of window and two partly used ones."""
+    small, enough = (
+        make_engine(kv_policy="streamingllm:window=12,sinks=8", num_blocks=n) for n in (5, 7)
+    )
+    assert (small.max_model_len, enough.max_model_len) == (20, 1024)
+    assert [len(run(e, [1] * 8, greedy(50))[0].token_ids) for e in (small, enough)] == [12, 50]

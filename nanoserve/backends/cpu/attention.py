@@ -7,21 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanoserve.backends.cpu import simd, team
+from nanoserve.backends.cpu import integer, integer_segments, segments, team
 from nanoserve.backends.cpu.jit import allocating, helper, kernel
-from nanoserve.backends.cpu.rows import Array, ceil_div, padded
+from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, padded, slots_per_page
 from nanoserve.backends.cpu.segments import (
     SEGMENT,
+    Room,
     ScoreRule,
     Segment,
-    attend_segment,
-    fetch,
     merge,
     segments_seen,
 )
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
 
-SPAN_ROWS = 48
+SPAN_ROWS = 96
+
+_prepare_query = integer.either(integer_segments.prepare_query, segments.prepare_query)
+_attend_segment = integer.either(integer_segments.attend_segment, segments.attend_segment)
 
 
 class Plan(NamedTuple):
@@ -30,8 +32,9 @@ class Plan(NamedTuple):
     spans: Array  # [span, 3]: its table, its first token and its end
     slots: Array  # [layer group, token]
     splits: int  # jobs that share a span's segments
-    scaled: Array  # these two are for each thread
+    scaled: Array  # these three are for each thread
     scores: Array
+    offsets: Array
     parts: Array
 
 
@@ -42,36 +45,40 @@ def stage(
 ) -> None:  # fmt: skip
     """One thread's part. A job is one KV head of one span: all its segments, or some if split."""
     kv_heads, size, splits = cache.shape[1], queries.shape[2], plan.splits
-    q_per_kv, block_size = queries.shape[1] // kv_heads, cache.shape[3] // padded(size)
-    units = len(plan.spans) * kv_heads
+    q_per_kv, block_size = queries.shape[1] // kv_heads, slots_per_page(cache, size)
+    units, per_segment = len(plan.spans) * kv_heads, SEGMENT // block_size
     slots = plan.slots[layer_group]
-    scaled = plan.scaled[thread]
-    done = 0
-    while True:
-        job = team.claim(counters[0])
-        if job >= units * splits:
-            break
+    scaled, room = plan.scaled[thread], Room(plan.scores[thread], plan.offsets[thread])
+    done, job = 0, team.claim(counters[0])
+    while job < units * splits:
+        # With many jobs, a thread claims its next one early, in order to prefetch for it.
+        next_job = team.claim(counters[0]) if splits == 1 else -1
         unit, split = divmod(job, splits)
         span, head = plan.spans[unit // kv_heads], unit % kv_heads
         table, first_token, own = tables[span[0]], span[1], slots[span[1] : span[2]]
         for token in range(len(own)):
             for member in range(q_per_kv):
                 query = queries[first_token + token, head * q_per_kv + member]
-                for d in range(0, size, LANES):
-                    lanes = simd.load_within(query, d, size, simd.splat(0)) * simd.splat(rule.scale)
-                    simd.store_within(lanes, scaled[token * q_per_kv + member], d, size)
+                _prepare_query(cache, query, head, rule, scaled[token * q_per_kv + member])
         rows, mine = scaled[: len(own) * q_per_kv], plan.parts[unit if splits > 1 else thread]
         for first, end in segments_seen(own[0], own[-1], rule):
             low = first + (end - first) * split // splits
             high = first + (end - first) * (split + 1) // splits
             for s in range(low, high):
-                pages = Segment(cache, table[s * SEGMENT // block_size :], head, block_size)
-                if s == low:
-                    fetch(pages)
-                attend_segment(rows, own, s * SEGMENT, rule, pages, plan.scores[thread], mine[s])
+                blocks, upcoming_head = table[s * per_segment :], head
+                upcoming = table[(s + 1) * per_segment : own[-1] // block_size + 1]
+                if s == high - 1:
+                    upcoming = upcoming[:0]
+                    if 0 <= next_job < units:
+                        later, upcoming_head = plan.spans[next_job // kv_heads], next_job % kv_heads
+                        upcoming = tables[later[0], : slots[later[2] - 1] // block_size + 1]
+                pages = Segment(
+                    cache, blocks, head, size, block_size, s == low, upcoming, upcoming_head
+                )
+                _attend_segment(cache, rows, own, s * SEGMENT, rule, pages, room, mine[s])
         if splits == 1:
             merge(own, head, q_per_kv, size, rule, mine, out[first_token:])
-        done += 1
+        done, job = done + 1, next_job if splits == 1 else team.claim(counters[0])
     team.finish(counters[0], done, units * splits)
     if splits > 1:
         done = 0
@@ -107,27 +114,28 @@ def plan(
     queries: Array, cache: Array, tables: int, starts: Array, lengths: Array, threads: int
 ) -> Plan:
     """`lengths` is [layer group, chunk]."""
-    (tokens, heads, size), kv_heads, segments = queries.shape, cache.shape[1], 0
+    (tokens, heads, size), kv_heads, most = queries.shape, cache.shape[1], 0
     spans, slots = np.empty((tokens, 3), np.intp), np.empty((len(lengths), tokens), np.intp)
     for g in range(len(lengths)):
         for chunk in range(lengths.shape[1]):
             length = int(np.intp(lengths[g, chunk]))
-            segments = max(segments, ceil_div(length, SEGMENT))
+            most = max(most, ceil_div(length, SEGMENT))
             for token in range(starts[chunk], starts[chunk + 1]):
                 slots[g, token] = length - (starts[chunk + 1] - token)
     count, tallest = _cut_spans(starts, tables, ceil_div(SPAN_ROWS, heads // kv_heads), spans)
     units, rows = count * kv_heads, tallest * (heads // kv_heads)
     # With too few jobs to keep the threads busy, several share a span's segments.
-    splits = min(segments, 2 * threads) if units < 4 * threads and threads > 1 else 1
+    splits = min(most, 2 * threads) if units < 4 * threads and threads > 1 else 1
+    width, lines = padded(size) + LANES, max(TILE_ROWS, integer.ROWS) + 4
+    owners = units if splits > 1 else threads
     return Plan(
         spans[:count],
         slots,
         splits,
-        np.empty((threads, rows + 1, size), np.float32),
-        np.empty((threads, TILE_ROWS + 1, SEGMENT + LANES), np.float32),
-        np.empty(
-            (units if splits > 1 else threads, segments, rows + 1, padded(size) + LANES), np.float32
-        ),
+        matrix(threads * (rows + 1), width).reshape(threads, rows + 1, width),
+        matrix(threads * lines, SEGMENT + LANES).reshape(threads, lines, SEGMENT + LANES),
+        np.empty((threads, SEGMENT // 2 + 8), np.intp),
+        matrix(owners * most * (rows + 1), width).reshape(owners, most, rows + 1, width),
     )
 
 

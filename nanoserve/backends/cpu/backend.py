@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from nanoserve.backends import base
-from nanoserve.backends.base import Activation, AttentionContext, Batch, LayerOps, Norm
+from nanoserve.backends.base import Activation, AttentionContext, Batch, LayerOps, Norm, Source
 from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, store
 from nanoserve.backends.cpu.packing import NOTHING, floats, norm_rows, pack
+from nanoserve.backends.cpu.rounding import attention_balance
 from nanoserve.backends.cpu.rows import Array, normalize_rows, padded, raw, soft_cap_rows
 from nanoserve.backends.cpu.segments import score_rule
 from nanoserve.backends.formats import Affine
@@ -38,13 +39,19 @@ class CpuLinear:
 
     def rows(self, ids: Tensor) -> Tensor:
         out = _floats(len(ids), self.depth)
-        linear.weight_rows(self.packed, ids.numpy(), out)
+        linear.weight_rows(self.packed.weights, ids.numpy(), out)
         return torch.from_numpy(out)
 
 
 class CpuAttention:
-    def __init__(self, spec: AttentionSpec, norms: tuple[Norm, Norm] | None, threads: int) -> None:
-        self.spec, self.threads, self.rule = spec, threads, score_rule(spec)
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        norms: tuple[Norm, Norm] | None,
+        balance: Array | None,
+        threads: int,
+    ) -> None:
+        self.spec, self.threads, self.rule = spec, threads, score_rule(spec, balance)
         weights = floats(*(norm.weight for norm in norms)) if norms else NOTHING
         self.norms = store.HeadNorms(weights, float(norms[0].eps) if norms else 0.0)
 
@@ -54,8 +61,9 @@ class CpuAttention:
         slots = slot_mapping.numpy()
         queries = _floats(len(slots), self.spec.heads, self.spec.head_size)
         store.rotate_and_store(
-            qkv.numpy(), self.norms, cos_sin.numpy(), slots, raw(cache), queries, self.threads
-        )
+            qkv.numpy(), self.norms, self.rule, cos_sin.numpy(), slots, raw(cache), queries,
+            self.threads,
+        )  # fmt: skip
         return torch.from_numpy(queries)
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
@@ -65,6 +73,16 @@ class CpuAttention:
         tables = tables if tables.strides[0] else tables[:1]  # all chunks share one table
         attention.attend(rows, self.rule, raw(cache), tables, starts, lengths, out, self.threads)
         return torch.from_numpy(out)
+
+
+class CpuNorm:
+    def __init__(self, norm: Norm | None) -> None:
+        self.parameters = layers.PostNorm(norm_rows(norm), float(norm.eps) if norm else 0.0)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(x)
+        normalize_rows(x.numpy(), *self.parameters, out.numpy())
+        return out if residual is None else out.add_(residual)
 
 
 class CpuLayers:
@@ -78,46 +96,47 @@ class CpuLayers:
         self._caches = ()  # until the table is whole
         self._layers, self._table = [], np.empty((len(caches), layers.LAYER_BYTES), np.uint8)
         for part, cache, row in zip(self.parts, caches, self._table, strict=True):
-            products = part.qkv.packed, part.out.packed, part.up.packed, part.down.packed
-            own = (
-                part.attention.norms,
-                part.attention.rule,
-                raw(cache),
-                part.attention.spec.group,
-            )
-            self._layers.append(layers.Layer(*products, *own))
+            products = [product.packed for product in (part.qkv, part.out, part.up, part.down)]
+            norms = [(norm or CpuNorm(None)).parameters for norm in (part.out_norm, part.down_norm)]
+            own = part.attention.norms, part.attention.rule, raw(cache), part.attention.spec.group
+            self._layers.append(layers.Layer._make([*products, *norms, *own, part.rope]))
             layers.put(self._layers[-1], row)
         self._caches = caches
 
     def __call__(
-        self, x: Tensor, cos_sin: Tensor, caches: Sequence[Tensor], batch: Batch
+        self, x: Tensor, cos_sin: Sequence[Tensor], caches: Sequence[Tensor], batch: Batch
     ) -> Tensor:
         if caches is not self._caches:
             self._bind(caches)
-        part, tokens = self.parts[0], len(x)
-        step = layers.Step(
-            x.numpy(),
-            cos_sin.numpy(),
-            batch.slot_mapping.numpy(),
-            batch.tables.numpy(),
-            _floats(tokens, part.qkv.width),
-            _floats(tokens, part.attention.spec.heads, part.attention.spec.head_size),
-            _floats(tokens, part.out.depth),
-            _floats(tokens, part.up.width),
-        )
-        starts, lengths = batch.starts.numpy(), batch.lengths.numpy()
-        count = max(TOKEN_LAYERS // tokens, 1)
-        for first in range(0, len(self._table), count):
-            table = self._table[first : first + count]
-            layers.forward(self._layers[0], table, step, starts, lengths, self.threads)
+        spec, rows = self.parts[0].attention.spec, x.numpy()
+        ropes = cos_sin[0].numpy()[None] if len(cos_sin) == 1 else np.stack(cos_sin)
+        arrays = batch.slot_mapping.numpy(), batch.tables.numpy(), batch.starts.numpy()
+        queries = _floats(len(rows), spec.heads, spec.head_size)
+        step = layers.Step(rows, ropes, *arrays, batch.lengths.numpy(), queries, True, True)
+        if not batch.outputs:
+            self._run(step, self._table)
+            return x
+        # Once the last layer has stored its KV, only the rows that are read need the rest of it.
+        self._run(step, self._table[:-1])
+        self._run(step._replace(finishes=False), self._table[-1:])
+        starts = np.cumsum([0, *batch.outputs], dtype=np.int32)
+        read = np.repeat(step.starts[1:] - starts[1:], batch.outputs) + np.arange(starts[-1])
+        if len(read):
+            step = step._replace(x=rows[read], starts=starts, queries=queries[read], stores=False)
+            self._run(step, self._table[-1:])
+            rows[read] = step.x
         return x
+
+    def _run(self, step: layers.Step, table: Array) -> None:
+        count, width = max(TOKEN_LAYERS // len(step.x), 1), self.parts[0].up.width
+        for first in range(0, len(table), count):
+            layers.forward(self._layers[0], table[first : first + count], step, width, self.threads)
 
 
 class CpuBackend:
     name = "cpu"
-    traits = base.Traits()
 
-    def __init__(self, device: torch.device, threads: int) -> None:
+    def __init__(self, device: torch.device, threads: int, integers: bool = False) -> None:
         if device.type != "cpu":
             raise ValueError(
                 f"backend='cpu' cannot run on device='{device}'; use device='cpu' or backend='auto'"
@@ -127,7 +146,7 @@ class CpuBackend:
                 f"num_threads={threads} is more than the {jit.MAX_THREADS} that Numba may start; "
                 "lower it, or raise the NUMBA_NUM_THREADS environment variable"
             )
-        self.device, self.threads = device, threads
+        self.device, self.threads, self.traits = device, threads, base.Traits(integers=integers)
         self._slab: Array = np.empty(0, np.uint8)
 
     @contextmanager
@@ -143,7 +162,13 @@ class CpuBackend:
         gate: Affine | None = None,
         activation: Activation | None = None,
     ) -> CpuLinear:
-        packed = pack(layer, gate, norm, activation, self.empty)
+        packed = linear.Packed(
+            pack([gate, layer] if gate else [layer], self.traits.integers, self.empty),
+            gate is not None,
+            norm_rows(norm),
+            float(norm.eps) if norm else 0.0,
+            *(base.SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
+        )
         return CpuLinear(packed, layer.matrix.values.shape, self.threads)
 
     def fuse(self, layers: Sequence[LayerOps]) -> CpuLayers | None:
@@ -151,22 +176,15 @@ class CpuBackend:
         shapes, dtypes = set[object](), set[object]()
         for layer in layers:
             products = layer.qkv, layer.out, layer.up, layer.down
-            panels = [p.packed.panels for p in products if isinstance(p, CpuLinear)]
+            panels = [p.packed.weights.panels for p in products if isinstance(p, CpuLinear)]
             if len(panels) < len(products):
                 return None
             shapes.add(tuple(p.shape for p in panels))
             dtypes.update(p.dtype for p in panels)
         return CpuLayers(layers, self.threads) if len(shapes) == len(dtypes) == 1 else None
 
-    def norm(self, norm: Norm) -> base.RowMap:
-        weights, eps = norm_rows(norm), float(norm.eps)
-
-        def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = torch.empty_like(x)
-            normalize_rows(x.numpy(), weights, eps, out.numpy())
-            return out if residual is None else out.add_(residual)
-
-        return apply
+    def norm(self, norm: Norm) -> CpuNorm:
+        return CpuNorm(norm)
 
     def rotary(self, frequencies: Tensor, scale: float) -> base.Rotary:
         (rates,) = floats(frequencies)
@@ -178,11 +196,18 @@ class CpuBackend:
 
         return cos_sin
 
-    def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> CpuAttention:
-        return CpuAttention(spec, qk_norms, self.threads)
+    def attention(
+        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: Source | None = None
+    ) -> CpuAttention:
+        wanted = source if self.traits.integers else None
+        balance = attention_balance(spec, qk_norms, wanted) if wanted else None
+        return CpuAttention(spec, qk_norms, balance, self.threads)
 
-    def block_shape(self, spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
-        return spec.kv_heads, 2, block_size * padded(spec.head_size)
+    def block_shape(
+        self, spec: AttentionSpec, block_size: int, dtype: torch.dtype | None = None
+    ) -> tuple[int, ...]:
+        scale = 2 if dtype == torch.int16 else 0  # a float32 for each key and each value
+        return spec.kv_heads, 2, block_size * (padded(spec.head_size) + scale)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Cut from large NumPy slabs, which get huge pages and cost nothing until touched."""

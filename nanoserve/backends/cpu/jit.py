@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -23,10 +24,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_THREADS: int = numba.config.NUMBA_NUM_THREADS
 
-# Numba's cache misses a change in an imported module, so kernels are filed under all their sources.
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(noise.__file__)]
-_VERSION = xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in _SOURCES))
-
 PRANGE_ONLY = {
     **dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem"), False),
     **dict.fromkeys(("numpy", "stencil", "fusion"), False),
@@ -37,9 +34,16 @@ PRANGE_ONLY = {
 _LAUNCH = threading.Lock()
 
 
+@cache
+def _version(folder: Path) -> str:
+    """Numba's cache misses a change in an imported module, so kernels are filed under this hash."""
+    sources = {*folder.glob("*.py"), *Path(__file__).parent.glob("*.py"), Path(noise.__file__)}
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sorted(sources)))
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. Only `prange` and `team.together` use threads."""
-    function.__qualname__ += f"_{_VERSION}"
+    function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
     parallel = "prange" in function.__code__.co_names and dict(PRANGE_ONLY)
     compiled = numba.njit(nogil=True, parallel=parallel, error_model="numpy")(function)
     with suppress(RuntimeError):  # no folder is writable: compile in every process
@@ -86,7 +90,8 @@ def launching(threads: int) -> Iterator[None]:
     """Hold the right to launch kernels, on this many threads."""
     with _LAUNCH:
         before, hook, interrupted = numba.get_num_threads(), sys.unraisablehook, []
-        numba.set_num_threads(threads)
+        if threads != before:
+            numba.set_num_threads(threads)
         # Ctrl-C during a compile may land in a callback of LLVM's, which cannot raise it.
         sys.unraisablehook = lambda e: (
             interrupted.append(1) if e.exc_type is KeyboardInterrupt else hook(e)
@@ -95,6 +100,7 @@ def launching(threads: int) -> Iterator[None]:
             yield
         finally:
             sys.unraisablehook = hook
-            numba.set_num_threads(before)
+            if threads != before:
+                numba.set_num_threads(before)
             if interrupted:
                 raise KeyboardInterrupt

@@ -14,12 +14,21 @@ from nanoserve.backends.cpu import attention, linear, simd, store, team
 from nanoserve.backends.cpu.attention import Plan
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
-from nanoserve.backends.cpu.rows import Array
+from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize
 from nanoserve.backends.cpu.segments import ScoreRule
 from nanoserve.backends.cpu.store import HeadNorms
 
 LAYER_BYTES = 4096  # room for a `Layer`
+STAGES = 8  # sets of counters, in the longer half of a layer
+ROWS_TO_HIDE_READING = 5  # in a band, for each thread that is reading from memory
 _FIRST = cgutils.intp_t(0)
+
+
+class PostNorm(NamedTuple):
+    """Applied to a product before it is added to the residual stream, as in Gemma."""
+
+    weights: Array  # empty if there is none
+    eps: float
 
 
 class Layer(NamedTuple):
@@ -27,23 +36,34 @@ class Layer(NamedTuple):
     out: Packed
     up: Packed
     down: Packed
+    out_norm: PostNorm
+    down_norm: PostNorm
     norms: HeadNorms
     rule: ScoreRule
     cache: Array
     layer_group: int
+    rope: int
 
 
 class Step(NamedTuple):
     """A batch, and buffers for the activations between stages."""
 
     x: Array
-    cos_sin: Array
+    cos_sin: Array  # [rope, token, ...]
     slot_mapping: Array
     tables: Array
-    qkv: Array
+    starts: Array
+    lengths: Array
     queries: Array
+    stores: bool  # whether to run the stages up to the storing of KV
+    finishes: bool  # and whether to run those after it
+
+
+class Buffers(NamedTuple):
+    qkv: Array
     attention_output: Array
     inner: Array
+    before_norm: Array
 
 
 # Numba's lists take a second to compile in every process. So layers are kept in a table of bytes,
@@ -66,31 +86,106 @@ def put(layer: Layer, row: Array) -> None:
     _put(layer, row)
 
 
+@helper
+def _add_product(
+    thread: int, inputs: Array, layer: Packed, norm: PostNorm, x: Array, spare: Array,
+    room: Scratch, jobs: Array,
+) -> None:  # fmt: skip
+    """x += norm(layer(inputs))."""
+    residual, out = (x[:0], spare[: len(x)]) if len(norm.weights) else (x, x)
+    linear.stage(thread, inputs, layer, residual, out, room, jobs)
+    if len(norm.weights):
+        done, row = 0, team.claim(jobs[2])
+        while row < len(x):
+            normalize(spare[row], norm.weights, norm.eps, spare[row])
+            for i in range(x.shape[1]):
+                x[row, i] += spare[row, i]
+            done, row = done + 1, team.claim(jobs[2])
+        team.finish(jobs[2], done, len(x))
+
+
+@helper
+def _half(
+    thread: int, layer: Layer, after_attention: np.bool_, step: Step, top: int, bottom: int,
+    buffers: Buffers, room: Scratch, jobs: Array,
+) -> None:  # fmt: skip
+    """The stages before a layer's attention, or those after it, for some rows."""
+    x, (qkv, attended, inner, spare) = step.x[top:bottom], buffers
+    if after_attention:
+        _add_product(thread, attended[top:bottom], layer.out, layer.out_norm, x, spare, room, jobs)
+        linear.stage(thread, x, layer.up, x[:0], inner[: len(x)], room, jobs[3:])
+        _add_product(thread, inner[: len(x)], layer.down, layer.down_norm, x, spare, room, jobs[5:])
+    else:
+        linear.stage(thread, x, layer.qkv, x[:0], qkv[: len(x)], room, jobs)
+        cos_sin, slots = step.cos_sin[layer.rope, top:], step.slot_mapping[layer.layer_group, top:]
+        store.stage(
+            thread, qkv[: len(x)], layer.norms, layer.rule, cos_sin, slots, layer.cache,
+            step.queries[top:], room.line, jobs[2],
+        )  # fmt: skip
+
+
+@helper
+def _share_out(
+    thread: int, layer: Layer, after_attention: np.bool_, step: Step, bands: int, buffers: Buffers,
+    room: Scratch, jobs: Array, own_jobs: Array,
+) -> None:  # fmt: skip
+    """With one band, the threads share each stage. With more, each takes whole bands alone.
+
+    A band's activations then stay in one core's cache, and no stage has to wait for another thread.
+    """
+    rows, threads = len(step.x), len(room.sums)
+    if bands == 1:
+        _half(thread, layer, after_attention, step, 0, rows, buffers, room, jobs)
+        return
+    mine, (qkv, attended, inner, spare), done = thread * ceil_div(rows, bands), buffers, 0
+    buffers = Buffers(qkv[mine:], attended, inner[mine:], spare[mine:])
+    room = Scratch(room.inputs[mine:], room.sums[thread : thread + 1], room.line[thread:])
+    for turn in range(bands):
+        band = (thread * bands // threads + turn) % bands  # the same ones first, in every layer
+        if team.claim(jobs[1 + band]) == 0:
+            team.reset(own_jobs)
+            top, bottom = rows * band // bands, rows * (band + 1) // bands
+            _half(0, layer, after_attention, step, top, bottom, buffers, room, own_jobs)
+            done += 1
+    team.finish(jobs[0], done, bands)
+
+
 @team.together
 @helper
 def _work(
-    thread: int, first: Layer, table: Array, step: Step, room: Scratch, plan: Plan, counters: Array
-) -> None:
-    x, nothing, queries, attended = step.x, step.x[:0], step.queries, step.attention_output
+    thread: int, first: Layer, table: Array, step: Step, bands: int, buffers: Buffers,
+    room: Scratch, plan: Plan, counters: Array,
+) -> None:  # fmt: skip
+    own_jobs = counters[3 * len(table) + thread]
     for i in range(len(table)):
-        layer, jobs = _get(first, table[i]), counters[i]
-        group, cache = layer.layer_group, layer.cache
-        slots, tables = step.slot_mapping[group], step.tables[group]
-        linear.stage(thread, x, layer.qkv, nothing, step.qkv, room, jobs[0])
-        store.stage(thread, step.qkv, layer.norms, step.cos_sin, slots, cache, queries, jobs[1])
-        attention.stage(thread, queries, layer.rule, cache, tables, group, plan, attended, jobs[2:])
-        linear.stage(thread, attended, layer.out, x, x, room, jobs[4])
-        linear.stage(thread, x, layer.up, nothing, step.inner, room, jobs[5])
-        linear.stage(thread, step.inner, layer.down, x, x, room, jobs[6])
+        layer, jobs = _get(first, table[i]), counters[3 * i :]
+        if step.stores:
+            _share_out(thread, layer, np.False_, step, bands, buffers, room, jobs[0], own_jobs)
+        if step.finishes:
+            group, out = layer.layer_group, buffers.attention_output
+            attention.stage(
+                thread, step.queries, layer.rule, layer.cache, step.tables[group], group, plan, out,
+                jobs[1],
+            )  # fmt: skip
+            _share_out(thread, layer, np.True_, step, bands, buffers, room, jobs[2], own_jobs)
 
 
 @kernel
-def forward(
-    first: Layer, table: Array, step: Step, starts: Array, lengths: Array, threads: int
-) -> None:
+def forward(first: Layer, table: Array, step: Step, mlp_size: int, threads: int) -> None:
     """Turns `step.x` into the last layer's output. `first` gives the type of the table's rows."""
-    depth = max(step.x.shape[1], step.inner.shape[1], step.attention_output.shape[1])
-    room = linear.scratch(len(step.x), depth, threads)
-    plan = attention.plan(step.queries, first.cache, len(starts) - 1, starts, lengths, threads)
-    counters = np.zeros((len(table), 7, team.COUNTER_WORDS), np.intp)  # a set for each stage
-    _work(threads, first, table, step, room, plan, counters)
+    (tokens, heads, size), hidden = step.queries.shape, step.x.shape[1]
+    # Each band reads all the weights. It needs rows enough that its arithmetic hides that.
+    bands = threads * ceil_div(tokens, threads * linear.BAND)
+    bands = bands if tokens >= bands * threads * ROWS_TO_HIDE_READING else 1
+    rows = tokens if bands == 1 else threads * ceil_div(tokens, bands)
+    buffers = Buffers(
+        matrix(rows, (heads + 2 * first.cache.shape[1]) * size),
+        matrix(tokens, heads * size),
+        matrix(rows, mlp_size),
+        matrix(rows, hidden),
+    )
+    room = linear.scratch(rows, max(hidden, mlp_size, heads * size), threads)
+    chunks = len(step.starts) - 1
+    plan = attention.plan(step.queries, first.cache, chunks, step.starts, step.lengths, threads)
+    shape = 3 * len(table) + threads, max(STAGES, 1 + bands), team.COUNTER_WORDS
+    _work(threads, first, table, step, bands, buffers, room, plan, np.zeros(shape, np.intp))

@@ -1,18 +1,21 @@
-"""Takes a linear layer's weights into the panels that `linear.py` reads."""
+"""Takes a linear layer's weights into the panels that `products.py` reads."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import SIGMOID_FORMS, Activation, Norm
-from nanoserve.backends.cpu.linear import Packed
+from nanoserve.backends.base import Norm
+from nanoserve.backends.cpu.integer import WIDTH
+from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, Weights
+from nanoserve.backends.cpu.rounding import round_weights
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.backends.formats import Affine
+from nanoserve.backends.formats import Affine, Int8Matrix
 
 NOTHING = np.empty((0, 0), np.float32)
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -28,42 +31,46 @@ def norm_rows(norm: Norm | None) -> Array:
 
 
 def _fill(panels: Tensor, weight: Tensor) -> None:
-    """Copy `weight` [out, in] to `panels` [out / 16, in, 16], with zeros after its last row."""
-    whole = len(weight) // LANES
-    if whole < len(panels):
-        tail = weight[whole * LANES :]
-        _fill(panels[whole:], F.pad(tail, (0, 0, 0, (len(panels) - whole) * LANES - len(tail))))
+    """Copy `weight` [out, in] to `panels` [..., in, 16], with zeros after its last row."""
+    rows = math.prod(panels.shape[:-2]) * LANES
+    weight = F.pad(weight, (0, 0, 0, rows - len(weight))) if len(weight) < rows else weight
     pairs = 2 if weight.dtype == torch.bfloat16 else 1  # lanes i and i + 8 share a word
-    source = weight[: whole * LANES].reshape(whole, pairs, LANES // pairs, weight.shape[1])
-    panels[:whole].unflatten(2, (-1, pairs)).copy_(source.permute(0, 3, 2, 1))
+    source = weight.reshape(*panels.shape[:-2], pairs, LANES // pairs, weight.shape[1])
+    panels.unflatten(-1, (-1, pairs)).copy_(source.transpose(-1, -3))
 
 
-def pack(
-    layer: Affine,
-    gate: Affine | None,
-    norm: Norm | None,
-    activation: Activation | None,
-    allocate: Allocate,
-) -> Packed:
-    both, parts = (gate.stack(layer), 2) if gate else (layer, 1)
+def pack(layers: list[Affine], integers: bool, allocate: Allocate) -> Weights:
+    """One layer, or a gate and its layer."""
+    matrices = [layer.matrix for layer in layers]
+    (outputs, inputs), per_unit = matrices[0].values.shape, MAX_PANELS if integers else 2
 
-    def in_pairs(matrix: Tensor) -> Tensor:
-        """[pair, 2, in, 16]. With a gate, a pair is a panel of the gate and one of the layer."""
-        count = math.ceil(len(matrix) / (2 * LANES))
-        pairs = allocate((count, 2, matrix.shape[1], LANES), matrix.dtype)
-        for i, part in enumerate(matrix.chunk(parts)):
-            _fill(pairs.flatten(0, 1)[i::parts], part)
-        return pairs
+    def in_panels(*parts: Tensor, across: int = WIDTH if integers else 1) -> Tensor:
+        """From [outputs, n] to [unit, strip, n, 16 * across], with the parts' panels in turn."""
+        units, count = math.ceil(outputs * len(parts) / (per_unit * LANES)), len(parts)
+        dtype = parts[0].dtype if parts[0].dtype == parts[-1].dtype else torch.float32
+        out = allocate((units, per_unit // across, parts[0].shape[1], across, LANES), dtype)
+        panels = out.transpose(2, 3)  # [unit, strip, panel in the strip, n, 16]
+        for i, part in enumerate(parts):
+            _fill(panels[:, :, i::count] if across > 1 else panels[:, i::count], part.to(dtype))
+        return out.flatten(3)
 
-    panels, scales, group_size = both.matrix.pack(in_pairs)
-    bias = torch.zeros(len(both.matrix.values)) if both.bias is None else both.bias.float()
-    return Packed(
+    balance = np.ones(inputs if integers else 0, np.float32)
+    if not integers:
+        panels, scales, group_size = matrices[0].pack(in_panels, *matrices[1:])
+    elif all(isinstance(matrix, Int8Matrix) for matrix in matrices):
+        paired = [
+            replace(m, values=F.pad(m.values, (0, inputs % 2)).view(torch.int16)) for m in matrices
+        ]
+        panels, scales, group_size = paired[0].pack(in_panels, *paired[1:])
+        panels, group_size = panels.view(torch.int64), group_size // 2
+    else:
+        pairs, own_scales, balance = round_weights([matrix.dense() for matrix in matrices])
+        panels, scales, group_size = in_panels(*pairs), in_panels(*own_scales), DEPTH_BLOCK
+    biases = [(torch.zeros(outputs) if x.bias is None else x.bias.float())[:, None] for x in layers]
+    return Weights(
         raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels),
         raw(scales),
         group_size,
-        in_pairs(bias[:, None])[:, :, 0].numpy(),
-        gate is not None,
-        norm_rows(norm),
-        float(norm.eps) if norm else 0.0,
-        *(SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
+        in_panels(*biases, across=1)[:, :, 0].numpy(),
+        balance,
     )

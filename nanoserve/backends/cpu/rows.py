@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from nanoserve.backends.cpu import simd
-from nanoserve.backends.cpu.jit import helper, kernel, shared
+from nanoserve.backends.cpu.jit import allocating, helper, kernel, shared
 from nanoserve.backends.cpu.simd import LANES
 
 Array = NDArray[Any]
@@ -16,12 +18,21 @@ _STORED_AS = {
     torch.float16: torch.int16,
     torch.bfloat16: torch.uint16,
     torch.float8_e4m3fn: torch.uint8,
+    torch.int16: torch.int32,  # pairs
 }
 
 
 def raw(tensor: torch.Tensor) -> Array:
     """The tensor's memory, under the type that `simd` reads as its dtype."""
     return tensor.view(_STORED_AS.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+@allocating
+def matrix(rows: int, columns: int) -> Array:
+    """Floats that start on a cache line, so that no vector lies across two."""
+    memory = np.empty(rows * columns + LANES, np.float32)
+    start = -np.intp(memory.ctypes.data) % 64 // 4
+    return memory[start : start + rows * columns].reshape(rows, columns)
 
 
 @helper
@@ -33,6 +44,18 @@ def ceil_div(a: int, b: int) -> int:
 def padded(size: int) -> int:
     """Rounded up to whole vectors."""
     return -(-size // LANES) * LANES
+
+
+@simd.operation(types.boolean)
+def _holds_pairs(e: simd.Emitter, _: Any) -> Any:
+    return cgutils.true_bit if e.kinds[0].dtype == types.int32 else cgutils.false_bit
+
+
+@helper
+def slots_per_page(cache: Array, head_size: int) -> int:
+    """The block size. In an int16 cache, a slot is some pairs and a scale."""
+    words = padded(head_size) // 2 + 1 if _holds_pairs(cache) else padded(head_size)
+    return int(cache.shape[-1] // words)
 
 
 @helper
@@ -47,24 +70,25 @@ def largest(row: Array) -> Any:
 @helper
 def normalize(row: Array, norm: Array, eps: float, out: Array) -> None:
     """`norm` is an RMS norm's weight, [1, size]; a layer norm's and its bias; or empty, to copy."""
-    if not len(norm):
-        for i in range(len(row)):
-            out[i] = row[i]
-        return
-    size, total, squares, mean = norm.shape[1], simd.splat(0), simd.splat(0), np.float32(0)
+    size, zero = norm.shape[1] if len(norm) else len(row), simd.splat(0)
+    mean, scale = zero, simd.splat(1)
     if len(norm) == 2:
         for i in range(0, size, LANES):
-            total = total + simd.load_within(row, i, size, simd.splat(0))
-        mean = np.float32(simd.lane_sum(total) / size)
+            mean = mean + simd.load_within(row, i, size, zero)
+        mean = simd.splat(simd.lane_sum(mean) / size)
+    if len(norm):
+        squares = zero
+        for i in range(0, size, LANES):
+            x = simd.load_within(row, i, size, mean) - mean
+            squares = simd.fma(x, x, squares)
+        scale = simd.splat(1 / np.sqrt(simd.lane_sum(squares) / size + eps))
     for i in range(0, size, LANES):
-        x = simd.load_within(row, i, size, simd.splat(mean)) - simd.splat(mean)
-        squares = simd.fma(x, x, squares)
-    scale = np.float32(1 / np.sqrt(simd.lane_sum(squares) / size + eps))
-    for i in range(size):
-        out[i] = (row[i] - mean) * scale * norm[0, i]
-    if len(norm) == 2:
-        for i in range(size):
-            out[i] += norm[1, i]
+        x = simd.load_within(row, i, size, zero)
+        if len(norm):
+            x = (x - mean) * scale * simd.load_within(norm[0], i, size, zero)
+        if len(norm) == 2:
+            x = x + simd.load_within(norm[1], i, size, zero)
+        simd.store_within(x, out, i, size)
 
 
 @helper

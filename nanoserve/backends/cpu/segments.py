@@ -34,7 +34,18 @@ class Segment(NamedTuple):
     cache: Array
     blocks: Array
     head: int
+    head_size: int
     block_size: int
+    is_first: bool  # of its job
+    upcoming: Array  # the blocks that this thread reads next, to prefetch
+    upcoming_head: int
+
+
+class Room(NamedTuple):
+    """One thread's scratch memory."""
+
+    scores: Array  # [row, slot]
+    offsets: Array
 
 
 class ScoreRule(NamedTuple):
@@ -45,19 +56,29 @@ class ScoreRule(NamedTuple):
     sinks: int
     soft_cap: float  # or zero
     slopes: Array  # ALiBi's, [KV head, query head that shares it], or empty
+    balance: Array  # for an int16 cache: see `rounding.attention_balance`
 
 
-def score_rule(spec: AttentionSpec) -> ScoreRule:
+def score_rule(spec: AttentionSpec, balance: Array | None = None) -> ScoreRule:
+    if balance is None:
+        balance = np.ones((4, spec.kv_heads, padded(spec.head_size)), np.float32)
     slopes = np.array(spec.alibi_slopes, np.float32).reshape(spec.kv_heads, -1)
     window, soft_cap = int(spec.window or 2**40), float(spec.soft_cap or 0)
-    return ScoreRule(float(spec.scale), window, int(spec.sinks), soft_cap, slopes)
+    return ScoreRule(float(spec.scale), window, int(spec.sinks), soft_cap, slopes, balance)
+
+
+@helper
+def prepare_query(_: Array, query: Array, head: int, rule: ScoreRule, out: Array) -> None:
+    for d in range(0, len(query), LANES):
+        lanes = simd.load_within(query, d, len(query), simd.splat(0)) * simd.splat(rule.scale)
+        simd.store(lanes, out, d)
 
 
 @simd.tiled(TILE_ROWS)
 @helper
 def _score(zeros: Tile, queries: Array, pages: Segment, low: int, high: int, scores: Array) -> None:
     """scores = queries @ keys for the slots from `low` to `high`. Lanes beside them get junk."""
-    size, width = queries.shape[1], min(pages.block_size, LANES)
+    size, width = pages.head_size, min(pages.block_size, LANES)
     for i in range(low // pages.block_size, ceil_div(high, pages.block_size)):
         page = pages.cache[pages.blocks[i], pages.head]
         upcoming = pages.cache[pages.blocks[min(i + AHEAD, len(pages.blocks) - 1)], pages.head]
@@ -73,10 +94,8 @@ def _score(zeros: Tile, queries: Array, pages: Segment, low: int, high: int, sco
 
 
 @helper
-def _exponentiate(
-    scores: Array, own: int, sinks: int, rule: ScoreRule, slope: float, part: Array
-) -> None:
-    """Turn the scores of the query at slot `own` into weights; `part` ends with offset and sum."""
+def adjust(scores: Array, own: int, sinks: int, rule: ScoreRule, slope: float) -> None:
+    """Cap, bias and mask the scores of the query at slot `own`."""
     if rule.soft_cap:
         soft_cap(scores, rule.soft_cap)
     if slope:
@@ -86,6 +105,11 @@ def _exponentiate(
         scores[slot] = -np.inf
     for slot in range(max(own + 1, 0), len(scores)):
         scores[slot] = -np.inf
+
+
+@helper
+def _exponentiate(scores: Array, part: Array) -> None:
+    """Turn scores into weights. `part` ends with the largest score and the sum of the weights."""
     peak, total = largest(scores), simd.splat(0)
     for slot in range(0, len(scores), LANES):
         weights = simd.exp(simd.load(scores, slot) - simd.splat(peak))
@@ -111,15 +135,13 @@ def _weigh(zeros: Tile, weights: Array, pages: Segment, seen: Ranges, parts: Arr
 
 @helper
 def attend_segment(
-    queries: Array,
-    own: Array,
-    base: int,
-    rule: ScoreRule,
-    pages: Segment,
-    scores: Array,
+    _: Array, queries: Array, own: Array, base: int, rule: ScoreRule, pages: Segment, room: Room,
     parts: Array,
-) -> None:
+) -> None:  # fmt: skip
     """The rows are those of tokens at the slots `own`. The segment starts at slot `base`."""
+    scores = room.scores
+    if pages.is_first:
+        _fetch(pages)
     q_per_kv = len(queries) // len(own)
     for top in range(0, len(queries), TILE_ROWS):
         rows = min(TILE_ROWS, len(queries) - top)
@@ -136,7 +158,8 @@ def attend_segment(
                 slope = rule.slopes[pages.head, row % q_per_kv] if rule.slopes.size else 0.0
                 lanes = scores[row - top, first : padded(high)]
                 slot = own[row // q_per_kv] - base - first
-                _exponentiate(lanes, slot, sinks, rule, slope, parts[row])
+                adjust(lanes, slot, sinks, rule, slope)
+                _exponentiate(lanes, parts[row])
             _weigh(rows, scores, pages, seen, parts[top:])
 
 
@@ -176,7 +199,7 @@ def merge(
 
 
 @helper
-def fetch(pages: Segment) -> None:
+def _fetch(pages: Segment) -> None:
     """Start on the first blocks, which `_score` reaches too soon to fetch ahead."""
     for block in pages.blocks[:AHEAD]:
         page = pages.cache[block, pages.head]

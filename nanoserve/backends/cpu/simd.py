@@ -11,6 +11,7 @@ Numba has no narrow floats, so an array's integer type says what it holds:
     int16   float16
     uint16  bfloat16
     uint32  two bfloat16, lanes i and i + 8, which widen with one shift and one mask
+    int32, int64  integers for `integer.py`
 """
 
 import math
@@ -20,6 +21,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen
@@ -27,12 +29,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 LANES = 16
 
-_FEATURES = numba.config.CPU_FEATURES
-_FEATURES = (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES).split(",")
-_ARM = platform.machine().lower() in ("arm64", "aarch64")
-_NATIVE_HALF = _ARM or "+f16c" in _FEATURES
+FEATURES = numba.config.CPU_FEATURES
+FEATURES = (codegen.get_host_cpu_features() if FEATURES is None else FEATURES).split(",")
+ARM = platform.machine().lower() in ("arm64", "aarch64")
+_NATIVE_HALF = ARM or "+f16c" in FEATURES
 # The tallest tile that leaves registers for its operands.
-TILE_ROWS = 12 if "+avx512f" in _FEATURES else 6 if _ARM or "+avx" in _FEATURES else 2
+TILE_ROWS = 12 if "+avx512f" in FEATURES else 6 if ARM or "+avx" in FEATURES else 2
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -41,21 +43,25 @@ INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
 BYTES = ir.VectorType(ir.IntType(8), LANES)
 PAIRS = ir.VectorType(I32, LANES // 2)
+# A polynomial for 2**x from -0.5 to 0.5, highest power first, fitted at Chebyshev's nodes.
+_NODES = np.polynomial.chebyshev.chebpts1(5) / 2
+_EXP2 = np.polyfit(_NODES, 2**_NODES, 4).round(7).tolist()
 
 
 class Vector(types.Type):
-    def __init__(self) -> None:
-        super().__init__("Vector")
+    def __init__(self, lanes: ir.VectorType) -> None:
+        self.lanes = lanes
+        super().__init__(f"Vector({lanes.element})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Vector) -> None:
-        super().__init__(manager, numba_type, FLOATS)
+        super().__init__(manager, numba_type, numba_type.lanes)
 
 
 Tile = tuple[Vector, ...]
-VECTOR = Vector()
+VECTOR = Vector(FLOATS)
 
 
 class Emitter:
@@ -78,7 +84,7 @@ class Emitter:
         return self.builder.shuffle_vector(a, b, INTS(lanes))
 
     def splat(self, scalar: Any) -> Any:
-        first = self.builder.insert_element(FLOATS(None), scalar, I32(0))
+        first = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
         return self.shuffle(first, first, [0] * LANES)
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
@@ -87,6 +93,33 @@ class Emitter:
     def pick(self, a: Any, comparison: str, b: Any) -> Any:
         """`a` where the comparison holds, else `b`; so a NaN in `b` survives."""
         return self.builder.select(self.builder.fcmp_ordered(comparison, a, b), a, b)
+
+    def widen(self, kind: Any, array: Any, index: list[Any]) -> Any:
+        b, dtype = self.builder, kind.dtype
+        narrow = BYTES if dtype.bitwidth == 8 else SHORTS
+        stored = {types.float32: FLOATS, types.uint32: PAIRS}.get(dtype, narrow)
+        raw = b.load(self.address(kind, array, index, stored), align=1)
+        if (
+            dtype == types.uint8
+        ):  # with a zero bit after the sign, it is a float16 256 times too small
+            half = b.and_(b.shl(b.sext(raw, SHORTS), SHORTS(7)), SHORTS(~0x4000))
+            return b.fmul(_widen_half(b, half), FLOATS(256.0))
+        if dtype == types.int8:
+            return b.sitofp(raw, FLOATS)
+        if dtype == types.int16:
+            return _widen_half(b, raw)
+        if dtype == types.uint16:
+            raw = b.shl(b.zext(raw, INTS), INTS(16))
+        elif dtype == types.uint32:
+            raw = self.shuffle(b.shl(raw, PAIRS(16)), b.and_(raw, PAIRS(-65536)), [*range(LANES)])
+        return b.bitcast(raw, FLOATS)
+
+    def prefetch(self, at: Any, cache_level: int) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(4 - cache_level), I32(1))
+
+    def barrier(self) -> None:
+        """An empty statement that loads cannot cross. If they were hoisted, a tile would spill."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
     def fold(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine the lanes in a fixed tree."""
@@ -169,22 +202,7 @@ def _narrow(e: Emitter, value: Any, exponent: int, mantissa: int, largest: float
 @operation(VECTOR)
 def load(e: Emitter, array: Any, *index: Any) -> Any:
     """The sixteen numbers that start at `array[index]`, widened to float32."""
-    b, dtype = e.builder, e.kinds[0].dtype
-    narrow = BYTES if dtype.bitwidth == 8 else SHORTS
-    stored = {types.float32: FLOATS, types.uint32: PAIRS}.get(dtype, narrow)
-    raw = b.load(e.address(e.kinds[0], array, list(index), stored), align=1)
-    if dtype == types.uint8:  # with a zero bit after the sign, it is a float16 256 times too small
-        half = b.and_(b.shl(b.sext(raw, SHORTS), SHORTS(7)), SHORTS(~0x4000))
-        return b.fmul(_widen_half(b, half), FLOATS(256.0))
-    if dtype == types.int8:
-        return b.sitofp(raw, FLOATS)
-    if dtype == types.int16:
-        return _widen_half(b, raw)
-    if dtype == types.uint16:
-        raw = b.shl(b.zext(raw, INTS), INTS(16))
-    elif dtype == types.uint32:
-        raw = e.shuffle(b.shl(raw, PAIRS(16)), b.and_(raw, PAIRS(-65536)), list(range(LANES)))
-    return b.bitcast(raw, FLOATS)
+    return e.widen(e.kinds[0], array, list(index))
 
 
 @operation(types.void)
@@ -200,32 +218,46 @@ def store(e: Emitter, value: Any, array: Any, *index: Any) -> None:
     b.store(value, e.address(e.kinds[1], array, list(index), value.type), align=1)
 
 
-def _first_lanes(e: Emitter, count: Any) -> Any:
-    count = e.splat(e.builder.sitofp(count, ir.FloatType()))
-    return e.builder.fcmp_ordered("<", FLOATS([float(i) for i in range(LANES)]), count)
+def _within(e: Emitter, count: Any, whole: Callable[[], Any], part: Callable[[Any], Any]) -> None:
+    """Emit `whole`, or `part` with a mask of the first lanes: masks are slow on many CPUs."""
+    with e.builder.if_else(e.builder.icmp_signed(">=", count, count.type(LANES))) as (all_, some):
+        with all_:
+            whole()
+        with some:
+            count = e.splat(e.builder.sitofp(count, ir.FloatType()))
+            part(e.builder.fcmp_ordered("<", FLOATS([float(i) for i in range(LANES)]), count))
 
 
 @operation(VECTOR)
 def load_within(e: Emitter, row: Any, index: Any, end: Any, fill: Any) -> Any:
     """`load` from a float32 row, with the vector `fill` in the lanes from `row[end]` on."""
-    at = e.address(e.kinds[0], row, [index], FLOATS)
-    mask = _first_lanes(e, e.builder.sub(end, index))
-    return e.call("llvm.masked.load.v16f32.p0", FLOATS, at, I32(4), mask, fill)
+    b, at = e.builder, e.address(e.kinds[0], row, [index], FLOATS)
+    result, name = cgutils.alloca_once(b, FLOATS), "llvm.masked.load.v16f32.p0"
+    _within(
+        e,
+        b.sub(end, index),
+        lambda: b.store(b.load(at, align=4), result),
+        lambda mask: b.store(e.call(name, FLOATS, at, I32(4), mask, fill), result),
+    )
+    return b.load(result)
 
 
 @operation(types.void)
 def store_within(e: Emitter, value: Any, row: Any, index: Any, end: Any) -> None:
     """`store` to a float32 row, leaving it alone from `row[end]` on."""
-    at = e.address(e.kinds[1], row, [index], FLOATS)
-    mask = _first_lanes(e, e.builder.sub(end, index))
-    e.call("llvm.masked.store.v16f32.p0", ir.VoidType(), value, at, I32(4), mask)
+    at, name = e.address(e.kinds[1], row, [index], FLOATS), "llvm.masked.store.v16f32.p0"
+    _within(
+        e,
+        e.builder.sub(end, index),
+        lambda: e.builder.store(value, at, align=4),
+        lambda mask: e.call(name, ir.VoidType(), value, at, I32(4), mask),
+    )
 
 
 def _prefetcher(cache_level: int) -> Any:
     def emit(e: Emitter, array: Any, *index: Any) -> None:
         """Start fetching `array[index]` from memory. An index out of bounds is harmless."""
-        at = e.address(e.kinds[0], array, list(index), ir.IntType(8))
-        e.call("llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(4 - cache_level), I32(1))
+        e.prefetch(e.address(e.kinds[0], array, list(index), ir.IntType(8)), cache_level)
 
     return operation(types.void)(emit)
 
@@ -284,6 +316,19 @@ def exp(e: Emitter, x: Any) -> Any:
     return b.select(vanishes, FLOATS(0.0), b.fmul(series, two_to_n))
 
 
+@operation(VECTOR)
+def fast_exp(e: Emitter, x: Any) -> Any:
+    """As `exp`, with half the multiplications and an error of up to 1e-5."""
+    b, rounder = e.builder, FLOATS(1.5 * 2**23 + 127)
+    power = b.fmul(x, FLOATS(1 / math.log(2)))
+    biased = b.fadd(power, rounder)
+    fraction, series = b.fsub(power, b.fsub(biased, rounder)), FLOATS(_EXP2[0])
+    for coefficient in _EXP2[1:]:
+        series = e.fma(series, fraction, FLOATS(coefficient))
+    two_to_n = b.bitcast(b.shl(b.bitcast(biased, INTS), INTS(23)), FLOATS)
+    return b.select(b.fcmp_ordered("<", x, FLOATS(-80.0)), FLOATS(0.0), b.fmul(series, two_to_n))
+
+
 @operation(lambda tile, *_: tile)
 def add_outer(e: Emitter, tile: Any, matrix: Any, column: Any, vector: Any) -> Any:
     """The step of every matrix product: tile[i] + matrix[i, column] * vector, for each row i."""
@@ -291,8 +336,7 @@ def add_outer(e: Emitter, tile: Any, matrix: Any, column: Any, vector: Any) -> A
         at = e.address(e.kinds[1], matrix, [column.type(row), column], ir.FloatType())
         total = e.fma(e.splat(e.builder.load(at)), vector, e.builder.extract_value(tile, row))
         tile = e.builder.insert_value(tile, total, row)
-        # An empty statement that loads cannot cross. Hoisted, they would spill the tile.
-        e.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+        e.barrier()
     return tile
 
 
@@ -313,7 +357,7 @@ def add_tile(e: Emitter, tile: Any, scale: Any, matrix: Any) -> None:
         b.store(e.fma(b.extract_value(tile, row), scale, b.load(at, align=4)), at, align=4)
 
 
-def tiled(tallest: int) -> Callable[[Any], Any]:
+def tiled(tallest: int, width: int = 1, vector: Vector = VECTOR) -> Callable[[Any], Any]:
     """Turns the helper `f(tile, *args)` into `f(rows, *args)`, which starts from a tile of zeros.
 
     Registers cannot be indexed at run time, so it is compiled for each height up to the tallest.
@@ -323,10 +367,10 @@ def tiled(tallest: int) -> Callable[[Any], Any]:
         def emit(e: Emitter, rows: Any, *args: Any) -> None:
             b, callee = e.builder, types.Dispatcher(function)
             for height in range(1, tallest + 1):
-                kinds = (types.UniTuple(VECTOR, height), *e.kinds[1:])
+                kinds = (types.UniTuple(vector, height * width), *e.kinds[1:])
                 signature = e.context.typing_context.resolve_function_type(callee, kinds, {})
                 with b.if_then(b.icmp_signed("==", rows, rows.type(height))):
-                    tile = cgutils.pack_array(b, [FLOATS(0.0)] * height)
+                    tile = cgutils.pack_array(b, [vector.lanes(None)] * (height * width))
                     e.context.get_function(callee, signature)(b, (tile, *args))
 
         return operation(types.void)(emit)

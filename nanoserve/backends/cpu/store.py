@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanoserve.backends.cpu import simd, team
+from nanoserve.backends.cpu import integer, integer_segments, simd, team
 from nanoserve.backends.cpu.jit import helper, kernel
-from nanoserve.backends.cpu.rows import Array, ceil_div, normalize, padded
-from nanoserve.backends.cpu.segments import KEYS, VALUES
+from nanoserve.backends.cpu.rows import Array, ceil_div, normalize, padded, slots_per_page
+from nanoserve.backends.cpu.segments import KEYS, VALUES, ScoreRule
 from nanoserve.backends.cpu.simd import LANES
 
 
@@ -38,33 +38,44 @@ def _rotate(x: Array, norm: Array, eps: float, cos_sin: Array, out: Array) -> No
 
 
 @helper
-def _store(
-    row: Array, norms: HeadNorms, cos_sin: Array, slot: int, cache: Array, queries: Array
+def _store_floats(
+    pages: Array, slot: int, key: Array, value: Array, head: int, rule: ScoreRule, room: Array
 ) -> None:
-    (heads, size), kv_heads, zero = queries.shape, cache.shape[1], simd.splat(0)
-    block_size = cache.shape[3] // padded(size)
-    (block, slot), width = divmod(slot, block_size), min(block_size, LANES)
-    key_at, key = (slot - slot % width) * size + slot % width, queries[0]  # borrowed for now
+    size, zero = len(key), simd.splat(0)
+    block_size = pages.shape[1] // padded(size)
+    width = min(block_size, LANES)
+    key_at = (slot - slot % width) * size + slot % width
+    for d in range(0, size, LANES):
+        # Keys are rounded in the place of the slot's values, on their way to a column.
+        at = d * block_size + slot * LANES
+        simd.store(simd.load_within(key, d, size, zero), pages, VALUES, at)
+        for lane in range(min(LANES, size - d)):
+            pages[KEYS, np.uintp(key_at + (d + lane) * width)] = pages[VALUES, np.uintp(at + lane)]
+        simd.store(simd.load_within(value, d, size, zero), pages, VALUES, at)
+
+
+_store_head = integer.either(integer_segments.store, _store_floats)
+
+
+@helper
+def _store(
+    row: Array, norms: HeadNorms, rule: ScoreRule, cos_sin: Array, slot: int, cache: Array,
+    queries: Array, room: Array,
+) -> None:  # fmt: skip
+    (heads, size), kv_heads = queries.shape, cache.shape[1]
+    block, slot = divmod(slot, slots_per_page(cache, size))
     for head in range(kv_heads):
+        key, value = room[:size], row[(heads + kv_heads + head) * size :][:size]
         _rotate(row[(heads + head) * size :], norms.weights[1:], norms.eps, cos_sin, key)
-        value, pages = row[(heads + kv_heads + head) * size :], cache[block, head]
-        for d in range(0, size, LANES):
-            # The slot's own room for values is where keys are rounded, on their way to a column.
-            at = d * block_size + slot * LANES
-            simd.store(simd.load_within(key, d, size, zero), pages, VALUES, at)
-            for lane in range(min(LANES, size - d)):
-                pages[KEYS, np.uintp(key_at + (d + lane) * width)] = pages[
-                    VALUES, np.uintp(at + lane)
-                ]
-            simd.store(simd.load_within(value, d, size, zero), pages, VALUES, at)
+        _store_head(cache[block, head], slot, key, value, head, rule, room)
     for head in range(heads):
         _rotate(row[head * size :], norms.weights[:1], norms.eps, cos_sin, queries[head])
 
 
 @helper
 def stage(
-    thread: int, qkv: Array, norms: HeadNorms, cos_sin: Array, slots: Array, cache: Array,
-    queries: Array, counters: Array,
+    thread: int, qkv: Array, norms: HeadNorms, rule: ScoreRule, cos_sin: Array, slots: Array,
+    cache: Array, queries: Array, room: Array, counters: Array,
 ) -> None:  # fmt: skip
     """Write rotated queries to `queries`, and rotated keys and values to their slots."""
     done, tokens = 0, min(ceil_div(len(qkv), 8), 32)  # neighbours' keys share cache lines
@@ -72,10 +83,9 @@ def stage(
         first = team.claim(counters) * tokens
         if first >= len(qkv):
             break
-        for token in range(first, min(first + tokens, len(qkv))):
-            _store(
-                qkv[token], norms, cos_sin[token], int(np.intp(slots[token])), cache, queries[token]
-            )
+        for i in range(first, min(first + tokens, len(qkv))):
+            slot = int(np.intp(slots[i]))
+            _store(qkv[i], norms, rule, cos_sin[i], slot, cache, queries[i], room[thread])
             done += 1
     team.finish(counters, done, len(qkv))
 
@@ -85,9 +95,9 @@ _together = team.together(stage)
 
 @kernel
 def rotate_and_store(
-    qkv: Array, norms: HeadNorms, cos_sin: Array, slots: Array, cache: Array, queries: Array,
-    threads: int,
+    qkv: Array, norms: HeadNorms, rule: ScoreRule, cos_sin: Array, slots: Array, cache: Array,
+    queries: Array, threads: int,
 ) -> None:  # fmt: skip
-    _together(
-        threads, qkv, norms, cos_sin, slots, cache, queries, np.zeros(team.COUNTER_WORDS, np.intp)
-    )
+    room = np.empty((threads, padded(queries.shape[2]) + LANES), np.float32)
+    counters = np.zeros(team.COUNTER_WORDS, np.intp)
+    _together(threads, qkv, norms, rule, cos_sin, slots, cache, queries, room, counters)

@@ -94,6 +94,13 @@ def claim(job_counters: Array) -> int:
 
 
 @helper
+def reset(counters: Array) -> None:
+    """Make sets of counters that only this thread uses ready for new stages."""
+    for stage in range(len(counters)):
+        counters[stage, 0] = counters[stage, _DONE] = 0
+
+
+@helper
 def finish(job_counters: Array, mine: int, jobs: int) -> None:
     """Hand in this thread's jobs, and wait for the others'."""
     done, spins = _add(job_counters, _DONE, mine) + mine, 0

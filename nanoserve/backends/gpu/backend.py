@@ -102,7 +102,9 @@ class TritonBackend(ReferenceBackend):
         own = self._own_norm(norm) or norm
         return lambda x, residual=None: elementwise.normalize(x, own, residual)
 
-    def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> base.Attention:
+    def attention(
+        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: object = None
+    ) -> base.Attention:
         return TritonAttention(spec, *self._attention_weights(spec, qk_norms), self.gpu)
 
     def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:

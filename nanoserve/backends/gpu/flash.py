@@ -81,7 +81,9 @@ class FlashBackend(TritonBackend):
             raise ValueError(f"backend='flash' needs flash-attn 2.7 to 3, not {version}")
         self._attention, self.traits = Flash2Attention, replace(_TRAITS, min_block_size=256)
 
-    def attention(self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None) -> Attention:
+    def attention(
+        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: object = None
+    ) -> Attention:
         return self._attention(
             spec, *self._attention_weights(spec, qk_norms), self.gpu, self._library
         )

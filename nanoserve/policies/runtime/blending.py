@@ -15,7 +15,7 @@ from nanoserve.backends.base import AttentionContext
 from nanoserve.models.decoder import Decoder, LayerInputs, SelfAttention
 from nanoserve.policies.kernels.reference import top_mask
 from nanoserve.policies.runtime.schedule import Blending
-from nanoserve.policies.runtime.stored import CacheLayer, Geometry
+from nanoserve.policies.stored import CacheLayer, Geometry
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk

@@ -20,7 +20,7 @@ from nanoserve.policies.runtime.forward import PolicyForward
 from nanoserve.policies.runtime.policy_set import PolicySet
 from nanoserve.policies.runtime.rules import check_prompt, policy_rules
 from nanoserve.policies.runtime.schedule import PackedLayout
-from nanoserve.policies.runtime.stored import CacheLayer, Geometry
+from nanoserve.policies.stored import CacheLayer, Geometry
 from nanoserve.processing.inputs import Accepted, PromptCheck, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import Event
@@ -34,6 +34,7 @@ class KVPolicies:
             min_block_size=max(p.packer.group if p.packer else 0, min(p.bound_page, 256)),
             min_token_budget=p.least_budget,
             max_layers_per_block=1 if p.evictor and p.evictor.per_layer else None,
+            float_cache=not p.rolling,
             adapt_model=self._with_rolling_window,
             extra_bytes=lambda r: math.prod(self._bounds_shape(r)) * r.kv_dtype.itemsize,
         )

@@ -21,7 +21,7 @@ from nanoserve.policies.kernels.reference import SelectedPages, top_mask
 from nanoserve.policies.runtime.blending import blend
 from nanoserve.policies.runtime.policy_set import PolicySet, name_of
 from nanoserve.policies.runtime.schedule import PolicyWork
-from nanoserve.policies.runtime.stored import CacheLayer, Geometry, Place, Stored
+from nanoserve.policies.stored import CacheLayer, Geometry, Place, Stored
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan
@@ -59,7 +59,7 @@ def _batch_by_slot(parts: Sequence[tuple[Chunk, PolicyWork]], geometry: Geometry
     """After an eviction, a token's slot is less than its position by the tokens dropped."""
     chunks = [c._replace(tables=work.schedule.by_slot(c.tables, c.start)) for c, work in parts]
     slots = [[c.start - n for n in work.schedule.dropped_at(c.start)] for c, work in parts]
-    return build_batch(chunks, geometry.block_size, geometry.device, slots)
+    return build_batch(chunks, geometry.block_size, geometry.device, [*zip(*slots, strict=True)])
 
 
 class _ChunkWork:

@@ -16,7 +16,10 @@ _NO_WINDOWS = "use disable_sliding_window=True"
 
 def policy_rules(p: PolicySet, r: Resolved) -> list[Rule]:
     rules = *_with_ranks(p, r), *_with_each_other(p), *_with_model(p, r), *_with_sizes(p, r)
-    return [rule._replace(message=f"kv_policy: {rule.message}") for rule in rules]
+    return [
+        rule._replace(message=f"kv_policy: {rule.message}") if rule.level > WARNING else rule
+        for rule in rules
+    ]
 
 
 def _with_each_other(p: PolicySet) -> Iterator[Rule]:

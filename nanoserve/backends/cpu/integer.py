@@ -1,0 +1,200 @@
+"""Dot products of 16-bit integers, which most CPUs compute twice as fast as those of float32.
+
+A row of floats is scaled to a fixed length and rounded to int16. Neighbours form *pairs*, which
+fill a 32-bit word, and one instruction multiplies two pairs and adds both products to an int32. A
+dot product is at most the product of the two rows' lengths, so the sum cannot overflow. It is exact
+too, and so has the same bits in any order.
+
+An int32 array holds pairs of int16, and an int64 array pairs of int8. Scratch arrays are float32,
+and may hold pairs all the same. Offsets into all of them count pairs.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from nanoserve.backends.cpu import simd
+from nanoserve.backends.cpu.jit import helper
+from nanoserve.backends.cpu.rows import Array
+from nanoserve.backends.cpu.simd import FLOATS, I32, INTS, LANES, SHORTS, Emitter, operation
+
+LENGTH = 32_700  # of a rounded row, so that any one of its numbers fits an int16
+# A tile of sums is ROWS by WIDTH vectors: the largest that leaves registers for its operands.
+WIDTH = 4 if "+avx512bw" in simd.FEATURES else 1
+ROWS = 6 if WIDTH > 1 or simd.ARM else 4 if "+avx2" in simd.FEATURES else 2
+
+SUMS = simd.Vector(INTS)
+Offsets = tuple[int, ...]  # one for each vector across a tile
+tiled = simd.tiled(ROWS, WIDTH, SUMS)
+
+_I16, _WORD = ir.IntType(16), cgutils.intp_t
+_OFFSETS = types.UniTuple(types.intp, WIDTH)
+
+
+def either(integer: Any, floating: Any) -> Any:
+    """One of two helpers: `integer`, if the first argument is an array of pairs."""
+
+    def emit(e: Emitter, *args: Any) -> None:
+        holds_pairs = e.kinds[0].dtype in (types.int32, types.int64)
+        callee = types.Dispatcher(integer if holds_pairs else floating)
+        signature = e.context.typing_context.resolve_function_type(callee, e.kinds, {})
+        e.context.get_function(callee, signature)(e.builder, args)
+
+    return operation(types.void)(emit)
+
+
+def _at(e: Emitter, argument: int, array: Any, offset: Any, unit: ir.Type, pointee: Any) -> Any:
+    """The address that is `offset` units from an array's start."""
+    start = e.context.make_array(e.kinds[argument])(e.context, e.builder, array).data
+    at = e.builder.gep(e.builder.bitcast(start, unit.as_pointer()), [offset])
+    return e.builder.bitcast(at, pointee.as_pointer())
+
+
+def _dot(e: Emitter, total: Any, pair: Any, pairs: Any) -> Any:
+    """total + the dot product of one pair with each of sixteen."""
+    b, halves = e.builder, (list(range(first, 2 * LANES, 2)) for first in (0, 1))
+    if simd.ARM:  # this form becomes smlal
+        for shift, lanes in zip((0, 16), halves, strict=True):
+            number = e.splat(b.trunc(b.ashr(pair, I32(shift)), _I16))
+            product = b.mul(b.sext(number, INTS), b.sext(e.shuffle(pairs, pairs, lanes), INTS))
+            total = b.add(total, product)
+        return total
+    wide = ir.VectorType(I32, 2 * LANES)  # and this one vpdpwssd, or pmaddwd and an add
+    products = b.mul(b.sext(b.bitcast(e.splat(pair), pairs.type), wide), b.sext(pairs, wide))
+    return b.add(total, b.add(*(e.shuffle(products, products, lanes) for lanes in halves)))
+
+
+@operation(lambda tile, *_: tile)
+def add_dots(e: Emitter, tile: Any, x: Any, column: Any, array: Any, at: Any, offset: Any) -> Any:
+    """tile[i, j] + the pair x[i, column] times the sixteen pairs from `at[j] + offset` on."""
+    b, shorts = e.builder, ir.VectorType(_I16, 2 * LANES)
+    narrow, operands = e.kinds[3].dtype == types.int64, []
+    unit, stored = (_I16, ir.VectorType(ir.IntType(8), 2 * LANES)) if narrow else (I32, shorts)
+    for start in cgutils.unpack_tuple(b, at):
+        loaded = b.load(_at(e, 3, array, b.add(start, offset), unit, stored), align=1)
+        operands.append(b.sext(loaded, shorts) if narrow else loaded)
+    for row in range(len(e.kinds[0]) // WIDTH):
+        pair = b.load(e.address(e.kinds[1], x, [_WORD(row), column], I32))
+        for i, pairs in enumerate(operands, row * WIDTH):
+            tile = b.insert_value(tile, _dot(e, b.extract_value(tile, i), pair, pairs), i)
+        e.barrier()
+    return tile
+
+
+@operation(types.void)
+def add_tile(e: Emitter, tile: Any, scales: Any, sums: Any, onto_old: Any) -> None:
+    """sums[j, i] = tile[i, j] * the j-th vector of `scales`, plus the old sum if asked."""
+    b = e.builder
+    for j in range(WIDTH):
+        scale = e.widen(e.kinds[1], scales, [_WORD(j * LANES)])
+        for i in range(len(e.kinds[0]) // WIDTH):
+            at = e.address(e.kinds[2], sums, [_WORD(j), _WORD(i), _WORD(0)], FLOATS)
+            value = b.sitofp(b.extract_value(tile, i * WIDTH + j), FLOATS)
+            old = b.select(onto_old, b.load(at, align=4), FLOATS(0.0))
+            b.store(e.fma(value, scale, old), at, align=4)
+
+
+@operation(types.void)
+def store_tile(e: Emitter, tile: Any, by_row: Any, by_column: Any, out: Any, at: Any) -> None:
+    """out[i, at[j]:] = tile[i, j] * by_column[at[j]:] * by_row[i]."""
+    b = e.builder
+    for j, column in enumerate(cgutils.unpack_tuple(b, at)):
+        scale = e.widen(e.kinds[2], by_column, [column])
+        for i in range(len(e.kinds[0]) // WIDTH):
+            own = e.splat(b.load(e.address(e.kinds[1], by_row, [_WORD(i)], FLOATS.element)))
+            value = b.fmul(
+                b.fmul(b.sitofp(b.extract_value(tile, i * WIDTH + j), FLOATS), scale), own
+            )
+            b.store(value, e.address(e.kinds[3], out, [_WORD(i), column], FLOATS), align=4)
+
+
+@operation(_OFFSETS)
+def spaced(e: Emitter, first: Any, step: Any, last: Any) -> Any:
+    """first, first + step and so on. Those beyond `last` repeat it."""
+    b = e.builder
+    numbers = (b.add(first, b.mul(step, _WORD(j))) for j in range(WIDTH))
+    return cgutils.pack_array(b, [b.select(b.icmp_signed("<", n, last), n, last) for n in numbers])
+
+
+@operation(_OFFSETS)
+def look_up(e: Emitter, table: Any, indices: Any) -> Any:
+    places = (
+        e.address(e.kinds[0], table, [i], _WORD) for i in cgutils.unpack_tuple(e.builder, indices)
+    )
+    return cgutils.pack_array(e.builder, [e.builder.load(at) for at in places])
+
+
+@operation(types.void)
+def prefetch(e: Emitter, array: Any, at: Any, offset: Any) -> None:
+    """Start to fetch what `add_dots` would read with these arguments, into the L2 cache."""
+    narrow = e.kinds[0].dtype == types.int64
+    for start in cgutils.unpack_tuple(e.builder, at)[:: 1 + narrow]:
+        place = e.builder.add(start, offset)
+        e.prefetch(_at(e, 0, array, place, _I16 if narrow else I32, ir.IntType(8)), cache_level=2)
+
+
+def _rounded(e: Emitter, value: Any, factor: Any) -> Any:
+    """Adding 1.5 * 2**23 leaves the nearest integer in a float's low bits."""
+    shifted = e.fma(value, e.splat(factor), FLOATS(1.5 * 2**23))
+    return e.builder.trunc(e.builder.bitcast(shifted, INTS), SHORTS)
+
+
+@operation(types.void)
+def store_rounded(e: Emitter, value: Any, factor: Any, array: Any, index: Any) -> None:
+    """Write value * factor as sixteen int16, from the array's int16 number `index` on."""
+    e.builder.store(_rounded(e, value, factor), _at(e, 2, array, index, _I16, SHORTS), align=2)
+
+
+@operation(types.void)
+def copy(e: Emitter, source: Any, old: Any, target: Any, new: Any, count: Any) -> None:
+    """Copy one or two int16. Their places count int16 too."""
+    for size in (1, 2):
+        with e.builder.if_then(e.builder.icmp_signed("==", count, count.type(size))):
+            kind = ir.IntType(16 * size)
+            value = e.builder.load(_at(e, 0, source, old, _I16, kind), align=2)
+            e.builder.store(value, _at(e, 2, target, new, _I16, kind), align=2)
+
+
+@operation(types.float32)
+def read(e: Emitter, array: Any, index: Any) -> Any:
+    """One number of an array of pairs."""
+    kind = ir.IntType(8) if e.kinds[0].dtype == types.int64 else _I16
+    return e.builder.sitofp(e.builder.load(_at(e, 0, array, index, kind, kind)), FLOATS.element)
+
+
+@operation(simd.VECTOR)
+def load_floats(e: Emitter, array: Any, offset: Any) -> Any:
+    """Sixteen float32 that are kept among an array's pairs."""
+    return e.builder.load(_at(e, 0, array, offset, I32, FLOATS), align=4)
+
+
+@operation(types.void)
+def store_float(e: Emitter, value: Any, array: Any, offset: Any) -> None:
+    e.builder.store(value, _at(e, 1, array, offset, I32, FLOATS.element))
+
+
+@helper
+def round_row(row: Array, factors: Array, length: int, out: Array) -> Any:
+    """Round row * factors, scaled to this length, into `out`. Returns the scale that undoes that.
+
+    `out` may be `row`. If the row holds an infinity or NaN, so does the scale, and then every
+    result that it multiplies.
+    """
+    whole, squares = len(row) - len(row) % LANES, simd.splat(0)
+    tail = simd.load_within(row, whole, len(row), squares)
+    tail = tail * simd.load_within(factors, whole, len(row), squares)
+    for i in range(0, whole, LANES):
+        x = simd.load(row, i) * simd.load(factors, i)
+        squares = simd.fma(x, x, squares)
+    # The small constant outweighs any squares that were too small for a float.
+    total = simd.lane_sum(simd.fma(tail, tail, squares)) + np.float32(1e-30)
+    scale = np.sqrt(total) / np.float32(length)
+    inverse = np.float32(1) / scale
+    for i in range(0, whole, LANES):
+        store_rounded(simd.load(row, i) * simd.load(factors, i), inverse, out, i)
+    if whole < len(row):
+        store_rounded(tail, inverse, out, whole)
+    return scale

@@ -1,0 +1,158 @@
+"""The matrix products of linear layers: some rows times one unit of panels (see `linear.py`).
+
+In float32, weights keep their stored width, are widened in registers, and are summed in input
+order. In integers (see `integer.py`), weights are int16 or int8, and each input row is rounded.
+"""
+
+from typing import Any, NamedTuple
+
+from nanoserve.backends.cpu import integer, simd
+from nanoserve.backends.cpu.integer import WIDTH
+from nanoserve.backends.cpu.jit import helper
+from nanoserve.backends.cpu.rows import Array, ceil_div
+from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
+
+MAX_PANELS = max(WIDTH, 2)  # in a unit. Floats have two
+PREFETCH = 4096  # bytes ahead, in each panel
+FEW_ROWS = max(
+    TILE_ROWS // 4, 2
+)  # so few sums leave the core waiting, unless two panels run at once
+STREAM_AHEAD = 256  # pairs to prefetch ahead, for each row of a single integer tile
+DEPTH_BLOCK = 512  # pairs of inputs whose weights stay in the L2 cache while all rows pass them
+
+
+class Weights(NamedTuple):
+    """A strip is one panel of floats, or the WIDTH panels that an integer tile reads at once."""
+
+    panels: Array  # [unit, strip, input or pair of inputs, its outputs]
+    scales: Array  # [unit, strip, group of inputs, its outputs]
+    group_size: int  # inputs, or pairs, that share a scale
+    bias: Array  # [unit, panel, 16]
+    balance: Array  # [input]: integer weights were divided by this, so inputs are multiplied by it
+
+
+@simd.tiled(TILE_ROWS)
+@helper
+def _one_panel(zeros: Tile, x: Array, panel: Array, scales: Array, size: int, sums: Array) -> None:
+    ahead = 2 * PREFETCH // panel.strides[0]
+    for g in range(len(scales)):
+        tile = zeros
+        for k in range(g * size, min((g + 1) * size, len(panel))):
+            simd.prefetch_far(panel, k + ahead, 0)
+            tile = simd.add_outer(tile, x, k, simd.load(panel, k, 0))
+        simd.add_tile(tile, simd.load(scales, g, 0), sums)
+
+
+@simd.tiled(FEW_ROWS)
+@helper
+def _two_panels(zeros: Tile, x: Array, unit: Array, scales: Array, size: int, sums: Array) -> None:
+    """The same sums as `_one_panel` gives."""
+    depth, ahead = unit.shape[1], PREFETCH // unit.strides[1]
+    for g in range(scales.shape[1]):
+        first = second = zeros
+        for k in range(g * size, min((g + 1) * size, depth)):
+            first = simd.add_outer(first, x, k, simd.load(unit, 0, k, 0))
+            second = simd.add_outer(second, x, k, simd.load(unit, 1, k, 0))
+            upcoming = k + ahead if k + ahead < depth else k + ahead + depth  # in the next unit
+            simd.prefetch_far(unit, 0, upcoming, 0)
+            simd.prefetch_far(unit, 1, upcoming, 0)
+        simd.add_tile(first, simd.load(scales, 0, g, 0), sums[0])
+        simd.add_tile(second, simd.load(scales, 1, g, 0), sums[1])
+
+
+@helper
+def _multiply_floats(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
+    panels, scales, size = weights.panels[unit], weights.scales[unit], weights.group_size
+    for part in range(2):
+        for row in range(len(x)):
+            simd.store(simd.load(weights.bias, unit, part, 0), sums, part, row, 0)
+    if len(x) <= (FEW_ROWS if panels.itemsize == 1 else 1):  # wider weights stream better singly
+        _two_panels(len(x), x, panels, scales, size, sums)
+        return
+    for part in range(2):
+        top = 0  # rows are shared out evenly, since a low tile leaves the core idle
+        for tiles_left in range(ceil_div(len(x), TILE_ROWS), 0, -1):
+            rows = ceil_div(len(x) - top, tiles_left)
+            _one_panel(rows, x[top:], panels[part], scales[part], size, sums[part, top:])
+            top += rows
+
+
+@integer.tiled
+@helper
+def _strip(
+    zeros: Tile, x: Array, strip: Array, scales: Array, size: int, first: int, fetch: int,
+    pace: int, sums: Array,
+) -> None:  # fmt: skip
+    """One block of the depth. Meanwhile it prefetches from the offset `fetch` on, at this pace."""
+    across = integer.spaced(0, LANES, WIDTH * LANES)
+    for g in range(first // size, ceil_div(min(first + DEPTH_BLOCK, len(strip)), size)):
+        tile = zeros
+        for k in range(g * size, min((g + 1) * size, len(strip))):
+            integer.prefetch(strip, across, fetch)
+            tile = integer.add_dots(tile, x, k, strip, across, k * WIDTH * LANES)
+            fetch += pace
+        integer.add_tile(tile, scales[g], sums, g > 0)
+
+
+@helper
+def _multiply_integers(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
+    strips, tiles, line = weights.panels[unit], ceil_div(len(x), integer.ROWS), WIDTH * LANES
+    for s in range(len(strips)):
+        for first in range(0, strips.shape[1], DEPTH_BLOCK):
+            # With several tiles, each fetches its share of the next block. One alone just streams.
+            top, depth = 0, min(DEPTH_BLOCK, strips.shape[1] - first)
+            fetch = first * line + (depth * line if tiles > 1 else STREAM_AHEAD * len(x))
+            for tiles_left in range(tiles, 0, -1):
+                rows, pace = ceil_div(len(x) - top, tiles_left), ceil_div(line, tiles)
+                _strip(
+                    rows, x[top:], strips[s], weights.scales[unit, s], weights.group_size, first,
+                    fetch, pace, sums[s * WIDTH :, top:],
+                )  # fmt: skip
+                top, fetch = top + rows, fetch + depth * pace
+
+
+@helper
+def result(sums: Array, weights: Weights, unit: int, panel: int, x: Array, row: int) -> Any:
+    """Sixteen outputs. Sums of integers still lack their row's scale and the bias."""
+    value = simd.load(sums, panel, row, 0)
+    if len(weights.balance):
+        value = simd.fma(value, simd.splat(x[row, -1]), simd.load(weights.bias, unit, panel, 0))
+    return value
+
+
+@helper
+def _round_input(_: Array, weights: Weights, row: Array) -> None:
+    row[-1] = integer.round_row(row[: len(weights.balance)], weights.balance, integer.LENGTH, row)
+
+
+@helper
+def _keep_input(_: Array, weights: Weights, row: Array) -> None:
+    pass
+
+
+@helper
+def _read_floats(panels: Array, weights: Weights, output: int, lanes: Array, out: Array) -> None:
+    unit, column = divmod(output, 2 * LANES)
+    panel, scales = panels[unit, column // LANES], weights.scales[unit, column // LANES]
+    for g in range(len(scales)):
+        for k in range(g * weights.group_size, min((g + 1) * weights.group_size, len(panel))):
+            simd.store(simd.load(panel, k, 0) * simd.load(scales, g, 0), lanes, 0, 0, 0)
+            out[k] = lanes[0, 0, column % LANES]
+
+
+@helper
+def _read_integers(panels: Array, weights: Weights, output: int, lanes: Array, out: Array) -> None:
+    unit, column = divmod(output, MAX_PANELS * LANES)
+    s, column = divmod(column, WIDTH * LANES)
+    for k in range(len(out)):
+        if k % (2 * weights.group_size) == 0:
+            group = k // (2 * weights.group_size)
+            scales = simd.load(weights.scales, unit, s, group, column - column % LANES)
+            simd.store(scales, lanes, 0, 0, 0)
+        number = integer.read(panels[unit, s, k // 2], 2 * column + k % 2)
+        out[k] = number * lanes[0, 0, column % LANES] * weights.balance[k]
+
+
+prepare = integer.either(_round_input, _keep_input)  # an input row, in place
+multiply = integer.either(_multiply_integers, _multiply_floats)  # x @ unit, for `result`
+read_row = integer.either(_read_integers, _read_floats)  # one output's weights

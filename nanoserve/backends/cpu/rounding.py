@@ -1,0 +1,105 @@
+"""Rounds a linear layer's weights to int16, and keeps outlier channels from costing precision.
+
+Rounding a row to a fixed length spends most of the range on its largest numbers. But a model may
+make one input hundreds of times larger than the rest, and its weights that much smaller. So each
+column of weights is divided by its size, and the input is multiplied by it: the *balance*.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanoserve.backends.base import Norm, Source
+from nanoserve.backends.cpu import integer, simd
+from nanoserve.backends.cpu.jit import kernel
+from nanoserve.backends.cpu.products import DEPTH_BLOCK
+from nanoserve.backends.cpu.rows import Array, padded
+from nanoserve.backends.cpu.simd import LANES
+from nanoserve.config import AttentionSpec
+
+# Of one block of the depth. Rounding lengthens n numbers by up to sqrt(n) / 2, which is 16 here.
+# Even so, this times `integer.LENGTH` stays under 2**31.
+WEIGHT_LENGTH = 65_000
+AT_A_TIME = 1 << 18  # weights that are widened to float32
+
+
+@kernel
+def _add_squares(weights: Array, columns: Array) -> None:
+    """Every row counts as much as any other, so that a few large ones do not decide."""
+    for row in weights:
+        squares = simd.splat(0)
+        for i in range(0, len(row), LANES):
+            squares = simd.fma(simd.load(row, i), simd.load(row, i), squares)
+        share = simd.splat(1 / (simd.lane_sum(squares) + 1e-30))
+        for i in range(0, len(row), LANES):
+            square = simd.load(row, i) * simd.load(row, i)
+            simd.store(simd.fma(square, share, simd.load(columns, i)), columns, i)
+
+
+@kernel
+def _round(weights: Array, factors: Array, pairs: Array, scales: Array) -> None:
+    for row in range(len(weights)):
+        for block in range(scales.shape[1]):
+            first = 2 * DEPTH_BLOCK * block
+            inputs = range(first, min(first + 2 * DEPTH_BLOCK, len(factors)), LANES)
+            squares = peak = simd.splat(0)
+            for i in inputs:
+                w = simd.load(weights, row, i) * simd.load(factors, i)
+                squares, peak = squares + w * w, simd.maximum(w * w, peak)
+            scale = np.sqrt(simd.lane_sum(squares) + 1e-30) / WEIGHT_LENGTH
+            least = np.sqrt(np.float64(simd.lane_max(peak))) / integer.LENGTH
+            if least > scale:  # unlike max(), this keeps a NaN
+                scale = least
+            scales[row, block] = scale
+            for i in inputs:
+                w = simd.load(weights, row, i) * simd.load(factors, i)
+                integer.store_rounded(w, np.float32(1 / scale), pairs[row], i)
+
+
+def round_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Array]:
+    """For matrices that read the same input: each one's pairs and scales, and their balance."""
+    (outputs, inputs), width = weights[0].shape, padded(weights[0].shape[1])
+    step = max(AT_A_TIME // inputs, 1)
+    parts = [
+        (i, slice(at, at + step)) for i in range(len(weights)) for at in range(0, outputs, step)
+    ]
+    floats, squares = torch.zeros(step, width), np.zeros(width, np.float32)
+
+    def widened(matrix: int, rows: slice) -> Array:
+        count = len(weights[matrix][rows])
+        floats[:count, :inputs] = weights[matrix][rows]
+        return floats[:count].numpy()
+
+    for part in parts:
+        _add_squares(widened(*part), squares)
+    balance = np.sqrt(squares * np.float32(inputs / outputs) + np.float32(1e-20))  # about 1
+    pairs = torch.empty(len(weights), outputs, width // 2, dtype=torch.int32)
+    scales = torch.empty(len(weights), outputs, -(-width // (2 * DEPTH_BLOCK)))
+    for part in parts:
+        _round(widened(*part), 1 / balance, pairs[part].numpy(), scales[part].numpy())
+    return list(pairs), list(scales), balance[:inputs]
+
+
+def attention_balance(
+    spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: Source
+) -> Array:
+    """Factors that even out the channels of each head, [4, KV head, channel].
+
+    They are for queries; for keys, their inverse; for values; and for the output, their inverse.
+    How large a channel is, is estimated from the weights that make it.
+    """
+    kv_heads, size, pairs, bias = spec.kv_heads, spec.head_size, source.rope_pairs, source.qkv.bias
+    weight = source.qkv.matrix.dense().float().numpy()
+    gains = source.norm.weight.float().numpy() ** 2
+    squares = np.einsum("oi,oi,i->o", weight, weight, gains).astype(np.float64) + 1e-20
+    squares += 0 if bias is None else bias.double().numpy() ** 2
+    q, k, v = np.split(squares.reshape(-1, size), [spec.heads, spec.heads + kv_heads])
+    for x, norm in zip((q, k), qk_norms or (), strict=False):
+        x *= (norm.weight.double().numpy() ** 2 + 1e-20) / x.mean(1, keepdims=True)
+    q = q.reshape(kv_heads, -1, size).mean(1)
+    for x in (q, k):  # RoPE mixes the two channels of a pair
+        x[:, :pairs] = x[:, pairs : 2 * pairs] = (x[:, :pairs] + x[:, pairs : 2 * pairs]) / 2
+    factors = np.stack([(k / q) ** 0.25, (q / k) ** 0.25, v**-0.5, v**0.5]).astype(np.float32)
+    return np.pad(factors, [(0, 0), (0, 0), (0, padded(size) - size)], constant_values=1)

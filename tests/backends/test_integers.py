@@ -1,0 +1,199 @@
+"""The `cpu` back end's integer arithmetic: its accuracy, its bounds, and non-finite numbers."""
+
+import math
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from nanoserve import Engine
+from nanoserve.backends.base import Norm
+from nanoserve.backends.formats import Affine, Int8Matrix
+from nanoserve.backends.select import select_backend
+from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.runner.batch import build_batch
+from nanoserve.step import Chunk
+from tests import checkpoints
+from tests.backends.test_contract import SWITCHES, PagedAttention, affine, apply, normed
+from tests.helpers import answer, greedy, random_ids, run, runner_of
+
+
+@pytest.fixture
+def backend():
+    torch.manual_seed(0)
+    backend = select_backend(EngineConfig(backend="cpu"))
+    with backend.running():
+        yield backend
+
+
+def error(actual, expected):
+    """Relative to the size of the results. Rounding them to bfloat16 would give 1.6e-3."""
+    return float((actual - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 64, 32), (5, 7, 3), (29, 1100, 77), (200, 33, 250)]
+)
+def test_linear_layers_with_norm_bias_gate_and_residual(backend, rows, inputs, outputs, int8):
+    given = exact = [affine(outputs, inputs, torch.bfloat16) for _ in range(2)]
+    if int8:
+        given = [Affine(Int8Matrix.quantize(x.weight, backend.device), x.bias) for x in given]
+        exact = [Affine(x.matrix.dense(), x.bias) for x in given]
+    norm = Norm(torch.randn(inputs), 1e-2)
+    x, residual = torch.randn(rows, inputs) * 3, torch.randn(rows, outputs)
+    plain = backend.linear(given[0])
+    assert error(plain(x, residual), apply(exact[0], x) + residual) < 5e-4
+    gated = backend.linear(given[0], gate=given[1], norm=norm, activation="silu")
+    expected = F.silu(apply(exact[1], normed(x, norm))) * apply(exact[0], normed(x, norm))
+    assert error(gated(x), expected) < 5e-4
+    assert gated(x[-1:]).equal(gated(x)[-1:])
+    ids = torch.randint(outputs, (rows,), dtype=torch.int32)
+    assert error(plain.rows(ids), exact[0].weight[ids].float()) < 2e-4
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 4, 1024, 30_000])
+def test_no_sum_overflows_when_the_input_points_the_same_way_as_the_weights(backend, inputs):
+    """That is where a dot product reaches the product of the lengths."""
+    weight = torch.stack([torch.ones(inputs), -torch.ones(inputs), torch.randn(inputs).sign()])
+    x = torch.cat([weight, weight * 1e12, weight * 1e-9])
+    for ours, exact in zip(backend.linear(Affine(weight))(x), x @ weight.T, strict=True):
+        assert error(ours.double(), exact.double()) < 3e-3
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_a_non_finite_input_or_weight_gives_non_finite_outputs(backend, bad):
+    layer, x = affine(40, 50, torch.float32), torch.randn(3, 50)
+    x[1, 49] = bad
+    assert backend.linear(layer)(x).isfinite().sum(1).tolist() == [40, 0, 40]
+    layer.weight[7, 3] = bad
+    assert not backend.linear(layer)(x)[:, 7].isfinite().any()
+
+
+def attend(backend, qkv):
+    """One request, through one head of 16 channels."""
+    spec, blocks = AttentionSpec(1, 1, 16, 0.25), -(-len(qkv) // 16)
+    attention = backend.attention(spec, None)
+    cache = backend.empty((blocks, *backend.block_shape(spec, 16, torch.int16)), torch.int16)
+    chunk = Chunk("", 0, len(qkv), (0,) * len(qkv), (tuple(range(blocks)),), (), None)
+    batch, no_rope = build_batch([chunk], 16, backend.device), torch.empty(len(qkv), 2, 0)
+    queries = attention.rotate_and_store(qkv, no_rope, cache, batch.slot_mapping[0])
+    return attention.attend(queries, cache, batch.context(0))
+
+
+def test_no_sum_overflows_when_all_keys_and_values_are_one_large_channel(backend):
+    qkv = torch.zeros(600, 48)
+    qkv[:, ::16] = -1000
+    assert error(attend(backend, qkv), qkv[:, 32:]) < 1e-3
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("channel", [20, 40], ids=["key", "value"])
+def test_a_non_finite_key_or_value_reaches_just_the_later_tokens(backend, bad, channel):
+    qkv = torch.randn(300, 48)
+    qkv[101, channel] = bad
+    assert attend(backend, qkv).isfinite().all(1).tolist() == [True] * 101 + [False] * 199
+
+
+@pytest.mark.parametrize(
+    ("shape", "switches"),
+    [
+        *(
+            (shape, {})
+            for shape in [(9, 3, 64, 16), (2, 2, 8, 4), (7, 1, 100, 8), (64, 1, 16, 256)]
+        ),
+        *(((6, 2, 24, 4), switches) for switches in SWITCHES),
+    ],
+)
+def test_attention_over_shuffled_blocks(backend, shape, switches):
+    case = PagedAttention(backend, *shape, torch.int16, **switches)
+    assert error(case.run(chunk_size=171), case.expected()) < 6e-4
+
+
+def errors(model, ids):
+    """The mean error of log-probabilities from float32: ours, and that of bfloat16 activations.
+
+    Only the inputs of linear layers are rounded to bfloat16, which flatters it.
+    """
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+    def scores():
+        with torch.inference_mode():
+            logprobs = oracle(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+        return logprobs.gather(1, torch.tensor(ids[1:])[:, None])[:, 0]
+
+    exact = scores()
+    for layer in oracle.modules():
+        if isinstance(layer, torch.nn.Linear | Conv1D):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16().float())
+    (out,) = run(Engine(model, backend="cpu"), ids, greedy(0, prompt_logprobs=0))
+    ours = [row[token].logprob for row, token in zip(out.prompt_logprobs[1:], ids[1:], strict=True)]
+    return [float((found - exact).abs().mean()) for found in (torch.tensor(ours), scores())]
+
+
+@pytest.mark.parametrize("model", [checkpoints.REAL, "openai-community/gpt2"])
+def test_real_models_are_nearer_to_float32_than_with_bfloat16_activations(model):
+    ids = transformers.AutoTokenizer.from_pretrained(model)(topics["class"][:3000]).input_ids[:300]
+    ours, bfloat16 = errors(model, ids)
+    print(f"{model}: {ours:.2e} against {bfloat16:.2e}")
+    assert 0 < ours < bfloat16
+
+
+def plant_outliers(layer, factor=300):
+    """Make a few channels large, and the weights that read them small: the answer stays."""
+    attention, mlp = layer.self_attn, layer.mlp
+    size = attention.head_dim
+    for norm, readers in [
+        (layer.input_layernorm, [attention.q_proj, attention.k_proj, attention.v_proj]),
+        (layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj]),
+    ]:
+        norm.weight[[3, 17]] *= factor
+        for reader in readers:
+            reader.weight[:, [3, 17]] /= factor
+    mlp.up_proj.weight[[5, 40]] *= factor
+    mlp.down_proj.weight[:, [5, 40]] /= factor
+    attention.v_proj.weight[7::size] *= factor
+    attention.o_proj.weight[:, 7::size] /= factor
+    for channel in (2, 2 + size // 2):  # a pair that RoPE rotates together
+        if hasattr(attention, "k_norm"):
+            attention.k_norm.weight[channel] *= factor
+            attention.q_norm.weight[channel] /= factor
+        else:
+            attention.k_proj.weight[channel::size] *= factor
+            attention.q_proj.weight[channel::size] /= factor
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_so_are_models_with_outlier_channels_in_every_input_key_and_value(tmp_path, family):
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "head_dim": 64}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoints.save(tmp_path / "plain", family, **sizes)
+    )
+    with torch.no_grad():
+        for layer in model.model.layers:
+            plant_outliers(layer)
+        model.model.norm.weight[9] *= 300
+        model.lm_head.weight[:, 9] /= 300
+    model.save_pretrained(tmp_path / "outliers")
+    ours, bfloat16 = errors(tmp_path / "outliers", random_ids(300))
+    print(f"{family}: {ours:.2e} against {bfloat16:.2e}")
+    assert 0 < ours < bfloat16
+
+
+def test_any_option_that_says_float32_gets_float32_arithmetic(make_engine):
+    def result(**options):
+        engine = make_engine(**{"kv_cache_dtype": "auto"} | options)
+        return runner_of(engine).caches[0].dtype, answer(run(engine, [1, 2], greedy(logprobs=1))[0])
+
+    cache, exact = result(compute_dtype="float32")
+    assert cache == torch.float16 and result(dtype="float32") == (cache, exact)
+    assert result()[0] == torch.int16 and result(kv_policy="snapkv")[0] == torch.float16
+    assert result(kv_cache_dtype="float16")[1] != exact
+    assert result(kv_cache_dtype="float32") == result(
+        kv_cache_dtype="float32", compute_dtype="float32"
+    )
+    with pytest.raises(ValueError, match="compute_dtype must be one of auto, float32"):
+        result(compute_dtype="bfloat16")
