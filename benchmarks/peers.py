@@ -49,8 +49,8 @@ def openvino_settings(model: str, given_python: str | None) -> list[Contestant]:
     if "float32" not in subprocess.check_output(
         [python, "-c", query], text=True, env=quiet_environment()
     ):
-        # On this CPU, OpenVINO rounds activations to 16 bits by default. nanoserve's are always
-        # float32, so add a setting that does the same arithmetic.
+        # On this CPU, OpenVINO rounds activations to 16 bits by default. Add a setting that
+        # does not, to compare with `compute_dtype="float32"`.
         settings["openvino, float32"] = f16 | {"INFERENCE_PRECISION_HINT": "f32"}
     return [Contestant("openvino", str(exported), *setting, python) for setting in settings.items()]
 

@@ -36,7 +36,7 @@ STAGES = {
     "allocate": (BlockPool, "take"),
     "hash": (BlockPool, "cache"),
     "prepare": (runner, "build_batch"),
-    "forward": (Decoder, "cos_sin"),  # its blocks are in the cache, and not yet written
+    "forward": (Decoder, "embed"),  # its blocks are in the cache, and not yet written
     "sample": (runner, "sample"),
     "wait": (runner.Launched, "wait"),
     "detokenize": (Tokenizer, "decode"),

@@ -124,7 +124,8 @@ def test_fp8_halves_the_bytes_and_stays_near_the_answer(make_engine):
 
 def check_fp8(make_engine, model, backend):
     """Compare with transformers, which reads the keys and values that the engine stored."""
-    engine = make_engine(model, backend=backend, kv_cache_dtype="fp8", block_size=64, num_blocks=1)
+    options = {"kv_cache_dtype": "fp8", "compute_dtype": "float32", "block_size": 64}
+    engine = make_engine(model, backend=backend, num_blocks=1, **options)
     ids, runner = random_ids(40), runner_of(engine)
     (out,) = run(engine, ids, greedy(1, prompt_logprobs=0))
     pages, block = pages_for(runner.backend, runner.model.config.layers[0]), torch.tensor([0])

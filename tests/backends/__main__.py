@@ -1,7 +1,7 @@
 """The CPU kernels on other instruction sets, apart from CI: python -m tests.backends
 
 On an x86-64 machine with AVX2 it tests them as compiled for the baseline and for AVX2. For AVX-512
-and Arm's NEON it compiles the code of the largest kernel, and counts its vector multiply-adds.
+and Arm's NEON it compiles the code of the largest kernel, and counts its integer multiplies.
 """
 
 import os
@@ -12,20 +12,23 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-TESTS = ["tests/backends/test_contract.py", "tests/backends/test_layers.py", "tests/test_int8.py"]
+TESTS = [f"tests/backends/test_{name}.py" for name in ("contract", "integers", "layers")]
+TESTS += ["tests/test_int8.py"]
 RUN = {"generic": "", "haswell": "+avx,+avx2,+fma,+f16c"}
-COMPILE = {  # a machine, its triple, processor and features; and the instruction to look for
-    "x86_64": ("x86_64-linux-gnu", "skylake-avx512", "+avx,+f16c,+avx512f", r"vfmadd\w+ps.*zmm"),
-    "aarch64": ("aarch64-linux-gnu", "neoverse-n1", "+neon", r"fmla\s+v\d+\.4s"),
+AVX512 = "+avx,+avx2,+f16c,+avx512f,+avx512bw"
+COMPILE = {  # a processor; its machine and features; and the integer multiply to look for
+    "skylake-avx512": ("x86_64", AVX512, r"vpmaddwd.*zmm"),
+    "neoverse-n1": ("aarch64", "+neon", r"smlal2?\s+v\d+\.4s"),
 }
 
 
-def cross_compile(machine):
+def cross_compile(processor):
     """Numba writes the kernel for this host with the other machine's choices; LLVM retargets it."""
     import llvmlite.binding as llvm
     import numba
 
-    triple, processor, features, instruction = COMPILE[machine]
+    machine, features, instruction = COMPILE[processor]
+    triple = f"{machine}-linux-gnu"
     with (
         mock.patch("platform.machine", lambda: machine),
         mock.patch.object(numba.config, "CPU_FEATURES", features),
@@ -48,7 +51,7 @@ def cross_compile(machine):
     module = llvm.parse_assembly(code)
     module.triple, module.data_layout = triple, str(target.target_data)
     count = len(re.findall(instruction, target.emit_assembly(module)))
-    print(f"{processor}: compiled, with {count} vector multiply-adds")
+    print(f"{processor}: compiled, with {count} integer multiplies")
     return int(count < 100)
 
 
@@ -58,10 +61,10 @@ def main():
         env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
         command = ["-m", "pytest", "-n0", *TESTS, "-k", "not triton and not reference"]
         failed |= subprocess.call([sys.executable, *command], env=env)
-    for machine in COMPILE:
+    for processor in COMPILE:
         with tempfile.TemporaryDirectory() as cache:
             env = os.environ | {"NUMBA_CACHE_DIR": cache}
-            failed |= subprocess.call([sys.executable, "-m", "tests.backends", machine], env=env)
+            failed |= subprocess.call([sys.executable, "-m", "tests.backends", processor], env=env)
     return failed
 
 

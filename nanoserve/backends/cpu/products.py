@@ -14,9 +14,8 @@ from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
 
 MAX_PANELS = max(WIDTH, 2)  # in a unit. Floats have two
 PREFETCH = 4096  # bytes ahead, in each panel
-FEW_ROWS = max(
-    TILE_ROWS // 4, 2
-)  # so few sums leave the core waiting, unless two panels run at once
+# So few sums leave the core waiting, unless two panels run at once.
+FEW_ROWS = max(TILE_ROWS // 4, 2)
 STREAM_AHEAD = 256  # pairs to prefetch ahead, for each row of a single integer tile
 DEPTH_BLOCK = 512  # pairs of inputs whose weights stay in the L2 cache while all rows pass them
 

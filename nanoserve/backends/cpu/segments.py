@@ -1,4 +1,4 @@
-"""The arithmetic of paged attention, which reads blocks where they lie.
+"""The float32 arithmetic of paged attention, which reads blocks where they lie.
 
 A layer's cache is [block, KV head, 2, page]: a page of keys, then a page of values. Both are laid
 out so that the micro-kernel of a matrix product reads them in address order:
