@@ -36,15 +36,49 @@ def test_work_cut_for_sixteen_cores_gives_the_same_bits_on_fewer(make_engine):
     )
 
 
-@pytest.mark.parametrize(("chunks", "size", "context"), [(1, 1, 4096), (32, 1, 200), (1, 512, 512)])
-def test_attention_has_jobs_for_sixteen_cores(chunks, size, context):
-    queries, cache = np.empty((chunks * size, 9, 64)), np.empty((1, 3, 2, 1024))
-    starts, lengths = np.arange(chunks + 1) * size, np.full((1, chunks), context)
+def plan_for(tables, size, context, threads):
+    """For a model with three KV heads, and a chunk of this size for each table."""
+    queries, cache = np.empty((len(tables) * size, 9, 64)), np.empty((1, 3, 2, 1024))
+    starts, lengths = np.arange(len(tables) + 1) * size, np.full((1, len(tables)), context)
     with pytest.MonkeyPatch.context() as patch:  # as plain Python
-        for name in ("ceil_div", "_cut_spans", "matrix"):
+        for name in ("ceil_div", "_cut_spans", "_read_together", "matrix"):
             patch.setattr(attention, name, getattr(attention, name).py_func)
-        plan = attention.plan.py_func(queries, cache, chunks, starts, lengths, 16)
+        patch.setattr(attention, "slots_per_page", lambda *_: 16)
+        return attention.plan.py_func(queries, cache, tables, starts, lengths, threads)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "size", "context", "shared_blocks"),
+    [(1, 1, 4096, 0), (32, 1, 200, 0), (1, 512, 512, 0), (32, 1, 600, 37)],
+)
+def test_attention_has_jobs_for_sixteen_cores(chunks, size, context, shared_blocks):
+    tables = np.arange(chunks * 256).reshape(chunks, 256)
+    tables[:, :shared_blocks] = tables[0, :shared_blocks]
+    plan = plan_for(tables, size, context, 16)
     assert len(plan.spans) * 3 * plan.splits >= 48
+
+
+def test_requests_with_a_common_prefix_are_one_span():
+    tables = np.arange(9 * 40).reshape(9, 40)
+    tables[2:7, :16] = tables[2, :16]
+    tables[7, :15] = tables[2, :15]  # a block short of a segment
+    spans = plan_for(tables, 1, 600, 2).spans
+    assert spans.tolist() == [[8, 9], [7, 8], [2, 7], [1, 2], [0, 1]]
+
+
+@pytest.mark.parametrize("cache", ["float32", "auto"])
+@pytest.mark.parametrize("window", [None, 300, 40])
+def test_reading_a_prefix_together_changes_no_bit(make_engine, tmp_path, window, cache):
+    settings = {"sliding_window": window, "max_position_embeddings": 900}
+    model = checkpoints.save(tmp_path, "mistral", **settings)
+    prefix, cuts = random_ids(800), [(530, 3), (520, 250), (260, 1), (255, 0), (800, 9), (512, 20)]
+    prompts = [prefix[:shared] + random_ids(own, own + 1) for shared, own in cuts]
+    options, params = {"kv_cache_dtype": cache, "num_blocks": 1000}, greedy(5, logprobs=2)
+    apart = make_engine(model, enable_prefix_caching=False, **options)
+    expected = list(map(answer, run(apart, prompts, params)))
+    for threads, budget in [(1, 2000), (usable_cores(), 100)]:
+        engine = make_engine(model, num_threads=threads, max_num_batched_tokens=budget, **options)
+        assert list(map(answer, run(engine, prompts, params))) == expected
 
 
 def test_the_last_layer_finishes_only_the_rows_that_are_read(make_engine, monkeypatch):

@@ -1,6 +1,7 @@
 """Cuts a batch's attention into jobs for the threads. `segments.py` has the arithmetic.
 
-A span is a few neighbouring queries of one request, which share each pass over its keys.
+A span is a few neighbouring queries, which share each pass over their keys. They are of one
+request, or of several that have a prefix in common.
 """
 
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from nanoserve.backends.cpu import integer, integer_segments, segments, team
 from nanoserve.backends.cpu.jit import allocating, helper, kernel
 from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, padded, slots_per_page
 from nanoserve.backends.cpu.segments import (
+    NO_WINDOW,
     SEGMENT,
     Room,
     ScoreRule,
@@ -29,13 +31,37 @@ _attend_segment = integer.either(integer_segments.attend_segment, segments.atten
 class Plan(NamedTuple):
     """How a batch is cut into jobs, which is the same in every layer; and room for them."""
 
-    spans: Array  # [span, 3]: its table, its first token and its end
+    spans: Array  # [span, 2]: its first token and its end
+    table_of: Array  # [token]
     slots: Array  # [layer group, token]
     splits: int  # jobs that share a span's segments
     scaled: Array  # these three are for each thread
     scores: Array
     offsets: Array
     parts: Array
+
+
+@helper
+def _read_together(
+    tables: Array, table_of: Array, own: Array, token: int, segment: int, blocks: int, window: int
+) -> bool:
+    """Whether a token and the one before it are of one request, or read the same whole segment."""
+    a, b, base = table_of[token - 1], table_of[token], segment * SEGMENT
+    if a == b:
+        return True
+    for slot in own[token - 1 : token + 1]:
+        if not base + SEGMENT - 1 <= slot < base + window:
+            return False
+    same = True
+    for i in range(segment * blocks, (segment + 1) * blocks):
+        same &= tables[a, i] == tables[b, i]
+    return same
+
+
+@helper
+def _sees(own: Array, segment: int, rule: ScoreRule) -> bool:
+    (_, sinks), (first, end) = segments_seen(own[0], own[-1], rule)
+    return segment < sinks or first <= segment < end
 
 
 @helper
@@ -47,37 +73,50 @@ def stage(
     kv_heads, size, splits = cache.shape[1], queries.shape[2], plan.splits
     q_per_kv, block_size = queries.shape[1] // kv_heads, slots_per_page(cache, size)
     units, per_segment = len(plan.spans) * kv_heads, SEGMENT // block_size
-    slots = plan.slots[layer_group]
+    slots, table_of = plan.slots[layer_group], plan.table_of
     scaled, room = plan.scaled[thread], Room(plan.scores[thread], plan.offsets[thread])
     done, job = 0, team.claim(counters[0])
     while job < units * splits:
         # With many jobs, a thread claims its next one early, in order to prefetch for it.
-        next_job = team.claim(counters[0]) if splits == 1 else -1
+        next_job = team.claim(counters[0]) if splits == 1 else units
         unit, split = divmod(job, splits)
         span, head = plan.spans[unit // kv_heads], unit % kv_heads
-        table, first_token, own = tables[span[0]], span[1], slots[span[1] : span[2]]
-        for token in range(len(own)):
+        start, stop, lowest, highest = span[0], span[1], slots[span[0]], 0
+        for token in range(start, stop):
+            lowest, highest = min(lowest, slots[token]), max(highest, slots[token])
             for member in range(q_per_kv):
-                query = queries[first_token + token, head * q_per_kv + member]
-                _prepare_query(cache, query, head, rule, scaled[token * q_per_kv + member])
-        rows, mine = scaled[: len(own) * q_per_kv], plan.parts[unit if splits > 1 else thread]
-        for first, end in segments_seen(own[0], own[-1], rule):
+                query, row = queries[token, head * q_per_kv + member], (token - start) * q_per_kv
+                _prepare_query(cache, query, head, rule, scaled[row + member])
+        mine = plan.parts[unit if splits > 1 else thread]
+        for first, end in segments_seen(lowest, highest, rule):
             low = first + (end - first) * split // splits
             high = first + (end - first) * (split + 1) // splits
             for s in range(low, high):
-                blocks, upcoming_head = table[s * per_segment :], head
-                upcoming = table[(s + 1) * per_segment : own[-1] // block_size + 1]
-                if s == high - 1:
-                    upcoming = upcoming[:0]
-                    if 0 <= next_job < units:
-                        later, upcoming_head = plan.spans[next_job // kv_heads], next_job % kv_heads
-                        upcoming = tables[later[0], : slots[later[2] - 1] // block_size + 1]
-                pages = Segment(
-                    cache, blocks, head, size, block_size, s == low, upcoming, upcoming_head
-                )
-                _attend_segment(cache, rows, own, s * SEGMENT, rule, pages, room, mine[s])
+                top = start
+                for bottom in range(start + 1, stop + 1):
+                    if bottom < stop and _read_together(
+                        tables, table_of, slots, bottom, s, per_segment, rule.window
+                    ):
+                        continue
+                    # What this thread reads next: a token's segments, from one of them on.
+                    token, later, next_head = bottom, s, head
+                    if bottom == stop:
+                        token, later = stop - 1, s + 1 if s + 1 < high else highest + 1
+                        if s + 1 == high and next_job < units:
+                            token, later = plan.spans[next_job // kv_heads, 1] - 1, 0
+                            next_head = next_job % kv_heads
+                    upcoming = tables[table_of[token], : slots[token] // block_size + 1]
+                    pages = Segment(
+                        cache, tables[table_of[top], s * per_segment :], head, size, block_size,
+                        s == low, upcoming[later * per_segment :], next_head,
+                    )  # fmt: skip
+                    own, row = slots[top:bottom], (top - start) * q_per_kv
+                    if _sees(own, s, rule):
+                        rows, parts = scaled[row : row + len(own) * q_per_kv], mine[s, row:]
+                        _attend_segment(cache, rows, own, s * SEGMENT, rule, pages, room, parts)
+                    top = bottom
         if splits == 1:
-            merge(own, head, q_per_kv, size, rule, mine, out[first_token:])
+            merge(slots[start:stop], head, q_per_kv, size, rule, mine, out[start:])
         done, job = done + 1, next_job if splits == 1 else team.claim(counters[0])
     team.finish(counters[0], done, units * splits)
     if splits > 1:
@@ -87,42 +126,49 @@ def stage(
             if unit >= units:
                 break
             span, head = plan.spans[unit // kv_heads], unit % kv_heads
-            own = slots[span[1] : span[2]]
-            merge(own, head, q_per_kv, size, rule, plan.parts[unit], out[span[1] :])
+            own = slots[span[0] : span[1]]
+            merge(own, head, q_per_kv, size, rule, plan.parts[unit], out[span[0] :])
             done += 1
         team.finish(counters[1], done, units)
 
 
 @helper
-def _cut_spans(starts: Array, tables: int, most: int, spans: Array) -> tuple[int, int]:
-    """Fill `spans` with (table, first token, end). Returns how many, and the most tokens in one.
+def _cut_spans(
+    tables: Array, table_of: Array, slots: Array, blocks: int, most: int, most_mixed: int,
+    spans: Array,
+) -> tuple[int, int]:  # fmt: skip
+    """Fill `spans`. Returns how many there are, and the most tokens in one.
 
     Prompts' last tokens, which cost most, come first. Chunks that share one table share spans too.
     """
-    count = tallest = 0
-    for table in range(tables - 1, -1, -1):
-        start, end = starts[table], starts[table + 1 if tables > 1 else -1]
-        for stop in range(end, start, -most):
-            first = max(start, stop - most)
-            spans[count, 0], spans[count, 1], spans[count, 2] = table, first, stop
-            count, tallest = count + 1, max(tallest, stop - first)
+    count, tallest, stop = 0, 0, len(slots)
+    for token in range(len(slots) - 1, -1, -1):
+        mixed = table_of[token - 1] != table_of[token]
+        full = token == 0 or stop - token >= (most_mixed if mixed else most)
+        if full or not _read_together(tables, table_of, slots, token, 0, blocks, NO_WINDOW):
+            spans[count, 0], spans[count, 1] = token, stop
+            count, tallest, stop = count + 1, max(tallest, stop - token), token
     return count, tallest
 
 
 @allocating
 def plan(
-    queries: Array, cache: Array, tables: int, starts: Array, lengths: Array, threads: int
+    queries: Array, cache: Array, tables: Array, starts: Array, lengths: Array, threads: int
 ) -> Plan:
-    """`lengths` is [layer group, chunk]."""
+    """`lengths` is [layer group, chunk], and `tables` are the first group's."""
     (tokens, heads, size), kv_heads, most = queries.shape, cache.shape[1], 0
-    spans, slots = np.empty((tokens, 3), np.intp), np.empty((len(lengths), tokens), np.intp)
+    spans, slots = np.empty((tokens, 2), np.intp), np.empty((len(lengths) + 1, tokens), np.intp)
+    table_of = slots[-1]
     for g in range(len(lengths)):
         for chunk in range(lengths.shape[1]):
             length = int(np.intp(lengths[g, chunk]))
             most = max(most, ceil_div(length, SEGMENT))
             for token in range(starts[chunk], starts[chunk + 1]):
                 slots[g, token] = length - (starts[chunk + 1] - token)
-    count, tallest = _cut_spans(starts, tables, ceil_div(SPAN_ROWS, heads // kv_heads), spans)
+                table_of[token] = min(chunk, len(tables) - 1)
+    blocks, height = SEGMENT // slots_per_page(cache, size), ceil_div(SPAN_ROWS, heads // kv_heads)
+    mixed = min(height, ceil_div(tokens * kv_heads, threads))  # so that every thread has a span
+    count, tallest = _cut_spans(tables, table_of, slots[0], blocks, height, mixed, spans)
     units, rows = count * kv_heads, tallest * (heads // kv_heads)
     # With too few jobs to keep the threads busy, several share a span's segments.
     splits = min(most, 2 * threads) if units < 4 * threads and threads > 1 else 1
@@ -130,6 +176,7 @@ def plan(
     owners = units if splits > 1 else threads
     return Plan(
         spans[:count],
+        table_of,
         slots,
         splits,
         matrix(threads * (rows + 1), width).reshape(threads, rows + 1, width),
@@ -148,6 +195,6 @@ def attend(
     out: Array, threads: int,
 ) -> None:  # fmt: skip
     """Causal attention of `queries` [token, head, size] over each chunk's blocks."""
-    jobs = plan(queries, cache, len(tables), starts, lengths, threads)
+    jobs = plan(queries, cache, tables, starts, lengths, threads)
     counters = np.zeros((2, team.COUNTER_WORDS), np.intp)
     _together(threads, queries, rule, cache, tables, 0, jobs, out, counters)

@@ -57,6 +57,11 @@ def helper(function: Function) -> Function:
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A helper that is pasted into its caller, so that LLVM optimises its callees once less."""
+    return cast(Function, numba.njit(inline="always")(function))
+
+
 def shared(function: Function) -> Function:
     """Let kernels call a function that stays plain Python for other callers."""
     return cast(Function, register_jitable(_nrt=False)(function))

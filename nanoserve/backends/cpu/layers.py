@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from nanoserve.backends.cpu import attention, linear, simd, store, team
 from nanoserve.backends.cpu.attention import Plan
-from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.jit import helper, inlined, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
 from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize
 from nanoserve.backends.cpu.segments import ScoreRule
@@ -86,7 +86,7 @@ def put(layer: Layer, row: Array) -> None:
     _put(layer, row)
 
 
-@helper
+@inlined
 def _add_product(
     thread: int, inputs: Array, layer: Packed, norm: PostNorm, x: Array, spare: Array,
     room: Scratch, jobs: Array,
@@ -106,7 +106,7 @@ def _add_product(
 
 @helper
 def _half(
-    thread: int, layer: Layer, after_attention: np.bool_, step: Step, top: int, bottom: int,
+    thread: int, layer: Layer, after_attention: bool, step: Step, top: int, bottom: int,
     buffers: Buffers, room: Scratch, jobs: Array,
 ) -> None:  # fmt: skip
     """The stages before a layer's attention, or those after it, for some rows."""
@@ -124,30 +124,30 @@ def _half(
         )  # fmt: skip
 
 
-@helper
+@inlined
 def _share_out(
-    thread: int, layer: Layer, after_attention: np.bool_, step: Step, bands: int, buffers: Buffers,
+    thread: int, layer: Layer, after_attention: bool, step: Step, bands: int, buffers: Buffers,
     room: Scratch, jobs: Array, own_jobs: Array,
 ) -> None:  # fmt: skip
     """With one band, the threads share each stage. With more, each takes whole bands alone.
 
     A band's activations then stay in one core's cache, and no stage has to wait for another thread.
     """
-    rows, threads = len(step.x), len(room.sums)
-    if bands == 1:
-        _half(thread, layer, after_attention, step, 0, rows, buffers, room, jobs)
-        return
-    mine, (qkv, attended, inner, spare), done = thread * ceil_div(rows, bands), buffers, 0
-    buffers = Buffers(qkv[mine:], attended, inner[mine:], spare[mine:])
-    room = Scratch(room.inputs[mine:], room.sums[thread : thread + 1], room.line[thread:])
+    rows, threads, alone, done = len(step.x), len(room.sums), bands > 1, 0
+    if alone:
+        mine, (qkv, attended, inner, spare) = thread * ceil_div(rows, bands), buffers
+        buffers = Buffers(qkv[mine:], attended, inner[mine:], spare[mine:])
+        room = Scratch(room.inputs[mine:], room.sums[thread : thread + 1], room.line[thread:])
+    member, counters = 0 if alone else thread, own_jobs if alone else jobs
     for turn in range(bands):
         band = (thread * bands // threads + turn) % bands  # the same ones first, in every layer
-        if team.claim(jobs[1 + band]) == 0:
+        if not alone or team.claim(jobs[1 + band]) == 0:
             team.reset(own_jobs)
             top, bottom = rows * band // bands, rows * (band + 1) // bands
-            _half(0, layer, after_attention, step, top, bottom, buffers, room, own_jobs)
+            _half(member, layer, after_attention, step, top, bottom, buffers, room, counters)
             done += 1
-    team.finish(jobs[0], done, bands)
+    if alone:
+        team.finish(jobs[0], done, bands)
 
 
 @team.together
@@ -159,15 +159,14 @@ def _work(
     own_jobs = counters[3 * len(table) + thread]
     for i in range(len(table)):
         layer, jobs = _get(first, table[i]), counters[3 * i :]
-        if step.stores:
-            _share_out(thread, layer, np.False_, step, bands, buffers, room, jobs[0], own_jobs)
-        if step.finishes:
-            group, out = layer.layer_group, buffers.attention_output
-            attention.stage(
-                thread, step.queries, layer.rule, layer.cache, step.tables[group], group, plan, out,
-                jobs[1],
-            )  # fmt: skip
-            _share_out(thread, layer, np.True_, step, bands, buffers, room, jobs[2], own_jobs)
+        for half in range(0 if step.stores else 1, 2 if step.finishes else 1):
+            if half:
+                group, out = layer.layer_group, buffers.attention_output
+                attention.stage(
+                    thread, step.queries, layer.rule, layer.cache, step.tables[group], group, plan,
+                    out, jobs[2],
+                )  # fmt: skip
+            _share_out(thread, layer, half > 0, step, bands, buffers, room, jobs[half], own_jobs)
 
 
 @kernel
@@ -185,7 +184,7 @@ def forward(first: Layer, table: Array, step: Step, mlp_size: int, threads: int)
         matrix(rows, hidden),
     )
     room = linear.scratch(rows, max(hidden, mlp_size, heads * size), threads)
-    chunks = len(step.starts) - 1
-    plan = attention.plan(step.queries, first.cache, chunks, step.starts, step.lengths, threads)
+    tables = step.tables[0]
+    plan = attention.plan(step.queries, first.cache, tables, step.starts, step.lengths, threads)
     shape = 3 * len(table) + threads, max(STAGES, 1 + bands), team.COUNTER_WORDS
     _work(threads, first, table, step, bands, buffers, room, plan, np.zeros(shape, np.intp))

@@ -24,6 +24,7 @@ from nanoserve.config import AttentionSpec
 SEGMENT = 256  # a multiple of every block size
 AHEAD = 2  # blocks that are fetched before their turn
 KEYS, VALUES = 0, 1
+NO_WINDOW = 2**40  # longer than any context
 
 Ranges = tuple[tuple[int, int], tuple[int, int]]  # that of the sinks, and that of the window
 
@@ -52,7 +53,7 @@ class ScoreRule(NamedTuple):
     """How a layer turns products into scores."""
 
     scale: float
-    window: int  # longer than any context, for full attention
+    window: int
     sinks: int
     soft_cap: float  # or zero
     slopes: Array  # ALiBi's, [KV head, query head that shares it], or empty
@@ -63,7 +64,7 @@ def score_rule(spec: AttentionSpec, balance: Array | None = None) -> ScoreRule:
     if balance is None:
         balance = np.ones((4, spec.kv_heads, padded(spec.head_size)), np.float32)
     slopes = np.array(spec.alibi_slopes, np.float32).reshape(spec.kv_heads, -1)
-    window, soft_cap = int(spec.window or 2**40), float(spec.soft_cap or 0)
+    window, soft_cap = int(spec.window or NO_WINDOW), float(spec.soft_cap or 0)
     return ScoreRule(float(spec.scale), window, int(spec.sinks), soft_cap, slopes, balance)
 
 
