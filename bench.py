@@ -109,7 +109,7 @@ TEMPERATURES = {"full": 0.6, "natural-sampled": 0.7}  # the other workloads are 
 DEFAULT_WORKLOADS = ["throughput", "latency", "prefix", "long"]
 WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
-    *("startup", "memory", "scheduler", "host", "perplexity", "policies"),
+    *("startup", "memory", "scheduler", "host", "decode", "perplexity", "policies"),
     *("serving", "http", "stall", "soak"),
 ]
 

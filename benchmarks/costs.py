@@ -129,8 +129,9 @@ def perplexity_costs(who: Contestant, _: int) -> list[Figures]:
             return dict(call(perplexity))
 
     caches = {dtype: measure(kv_cache_dtype=dtype) for dtype in ("float32", "float16", "fp8")}
-    int8, plain = measure(quantization="int8"), caches["float16"]
+    int8, plain = measure(quantization="int8"), measure()
     return [
+        {"cost": "perplexity with the defaults", "measured": plain["perplexity"]},
         *(
             {"cost": f"perplexity with a {t} cache", "measured": x["perplexity"]}
             for t, x in caches.items()

@@ -1,7 +1,7 @@
 """The measurements that are not races: which function each name runs, and how results print."""
 
 from bench import Contestant, Figures, print_table
-from benchmarks import costs, serving
+from benchmarks import costs, decode, serving
 
 
 def soak_costs(who: Contestant, repeats: int) -> list[Figures]:
@@ -15,6 +15,7 @@ COSTS = {
     "memory": costs.memory_costs,
     "scheduler": costs.scheduler_costs,
     "host": costs.host_costs,
+    "decode": decode.decode_costs,
     "perplexity": costs.perplexity_costs,
     "policies": costs.policy_costs,
     "http": serving.http_costs,

@@ -38,7 +38,7 @@ class EngineConfig:
     device: str = _option("auto", str, "auto, cpu, cuda or cuda:N")
     backend: str = _option("auto", str, "auto, cpu, triton, flash or reference")
     dtype: str = _option("auto", str, "the weights' type; auto keeps them as stored")
-    compute_dtype: str = _option("auto", str, "float32; auto is as accurate as bfloat16, or more")
+    compute_dtype: str = _option("auto", str, "float32, or auto: 16-bit integers on a CPU")
     kv_cache_dtype: str = _option("auto", str, "the cache's type, or fp8; auto has 16 bits")
     block_size: int | None = _option(None, int, "tokens in a block: 4, 8, 16 (usual) up to 256")
     num_blocks: int | None = _option(None, int, "the pool's size, in units of block_size tokens")

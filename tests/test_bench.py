@@ -13,7 +13,7 @@ import pytest
 import bench
 import nanoserve
 from bench import SHAPES, Contestant, make_work
-from benchmarks import costs, extras
+from benchmarks import costs, decode, extras
 from benchmarks.limit import gpu_ceilings, limit_seconds, model_shape
 from benchmarks.serving import send_all
 from tests import checkpoints
@@ -89,6 +89,15 @@ def test_a_race_reports_json(model):
     assert all(row["share_of_limit"] > 0 and row["peak_mb"] > 0 for row in report["races"])
     assert report["races"][1]["gap_p99_ms"] >= report["races"][1]["gap_p50_ms"] > 0
     assert [set(row) for row in report["costs"]] == [{"cost", "measured", "target", "met"}] * 2
+
+
+def test_a_decode_step_is_split_into_python_and_attention(model, monkeypatch):
+    monkeypatch.setattr(decode, "LONG", 1000)
+    monkeypatch.setattr(decode, "measure_machine", lambda *_: {"gb_per_s": 4})
+    python, rate, share = decode.decode_costs(
+        Contestant("nanoserve", str(model), "", {"load_format": "dummy", "num_threads": 1}), 1
+    )
+    assert python["measured"] > 0 and share["measured"] == rate["measured"] / 4
 
 
 def test_a_copy_of_the_file_alone_prints_a_race_without_the_limit(run_alone, model):

@@ -70,7 +70,8 @@ def test_a_non_finite_input_or_weight_gives_non_finite_outputs(backend, bad):
     x[1, 49] = bad
     assert backend.linear(layer)(x).isfinite().sum(1).tolist() == [40, 0, 40]
     layer.weight[7, 3] = bad
-    assert not backend.linear(layer)(x)[:, 7].isfinite().any()
+    finite = backend.linear(layer)(x)[[0, 2]].isfinite()
+    assert not finite[:, 7].any() and finite.sum(1).tolist() == [39, 39]
 
 
 def attend(backend, qkv):
@@ -180,6 +181,19 @@ def test_so_are_models_with_outlier_channels_in_every_input_key_and_value(tmp_pa
     model.save_pretrained(tmp_path / "outliers")
     ours, bfloat16 = errors(tmp_path / "outliers", random_ids(300))
     print(f"{family}: {ours:.2e} against {bfloat16:.2e}")
+    assert 0 < ours < bfloat16
+
+
+def test_so_is_a_model_with_a_value_that_comes_from_a_norms_bias_alone(tmp_path):
+    shape = {"vocab_size": 101, "n_embd": 64, "n_layer": 2, "n_head": 4}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoints.save(tmp_path / "plain", "gpt2", shape=shape)
+    )
+    with torch.no_grad():
+        block = model.transformer.h[0]
+        block.ln_1.weight[:8] = block.attn.c_attn.weight[8:, 128] = block.attn.c_attn.bias[128] = 0
+    model.save_pretrained(tmp_path / "odd")
+    ours, bfloat16 = errors(tmp_path / "odd", random_ids(300))
     assert 0 < ours < bfloat16
 
 

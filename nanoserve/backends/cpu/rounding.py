@@ -32,10 +32,12 @@ def _add_squares(weights: Array, columns: Array) -> None:
         squares = simd.splat(0)
         for i in range(0, len(row), LANES):
             squares = simd.fma(simd.load(row, i), simd.load(row, i), squares)
-        share = simd.splat(1 / (simd.lane_sum(squares) + 1e-30))
-        for i in range(0, len(row), LANES):
-            square = simd.load(row, i) * simd.load(row, i)
-            simd.store(simd.fma(square, share, simd.load(columns, i)), columns, i)
+        total = simd.lane_sum(squares)
+        if total < np.inf:  # a row with a NaN spoils its own output, and no other
+            share = simd.splat(1 / (total + 1e-30))
+            for i in range(0, len(row), LANES):
+                square = simd.load(row, i) * simd.load(row, i)
+                simd.store(simd.fma(square, share, simd.load(columns, i)), columns, i)
 
 
 @kernel
@@ -94,7 +96,8 @@ def attention_balance(
     weight = source.qkv.matrix.dense().float().numpy()
     gains = source.norm.weight.float().numpy() ** 2
     squares = np.einsum("oi,oi,i->o", weight, weight, gains).astype(np.float64) + 1e-20
-    squares += 0 if bias is None else bias.double().numpy() ** 2
+    offset = 0 if source.norm.bias is None else weight @ source.norm.bias.float().numpy()
+    squares += np.square(offset + (0 if bias is None else bias.double().numpy()))
     q, k, v = np.split(squares.reshape(-1, size), [spec.heads, spec.heads + kv_heads])
     for x, norm in zip((q, k), qk_norms or (), strict=False):
         x *= (norm.weight.double().numpy() ** 2 + 1e-20) / x.mean(1, keepdims=True)
