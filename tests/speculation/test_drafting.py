@@ -116,7 +116,7 @@ def test_only_a_small_draft_on_the_cpu_back_end_is_held_in_int8(
 
     def is_int8(head):
         if hasattr(head, "packed"):  # the cpu back end's
-            return head.packed.weights.panels.dtype == "int64"  # which stands for pairs of int8
+            return head.packed.weights.panels.dtype == "int8"
         return isinstance(head.layer.matrix, Int8Matrix)
 
     def start(draft, **options):
