@@ -59,8 +59,9 @@ def build(
         parallel = TensorParallel.join(config.tensor_parallel_size)
 
     with parallel.starting() if parallel else nullcontext(), explaining_out_of_memory():
-        files = ModelFiles(model, config.revision)
-        tokenizer = load_tokenizer(files)
+        files = ModelFiles(model, config.revision, config.download_dir)
+        other = config.tokenizer and ModelFiles(config.tokenizer, None, config.download_dir)
+        tokenizer = None if config.skip_tokenizer_init else load_tokenizer(other or files)
         if config.speculative_model is not None:
             from nanoserve.speculative.feature import Speculation
 
@@ -96,5 +97,5 @@ def build(
         drafter=speculation.drafter(runners, manager.room, guard) if speculation else None,
         events=events,
     )
-    inputs = InputProcessor(files, tokenizer, limits, config.seed, check_prompt)
+    inputs = InputProcessor(files, tokenizer, limits, config, check_prompt)
     return Parts(inputs, scheduler, leader or runner, limits, leader.close if leader else None)

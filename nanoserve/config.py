@@ -1,14 +1,17 @@
 """The engine's options, and the description of attention that model and back end share."""
 
+import os
 from dataclasses import dataclass, field, fields
 from inspect import Parameter, Signature, signature
 from typing import Any
 
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
+from nanoserve.support.vllm_keywords import translate
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 MAX_DRAFTS = 64
+_PATHS = ("download_dir", "tokenizer")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
 
@@ -64,12 +67,16 @@ class EngineConfig:
     load_format: str = _option("auto", str, "auto, safetensors, or dummy for random weights")
     seed: int = _option(0, int, "seeds the requests that have no seed of their own")
     revision: str | None = _option(None, str, "the branch, tag or commit on the hub")
+    download_dir: str | None = _option(None, str, "a folder to keep hub downloads in")
+    tokenizer: str | None = _option(None, str, "another hub id or folder, for the tokenizer")
+    skip_tokenizer_init: bool = _option(False, bool, "load no tokenizer, and take only token ids")
+    max_logprobs: int | None = _option(None, int, "most logprobs that a request may ask for")
     num_threads: int | None = _option(None, int, "CPU threads; by default the usable cores")
     trust_remote_code: bool = _option(False, bool, "never used: no checkpoint's code is run")
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "EngineConfig":
-        options = {option.name: option for option in fields(cls)}
+        keywords, options = translate(keywords), {option.name: option for option in fields(cls)}
         if misplaced := (keywords.keys() - options) & {f.name for f in fields(SamplingParams)}:
             raise TypeError(f"{min(misplaced)} is no Engine keyword; give it in SamplingParams")
         checks.known_names("Engine keyword", keywords, options)
@@ -88,7 +95,7 @@ class EngineConfig:
                 value = str(value).removeprefix("torch.")
                 choices = {"dtype": DTYPES, "compute_dtype": DTYPES[:2]}.get(name, (*DTYPES, "fp8"))
                 value = checks.one_of(name, _DTYPE_ALIASES.get(value, value), choices)
-            elif name == "device":
+            elif name == "device" or (name in _PATHS and isinstance(value, os.PathLike)):
                 value = str(value)  # it may be a torch.device
             elif options[name].type is not Any:  # those may be objects, which their modules check
                 checks.text(name, value)

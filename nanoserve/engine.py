@@ -24,6 +24,7 @@ from nanoserve.scheduler import Scheduler
 from nanoserve.step import Event, StepPlan
 from nanoserve.support import checks
 from nanoserve.support.guard import Guard
+from nanoserve.support.log import logger
 from nanoserve.support.startup import collector_paused
 from nanoserve.text.chat_template import Message
 from nanoserve.text.tokenizer import Tokenizer
@@ -91,6 +92,7 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template."""
         groups = self._inputs.chat_groups(
@@ -100,6 +102,7 @@ class Engine:
             chat_template_kwargs=chat_template_kwargs,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
+            tools=tools,
         )
         return self._complete(groups, use_tqdm)
 
@@ -189,6 +192,8 @@ class Engine:
         try:
             plan, events = core.step()
             ran = self._outputs.groups_in(plan)
+            if any(event.kind == "finished" for event in events):
+                events += self._fail_together(ran)
             self._outputs.note_changes(ran)
         except BaseException:
             core.in_flight.clear()
@@ -200,6 +205,16 @@ class Engine:
             watcher(self._report(plan, earlier + events, ran), snapshot)
         return plan, earlier + events, ran
 
+    def _fail_together(self, groups: list[RequestGroup]) -> list[Event]:
+        """If one completion of a prompt has failed, so do those that are unfinished."""
+        for group in groups:
+            if error := group.error:
+                logger.error(f"Request {group.id} failed: {error}.")
+                self._scheduler.stats.failed_requests += 1
+                for request in group.unfinished:
+                    self._scheduler.fail(request, error)
+        return self._scheduler.take_events()
+
     def _report(self, plan: StepPlan, events: list[Event], ran: list[RequestGroup]) -> StepReport:
         return StepReport.of(self._scheduler, plan, events, RequestGroup.all_requests(ran))
 
@@ -210,6 +225,8 @@ class Engine:
                     with self._guard.held():
                         _, _, ran = self._advance()
                     update(ran)
+        if groups and all(group.error for group in groups):  # otherwise, the others' work is kept
+            raise RuntimeError(groups[0].error)
         return [group.output() for group in groups]
 
     def _stream_text(self, group: RequestGroup) -> Generator[str, None, None]:
@@ -221,6 +238,8 @@ class Engine:
                         self._advance()
                     deltas, finished = group.take_deltas(), group.finished
                 yield from (delta.text for delta in deltas if delta.text)
+        if group.error:
+            raise RuntimeError(group.error)
 
     @contextmanager
     def _queued(self, groups: Sequence[RequestGroup]) -> Iterator[None]:
@@ -240,8 +259,8 @@ class Engine:
 
     def _abort(self, groups: Sequence[RequestGroup]) -> None:
         live = [group for group in groups if group.id in self._outputs.unfinished]
-        for request in RequestGroup.all_requests(live):
-            if request.finish_reason is None:
+        for group in live:
+            for request in group.unfinished:
                 self._scheduler.finish(request, "abort")
         self._outputs.note_changes(live)
 

@@ -1,9 +1,9 @@
 """What users get back. These are plain data, and hold no reference to an engine."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
-    stop_reason: int | str | None  # the stop string or stop token id; None for EOS
+    stop_reason: int | str | None  # the stop string or token id, or the error; None for EOS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +50,10 @@ class RequestOutput:
     num_cached_tokens: int
     outputs: list[CompletionOutput]
     metrics: RequestMetrics
+
+    def __getitem__(self, name: Literal["text", "token_ids"]) -> Any:
+        """As in nano-vllm, whose outputs are dicts."""
+        return {"text": self.text, "token_ids": self.token_ids}[name]
 
     @property
     def text(self) -> str:
@@ -91,4 +95,5 @@ class Stats:
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    failed_requests: int = 0
     kv_bytes_used: int = 0

@@ -11,7 +11,7 @@ scheduled while it is still "in flight": being sampled by an earlier step.
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import xxhash
@@ -32,6 +32,7 @@ class Request:
     index: int = 0  # among the `n` completions of one prompt
     cache_salt: str = ""
     stop_ids: frozenset[int] = frozenset()
+    bad_words: Sequence[list[int]] = ()  # runs of tokens that the output must not hold
     detokenizer: Detokenizer | None = None
 
     prompt_length: int = field(init=False)
@@ -89,7 +90,10 @@ class Request:
         """How to sample the token at this position, which may follow some drafts."""
         key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
         params, split, mask = self.params, self.prompt_length, None
-        banned = self.stop_ids if position - split < params.min_tokens else ()
+        banned: Collection[int] = self.stop_ids if position - split < params.min_tokens else ()
+        if self.bad_words:
+            tail = [*self.tokens[split:], *drafts]
+            banned = [*banned, *(w[-1] for w in self.bad_words if _ends_with(tail, w[:-1]))]
         if banned or params.allowed_token_ids:
             mask = TokenMask(params.allowed_token_ids or (), banned)
         if not params.penalizes:
@@ -114,9 +118,15 @@ class Request:
         if self.first_token_time is None:
             self.first_token_time = time.perf_counter()
         if token in self.stop_ids:
+            if self.detokenizer and self.params.include_stop_str_in_output:
+                self.detokenizer.add(token, may_stop=False)
             self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
             return True
         if self.detokenizer is not None:
             may_stop = self.output_length > self.params.min_tokens
             self.stop_reason = self.detokenizer.add(token, may_stop=may_stop)
         return self.stop_reason is not None
+
+
+def _ends_with(tokens: list[int], end: list[int]) -> bool:
+    return not end or tokens[-len(end) :] == end

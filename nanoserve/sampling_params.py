@@ -7,6 +7,7 @@ from typing import Any
 from nanoserve.support import checks
 
 MAX_COMPLETIONS = 16384
+_FLAGS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "detokenize")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -35,6 +36,10 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    bad_words: Sequence[str] | None = None
+    include_stop_str_in_output: bool = False
+    detokenize: bool = True
+    truncate_prompt_tokens: int | None = None
 
     def __new__(cls, **keywords: Any) -> "SamplingParams":
         checks.known_names("sampling parameter", keywords, [field.name for field in fields(cls)])
@@ -62,9 +67,17 @@ class SamplingParams:
             self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens={self.min_tokens} is over max_tokens={self.max_tokens}")
-        checks.flag("ignore_eos", self.ignore_eos)
-        checks.flag("skip_special_tokens", self.skip_special_tokens)
+        if (keep := self.truncate_prompt_tokens) not in (None, -1):
+            self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", keep, 1)
+        for name in _FLAGS:
+            checks.flag(name, getattr(self, name))
         self._copy_collections()
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings are found in the text, so they need detokenize=True")
+
+    def clone(self) -> "SamplingParams":
+        """A checked copy that shares no list with this one."""
+        return SamplingParams(**{f.name: getattr(self, f.name) for f in fields(SamplingParams)})
 
     def _copy_collections(self) -> None:
         if self.stop is not None:
@@ -72,6 +85,11 @@ class SamplingParams:
             self.stop = [checks.text("each stop", stop) for stop in stops]
             if "" in self.stop:
                 raise ValueError("stop holds an empty string, which would match at once")
+        if self.bad_words is not None:
+            words = checks.listed("bad_words", self.bad_words)
+            self.bad_words = [checks.text("each of bad_words", word) for word in words]
+            if not all(map(str.strip, self.bad_words)):
+                raise ValueError("bad_words holds an empty word")
         for name in ("stop_token_ids", "allowed_token_ids"):
             if getattr(self, name) is not None:
                 ids = checks.listed(name, getattr(self, name))

@@ -11,11 +11,27 @@ import time
 from collections import OrderedDict
 from os.path import commonprefix
 
-from nanoserve.cache.manager import BlockManager
+from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.outputs import FinishReason, Stats
 from nanoserve.request import Request
 from nanoserve.seams.scheduler import Drafter, NoDrafter, NoSchedulerHooks, SchedulerHooks
-from nanoserve.step import Chunk, ChunkResult, Event, EventKind, StepPlan, StepResult, counted
+from nanoserve.step import (
+    NO_TOKEN,
+    Chunk,
+    ChunkResult,
+    Event,
+    EventKind,
+    StepPlan,
+    StepResult,
+    Table,
+    counted,
+    named,
+)
+
+NOT_FINITE = (
+    "the model gave non-finite logits (NaN or infinity). A weight may be damaged, or a 16-bit type "
+    "may have overflowed, which dtype='float32' would show"
+)
 
 
 class Scheduler:
@@ -61,6 +77,8 @@ class Scheduler:
 
     def can_plan_ahead(self) -> bool:
         """Whether `schedule` can run, without preempting, before the last plan is committed."""
+        if any(request.bad_words for request in self.running.values()):
+            return False  # what they ban depends on the newest token
         parts = self.drafter, self.hooks, self.blocks
         return all(part.can_plan_ahead(self.running.values()) for part in parts)
 
@@ -88,6 +106,10 @@ class Scheduler:
         self._note("finished", request, f"{reason} after {counted(request.output_length, 'token')}")
         self.blocks.release(request)
         self.drafter.on_release(request)
+
+    def fail(self, request: Request, error: str) -> None:
+        request.stop_reason = error
+        self.finish(request, "error")
 
     def roll_back(self) -> None:
         """After a failed step, requeue every running request. Written blocks stay cached."""
@@ -141,10 +163,13 @@ class Scheduler:
         """Preempt the newest until one more token fits. False if `request` itself is preempted."""
         while request.id in self.running and self.blocks.room(request) == 0:
             victim = next(reversed(self.running.values()))
+            lost = tuple(live_blocks(victim.tables))
             self._requeue(victim)
             victim.preemptions += 1
             self.stats.preemptions += 1
-            self._note("preempted", victim, f"no block is free for request {request.id}")
+            needy = "it" if victim is request else f"request {request.id}"
+            why = f"no block is free for {needy}, so it gives up {named(lost)} and waits"
+            self._note("preempted", victim, why, lost)
         return request.id in self.running
 
     def _requeue(self, request: Request) -> None:
@@ -191,13 +216,16 @@ class Scheduler:
         if num_drafts > 0:  # a sample counts only if every draft before it was right
             matched = len(commonprefix([chunk.token_ids[1:], sampled]))  # it takes any sequences
             sampled = sampled[: matched + 1]
-        stopped = any(map(request.append, sampled))  # which appends no token after a stop
+        failed = NO_TOKEN in sampled or bool(chunk.scoring and result.has_bad_scores)
+        stopped = any(map(request.append, sampled[: len(sampled) - failed]))  # it ends at a stop
         taken = len(request.tokens) - before
         request.in_flight -= bool(chunk.samples)
         if result.logprobs or result.prompt_logprobs:
             request.logprobs += result.logprobs[:taken]
             request.prompt_logprobs += result.prompt_logprobs
         self.stats.generated_tokens += taken
+        if failed and not stopped:
+            return self.fail(request, NOT_FINITE)
 
         unused = len(chunk.samples) - taken  # positions that hold a rejected draft
         if released := self.blocks.commit(request, chunk.start + chunk.size - unused):
@@ -218,10 +246,11 @@ class Scheduler:
 
     def _extend(self, request: Request, size: int) -> None:
         if evicted := self.blocks.extend(request, size):
-            self._note("evicted", request, f"{counted(evicted, 'cached block')} made way for it")
+            why = f"it takes {named(evicted)} from the prefix cache, which loses that KV"
+            self._note("evicted", request, why, evicted)
 
-    def _note(self, kind: EventKind, request: Request, reason: str) -> None:
-        self._events.append(Event(kind, request.id, reason))
+    def _note(self, kind: EventKind, request: Request, why: str, blocks: Table = ()) -> None:
+        self._events.append(Event(kind, request.id, why, blocks))
 
 
 def _is_decode(chunk: Chunk) -> bool:

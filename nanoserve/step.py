@@ -4,8 +4,9 @@ They are immutable plain data, so the scheduler needs no torch and the runner se
 Those that are made for every request in every step are named tuples, which are quickest to build.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from math import isnan
 from typing import Literal, NamedTuple
 
 from nanoserve.outputs import Logprobs
@@ -14,6 +15,7 @@ from nanoserve.sampling_params import SamplingParams
 Table = tuple[int, ...]  # a block table: the ids of a request's blocks, in the order of its tokens
 Tables = tuple[Table, ...]  # one for each layer group; an ordinary model has one
 NULL_BLOCK = -1  # in a table, in place of a block that was released because no token will read it
+NO_TOKEN = -1  # in place of a sampled token, if the logits were not finite
 
 
 class TokenMask(NamedTuple):
@@ -72,6 +74,10 @@ class ChunkResult(NamedTuple):
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asked
     prompt_logprobs: tuple[Logprobs, ...] = ()  # one for each target of the chunk's `scoring`
 
+    @property
+    def has_bad_scores(self) -> bool:
+        return any(isnan(x.logprob) for row in self.prompt_logprobs for x in row.values())
+
 
 StepResult = tuple[ChunkResult, ...]  # in the order of the plan's chunks
 
@@ -97,7 +103,18 @@ class Event:
     kind: EventKind
     request_id: str
     reason: str
+    blocks: tuple[int, ...] = ()  # that were evicted for the request, or that it lost
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def named(blocks: Sequence[int]) -> str:
+    """As in "blocks 4, 5 and 9". Of a long list, only the first few are named."""
+    names = [*map(str, blocks)]
+    if len(names) > 8:
+        names[6:] = [f"{len(names) - 6} more"]
+    if len(names) < 2:
+        return f"block {names[0]}" if names else "no blocks"
+    return f"blocks {', '.join(names[:-1])} and {names[-1]}"

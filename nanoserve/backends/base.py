@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
+from nanoserve.support.fork import claim_threads
 
 NO_SLOT = -1  # in a slot mapping, for a padding token of a CUDA graph: its KV is not stored
 
@@ -189,6 +190,8 @@ class Backend(Protocol):
         `min_p` times the likeliest, and then each token whose strictly likelier tokens already add
         up to `top_p`. Of the rest it takes the largest logit / temperature - log(-log(1 - v)),
         with v = (noise.bits + 0.5) / 2**32. This is Gumbel-max sampling.
+
+        A row that holds NaN, or whose largest logit is infinite, gets NO_TOKEN.
         """
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
@@ -200,6 +203,8 @@ class Backend(Protocol):
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     """Run PyTorch on `count` threads, and leave the program's own setting as it was."""
+    if count > 1:
+        claim_threads()
     before = torch.get_num_threads()
     try:
         if count != before:

@@ -17,6 +17,7 @@ from nanoserve.backends.base import Activation, LayerOps, Linear, Norm, Rotary, 
 from nanoserve.backends.formats import Affine
 from nanoserve.backends.paged_attention import PagedAttention, normalize
 from nanoserve.config import AttentionSpec
+from nanoserve.step import NO_TOKEN
 
 
 def _project(x: Tensor, layer: Affine) -> Tensor:
@@ -134,7 +135,8 @@ class ReferenceBackend:
         tokens = torch.arange(logits.shape[1], device=logits.device)
         v = (noise.bits(tokens, settings.keys[:, :1], settings.keys[:, 1:]).double() + 0.5) / 2**32
         sampled = (scaled - (-(-v).log1p()).log()).argmax(-1)
-        return torch.where(greedy, logits.argmax(-1), sampled)
+        chosen = torch.where(greedy, logits.argmax(-1), sampled)
+        return chosen.where(logits.amax(-1).isfinite(), NO_TOKEN)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return logits.div_(cap).tanh_().mul_(cap)

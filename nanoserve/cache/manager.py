@@ -86,9 +86,10 @@ class BlockManager:
         full = (r.num_uncomputed_tokens > 0 for r in running if r.scheduled % self.block_size == 0)
         return spare >= len(running) or spare >= sum(full)
 
-    def extend(self, request: Request, count: int) -> int:
-        """Schedule `count` more tokens, which `room` must allow. Returns the eviction count."""
-        start, end, evictions = request.scheduled, request.scheduled + count, self.pool.evictions
+    def extend(self, request: Request, count: int) -> tuple[int, ...]:
+        """Schedule `count` more tokens, which `room` must allow. Returns the evicted blocks."""
+        start, end = request.scheduled, request.scheduled + count
+        self.pool.evicted.clear()
         if end > len(request.tables[0]) * self.block_size:
             new = range(len(request.tables[0]), self.layout.blocks_for(end))
             request.tables = tuple((*t, *[self.pool.take() for _ in new]) for t in request.tables)
@@ -100,7 +101,7 @@ class BlockManager:
             for depth in range(start // self.block_size, known // self.block_size):
                 self._cache_block(request, depth)
         self.hooks.on_schedule(request)
-        return self.pool.evictions - evictions
+        return tuple(self.pool.evicted)
 
     def commit(self, request: Request, end: int) -> int:
         """Mark the KV before `end` as written. Returns how many blocks fell behind a window."""

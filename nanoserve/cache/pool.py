@@ -5,6 +5,8 @@ its KV can still be found by its key, or *blank*.
 
     blank --take--> held --release--> cached, if it has a key and was written; else blank
                     held <--share---- cached --take, when no block is blank--> held (an eviction)
+
+Each operation allocates before it changes anything, so a MemoryError leaves the pool as it was.
 """
 
 from dataclasses import dataclass
@@ -29,7 +31,7 @@ class BlockPool:
     def __init__(self, size: int, order: EvictionOrder) -> None:
         self.size = size
         self.num_free = size  # blank or cached
-        self.evictions = 0
+        self.evicted: list[int] = []  # since the block manager last emptied this list
         self.blocks: list[Block] = []  # grows on demand, so a large pool starts at once
         self.index: dict[Key, int] = {}
         self._blank: list[int] = []
@@ -47,8 +49,9 @@ class BlockPool:
             block_id = len(self.blocks)
             self.blocks.append(fresh)
         else:
-            block_id = self._evict()
-            self.evictions += 1
+            self.evicted.append(NULL_BLOCK)
+            block_id = self.evicted[-1] = self._order.evict()
+            self._uncache(self.blocks[block_id])
         self.blocks[block_id] = fresh
         self.num_free -= 1
         return block_id
@@ -68,8 +71,8 @@ class BlockPool:
             if block.key is not None and block.written:
                 self._order.add(CachedBlock(id=block_id, hits=block.hits, depth=block.depth))
             else:
-                self._uncache(block)
                 self._blank.append(block_id)
+                self._uncache(block)
             self.num_free += 1
         block.refs -= 1
 
@@ -94,16 +97,13 @@ class BlockPool:
 
     def forget_all(self) -> None:
         """Empty the index. Blocks in use stay with their requests."""
-        never_used = self.size - len(self.blocks)
-        for _ in range(self.num_free - never_used - len(self._blank)):  # the cached ones
-            self._blank.append(self._evict())
-        for block_id in list(self.index.values()):
-            self._uncache(self.blocks[block_id])
-
-    def _evict(self) -> int:
-        block_id = self._order.evict()
-        self._uncache(self.blocks[block_id])
-        return block_id
+        findable = [self.blocks[block_id] for block_id in self.index.values()]
+        cached = [block_id for block_id in self.index.values() if not self.blocks[block_id].refs]
+        self._blank += cached
+        for _ in cached:
+            self._order.evict()
+        for block in findable:
+            self._uncache(block)
 
     def _uncache(self, block: Block) -> None:
         if block.key is not None:

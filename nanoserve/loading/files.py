@@ -2,26 +2,33 @@
 
 import json
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
+HUB_PATIENCE = 1  # seconds
+
 
 class ModelFiles:
     """Without a `revision`, a cached model is used as it is, and works offline."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
+    ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise TypeError(f"model must be a hub id or a folder, not {brief(model)}")
-        self.name = os.fspath(model)
+        self.name, self.cache = os.fspath(model), cache
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = isinstance(model, str) and not self.folder.exists()
         self._unreachable: set[str] = set()  # files that the hub could not be asked for
+        self._downloaded = False  # whether the weights were in the cache from the start
         if self._on_hub:
             cached = self._cached_config() if revision is None else None
             self.folder = (cached or self._download_config(revision)).parent
+            self._downloaded = cached is not None and any(self.folder.glob("*.safetensors"))
         elif not self.folder.is_dir():
             raise FileNotFoundError(f"{self.name} is not a folder; give the one with config.json")
         elif revision is not None:
@@ -47,7 +54,7 @@ class ModelFiles:
     def text(self, filename: str) -> str | None:
         path = self.find(filename)
         if path is None:
-            if filename in self._unreachable:
+            if filename in self._unreachable and not self._downloaded:
                 logger.warning(f"{self._not_fetched(filename)}; going on as if it had none.")
             return None
         data = path.read_bytes()
@@ -71,7 +78,7 @@ class ModelFiles:
         import huggingface_hub as hub
 
         try:
-            found = hub.try_to_load_from_cache(self.name, "config.json")
+            found = hub.try_to_load_from_cache(self.name, "config.json", self.cache)
         except ValueError:
             return None  # not a hub id; the download says so
         return Path(found) if isinstance(found, str) else None
@@ -81,7 +88,11 @@ class ModelFiles:
         from huggingface_hub import errors
 
         try:
-            return Path(hub.hf_hub_download(self.name, "config.json", revision=revision))
+            return Path(
+                hub.hf_hub_download(
+                    self.name, "config.json", revision=revision, cache_dir=self.cache
+                )
+            )
         except errors.GatedRepoError as error:
             raise self._gated() from error
         except errors.HFValidationError:
@@ -104,10 +115,15 @@ class ModelFiles:
         from huggingface_hub import errors
 
         commit = self.folder.name  # so that all files are of one version
-        if hub.try_to_load_from_cache(self.name, filename, revision=commit) is not None:
+        if hub.try_to_load_from_cache(self.name, filename, self.cache, commit) is not None:
             return None  # the cache remembers that the file does not exist
+        if self._downloaded and not self._hub_answers:
+            self._unreachable.add(filename)
+            return None
         try:
-            return Path(hub.hf_hub_download(self.name, filename, revision=commit))
+            return Path(
+                hub.hf_hub_download(self.name, filename, revision=commit, cache_dir=self.cache)
+            )
         except errors.GatedRepoError as error:
             raise self._gated() from error
         except errors.RemoteEntryNotFoundError:
@@ -121,6 +137,18 @@ class ModelFiles:
             raise OSError(
                 f"fetching {filename} of {self.name} failed: {error}. Try again"
             ) from error
+
+    @cached_property
+    def _hub_answers(self) -> bool:
+        """One quick try. A cached model must not wait for files that it probably never had."""
+        import huggingface_hub as hub
+
+        url = hub.hf_hub_url(self.name, "config.json", revision=self.folder.name)
+        try:
+            hub.get_hf_file_metadata(url, timeout=HUB_PATIENCE)
+        except Exception:  # no network, no token, or any other error of the HTTP library
+            return False
+        return True
 
     def _not_fetched(self, filename: str) -> str:
         return f"{filename} of {self.name} is not in the cache, and the hub cannot be reached"

@@ -20,5 +20,5 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
         ) from error
     eos = files.json("config.json").get("eos_token_id")
     if tokenizer.eos_token is None and isinstance(eos, int) and eos >= 0:  # as in GPT-2's files
-        tokenizer.eos_token, tokenizer.eos_token_id = tokenizer.decode(eos), eos
+        tokenizer.eos_token_id = eos
     return tokenizer

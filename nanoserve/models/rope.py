@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.support import checks
+from nanoserve.support.log import logger
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +69,10 @@ def _yarn(frequencies: Tensor, settings: Stated) -> Rope:
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         scale = sharpening(_positive(settings, "mscale"))
         scale /= sharpening(_positive(settings, "mscale_all_dim"))
+    scale = _positive(settings, "attention_factor", scale)
+    scale *= _positive(settings, "attn_factor", 1)  # vLLM reads this, and transformers does not
     blended = frequencies / factor * slowed + frequencies * (1 - slowed)
-    return Rope(blended, _positive(settings, "attention_factor", scale), int(trained * factor))
+    return Rope(blended, scale, int(trained * factor))
 
 
 def _longrope(frequencies: Tensor, settings: Stated) -> Rope:
@@ -96,6 +99,19 @@ ROPE_TYPES: dict[str, Callable[[Tensor, Stated], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+}
+_COMMON_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor"),
+    *("max_position_embeddings", "original_max_position_embeddings"),
+}
+_OWN_KEYS: dict[object, set[str]] = {
+    _linear: {"factor"},
+    _llama3: {"factor", "low_freq_factor", "high_freq_factor"},
+    _yarn: {
+        *("factor", "beta_fast", "beta_slow", "truncate"),
+        *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
+    },
+    _longrope: {"factor", "attention_factor", "short_factor", "long_factor"},
 }
 
 
@@ -130,6 +146,8 @@ def read_rope(
     stretch = ROPE_TYPES[
         checks.one_of("rope_type", (aliases or {}).get(str(kind), kind), ROPE_TYPES)
     ]
+    if unread := stated.keys() - _COMMON_KEYS - _OWN_KEYS.get(stretch, set()):
+        logger.warning(f"These rope settings are ignored: {checks.brief(sorted(unread))}.")
     theta = checks.number("rope_theta", settings["rope_theta"], 1.001)
     exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
     return stretch(1 / theta**exponents, settings)

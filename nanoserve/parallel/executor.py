@@ -15,6 +15,7 @@ from nanoserve.parallel.launch import Stop
 from nanoserve.parallel.ranks import Ranks
 from nanoserve.runner.runner import Launched, Runner
 from nanoserve.step import StepPlan
+from nanoserve.support.fork import claim_threads
 
 
 def follow(runner: Runner, ranks: Ranks) -> None:
@@ -39,10 +40,12 @@ class LeadExecutor:
     """Runs each plan on all ranks. A failed step may leave them out of sync, so it ends them."""
 
     def __init__(self, own: Runner, ranks: Ranks, stop: Stop | None) -> None:
+        claim_threads()
         self.inner, self._ranks, self._failure = own, ranks, ""
         self._stop_workers = weakref.finalize(self, stop_workers, ranks, stop)
 
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
+        claim_threads()  # a forked process must not talk to its parent's ranks
         with self._supervised():
             self._ranks.broadcast((plan, previous is not None))
             launched = self.inner.launch(plan, previous)

@@ -6,19 +6,21 @@ Nothing here queues work, so any thread may call it.
 import numbers
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, count
 from typing import Any, NamedTuple
 
 from nanoserve.cache.layout import Limits
+from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.processing.request_group import Completion, RequestGroup
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
+from nanoserve.support.log import logger
 from nanoserve.text.detokenizer import Detokenizer
-from nanoserve.text.tokenizer import Tokenizer, encode_within
+from nanoserve.text.tokenizer import Tokenizer, encode_end, encode_within
 
 _PROMPT_FORMS = ("prompt", "prompt_token_ids", "chunks")
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -59,12 +61,14 @@ class InputProcessor:
         files: ModelFiles,
         tokenizer: Tokenizer | None,
         limits: Limits,
-        seed: int,
+        config: EngineConfig,
         check: PromptCheck | None,
     ) -> None:
         self.model, self._tokenizer, self._limits = files.name, tokenizer, limits
         self._accept = check or (lambda *_: Accepted(limits.max_model_len))
-        self._ids, self._seeds = count(), random.Random(str(seed))
+        self._ids, self._seeds = count(), random.Random(str(config.seed))
+        self._max_logprobs = min(config.max_logprobs or limits.vocab_size, limits.vocab_size)
+        self._warned = config.skip_tokenizer_init  # that there is no tokenizer
         stated = files.json("generation_config.json")
         defaults = {name: stated[name] for name in _MODEL_DEFAULTS if stated.get(name) is not None}
         defaults["max_tokens"] = stated.get("max_new_tokens") or 256
@@ -108,13 +112,16 @@ class InputProcessor:
         self.tokenizer  # noqa: B018 (it raises if there is none, and so no text to stream)
         if isinstance(params, SamplingParams) and params.n != 1:
             raise ValueError("a stream is one completion; for n > 1 use generate() or step()")
+        if isinstance(params, SamplingParams) and not params.detokenize:
+            raise ValueError("a stream is text, so it needs detokenize=True")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             return self.chat_groups([prompt], [params], **chat_options)[0]
         if chat_options:
             raise TypeError(f"{next(iter(chat_options))} is for conversations, not plain prompts")
         return self.prompt_group(prompt, params)
 
-    def tokenize(self, prompt: Any) -> TokenizedPrompt:
+    def tokenize(self, prompt: Any, params: SamplingParams | None = None) -> TokenizedPrompt:
+        """`params` may ask for the prompt to be truncated."""
         if isinstance(prompt, TokenizedPrompt):
             return prompt
         if not isinstance(prompt, Mapping):
@@ -126,24 +133,29 @@ class InputProcessor:
             raise ValueError("a dict needs either prompt, prompt_token_ids or chunks")
         salt = prompt.get("cache_salt")
         salt = "" if salt is None else checks.text("cache_salt", salt)
+        keep = self._tokens_to_keep(params)
+        if keep and ("chunks" in prompt or prompt.get("kv_boundary")):
+            raise ValueError("truncate_prompt_tokens does not work with chunks or kv_boundary")
         if "prompt" in prompt:
             text = checks.text("the prompt", prompt["prompt"])
-            read = TokenizedPrompt(text, self._encode(text, add_special_tokens=True))
+            read = TokenizedPrompt(text, self._encode(text, keep, add_special_tokens=True))
         elif "chunks" in prompt:
             read = self._tokenize_chunks(checks.listed("chunks", prompt["chunks"]))
         else:
             ids = _ids("a prompt that is not text", prompt["prompt_token_ids"])
-            read = TokenizedPrompt(None, ids)
+            read = TokenizedPrompt(None, ids[-keep:] if keep else ids)
         return replace(read, cache_salt=salt, kv_boundary=prompt.get("kv_boundary"))
 
     def tokenize_chat(
         self,
         conversation: Any,
+        params: SamplingParams | None = None,
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
+        tools: Any = None,
     ) -> TokenizedPrompt:
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
@@ -155,16 +167,17 @@ class InputProcessor:
             chat_template=chat_template,
             add_generation_prompt=checks.flag("add_generation_prompt", add_generation_prompt),
             continue_final_message=checks.flag("continue_final_message", continue_final_message),
-            **(chat_template_kwargs or {}),
+            **{"tools": tools and checks.listed("tools", tools), **(chat_template_kwargs or {})},
         )
-        return TokenizedPrompt(text, self._encode(text, add_special_tokens=False))
+        keep = self._tokens_to_keep(params)
+        return TokenizedPrompt(text, self._encode(text, keep, add_special_tokens=False))
 
     def check_length(self, prompt: TokenizedPrompt, params: SamplingParams) -> None:
         if len(prompt.ids) + (params.max_tokens != 0) > self._limits.max_model_len:
             raise self._too_long(f"{len(prompt.ids)} tokens")
 
     def _groups(
-        self, prompts: list[Any], params: OneOrEach, tokenize: Callable[[Any], TokenizedPrompt]
+        self, prompts: list[Any], params: OneOrEach, tokenize: Callable[..., TokenizedPrompt]
     ) -> list[RequestGroup]:
         """Check everything first, so that a refusal uses up no id and no seed."""
         one = not isinstance(params, list | tuple)
@@ -178,7 +191,7 @@ class InputProcessor:
         for index, (prompt, given) in enumerate(zip(prompts, each, strict=True)):
             try:
                 own = checked[0][1] if one and checked else self._check_params(given)
-                tokenized = tokenize(prompt)
+                tokenized = tokenize(prompt, own)
                 checked.append((tokenized, own, self._check_prompt(tokenized, own)))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -200,7 +213,15 @@ class InputProcessor:
         ends = tuple(accumulate(map(len, parts[:-1])))
         return TokenizedPrompt(text, list(chain.from_iterable(parts)), chunk_ends=ends)
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _tokens_to_keep(self, params: SamplingParams | None) -> int | None:
+        if params is None or (keep := params.truncate_prompt_tokens) is None:
+            return None
+        most = self._limits.max_model_len - (params.max_tokens != 0)
+        return most if keep == -1 else min(keep, most)
+
+    def _encode(self, text: str, keep: int | None = None, *, add_special_tokens: bool) -> list[int]:
+        if keep:
+            return encode_end(self.tokenizer, text, keep, add_special_tokens=add_special_tokens)
         most = self._limits.max_model_len
         ids = encode_within(self.tokenizer, text, most, add_special_tokens=add_special_tokens)
         if ids is None:
@@ -234,18 +255,26 @@ class InputProcessor:
         """Returns a checked copy, which the caller's later changes do not affect."""
         if not isinstance(given, SamplingParams | None):
             raise TypeError(f"sampling_params must be SamplingParams, not {checks.brief(given)}")
-        given = given or self.defaults
-        params = SamplingParams(**{f.name: getattr(given, f.name) for f in fields(SamplingParams)})
+        params = (given or self.defaults).clone()
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self._check_ids(name, list(getattr(params, name) or ()))
         for name in ("logprobs", "prompt_logprobs"):
-            checks.integer(name, getattr(params, name) or 0, 0, self._limits.vocab_size)
-        if params.stop and self._tokenizer is None:
-            raise ValueError(f"stop strings need a tokenizer, and {self.model} has none")
+            checks.integer(name, getattr(params, name) or 0, 0, self._max_logprobs)
+        if (params.stop or params.bad_words) and self._tokenizer is None:
+            needy = "stop strings" if params.stop else "bad_words"
+            raise ValueError(f"{needy} need a tokenizer, and {self.model} has none")
         allowed = params.allowed_token_ids or range(self._limits.vocab_size)
         if params.min_tokens and self._stop_ids(params).issuperset(allowed):
             raise ValueError("min_tokens cannot be met: every allowed token is a stop token")
+        if params.bad_words and {word[-1] for word in self._bad_words(params)}.issuperset(allowed):
+            raise ValueError("bad_words could ban every one of allowed_token_ids")
         return params
+
+    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
+        """The tokens of each word, at the start of a text and after a space."""
+        forms = (space + word.lstrip() for word in params.bad_words or () for space in ("", " "))
+        words = (self.tokenizer.encode(form, add_special_tokens=False) for form in forms)
+        return [word for word in words if word and max(word) < self._limits.vocab_size]
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         eos = frozenset() if params.ignore_eos else self._eos_ids
@@ -254,10 +283,13 @@ class InputProcessor:
     def _group(
         self, prompt: TokenizedPrompt, params: SamplingParams, accepted: Accepted
     ) -> RequestGroup:
-        group_id, tokenizer = str(next(self._ids)), self._tokenizer
+        group_id, tokenizer = str(next(self._ids)), self._tokenizer if params.detokenize else None
+        if params.detokenize and tokenizer is None and not self._warned:
+            self._warned = True
+            logger.warning(f"{self.model} has no tokenizer.json, so `text` stays empty.")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         most = accepted.max_length if params.max_tokens is None else params.max_tokens
-        completions = []
+        completions, bad_words = [], self._bad_words(params)
         for index in range(params.n):
             request = Request(
                 id=f"{group_id}.{index}" if index else group_id,
@@ -268,6 +300,7 @@ class InputProcessor:
                 index=index,
                 cache_salt=prompt.cache_salt,
                 stop_ids=self._stop_ids(params),
+                bad_words=bad_words,
                 detokenizer=Detokenizer(tokenizer, prompt.ids, params) if tokenizer else None,
             )
             accepted.register(request)

@@ -50,6 +50,14 @@ class RequestGroup:
         return any(request.finish_reason == "abort" for request in self.requests)
 
     @property
+    def error(self) -> str | None:
+        return next((str(r.stop_reason) for r in self.requests if r.finish_reason == "error"), None)
+
+    @property
+    def unfinished(self) -> list[Request]:
+        return [request for request in self.requests if request.finish_reason is None]
+
+    @property
     def requests(self) -> list[Request]:
         return [completion.request for completion in self.completions]
 

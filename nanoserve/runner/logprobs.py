@@ -24,7 +24,7 @@ class Ranking:
     ) -> None:
         """Position i is of chunk `chunks[i]`. `parts` yields their rows, and is overwritten."""
         # Allocated up front: small tensors made between rows of logits would fragment the heap.
-        tokens = actual[:, None].repeat(1, 1 + top)  # [positions, 1 + top]
+        tokens = actual.clamp(min=0)[:, None].repeat(1, 1 + top)  # it may hold NO_TOKEN
         values, ranks = torch.empty_like(tokens, dtype=torch.float32), torch.empty_like(actual)
         rows = slice(0, 0)
         for logprobs in parts:

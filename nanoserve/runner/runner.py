@@ -80,7 +80,7 @@ class Runner:
         ]
         if moves:
             sources, targets = upload(self.backend.device, np.int64, *zip(*moves, strict=True))
-            batch.token_ids[targets] = previous.tokens[sources].int()
+            batch.token_ids[targets] = previous.tokens[sources].clamp(min=0).int()  # NO_TOKEN
 
     def _sample(
         self, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch, hidden: Tensor

@@ -17,7 +17,7 @@ from nanoserve.cache.pool import BlockPool
 from nanoserve.request import Request
 from nanoserve.speculative.lengths import MissEstimator
 from nanoserve.speculative.proposer import DraftRequest
-from nanoserve.step import Chunk, StepPlan, StepResult
+from nanoserve.step import NO_TOKEN, Chunk, StepPlan, StepResult
 
 # The most draft-model steps that are spent on catching up during one step of the target. The limit
 # keeps a long prompt from stalling the other streams.
@@ -144,6 +144,9 @@ class DraftModel:
         for state, result in zip(planned, results, strict=True):
             request = state.request
             self.blocks.commit(request, min(request.scheduled, len(request.tokens)))
+            if NO_TOKEN in result.token_ids:  # the target model goes on without more drafts
+                state.wanted = 0
+                continue
             state.drafts += result.token_ids
             for token, logprobs in zip(result.token_ids, result.logprobs, strict=False):
                 state.estimator.pending.append(1 - math.exp(logprobs[token].logprob))

@@ -118,7 +118,7 @@ def _draft_files(config: EngineConfig, tokenizer: Tokenizer | None) -> ModelFile
             f"methods; not {brief(choice)}"
         )
     try:
-        files = ModelFiles(choice)
+        files = ModelFiles(choice, cache=config.download_dir)
     except (FileNotFoundError, TypeError) as error:
         raise type(error)(f"speculative_model is neither 'ngram' nor a model: {error}") from error
     theirs = load_tokenizer(files)

@@ -10,18 +10,23 @@ from itertools import islice
 from os.path import commonprefix
 
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.text.tokenizer import Tokenizer, is_shown, own_text
+from nanoserve.text.tokenizer import Tokenizer, is_shown, own_text, special_tokens_in
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an unfinished character decode to
 _CONTEXT = 8  # tokens that are sure to include the start of a character
 _LONGEST_WINDOW = 64
+_FIRST_MARK = 0xD800
 
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
         self.pieces: list[str] = []  # the released text
         self._tokenizer, self._skip = tokenizer, params.skip_special_tokens
-        self._stops = list(params.stop or ())
+        self._keep_stop = params.include_stop_str_in_output
+        self._stops = {stop: stop for stop in params.stop or ()}  # as searched for, and as given
+        self._marks: dict[int, str] = {}
+        if self._skip and self._stops:
+            self._mark_special_tokens()
         self._held = ""  # the end of the text, while it could be the start of a stop string
         self._window: list[int] = []
         self._seen = ""  # the window's text, as far as it has been passed on
@@ -35,7 +40,8 @@ class Detokenizer:
             self._window, self._seen, self._settled = [token], piece, 1
             return self._release(piece, may_stop=may_stop)
         if not self._is_shown(token):
-            return None
+            mark = self._marks.get(token)
+            return self._release(mark, may_stop=may_stop) if mark else None
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
         if not text.endswith(_BROKEN):
@@ -53,12 +59,30 @@ class Detokenizer:
         """No token follows: release what was held back."""
         if not self._stopped:
             rest = self._gain(self._final_text(self._tokenizer.decode(self._window)))
-            self.pieces.append(self._held + rest)
+            self._append(self._held + rest)
             self._stopped = True
 
     @property
     def _is_whole(self) -> bool:
         return self._settled == len(self._window) and self._seen[-1:] != _BROKEN
+
+    def _mark_special_tokens(self) -> None:
+        """A stop string may spell a special token, which the text leaves out.
+
+        A mark stands for that token while stops are searched for. Marks are lone surrogates, which
+        no real text holds.
+        """
+        for given in list(self._stops):
+            marked = given
+            for token, spelling in special_tokens_in(self._tokenizer, given):
+                mark = self._marks.setdefault(token, chr(_FIRST_MARK + len(self._marks)))
+                marked = marked.replace(spelling, mark)
+            self._stops[marked] = given
+
+    def _append(self, text: str) -> None:
+        for mark in self._marks.values():
+            text = text.replace(mark, "")
+        self.pieces.append(text)
 
     def _final_text(self, text: str) -> str:
         """Some decoders blank a whole run of bytes for one bad byte. What was seen must stand."""
@@ -91,12 +115,12 @@ class Detokenizer:
         text = self._held + new
         found = [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]
         if found and may_stop:
-            end, _, stop = min(found)
-            self.pieces.append(text[:end])
+            start, length, stop = min(found)
+            self._append(text[: start + length if self._keep_stop else start])
             self._stopped = True
-            return stop
+            return self._stops[stop]
         end = min(_unfinished_match(text, stop) for stop in self._stops)
-        self.pieces.append(text[:end])
+        self._append(text[:end])
         self._held = text[end:]
         return None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
@@ -16,7 +17,28 @@ _BATCHING_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "r
 _SLICE = 2**16  # characters
 
 
+class Encoded(dict[str, Any]):
+    """`input_ids` and `attention_mask`, as keys and as attributes."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(fields)
+        self.__dict__ = self
+
+
+def _id_of(role: str) -> Any:
+    """The id of a token such as `eos_token`. Setting either one changes the other."""
+
+    def get(self: "Tokenizer") -> int | None:
+        token = getattr(self, role)
+        return None if token is None else self._inner.token_to_id(token)
+
+    return property(get, lambda self, i: setattr(self, role, self.convert_ids_to_tokens(i)))
+
+
 class Tokenizer:
+    bos_token_id, eos_token_id = _id_of("bos_token"), _id_of("eos_token")
+    pad_token_id, unk_token_id = _id_of("pad_token"), _id_of("unk_token")
+
     def __init__(self, definition: str, config: dict[str, Any], template: str | None) -> None:
         self._inner = tokenizers.Tokenizer.from_str(definition)
         self._inner.no_padding()  # the file may keep the settings that training used
@@ -30,7 +52,7 @@ class Tokenizer:
         }
         self._add_tokens(config.get("added_tokens_decoder") or {})
         added = self._inner.get_added_tokens_decoder()
-        self._special_ids = frozenset(i for i, token in added.items() if token.special)
+        self._special = {i: token.content for i, token in added.items() if token.special}
 
         self._is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
         self._pieces: dict[int, str] = {}
@@ -41,10 +63,30 @@ class Tokenizer:
             if isinstance(stated, str)
             else {entry["name"]: entry["template"] for entry in stated}
         )
-        self.eos_token: str | None = self._named.get("eos_token")
-        self.eos_token_id: int | None = (
-            self._inner.token_to_id(self.eos_token) if self.eos_token else None
-        )
+        self.chat_template = self._templates.get("default")
+        self.bos_token, self.eos_token = self._named.get("bos_token"), self._named.get("eos_token")
+        self.pad_token, self.unk_token = self._named.get("pad_token"), self._named.get("unk_token")
+        self._size: int = self._inner.get_vocab_size()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        *,
+        add_special_tokens: bool = True,
+        return_tensors: str | None = None,
+    ) -> Encoded:
+        one = isinstance(text, str)
+        texts = [text] if isinstance(text, str) else text
+        ids = [self.encode(each, add_special_tokens) for each in texts]
+        fields = {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
+        if return_tensors is None:
+            return Encoded(**{name: rows[0] if one else rows for name, rows in fields.items()})
+        kind = checks.one_of("return_tensors", return_tensors, ("pt", "np"))
+        convert = import_module({"pt": "torch", "np": "numpy"}[kind]).asarray
+        return Encoded(**{name: convert(rows) for name, rows in fields.items()})
 
     def _mark_spaces_as_llama(self, config: dict[str, Any]) -> None:
         """Llama 2's file starts each stretch of text with a space; transformers, only the first."""
@@ -80,6 +122,25 @@ class Tokenizer:
         except OverflowError:
             raise ValueError(f"{checks.brief(ids)} holds a number that is no token id") from None
 
+    def batch_decode(
+        self, sequences: Iterable[Any], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if not isinstance(tokens, str):
+            return list(map(self.convert_tokens_to_ids, tokens))
+        found = self._inner.token_to_id(tokens)
+        return self.unk_token_id if found is None else found
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int] | None) -> Any:
+        if isinstance(ids, Iterable):
+            return list(map(self.convert_ids_to_tokens, ids))
+        return None if ids is None else self._inner.id_to_token(ids)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._inner.get_vocab())
+
     def apply_chat_template(
         self,
         conversation: Sequence[Message] | Sequence[Sequence[Message]],
@@ -98,7 +159,7 @@ class Tokenizer:
                 raise TypeError(f"{option} is not supported: the result is a string or a list")
         if chat_template is None:
             tool_use = variables.get("tools") and "tool_use" in self._templates
-            chat_template = self._templates.get("tool_use" if tool_use else "default")
+            chat_template = self._templates["tool_use"] if tool_use else self.chat_template
         if chat_template is None:
             raise ValueError(
                 "this model has no chat template; pass chat_template, or a plain prompt"
@@ -130,9 +191,15 @@ class Tokenizer:
 
 def is_shown(tokenizer: Tokenizer, token: int, *, skip_special_tokens: bool) -> bool:
     """False for a token that decoding leaves out. A model may have more ids than its tokenizer."""
-    if skip_special_tokens and token in tokenizer._special_ids:
+    if skip_special_tokens and token in tokenizer._special:
         return False
     return tokenizer._inner.id_to_token(token) is not None
+
+
+def special_tokens_in(tokenizer: Tokenizer, text: str) -> list[tuple[int, str]]:
+    """The id and spelling of each special token that the text spells."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return [(token, tokenizer._special[token]) for token in ids if token in tokenizer._special]
 
 
 def own_text(tokenizer: Tokenizer, token: int) -> str:
@@ -150,6 +217,14 @@ def encode_within(
     if _cannot_fit(tokenizer, text, max_tokens):
         return None
     return tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+
+
+def encode_end(
+    tokenizer: Tokenizer, text: str, count: int, *, add_special_tokens: bool
+) -> list[int]:
+    """A text's last `count` ids. Of a huge text, only an end that is long enough is tokenised."""
+    end = text[-(count + 16) * tokenizer._longest_token :]
+    return tokenizer.encode(end, add_special_tokens=add_special_tokens)[-count:] if text else []
 
 
 def _cannot_fit(tokenizer: Tokenizer, text: str, max_tokens: int) -> bool:

@@ -13,7 +13,7 @@ from nanoserve.backends.select import BACKENDS, select_backend
 from nanoserve.config import AttentionSpec, EngineConfig
 from nanoserve.policies.kernels.select import pages_for
 from nanoserve.runner.batch import build_batch
-from nanoserve.step import Chunk
+from nanoserve.step import NO_TOKEN, Chunk
 from tests.gpu.device import triton_device
 from tests.rounding import assert_rounded
 
@@ -308,10 +308,13 @@ def test_back_ends_draw_the_same_tokens_from_a_large_vocabulary(backend, setting
     assert logits.gather(1, tokens[:, None]).isfinite().all()
 
 
-def test_broken_logits_still_give_a_valid_token(backend):
-    logits = torch.full((2, 50), torch.nan)
+def test_only_rows_with_broken_logits_get_no_token(backend):
+    logits = torch.zeros(6, 300)
+    logits[:, 270] = 100
+    logits[0], logits[1], logits[2, 3], logits[3, 299] = torch.nan, -torch.inf, torch.inf, torch.nan
+    logits[4, 5] = -torch.inf
     for settings in [(0,), (1, 0.5, 0.1)]:
-        assert all(0 <= token < 50 for token in backend.sample(logits, draws(2, *settings)))
+        assert backend.sample(logits, draws(6, *settings)).tolist() == [NO_TOKEN] * 4 + [270] * 2
 
 
 def test_log_softmax(backend):

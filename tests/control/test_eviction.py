@@ -26,7 +26,7 @@ def test_a_tail_is_evicted_before_its_head(order):
     manager = BlockManager(BlockPool(5, ORDERS[order]()), CacheLayout(2), caching=True)
     serve(manager, [1, 2, 3, 4, 5, 6, 7])
     serve(manager, [9, 9, 9, 9, 9])
-    assert manager.pool.evictions == 1
+    assert len(manager.pool.evicted) == 1
     assert serve(manager, [1, 2, 3, 4, 5, 6, 7]) == 2
 
 

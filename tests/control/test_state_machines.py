@@ -129,7 +129,7 @@ class ManagerMachine(RuleBasedStateMachine):
             request.scheduled,
             min(most, request.num_uncomputed_tokens, self.manager.room(request)),
         )
-        self.seen["evictions"] += self.manager.extend(request, size)
+        self.seen["evictions"] += len(self.manager.extend(request, size))
         for slot, content in self.slots(request, start, start + size):
             self.memory[slot] = "half written" if fails else content
         if fails:

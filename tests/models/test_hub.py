@@ -5,7 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from nanoserve import Engine
 from tests.checkpoints import edit_json
@@ -107,3 +107,24 @@ def test_refusals_by_the_hub_say_what_to_do(hub):
         Engine("acme/absent")
     with pytest.raises(FileNotFoundError, match="no revision 'v9'"):
         Engine("acme/tiny", revision="v9")
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_downloaded_model_starts_after_one_try_at_the_hub(
+    hub, statuses, tiny_copy, caplog, status
+):
+    for path in tiny_copy.iterdir():  # as `hf download` does, which notes no file as absent
+        hf_hub_download("acme/tiny", path.name)
+    hub.clear()
+    statuses.update(dict.fromkeys(["config.json", "chat_template.jinja"], status))
+    assert run(Engine("acme/tiny"), "hi", greedy())[0].text
+    assert hub == ["config.json"] and "cannot be reached" not in caplog.text
+
+
+def test_a_file_that_a_download_left_out_is_fetched_if_the_hub_answers(hub, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("acme/tiny", name, cache_dir=tmp_path / "own")
+    hub.clear()
+    assert run(Engine("acme/tiny", download_dir=tmp_path / "own"), "hi", greedy())[0].text
+    assert "tokenizer.json" in hub and "model.safetensors" not in hub
+    assert not (tmp_path / "cache" / "models--acme--tiny").exists()

@@ -120,3 +120,9 @@ def test_text_ends_before_the_first_stop_to_be_completed(pieces, words, stops):
             text = text[: min(starts)]
             break
     assert "".join(stream(pieces, ids("a"), ids(*words), stop=stops)[0]) == text
+
+
+def test_a_skipped_token_that_starts_a_stop_string_stays_out_of_the_text(pieces):
+    tokens = ids("a", "<s>", "a", "<s>", "b", "a")
+    assert stream(pieces, ids("a"), tokens, stop="<s>b") == (["a", "a"], "<s>b")
+    assert stream(pieces, ids("a"), tokens[:4], stop="<s>b") == (["a", "a"], None)

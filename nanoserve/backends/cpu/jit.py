@@ -18,6 +18,7 @@ from numba.core import event
 from numba.extending import register_jitable
 
 from nanoserve.backends import noise
+from nanoserve.support.fork import claim_threads
 from nanoserve.support.log import logger
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -93,6 +94,7 @@ event.register("numba:compile", _CompileNotice())
 @contextmanager
 def launching(threads: int) -> Iterator[None]:
     """Hold the right to launch kernels, on this many threads."""
+    claim_threads()
     with _LAUNCH:
         before, hook, interrupted = numba.get_num_threads(), sys.unraisablehook, []
         if threads != before:

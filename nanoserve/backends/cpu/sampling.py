@@ -10,6 +10,7 @@ from nanoserve.backends.cpu import simd
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, largest
 from nanoserve.backends.cpu.simd import LANES
+from nanoserve.step import NO_TOKEN
 
 _noise_bits = helper(noise.bits)
 _STRIDE = 64  # tokens that are ruled out together
@@ -56,13 +57,30 @@ def _draw(logits: Array, peak: float, temperature: float, above: float, key: Arr
 
 
 @helper
+def _first_largest(logits: Array) -> int:
+    """Its token; or NO_TOKEN if it is infinite, or any logit is NaN."""
+    zero = positive = simd.splat(0)
+    peak, start = np.float32(-np.inf), NO_TOKEN
+    for first in range(0, len(logits), 16 * LANES):
+        best = never = simd.splat(-np.inf)
+        for i in range(first, min(first + 16 * LANES, len(logits)), LANES):
+            x = simd.load_within(logits, i, len(logits), never)
+            best, positive = simd.maximum(x, best), positive + simd.maximum(zero, x)  # keeps NaN
+        if simd.lane_max(best) > peak:
+            peak, start = simd.lane_max(best), first
+    if start == NO_TOKEN or not simd.lane_sum(positive) < np.inf:
+        return NO_TOKEN
+    while logits[start] != peak:
+        start += 1
+    return start
+
+
+@helper
 def _sample(logits: Array, temperature: float, top_p: float, min_p: float, key: Array) -> int:
-    peak = largest(logits)
-    if temperature == 0:
-        for token in range(len(logits)):
-            if logits[token] == peak:
-                return token
-        return 0  # only NaN: there is no right answer, but the id must be valid
+    token = _first_largest(logits)
+    if temperature == 0 or token == NO_TOKEN:
+        return token
+    peak = logits[token]
     # Tokens are admitted by "greater than", so the bound is the float just under min_p's floor.
     floor = np.float32(peak + temperature * np.log(np.float64(min_p)))
     above = np.nextafter(floor, np.float32(-np.inf))

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve import step
 from nanoserve.backends import noise
 from nanoserve.backends.base import SamplingBatch
 
 FIRST, SECOND = (tl.constexpr(multiplier) for multiplier in noise.MULTIPLIERS)
-NEVER = tl.constexpr(-float("inf"))
+NEVER, NO_TOKEN = tl.constexpr(-float("inf")), tl.constexpr(step.NO_TOKEN)
 
 
 @triton.jit
@@ -55,6 +56,8 @@ def _best(
         score = _scaled(row, token, peak, temperature, VOCABULARY)
         if key is not None:
             score = tl.where((score >= floor) & (score > above), score + _gumbel(token, key), NEVER)
+        else:
+            score = tl.where(score == score, score, -NEVER)  # NaN wins, so that it is noticed
         best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
     return tl.min(tl.where(best == tl.max(best, 0), winner, VOCABULARY), 0)
 
@@ -79,7 +82,7 @@ def _sample(
     i = tl.program_id(0).to(tl.int64)
     row, key = logits + i * VOCABULARY, keys + 2 * i
     token = _best(row, 0.0, 1.0, NEVER, NEVER, None, VOCABULARY, WIDTH)
-    heat = tl.load(temperatures + i)
+    heat, finite = tl.load(temperatures + i), tl.abs(tl.load(row + token)) < -NEVER
     if heat > 1e-30:  # a GPU may flush a smaller one to zero
         peak, floor, top_p = tl.load(row + token), tl.log(tl.load(min_ps + i)), tl.load(top_ps + i)
         token = _best(row, peak, heat, floor, NEVER, key, VOCABULARY, WIDTH)
@@ -92,7 +95,7 @@ def _sample(
                 token = _best(row, peak, heat, floor, drawn, key, VOCABULARY, WIDTH)
                 redrawn = _scaled(row, token, peak, heat, VOCABULARY)
                 drawn = tl.where(redrawn > drawn, redrawn, 0.0)  # even broken logits end the loop
-    tl.store(tokens + i, token)
+    tl.store(tokens + i, tl.where(finite, token, NO_TOKEN))
 
 
 def sample(logits: Tensor, settings: SamplingBatch) -> Tensor:

@@ -20,6 +20,7 @@ from nanoserve.policies.runtime.forward import PolicyForward
 from nanoserve.policies.runtime.policy_set import PolicySet
 from nanoserve.policies.runtime.rules import check_prompt, policy_rules
 from nanoserve.policies.runtime.schedule import PackedLayout
+from nanoserve.policies.runtime.warm_up import warm_up
 from nanoserve.policies.stored import CacheLayer, Geometry
 from nanoserve.processing.inputs import Accepted, PromptCheck, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
@@ -101,4 +102,7 @@ class KVPolicies:
             bound_page=p.bound_page,
         )
         caches = [kv[place] for _, place in r.layout.places]
-        return PolicyForward(p, model, caches, layers, geometry)
+        hook = PolicyForward(p, model, caches, layers, geometry)
+        if backend.name == "cpu":
+            warm_up(hook, len(r.layout.windows))
+        return hook

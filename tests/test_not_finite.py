@@ -1,0 +1,63 @@
+"""Logits that are not finite end their own request with an error, and no other."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.helpers import answer, assert_idle, greedy, run
+
+CURSED = 77
+SETUPS = {
+    "float32": {},
+    "integers": {"kv_cache_dtype": "auto"},
+    "int8": {"kv_cache_dtype": "auto", "quantization": "int8"},
+    "reference": {"backend": "reference"},
+    "overlap": {"async_scheduling": True, "max_num_batched_tokens": 5},
+    "drafts": {"speculative_model": "ngram", "num_speculative_tokens": 2},
+}
+
+
+def spoil(folder, name, index, value=torch.nan):
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name][index] = value
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("setup", SETUPS)
+def test_one_bad_weight_is_an_error(make_engine, tiny_copy, setup, value):
+    spoil(tiny_copy, "model.layers.1.mlp.down_proj.weight", (3, 5), value)
+    engine = make_engine(tiny_copy, **SETUPS[setup])
+    for params in (greedy(), greedy(temperature=1, top_k=5, logprobs=1, n=2)):
+        with pytest.raises(RuntimeError, match="non-finite"):
+            run(engine, ["Hello", "Hi"], params)
+    with pytest.raises(RuntimeError, match="non-finite"):
+        run(engine, "Hello", greedy(0, prompt_logprobs=0))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        list(engine.stream("Hello"))
+    assert engine.stats.generated_tokens == 0 and engine.stats.failed_requests == 6
+    assert_idle(engine)
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_only_the_affected_request_fails(make_engine, tiny_copy, setup, caplog):
+    spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
+    engine = make_engine(tiny_copy, **SETUPS[setup])
+    fine = greedy(logit_bias={CURSED: -100}, logprobs=1)
+    prompts = [[1, 2, 3, 4, 5], [1, 2, 3, 4, CURSED, 6], [1, 2, 3, 4, 5]]
+    (alone,) = run(engine, prompts[0], fine)
+    good, bad, late = run(engine, prompts, [fine, greedy(n=3), greedy(allowed_token_ids=[CURSED])])
+    assert answer(good) == answer(alone)
+    assert [(c.finish_reason, c.token_ids) for c in bad.outputs] == [("error", [])] * 3
+    assert (late.finish_reason, late.token_ids) == ("error", [CURSED])
+    assert "non-finite" in bad.outputs[2].stop_reason and "non-finite" in caplog.text
+    assert answer(run(engine, prompts[0], fine)[0]) == answer(alone)
+    assert_idle(engine)
+
+
+def test_a_broken_draft_model_changes_no_answer(make_engine, tiny_copy):
+    spoil(tiny_copy, "model.norm.weight", 0)
+    engine = make_engine(speculative_model=tiny_copy, num_speculative_tokens=2)
+    assert answer(run(engine, "Hi", greedy())[0]) == answer(run(make_engine(), "Hi", greedy())[0])
+    assert engine.stats.draft_tokens == 0
