@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import nanoserve
+from nanoserve.cli.batch import add_batch_command
 from nanoserve.cli.flags import (
     DEFAULT_MODEL,
     add_engine_flags,
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     chat.set_defaults(run=_chat)
     add_trace_commands(commands)
     add_server_commands(commands)
+    add_batch_command(commands)
     return parser
 
 

@@ -1,15 +1,14 @@
-"""The `nanoserve serve` and `nanoserve batch` subcommands. They import the server lazily."""
+"""The `nanoserve serve` subcommand. It imports the server lazily."""
 
 import argparse
 import os
 import signal
 import socket
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import nanoserve
-from nanoserve.cli.flags import DEFAULT_MODEL, add_engine_flags, engine_options
+from nanoserve.cli.flags import add_engine_flags, engine_options
 from nanoserve.config import EngineConfig
 from nanoserve.support import checks
 from nanoserve.support.log import logger
@@ -38,15 +37,6 @@ def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     )
     add_engine_flags(serve)
     serve.set_defaults(run=_serve)
-
-    batch = commands.add_parser("batch", allow_abbrev=False, help="answer a file of requests")
-    batch.add_argument("input", type=Path, help="JSON lines, each a request")
-    batch.add_argument("-o", "--output", type=Path, required=True, help="resumed if it exists")
-    batch.add_argument(
-        "-m", "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
-    )
-    add_engine_flags(batch)
-    batch.set_defaults(run=_batch)
 
 
 def _serve(args: argparse.Namespace) -> int:
@@ -103,10 +93,3 @@ def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
     on_cpu = select_device(config).type == "cpu"
     budget = default_budget(CPU_BUDGET if on_cpu else GPU_BUDGET, needs)
     return nanoserve.Engine(model, **{"max_num_batched_tokens": budget, **options})
-
-
-def _batch(args: argparse.Namespace) -> int:
-    from nanoserve.server.batch import run_batch
-
-    run_batch(args.input, args.output, args.model, engine_options(args))
-    return 0

@@ -2,7 +2,7 @@
 
 The output file is also the record of progress: each result is one line, whose `id` holds the number
 of its input line. A second file beside it records which input and settings the results came from.
-docs/server.md describes both formats.
+docs/batch.md describes both formats.
 """
 
 import hashlib

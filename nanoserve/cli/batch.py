@@ -1,0 +1,25 @@
+"""The `nanoserve batch` subcommand. It imports the code that does the work lazily."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from nanoserve.cli.flags import DEFAULT_MODEL, add_engine_flags, engine_options
+
+
+def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
+    batch = commands.add_parser("batch", allow_abbrev=False, help="answer a file of requests")
+    batch.add_argument("input", type=Path, help="JSON lines, each a request")
+    batch.add_argument("-o", "--output", type=Path, required=True, help="resumed if it exists")
+    batch.add_argument(
+        "-m", "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
+    )
+    add_engine_flags(batch)
+    batch.set_defaults(run=_batch)
+
+
+def _batch(args: argparse.Namespace) -> int:
+    from nanoserve.server.batch import run_batch
+
+    run_batch(args.input, args.output, args.model, engine_options(args))
+    return 0
