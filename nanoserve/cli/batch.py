@@ -12,6 +12,9 @@ def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
     batch.add_argument("input", type=Path, help="JSON lines, each a request")
     batch.add_argument("-o", "--output", type=Path, required=True, help="resumed if it exists")
     batch.add_argument(
+        "--restart", action="store_true", help="start afresh; an old output is renamed, not resumed"
+    )
+    batch.add_argument(
         "-m", "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
     )
     add_engine_flags(batch)
@@ -21,5 +24,5 @@ def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
 def _batch(args: argparse.Namespace) -> int:
     from nanoserve.server.batch import run_batch
 
-    run_batch(args.input, args.output, args.model, engine_options(args))
+    run_batch(args.input, args.output, args.model, engine_options(args), restart=args.restart)
     return 0

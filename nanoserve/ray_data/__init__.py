@@ -7,16 +7,19 @@ from typing import Any
 
 import nanoserve
 from nanoserve.config import EngineConfig
+from nanoserve.outputs import RequestOutput
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
 
 try:
     import pyarrow as pa
     from ray.data import ActorPoolStrategy, Dataset
+
+    from nanoserve.ray_data.cluster import start_ray
 except ImportError as error:
     raise ImportError("nanoserve.ray_data needs Ray: pip install 'nanoserve[ray]'") from error
 
-__all__ = ["generate"]
+__all__ = ["generate", "start_ray"]
 
 _INPUTS = ("prompt", "prompt_token_ids", "messages")
 _OUTPUTS = pa.schema(
@@ -55,6 +58,7 @@ def generate(
     resources = {"num_cpus": ranks * threads, "num_gpus": ranks * on_gpu, **(actor_options or {})}
     # An actor that has reserved no GPU may still see all of them, so tell it to use the CPU.
     own = {"num_threads": threads, "device": config.device if resources["num_gpus"] else "cpu"}
+    start_ray()  # or running the job could start Ray with its default settings
     return dataset.map_batches(
         _Actor,
         fn_constructor_args=(model, sampling_params, engine_options | own),
@@ -85,11 +89,7 @@ class _Actor:
                 result["error"] = str(error).removeprefix("prompt 0: ")
         while self.engine.has_unfinished_requests():
             for out in self.engine.step().finished:
-                waiting[out.request_id].update(
-                    generated_text=out.text,
-                    generated_token_ids=out.token_ids,
-                    finish_reason=out.finish_reason,
-                )
+                waiting[out.request_id].update(_columns(out))
         for field in _OUTPUTS:
             values = pa.array([result.get(field.name) for result in results], field.type)
             batch = batch.append_column(field, values)
@@ -108,4 +108,15 @@ class _Actor:
             else message
             for message in checks.listed("messages", given["messages"])
         ]
-        return self.engine._inputs.tokenize_chat(messages)
+        return self.engine._inputs.tokenize_chat(messages, self.params)
+
+
+def _columns(out: RequestOutput) -> dict[str, Any]:
+    """The new columns of a finished row. If the engine failed, only `error` is filled in."""
+    if out.finish_reason == "error":
+        return {"error": out.outputs[0].stop_reason}
+    return {
+        "generated_text": out.text,
+        "generated_token_ids": out.token_ids,
+        "finish_reason": out.finish_reason,
+    }

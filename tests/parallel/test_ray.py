@@ -1,7 +1,9 @@
 """A local Ray cluster. It runs where the `ray` extra is installed, which CI leaves out for time."""
 
+import os
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -9,30 +11,85 @@ import pytest
 
 from nanoserve import SamplingParams
 from tests.helpers import run
+from tests.test_not_finite import CURSED, spoil
 
 ray = pytest.importorskip("ray")
 PARAMS = SamplingParams(seed=5, max_tokens=100, ignore_eos=True)
+# Every Python process of Ray runs this first. In the one that would ask the metadata servers, it
+# replaces that lookup with a stand-in, and writes down which provider Ray settles on.
+SITE_CUSTOMIZE = """
+import sys
+from pathlib import Path
+
+if any(word.endswith("dashboard.py") for word in sys.orig_argv):
+    from ray._common.usage import usage_lib
+
+    read_config = usage_lib.get_cluster_config_to_report
+    assert usage_lib.get_cloud_from_metadata_requests
+    usage_lib.get_cloud_from_metadata_requests = lambda: "asked the metadata servers"
+
+    def recording(path):
+        config = read_config(path)
+        Path(__file__).with_name("partial").write_text(config.cloud_provider)
+        Path(__file__).with_name("partial").rename(Path(__file__).with_name("provider"))
+        return config
+
+    usage_lib.get_cluster_config_to_report = recording
+"""
 
 
 @pytest.fixture(scope="module")
-def generate(tmp_path_factory):
+def cluster(tmp_path_factory):
+    """Ray as `start_ray` starts it, on a machine that seems to have TPUs, with no real lookups."""
+    from ray._private import services
+    from ray._private.accelerators import tpu
+
+    from nanoserve.ray_data import start_ray
+
+    folder, lookups = tmp_path_factory.mktemp("site"), []
+    (folder / "sitecustomize.py").write_text(SITE_CUSTOMIZE)
+
+    def own_address(*_):
+        lookups.append("the route to a public DNS server")
+        return "127.0.0.1"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        patch.setenv("RAY_ADDRESS", "local")  # never join a cluster that the machine has
+        patch.setattr(services, "node_ip_address_from_perspective", own_address)
+        patch.setattr(tpu, "_get_tpu_metadata", lambda key: lookups.append(key))
+        patch.setattr(tpu.TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 4)
+        start_ray(num_cpus=4, num_gpus=0)
+        yield folder / "provider", lookups
+        ray.shutdown()
+
+
+@pytest.fixture
+def generate(cluster):
     from nanoserve.ray_data import generate
 
-    # Without this file Ray asks the clouds' metadata servers where it runs, even with reports off.
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        ray.init(
-            address="local",
-            num_cpus=4,
-            num_gpus=0,
-            include_dashboard=False,
-            _node_ip_address="127.0.0.1",
-        )
-        yield generate
-        ray.shutdown()
+    return generate
+
+
+def test_ray_looks_nothing_up_and_stays_on_loopback(cluster):
+    provider, lookups = cluster
+    deadline = time.monotonic() + 60
+    while not provider.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert provider.read_text() == "local" and lookups == []
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+
+
+def test_without_the_providers_file_ray_would_look_it_up(monkeypatch, tmp_path):
+    from ray._common.usage import usage_lib
+
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: "asked")
+    config = usage_lib.get_cluster_config_to_report(str(tmp_path / "missing.yaml"))
+    assert config.cloud_provider.endswith("asked")
+
+
+def test_workers_have_the_users_home_folder(cluster):
+    assert ray.get(ray.remote(lambda: Path.home()).remote()) == Path.home()
 
 
 def actors():
@@ -87,6 +144,26 @@ def test_bad_rows_get_errors_and_the_others_answers(generate, make_engine, tiny)
     causes = ["empty", "259", "exactly one", "content", "too long", " characters"]
     for row, cause in zip(bad, causes, strict=True):
         assert cause in row["error"] and row["generated_text"] is None
+
+
+def test_a_row_whose_logits_are_not_finite_gets_an_error(generate, tiny_copy):
+    spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
+    rows = ray.data.from_items(
+        [{"prompt_token_ids": [1, last]} for last in (2, CURSED)], override_num_blocks=1
+    )
+    params = SamplingParams(max_tokens=3, ignore_eos=True, logit_bias={CURSED: -100})
+    good, bad = generate(rows, tiny_copy, params, kv_cache_dtype="float32").take_all()
+    assert good["error"] is None and len(good["generated_token_ids"]) == 3
+    assert "non-finite" in bad["error"] and bad["generated_text"] is bad["finish_reason"] is None
+
+
+def test_a_conversation_is_truncated_if_the_params_ask(generate, make_engine, tiny):
+    chat = [{"role": "user", "content": "x" * 2000}]  # too long for the model
+    params = SamplingParams(seed=5, max_tokens=8, truncate_prompt_tokens=20)
+    rows = ray.data.from_items([{"messages": chat}])
+    (row,) = generate(rows, tiny, params, kv_cache_dtype="float32").take_all()
+    (expected,) = make_engine().chat(chat, params, use_tqdm=False)
+    assert row["generated_token_ids"] == expected.token_ids
 
 
 def test_actors_do_not_repeat_each_others_unseeded_samples(generate, tiny):

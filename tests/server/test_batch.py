@@ -7,9 +7,10 @@ from filelock import FileLock
 
 import nanoserve
 from nanoserve import SamplingParams, cli
-from nanoserve.server import batch
+from nanoserve.server import batch_input
 from tests.helpers import run
 from tests.server.serving import HELLO
+from tests.test_not_finite import CURSED, spoil
 
 SEEDED = {"max_tokens": 6, "seed": 1}
 TEXT, CHAT = {"prompt": "é\u2028", **SEEDED}, {"messages": HELLO, **SEEDED}
@@ -80,7 +81,7 @@ def test_openai_lines_and_plain_lines_equal_the_engine(command, target, expected
 
 
 def test_bad_lines_get_error_records_and_the_rest_go_on(command, target, expected, monkeypatch):
-    monkeypatch.setattr(batch, "MAX_BODY", 200)
+    monkeypatch.setattr(batch_input, "MAX_BODY", 200)
     bad = {
         b"{oops\n": "not valid JSON",
         b"[1]\n": "JSON object",
@@ -143,7 +144,8 @@ def test_it_refuses_to_mix_runs_and_changes_nothing(command, target):
     def refused(cause, *args):
         before = target.read_bytes()
         status, log = command(*args)
-        return status == 1 and cause in log and target.read_bytes() == before
+        named = ("--restart" in log) == (cause != "another batch")
+        return status == 1 and cause in log and named and target.read_bytes() == before
 
     target.write_bytes(target.read_bytes()[:-5])
     assert refused("input_sha256", jsonl(CHAT, TEXT))
@@ -157,3 +159,158 @@ def test_it_refuses_to_mix_runs_and_changes_nothing(command, target):
     assert refused("version", data)
     note.unlink()
     assert refused("exists", data)
+
+
+def choices(path):
+    """By id, the texts of each result's choices."""
+    records = map(json.loads, path.read_bytes().splitlines())
+    return {r["id"]: [c["text"] for c in r["response"]["body"]["choices"]] for r in records}
+
+
+def test_equal_prompts_in_a_line_sample_independently_and_alike_when_resumed(command, target):
+    line = {"prompt": ["same"] * 6, "n": 2, "temperature": 1, "max_tokens": 16, "ignore_eos": True}
+    data = jsonl(line, line)
+    command(data)
+    whole = choices(target)
+    assert len({*whole["batch_req_1"], *whole["batch_req_2"]}) == 24
+    for kept in target.read_bytes().splitlines(keepends=True):
+        target.write_bytes(kept)
+        assert command(data)[0] == 0 and choices(target) == whole
+
+
+def test_prompts_that_finish_out_of_order_keep_their_places_and_their_seed(command, target, oracle):
+    prompts, params = ["one", "two", "three", "one"], SamplingParams(**SEEDED, n=2)
+    stop = run(oracle, "three", params)[0].token_ids[0]
+    outputs = run(oracle, prompts, SamplingParams(**SEEDED, n=2, stop_token_ids=[stop]))
+    assert len(outputs[2].token_ids) < len(outputs[0].token_ids)
+    command(jsonl({"prompt": prompts, "n": 2, "echo": True, "stop_token_ids": [stop], **SEEDED}))
+    texts = [out.prompt + completion.text for out in outputs for completion in out.outputs]
+    assert choices(target) == {"batch_req_1": texts}
+
+
+def test_a_bad_prompt_is_named_and_takes_its_line_with_it(command, target, oracle):
+    command(jsonl({"prompt": [[1], [2], [259]]}))
+    assert results(target)["1"]["message"].startswith("prompt 2: it has the id 259")
+    assert not oracle.has_unfinished_requests()
+
+
+def test_logits_that_are_not_finite_fail_only_their_line(command, target, tiny_copy, caplog):
+    spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
+    fine = {"prompt": [1, 2], "logit_bias": {CURSED: -100}, **SEEDED}
+    bad = [
+        {"prompt": [1, CURSED], "echo": True, "logprobs": 1},
+        {**fine, "prompt": [[1, 2], [CURSED]], "n": 2},  # only its second prompt fails
+        {"prompt": [1, 2], "logit_bias": {CURSED: 100}},  # it fails after its first token
+    ]
+    flags = "-m", str(tiny_copy), "--kv-cache-dtype=float32"
+    assert command(jsonl(fine, *bad, fine), *flags, real=True)[0] == 0
+    found = results(target)
+    assert isinstance(found["1"], str) and found["1"] == found["5"]
+    for number in "234":
+        assert found[number]["code"] == "server_error" and "non-finite" in found[number]["message"]
+    assert caplog.messages[-1] == "The output has all 5 results; 3 of them are errors."
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ({**TEXT, "custom_id": "a"}, {"custom_id": "a", "body": CHAT}),
+        ({**TEXT, "custom_id": 7}, {**TEXT, "custom_id": "7"}),
+        (TEXT, {**TEXT, "custom_id": "1"}),  # the first line's id is its number
+        ({**TEXT, "custom_id": "4"}, "a bad line"),
+    ],
+)
+def test_a_repeated_custom_id_is_warned_of_with_both_lines(command, target, caplog, first, last):
+    data = jsonl(first, TEXT) + b"\n" + jsonl(last)
+    for _ in ("a new run", "a resumed run, which has only the last result to make"):
+        caplog.clear()
+        assert command(data)[0] == 0
+        assert caplog.text.count("same custom_id") == 1 and "Lines 1 and 4 " in caplog.text
+        written = target.read_bytes().splitlines(keepends=True)
+        assert len(written) == 3
+        target.write_bytes(b"".join(written[:2]))
+
+
+def test_many_repeated_ids_do_not_flood_the_log(command, caplog):
+    command(jsonl(*[{"custom_id": "a"}] * 50))
+    assert caplog.text.count("same custom_id") == 10 and "49 lines repeat" in caplog.text
+
+
+def test_a_file_of_failing_lines_names_the_cause_and_can_be_corrected(
+    command, target, expected, caplog
+):
+    wrong = b"\n" + jsonl({"text": "a"}, {"prompt": ""})
+    for _ in ("a new run", "a run that finds it finished"):
+        caplog.clear()
+        assert command(wrong)[0] == 0
+        assert caplog.text.count("first error") == 1
+        assert "The first error is on line 2: prompt is required" in caplog.text
+        assert caplog.messages[-1] == "The output has all 2 results; 2 of them are errors."
+    status, log = command(jsonl(TEXT, CHAT))
+    assert status == 1 and "the input has changed" in log and "--restart" in log
+    assert command(jsonl(TEXT, CHAT), "--restart")[0] == 0
+    assert caplog.messages[-1] == "The output has all 2 results; 0 of them are errors."
+    assert command(jsonl(TEXT, CHAT))[0] == 0  # the flag is not a setting that must stay the same
+    assert results(target) == {"1": expected[0], "2": expected[1]}
+
+
+def test_a_restart_keeps_every_older_output(command, target, expected, caplog):
+    target.write_bytes(b"notes")
+    command(jsonl(TEXT, CHAT), "--restart")
+    half = target.read_bytes().splitlines(keepends=True)[0]
+    target.write_bytes(half)
+    command(jsonl(CHAT), "--restart")
+    notes, old = (target.with_name(f"out.jsonl.old{number}") for number in (1, 2))
+    assert (notes.read_bytes(), old.read_bytes()) == (b"notes", half) and str(old) in caplog.text
+    assert results(target) == {"1": expected[1]}
+    assert command(jsonl(TEXT, CHAT), "-o", str(old))[0] == 0
+    assert results(old) == {"1": expected[0], "2": expected[1]}
+
+
+def test_a_restart_that_cannot_run_changes_no_file(command, tmp_path):
+    def files():
+        return {path.name: path.read_bytes() for path in tmp_path.glob("out.*[!k]")}  # not .lock
+
+    data = jsonl(TEXT)
+    command(data)
+    before, source = files(), tmp_path / "in.jsonl"
+    assert before.keys() == {"out.jsonl", "out.jsonl.resume"}
+    assert command(b"[]", "--restart")[0] == 1
+    assert command(data, "--restart", "-m", str(tmp_path), real=True)[0] == 1
+    status, log = command(data, "--restart", "-o", str(source))
+    assert status == 1 and "is the input" in log and source.read_bytes() == data
+    assert files() == before
+
+
+ARRAY = json.dumps([TEXT, CHAT])
+NOT_JSON_LINES = {
+    "one line": (ARRAY.encode(), "a JSON array"),
+    "over the line limit": (json.dumps([TEXT] * 50).encode(), "a JSON array"),
+    "indented": (json.dumps([TEXT, CHAT], indent=2).encode(), "a JSON array"),
+    "a request a line": (f"\n[{json.dumps(TEXT)},\n{json.dumps(CHAT)}]\n\n".encode(), "array"),
+    "cut short": (b"[\n" + jsonl(TEXT), "a JSON array"),
+    "UTF-16": (ARRAY.encode("utf-16"), "a JSON array"),
+    "indented objects": (2 * (json.dumps(CHAT, indent=2) + "\n").encode(), "indented JSON"),
+}
+
+
+@pytest.mark.parametrize(("data", "cause"), NOT_JSON_LINES.values(), ids=NOT_JSON_LINES)
+def test_ordinary_json_is_refused_before_any_work(command, target, monkeypatch, data, cause):
+    monkeypatch.setattr(batch_input, "MAX_BODY", 500)
+    status, log = command(data, "-m", str(target.parent), real=True)  # this model would not load
+    assert status == 1 and log.count("\n") == 1 and not target.exists()
+    assert "in.jsonl is " in log and f"{cause}. JSON Lines is needed" in log
+
+
+@pytest.mark.parametrize(("first", "last"), [("[1]", "[2]"), ("[INFO] begun", "done"), ("{", "x")])
+def test_a_bad_first_line_is_not_taken_for_ordinary_json(command, target, expected, first, last):
+    assert command(f"{first}\n{json.dumps(TEXT)}\n{last}".encode())[0] == 0
+    found = results(target)
+    assert found["2"] == expected[0] and found["1"]["code"] == "invalid_request"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_bytes_that_do_not_decode_give_the_codecs_error_and_the_file(command, target, encoding):
+    status, log = command(jsonl(TEXT, CHAT).decode().encode(encoding)[:-1])
+    assert status == 1 and not target.exists()
+    assert f"in.jsonl: '{encoding}-le' codec can't decode" in log and "truncated data" in log

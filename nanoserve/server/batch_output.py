@@ -1,0 +1,110 @@
+"""The output of `nanoserve batch`, which is also the record of its progress.
+
+Each result is one line, whose `id` holds the number of its input line. A `.resume` file beside it
+records which input and settings the results came from. docs/batch.md describes both formats.
+"""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nanoserve.server.protocol import ApiError, read_object
+from nanoserve.server.replies import Json
+from nanoserve.support.log import logger
+from nanoserve.support.terminal import harmless
+
+RESUME_VERSION = 1
+ID_PREFIX = "batch_req_"
+_ADVICE = "To start afresh, add --restart, which keeps the old output under another name"
+
+
+@dataclass(slots=True)
+class ErrorLog:
+    """Counts the results that are errors, and logs the cause of the first."""
+
+    count: int = 0
+
+    def note(self, record: Json) -> None:
+        if record["error"] is None:
+            return
+        if not self.count:
+            number, cause = record["id"].removeprefix(ID_PREFIX), record["error"]["message"]
+            logger.warning(f"The first error is on line {number}: {harmless(cause)}")
+        self.count += 1
+
+
+def describe_origin(source: Path, model: str, options: dict[str, Any]) -> Json:
+    """What the results depend on. A run can resume only if this is unchanged."""
+    digest = hashlib.sha256()
+    with source.open("rb") as file:
+        while piece := file.read(2**20):
+            digest.update(piece)
+    return {
+        "version": RESUME_VERSION,
+        "input_sha256": digest.hexdigest(),
+        "model": os.path.realpath(model) if os.path.isdir(model) else model,
+        "options": options,
+    }
+
+
+def has_content(target: Path) -> bool:
+    return target.exists() and target.stat().st_size > 0
+
+
+def start(target: Path, origin: Json) -> None:
+    """Make an empty output. What the file held before is kept under another name."""
+    if has_content(target):
+        _set_aside(target)
+    with _resume_file(target).open("w", encoding="utf-8") as file:
+        print(json.dumps(origin), file=file, flush=True)
+        os.fsync(file.fileno())
+    target.touch()
+
+
+def resume(target: Path, origin: Json, pending: bytearray, errors: ErrorLog) -> None:
+    """Mark the lines that have results as done in `pending`, and note their errors.
+
+    If the output cannot be resumed, this raises and changes no file.
+    """
+    note = _resume_file(target)
+    try:
+        stored = read_object(note.read_bytes(), note.name)
+    except (FileNotFoundError, ApiError) as error:
+        raise ValueError(f"{target} exists, and cannot be resumed: {error}. {_ADVICE}") from None
+    for key, value in origin.items():
+        if stored.get(key) != value:
+            change = f"{key} was {stored.get(key)}, and is now {value}"
+            if key == "input_sha256":
+                change = f"the input has changed ({change})"
+            raise ValueError(f"{target} cannot be resumed: {change}. {_ADVICE}")
+    kept = 0
+    with target.open("r+b") as results:
+        for number, line in enumerate(results, 1):
+            if not line.endswith(b"\n"):  # the process was killed while writing this line
+                results.truncate(kept)
+                break
+            try:
+                record = json.loads(line)
+                pending[int(record["id"].removeprefix(ID_PREFIX)) - 1] = False
+                errors.note(record)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise ValueError(f"{target} has no result on line {number}. {_ADVICE}") from None
+            kept += len(line)
+
+
+def _resume_file(target: Path) -> Path:
+    return Path(f"{target}.resume")
+
+
+def _set_aside(target: Path) -> None:
+    """The `.resume` file moves too, so the old run can still be finished under its new name."""
+    names = (Path(f"{target}.old{number}") for number in count(1))
+    old = next(name for name in names if not name.exists())
+    target.rename(old)
+    if _resume_file(target).exists():
+        _resume_file(target).replace(_resume_file(old))
+    logger.warning(f"Starting afresh. The old output is now {old}.")
