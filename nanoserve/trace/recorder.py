@@ -1,18 +1,16 @@
 """Records an engine's steps, and makes one self-contained page of them.
 
-A frame is the state before the first step, or after any step. Few things change from one frame to
-the next, so each request and each block has a track: the frames at which it changed, and to what.
-`page.js` looks a frame up in the tracks, and so can jump to any step at once.
+Few things change from one frame to the next, so each request and each block has a track: the frames
+at which it changed, and to what. The page looks a frame up in the tracks, and so can jump to any
+step at once.
 """
 
-import json
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cache
 from html import escape
-from importlib.resources import files
 from pathlib import Path
-from string import Template
 from typing import TYPE_CHECKING, Any
 
 from nanoserve.report import step_report
@@ -20,7 +18,10 @@ from nanoserve.report.snapshot import RequestState, Snapshot
 from nanoserve.report.step_report import StepReport
 from nanoserve.step import counted
 from nanoserve.support import checks
-from nanoserve.trace.spelling import Speller
+from nanoserve.trace import page, summary
+from nanoserve.trace.frame import Frame
+from nanoserve.trace.last_holders import Holder, LastHolders
+from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller
 from nanoserve.trace.tables import NO_TABLE_NOTE, SURVIVOR, SURVIVOR_NOTE, tables_of
 
 if TYPE_CHECKING:
@@ -50,7 +51,8 @@ class Recorder:
         self._spell = Speller(engine)
         self._heading = {"title": checks.text("title", title), "about": checks.text("about", about)}
         self._sizes: dict[str, Any] = {}
-        self._frames: list[dict[str, Any]] = []
+        self._frames: list[Frame] = []
+        self._last_holders = LastHolders()
         self._requests: dict[str, _History] = {}
         self._live: set[str] = set()
         self._blocks: dict[int, _Track] = defaultdict(_Track)
@@ -65,7 +67,7 @@ class Recorder:
             "blockSize": start.block_size,
             "blockBytes": start.block_bytes,
         }
-        self._add_frame(start, number=engine.stats.steps, headline="", chunks=[], events=[])
+        self._add_frame(Frame.first(engine.stats.steps, start), start)
         engine._guard.run(lambda: engine._watchers.append(self._watch))
         return self
 
@@ -79,7 +81,7 @@ class Recorder:
         Path(path).expanduser().write_text(self._page(), encoding="utf-8")
 
     def __repr__(self) -> str:
-        steps = counted(sum(bool(frame["chunks"]) for frame in self._frames), "step")
+        steps = counted(sum(bool(frame.chunks) for frame in self._frames), "step")
         return f"Recorder({steps}, {counted(len(self._requests), 'request')})"
 
     def _repr_html_(self) -> str:
@@ -90,34 +92,27 @@ class Recorder:
         )
 
     def _watch(self, report: StepReport, snapshot: Snapshot) -> None:
-        chunks = [
-            (chunk.request_id, step_report.purpose_of(report, chunk), chunk.start, chunk.size)
-            for chunk in report.plan.chunks
-        ]
-        events = [(event.request_id, event.kind, event.reason) for event in report.events]
-        remarks = {
-            chunk.request_id: remark
-            for chunk in report.plan.chunks
-            if (remark := step_report.remark(report, chunk, self._spell))
-        }
-        if chunks or events:
-            step = {"headline": step_report.headline(report), "chunks": chunks, "events": events}
-            self._add_frame(snapshot, number=report.number, remarks=remarks, **step)
+        if report.plan.chunks or report.events:
+            before = {request_id: self._requests[request_id].latest for request_id in self._live}
+            frame = Frame.of(self._last_holders.retell(report), snapshot, before)
+            self._last_holders.note(report, snapshot)
+            self._add_frame(frame, snapshot)
 
-    def _add_frame(self, snapshot: Snapshot, **step: Any) -> None:
-        frame, seen = len(self._frames), set()
+    def _add_frame(self, frame: Frame, snapshot: Snapshot) -> None:
+        seen = set()
         for status in ("running", "waiting", "ended"):
             for request in getattr(snapshot, status):
-                self._note_request(request, status, snapshot)
+                failed = request.finish_reason == "error"
+                self._note_request(request, "failed" if failed else status, snapshot)
                 seen.add(request.id)
         for request_id in self._live - seen:  # it left between two steps
             self._note_request(aborted(self._requests[request_id].latest), "aborted", snapshot)
         self._live = {request.id for request in snapshot.running + snapshot.waiting}
         for block in snapshot.blocks:
-            self._blocks[block.id].note(
-                frame, (block.status, block.refs, block.hits, block.token_ids)
-            )
-        self._frames.append({**step, "memory": snapshot.block_counts()})
+            tokens = block.token_ids if block.status == "cached" else ()
+            state = block.status, block.refs, block.hits, self._last_holders.of(block) or tokens
+            self._blocks[block.id].note(len(self._frames), state)
+        self._frames.append(frame)
 
     def _note_request(self, request: RequestState, status: str, snapshot: Snapshot) -> None:
         frame, history = len(self._frames), self._requests.setdefault(request.id, _History(request))
@@ -132,46 +127,57 @@ class Recorder:
     def _page(self) -> str:
         if not self._frames:
             raise RuntimeError("nothing is recorded yet; use `with Recorder(engine) as trace:`")
-        folder = files(__package__)
-        page, style, script = (
-            (folder / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")
-        )
-        # With no "<" in the data, no prompt can close the script element that holds it.
-        data = json.dumps(self._data(), separators=(",", ":")).replace("<", "\\u003c")
-        return Template(page).substitute(style=style, script=script, data=data)
+        return page.render(self._data())
 
     def _data(self) -> dict[str, Any]:
         """Requests and blocks become text only here, which keeps recording cheap."""
-        # The tokens of cached blocks, numbered so that each is decoded only once.
-        contents: dict[tuple[int, ...], int] = {}
+        spell = cache(self._spell)
+
+        def content(known: Holder | tuple[int, ...]) -> dict[str, Any]:
+            """A cached block's text is a part of its last holder's, if that is known."""
+            return known._asdict() if isinstance(known, Holder) else {"texts": spell(known)}
+
         blocks = [
             [
-                (frame, (*state, contents.setdefault(tokens, len(contents))))
-                for frame, (*state, tokens) in track
+                (frame, (*state, content(known)) if known else state)
+                for frame, (*state, known) in track
             ]
             for track in self._blocks.values()
         ]
         requests = [
             {
                 "id": request_id,
-                "pieces": self._spell(history.latest.token_ids),
+                **self._spell.request(history.latest)._asdict(),
                 "promptLength": history.latest.prompt_length,
                 "progress": history.progress,
                 "tables": history.tables,
             }
             for request_id, history in self._requests.items()
         ]
+        frames = [
+            {
+                "number": frame.number,
+                "headline": frame.headline,
+                "chunks": frame.chunks,
+                "events": [(e.request_id, e.kind, e.reason) for e in frame.events],
+                "losses": [(e.request_id, e.kind, e.blocks) for e in frame.events if e.blocks],
+                "drafts": {k: (spell(d.token_ids), d.accepted) for k, d in frame.drafts.items()},
+                "memory": frame.memory._asdict(),
+            }
+            for frame in self._frames
+        ]
         return {
             **self._heading,
             **self._sizes,
+            "findings": summary.findings(self._frames, self._sizes["blockBytes"]),
+            "savers": list(summary.savers(self._frames)),
             "reasons": step_report.REASONS,
             "atCommit": step_report.AT_COMMIT,
-            "survivor": SURVIVOR,
-            "notes": {"survivor": SURVIVOR_NOTE, "noTable": NO_TABLE_NOTE},
-            "frames": self._frames,
+            "signs": {"survivor": SURVIVOR, "cut": CUT},
+            "notes": {"survivor": SURVIVOR_NOTE, "cut": CUT_NOTE, "noTable": NO_TABLE_NOTE},
+            "frames": frames,
             "requests": requests,
             "blocks": blocks,
-            "contents": [self._spell(tokens) for tokens in contents],
         }
 
 

@@ -72,14 +72,16 @@ SCENARIOS = {
         options=_SMALL | {"num_blocks": 7, "max_num_seqs": 1},
     ),
     "speculation": Scenario(
-        about="Drafts copied from earlier text are checked in one step. Good ones save steps.",
+        about="The engine guesses the next tokens by copying earlier text, and the model checks "
+        "these drafts in one step. Each right guess saves a step, and the output is the same.",
         event="drafted",
         prompts=("one two three four one two three four one two",),
         max_tokens=20,
         options=_SMALL | {"speculative_model": "ngram", "num_speculative_tokens": 3},
     ),
     "sliding-window": Scenario(
-        about="Attention sees only the latest tokens, so the blocks behind them are released.",
+        about="This model looks only at a window of the latest tokens. Blocks that fall behind it "
+        "are released, so the request stops needing more memory as it grows.",
         event="released",
         prompts=("The red fox ran over the hill and far away",),
         max_tokens=18,
@@ -87,7 +89,8 @@ SCENARIOS = {
         window=8,
     ),
     "kv-compression": Scenario(
-        about="Once the prompt is read, a KV policy shrinks its KV into fewer blocks.",
+        about="Once the prompt is read, compression keeps only its most useful tokens, in fewer "
+        "blocks. That saves memory, and may change the output.",
         event="compressed",
         prompts=(_STORY,),
         options=_SMALL | {"kv_policy": "snapkv:budget=12,window=4,pool=3"},
@@ -142,9 +145,11 @@ class Experiment:
 
     def add(self, prompt: str) -> str:
         params = self._params
-        # Sample only the prompt's own words, so that the random output is readable.
+        # Sample only the prompt's own words, and no part of a character, so that the random
+        # output is readable.
         if not self._real:
-            words = self.engine.get_tokenizer().encode(prompt)
+            tokenizer = self.engine.get_tokenizer()
+            words = [t for t in tokenizer.encode(prompt) if "\ufffd" not in tokenizer.decode(t)]
             params = replace(params, allowed_token_ids=words or None)
         try:
             return self.engine.add_request(prompt, params)

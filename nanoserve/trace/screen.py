@@ -9,7 +9,8 @@ from itertools import groupby
 from nanoserve.report.snapshot import BlockState, RequestState, Snapshot
 from nanoserve.report.step_report import span
 from nanoserve.step import NULL_BLOCK, counted
-from nanoserve.trace.spelling import Speller
+from nanoserve.trace.last_holders import LastHolders
+from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller, Spelling
 from nanoserve.trace.tables import (
     NO_TABLE_NOTE,
     PLAIN_TITLE,
@@ -53,11 +54,11 @@ def overview(snapshot: Snapshot, most: int) -> str:
 
 
 def request_details(request: RequestState, snapshot: Snapshot, spell: Speller) -> str:
-    pieces, split = spell(request.token_ids), request.prompt_length
+    spelling, split = spell.request(request), request.prompt_length
     lines = [
         _summary(request),
-        f"  prompt: {''.join(pieces[:split])}",
-        f"  output: {''.join(pieces[split:])}",
+        f"  prompt: {''.join(spelling.pieces[:split])}",
+        f"  output: {''.join(spelling.pieces[split:])}",
     ]
     tables = tables_of(request, snapshot)
     for table in tables:
@@ -69,19 +70,19 @@ def request_details(request: RequestState, snapshot: Snapshot, spell: Speller) -
             else:
                 status = snapshot.blocks[block_id].status
                 name = paint(f"block {block_id:<3} {status:<6}", status)
-                lines.append(f"    {name} {_content(request, table, depths[0], pieces)}")
+                lines.append(f"    {name} {_content(request, table, depths[0], spelling)}")
     if any(table.survivors for table in tables):
         lines.append(f"  {SURVIVOR_NOTE}")
-    return "\n".join(lines)
+    return _with_cut_note(lines)
 
 
-def block_details(block_id: int, snapshot: Snapshot, spell: Speller) -> str:
+def block_details(block_id: int, snapshot: Snapshot, spell: Speller, past: LastHolders) -> str:
     block = _block(snapshot, block_id)
     name = paint(f"Block {block_id} is {block.status}", block.status)
     lines = [f"{name}: {counted(block.refs, 'ref')}, {counted(block.hits, 'cache hit')}"]
     holders = _holders(snapshot)[block_id]
     for request, table, depth in holders:
-        content = _content(request, table, depth, spell(request.token_ids))
+        content = _content(request, table, depth, spell.request(request))
         lines.append(f"  request {request.id}, {content}")
     if holders:
         _, table, depth = holders[0]
@@ -92,10 +93,18 @@ def block_details(block_id: int, snapshot: Snapshot, spell: Speller) -> str:
     elif block.refs:
         lines.append(f"  {NO_TABLE_NOTE}")
     if block.status == "cached":
-        lines.append(
-            f"  free, and findable until it is reused: |{'|'.join(spell(block.token_ids))}|"
-        )
-    return "\n".join(lines)
+        texts, origin = spell(block.token_ids), ""
+        if last := past.of(block):
+            spelling = spell.request(past.requests[last.request_id])
+            texts = spelling.excerpt(last.start, last.start + snapshot.block_size)
+            origin = f"left by request {last.request_id}; "
+        lines.append(f"  {origin}free, and findable until it is reused: |{'|'.join(texts)}|")
+    return _with_cut_note(lines)
+
+
+def _with_cut_note(lines: list[str]) -> str:
+    is_cut = any(f"|{CUT}" in line or f"{CUT}|" in line for line in lines)
+    return "\n".join([*lines, f"  {CUT_NOTE}"] if is_cut else lines)
 
 
 def _summary(request: RequestState) -> str:
@@ -132,7 +141,7 @@ def _cell(block: BlockState, holders: list[Place]) -> str:
     return paint(f"[{block.id} {label}".ljust(_CELL - 1) + "]", block.status)
 
 
-def _content(request: RequestState, table: Table, depth: int, pieces: list[str]) -> str:
+def _content(request: RequestState, table: Table, depth: int, spelling: Spelling) -> str:
     slots = table.slots(depth, request.computed)
     if not slots:
         return "empty so far"
@@ -140,5 +149,6 @@ def _content(request: RequestState, table: Table, depth: int, pieces: list[str])
     known = [position for position in positions if position is not None]
     spans = [span("slot", slots[0], slots[-1])] if table.dropped else []
     spans += [span("position", known[0], known[-1])] if known else []
-    texts = (SURVIVOR if position is None else pieces[position] for position in positions)
+    texts = [SURVIVOR] * (len(slots) - len(known))  # survivors come first
+    texts += spelling.excerpt(known[0], known[-1] + 1) if known else []
     return f"{', '.join(spans)}: |{'|'.join(texts)}|"

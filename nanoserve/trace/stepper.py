@@ -7,15 +7,17 @@ import json
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import get_args
 
 from nanoserve.report import step_report
 from nanoserve.report.snapshot import RequestState, Snapshot
 from nanoserve.report.step_report import StepReport
-from nanoserve.step import EventKind
+from nanoserve.step import Event, EventKind
 from nanoserve.support import checks
 from nanoserve.support.terminal import harmless
 from nanoserve.trace import screen
+from nanoserve.trace.last_holders import LastHolders
 from nanoserve.trace.recorder import aborted
 from nanoserve.trace.scenarios import Experiment
 from nanoserve.trace.spelling import Speller
@@ -42,7 +44,9 @@ class Stepper(cmd.Cmd):
         self._experiment, self._engine = experiment, experiment.engine
         self._spell = Speller(self._engine)
         self._ended: dict[str, RequestState] = {}
-        self._engine._watchers.append(self._keep_ended)
+        self._last_holders = LastHolders()
+        self._retold: dict[int, list[Event]] = {}  # events that are yet to be printed, by step
+        self._engine._watchers.append(self._watch)
         self._interactive, self._refusals = sys.stdin.isatty(), 0
         self.prompt = "(nanoserve) " if self._interactive else ""
 
@@ -114,7 +118,7 @@ class Stepper(cmd.Cmd):
     def do_block(self, number: str) -> None:
         snapshot = self._engine.snapshot()
         block_id = _number("the block", number, 0, snapshot.num_blocks - 1)
-        print(screen.block_details(block_id, snapshot, self._spell))
+        print(screen.block_details(block_id, snapshot, self._spell, self._last_holders))
 
     def do_add(self, prompt: str) -> None:
         if not prompt:
@@ -141,6 +145,7 @@ class Stepper(cmd.Cmd):
         found = False
         while not found and self._engine.has_unfinished_requests():
             report = self._engine.step()
+            report = replace(report, events=self._retold.pop(report.number, report.events))
             headline, *rows = step_report.as_text(report, self._spell).splitlines()
             print(screen.paint(headline, "bold"), *rows, sep="\n")
             found = reached(report)
@@ -158,7 +163,9 @@ class Stepper(cmd.Cmd):
         known = self._ended | {r.id: r for r in snapshot.running + snapshot.waiting}
         return known[checks.one_of("the request", request_id, sorted(known, key=int))]
 
-    def _keep_ended(self, _: StepReport, snapshot: Snapshot) -> None:
+    def _watch(self, report: StepReport, snapshot: Snapshot) -> None:
+        self._retold[report.number] = self._last_holders.retell(report).events
+        self._last_holders.note(report, snapshot)
         self._ended |= {request.id: request for request in snapshot.ended}
 
 

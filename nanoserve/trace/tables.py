@@ -7,7 +7,10 @@ from nanoserve.step import counted
 
 PLAIN_TITLE = "Block table"
 SURVIVOR = "◆"
-SURVIVOR_NOTE = f"{SURVIVOR} is KV that compression kept; each head may have kept another token."
+SURVIVOR_NOTE = (
+    f"{SURVIVOR} is KV that compression kept. It has no one text, because each attention head "
+    "chooses its own tokens to keep."
+)
 NO_TABLE_NOTE = "The KV policy holds it for a step to come; it is in no block table."
 
 
@@ -21,7 +24,7 @@ class Table(NamedTuple):
     packed: int | None
 
     def slots(self, depth: int, computed: int) -> range:
-        """The filled slots of one block. `slotTexts` in page.js must compute the same."""
+        """The filled slots of one block. `slotsOf` in page/data.js must compute the same."""
         filled = computed - self.dropped if self.packed is None else self.packed
         return range(depth * self.per_block, min((depth + 1) * self.per_block, filled))
 

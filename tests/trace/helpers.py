@@ -1,10 +1,16 @@
 import json
 import re
+from functools import cache
 
 from nanoserve import SamplingParams
+from nanoserve.trace import Recorder, run_scenario
 from nanoserve.trace.scenarios import SCENARIOS, Experiment
 
 HOSTILE = '</script><!--<script><img src=x onerror="window.hacked=1">$data \x1b[2J\x9b\u202e 雪'
+FAMILY = "\U0001f468\u200d\U0001f469\u200d\U0001f467"  # one emoji: three people and two joiners
+ARABIC = "مرحبا بكم في العالم"
+WORLDLY = [f"Hi {FAMILY} <b>bold</b>", "你好。今天下雪了。", ARABIC]
+DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 720}
 
 POLICIES = {  # the event that shows each at work, its text, and a block size
     "snapkv": ("compressed", "snapkv:budget=11,window=4,pool=3", 4),
@@ -37,6 +43,17 @@ def reports(engine):
     while engine.has_unfinished_requests():
         steps.append(engine.step())
     return steps
+
+
+@cache
+def scenario(name):
+    return run_scenario(name)
+
+
+def record(engine):
+    with Recorder(engine) as trace:
+        reports(engine)
+    return trace
 
 
 def page_data(page):

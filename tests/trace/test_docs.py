@@ -14,6 +14,12 @@ TOUR, REFERENCE = (
     (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("tour.md", "debugging.md")
 )
 REAL_MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "(nanoserve) "
+TERMS = (
+    *("token", "request", "position", "attention", "KV", "pool", "block", "held", "shared"),
+    *("cached", "blank", "step", "budget", "admit", "prefill", "decode", "block table", "chunk"),
+    *("logits", "prefix", "hit", "refs", "preempt", "recompute", "evict", "draft", "verif"),
+    *("window", "release", "policy", "slot", "head", "pack"),
+)
 
 
 def fenced(language, text):
@@ -54,6 +60,15 @@ def test_the_python_examples_run(hybrid, tmp_path, monkeypatch, capsys):
 
 def test_every_scenario_has_a_lesson():
     assert all(f"$ nanoserve debug {name}\n" in TOUR for name in SCENARIOS)
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_the_tour_explains_a_term_where_it_first_uses_it(term):
+    body = TOUR[TOUR.index("## One request") :]
+    # Headings only announce a term, and names in the code are not terms.
+    text = " ".join(re.sub(r"^#.*|\[`.*?\)|\*\*.*?\*\*", "", body, flags=re.MULTILINE).split())
+    first = re.search(rf"\b{term}", text, re.IGNORECASE)
+    assert text[: first.start()].count("*") % 2, text[first.start() - 60 : first.end() + 60]
 
 
 def test_the_tour_points_at_functions_that_exist():

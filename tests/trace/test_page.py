@@ -1,68 +1,36 @@
-"""The page in headless Chromium. Any console message, error or network request fails a test."""
+"""What the page says, in headless Chromium."""
 
-import os
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from nanoserve import Engine, SamplingParams
 from nanoserve.trace import Recorder, run_scenario, screen
-from nanoserve.trace.spelling import Speller
-from tests.trace.helpers import HOSTILE, experiment, reports, under_policy
+from nanoserve.trace.last_holders import LastHolders
+from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller
+from tests.trace.helpers import (
+    ARABIC,
+    FAMILY,
+    HOSTILE,
+    WORLDLY,
+    experiment,
+    record,
+    reports,
+    scenario,
+    under_policy,
+)
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 CARDS_AT = """frames => frames.map(frame => {
     choose({frame});
     return [...document.querySelectorAll('#pool .card')].map(card => [
         card.classList[1],
-        [...card.querySelectorAll('.slots span:not(.empty)')].map(slot => slot.textContent),
+        [...card.querySelectorAll('.slots span:not(.empty)')].map(s => s.textContent.trim()),
     ]);
 })"""
 
 
-@pytest.fixture(scope="module")
-def tab():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"none of {', '.join(BROWSERS)} is on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
-        tab = browser.new_page(viewport={"width": 1280, "height": 900})
-        tab.set_default_timeout(120_000)
-        yield tab
-        browser.close()
-
-
-@pytest.fixture
-def show(tab, tmp_path):
-    noise, path = [], tmp_path / "page.html"
-    listeners = {
-        "console": lambda message: noise.append(message.text),
-        "pageerror": lambda error: noise.append(error),
-        "request": lambda request: request.url == path.as_uri() or noise.append(request.url),
-    }
-    for name, listener in listeners.items():
-        tab.on(name, listener)
-
-    def open_page(trace, *, inline=False):
-        if inline:
-            path.write_text(f"<!doctype html><h1>A notebook</h1>{trace._repr_html_()}", "utf-8")
-        else:
-            trace.save(path)
-        tab.goto(path.as_uri())
-        return tab
-
-    yield open_page
-    for name, listener in listeners.items():
-        tab.remove_listener(name, listener)
-    assert not noise
-
-
 def test_slider_keys_buttons_and_timeline_all_choose_the_step(show):
-    page = show(run_scenario("preemption"))
+    page = show(scenario("preemption"))
     assert page.inner_text("#position") == "Step 1 of 14"
     slider = page.locator("#slider").bounding_box()
     page.mouse.move(slider["x"] + 70, slider["y"] + 8)
@@ -88,7 +56,7 @@ def test_slider_keys_buttons_and_timeline_all_choose_the_step(show):
 
 
 def test_choosing_a_request_lights_up_its_blocks(show):
-    page = show(run_scenario("prefix-sharing"))
+    page = show(scenario("prefix-sharing"))
     page.click("#rows button:has-text('Request 1')")
     lit = page.locator("#pool .lit b")
     assert lit.all_inner_texts() == ["Block 0", "Block 1", "Block 4", "Block 5"]
@@ -122,20 +90,109 @@ def test_the_pool_is_the_engines_at_every_step(show, name):
         assert shown == expected + [["blank", []]] * (len(shown) - len(expected))
 
 
-@pytest.mark.parametrize("name", ["pyramidkv", "both", "rolling"])
-def test_under_a_policy_the_page_agrees_with_the_stepper(show, name):
-    engine, snapshots = under_policy(name), []
-    with Recorder(engine) as trace:
-        while engine.has_unfinished_requests():
-            engine.step()
-            snapshots.append(engine.snapshot())
-    frames, spell = [1, 2, 5, len(snapshots) - 3], Speller(engine)
-    for frame, cards in zip(frames, show(trace).evaluate(CARDS_AT, frames), strict=True):
-        for block in snapshots[frame - 1].blocks:
-            printed = screen.block_details(block.id, snapshots[frame - 1], spell)
-            slots = re.search(r"\|(.*)\|", printed)
+@pytest.mark.parametrize("name", ["pyramidkv", "both", "rolling", "worldly"])
+def test_the_page_agrees_with_the_stepper(show, name):
+    worldly = {"prompts": [*WORLDLY, f"{FAMILY}\N{COMBINING ENCLOSING KEYCAP}"], "max_tokens": 6}
+    engine = experiment(**worldly).engine if name == "worldly" else under_policy(name)
+    spell, past, printed = Speller(engine), LastHolders(), []
+
+    def describe(report, snapshot):
+        past.note(report, snapshot)
+        if report.number in (1, 2, 5, 16) or not snapshot.running:
+            texts = [screen.block_details(b.id, snapshot, spell, past) for b in snapshot.blocks]
+            printed.append((report.number, zip(snapshot.blocks, texts, strict=True)))
+
+    engine._watchers.append(describe)
+    page = show(record(engine))
+    assert len(printed) >= 4
+    for frame, blocks in printed:
+        (cards,) = page.evaluate(CARDS_AT, [frame])
+        for block, text in blocks:
+            slots = re.search(r"\|(.*)\|", text)
             texts = [text.strip() for text in slots[1].split("|")] if slots else []
             assert cards[block.id] == [block.status, texts]
+
+
+def test_cached_blocks_show_text_as_it_was_typed(show):
+    page = show(run_scenario("eviction", prompts=WORLDLY, max_tokens=1, num_blocks=32))
+    page.keyboard.press("End")
+    texts = page.locator("#pool .cached .slots").all_text_contents()
+    assert not {"\N{REPLACEMENT CHARACTER}", "\\"} & set("".join(texts))
+    assert texts[:3] == [f" Hi {FAMILY}{CUT}", *[f"{CUT}{FAMILY}{CUT}"] * 2]
+    assert texts[8:12] == [" 你好。", f"今天{CUT}", f"{CUT}天下{CUT}", f"{CUT}下雪"]
+    assert CUT_NOTE in page.inner_text("#pool-note")
+    words = page.locator("#pool .slots").filter(has_text=ARABIC).locator("span")
+    lefts = [word.bounding_box()["x"] for word in words.all()]
+    assert len(lefts) == 4 and lefts == sorted(lefts, reverse=True)  # from right to left
+    for number, prompt in enumerate(WORLDLY):
+        page.click(f"#rows button:has-text('Request {number}')")
+        assert page.text_content("#details .text").startswith(prompt)
+
+
+def test_an_eviction_and_a_preemption_say_who_lost_which_blocks_and_for_whom(show):
+    page = show(scenario("preemption"), link="#step=7")
+    preempted, first, second = (
+        " ".join(line.split()) for line in page.locator("#story > div").all_inner_texts()[:3]
+    )
+    assert preempted == (
+        "request 2 preempted no block is free for request 0, "
+        "so it gives up blocks 4, 5 and 8 and waits"
+    )
+    lost = "request 2 evicted its cached block {} is overwritten, to make room for request {}"
+    assert [first, second] == [lost.format(8, 0), lost.format(5, 1)]
+    notes = page.locator("#pool .card:has(.loss) :is(b, .loss)").all_inner_texts()
+    assert notes == [
+        *("Block 4", "given up by request 2"),
+        *("Block 5", "taken from request 2"),
+        *("Block 8", "taken from request 2"),
+    ]
+
+
+def test_speculation_shows_each_drafts_fate_and_the_steps_saved(show):
+    page = show(scenario("speculation"), link="#step=7")
+    assert page.inner_text("#findings").startswith("Speculation saved 11 steps.")
+    assert page.locator("#story .accepted bdi").all_inner_texts() == ["four", "one"]
+    assert page.locator("#story .rejected bdi").all_inner_texts() == ["four"]
+    page.click("#findings button")
+    assert page.locator("#story .accepted").count() == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "saver", "held", "saved"),
+    [
+        ("kv-compression", "compression", [12, 4, 4, 5, 5, 5, 5, 6], [4] * 7),
+        ("sliding-window", "the window", [3, 3, 2, 3] * 4 + [3, 3], sorted([1, 2, 3, 4] * 4)),
+    ],
+)
+def test_the_memory_plot_shows_the_saving_and_has_a_key(show, name, saver, held, saved):
+    page = show(scenario(name))
+    assert page.inner_text("#findings").startswith(f"{saver.capitalize()} saved up to 4 blocks")
+    key = page.locator("#memory-legend span").all_inner_texts()
+    assert key == ["held by one request", f"saved by {saver}"]
+    assert page.locator("#memory span.held").all_inner_texts() == list(map(str, held))
+    assert page.locator("#memory span.saved").all_inner_texts() == list(map(str, saved))
+    page.click("#findings button")
+    assert re.search(r"(\d) blocks held during this step, in place of", page.inner_text("#step"))
+
+
+def test_a_plot_names_the_limit_only_if_it_draws_it(show):
+    page = show(scenario("preemption"))
+    assert page.locator("#memory .limit").count() == 1
+    assert page.inner_text("#memory-legend span:last-child") == "the whole pool"
+    assert page.locator("#budget .limit").count() == 0 and not page.inner_text("#budget-legend")
+
+
+def test_a_request_that_fails_is_shown_as_failed(show):
+    engine = experiment(prompts=["The red fox"]).engine
+    with Recorder(engine) as trace:
+        engine.step()
+        for weight in engine._core.runner.inner.model.parameters():
+            weight.data.fill_(float("nan"))
+        reports(engine)
+    page = show(trace, link="#step=2&request=0")
+    assert page.inner_text("#findings").startswith("1 request ended with an error.")
+    assert page.inner_text("#details h2").startswith("Request 0 ended with an error at 4 tokens")
+    assert "gains" not in page.inner_text("#story")
 
 
 def test_prompts_and_titles_stay_text_on_the_page_and_in_a_notebook(show):
@@ -162,8 +219,7 @@ def test_a_busy_engine_with_overlap_siblings_aborts_and_two_tables(show, hybrid)
         engine.abort_request(engine.add_request("gone before any step"))
         reports(engine)
     page = show(trace)
-    side = page.locator("#pool canvas").bounding_box()
-    page.mouse.click(side["x"] + 65, side["y"] + 5)  # the fourth square
+    page.click("#pool canvas", position={"x": 65, "y": 5})  # the fourth square
     assert page.inner_text("#details h2").startswith(f"Block 3 is {snapshot.blocks[3].status}")
     page.click("#rows button:has-text('Request 1.1')")
     (sibling,) = (request for request in snapshot.running if request.id == "1.1")
