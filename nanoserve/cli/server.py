@@ -1,15 +1,18 @@
 """The `nanoserve serve` subcommand. It imports the server lazily."""
 
 import argparse
+import gc
 import os
 import signal
 import socket
 import sys
+import threading
 from typing import TYPE_CHECKING, Any
 
 import nanoserve
 from nanoserve.cli.flags import add_engine_flags, engine_options
 from nanoserve.config import EngineConfig
+from nanoserve.server.limits import Timeouts
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 from nanoserve.support.startup import collector_paused
@@ -21,6 +24,12 @@ KEY_VARIABLE = "NANOSERVE_API_KEY"
 # Token budgets. They are lower than the engine's defaults, because every stream has to wait while a
 # prefill chunk is computed.
 CPU_BUDGET, GPU_BUDGET = 256, 2048
+_TIMEOUTS = {
+    "client": "for a client to send a request, or to take more of a reply",
+    "shutdown": "for open requests to finish after SIGTERM",
+    "stall": "without progress before /health fails",
+}
+_EXIT_SECONDS = 4  # for the process to end by itself, after the time to shut down is over
 
 
 def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -35,6 +44,14 @@ def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     serve.add_argument(
         "--max-queue", type=int, default=1024, help="open choices before 429 (default: %(default)s)"
     )
+    for name, meaning in _TIMEOUTS.items():
+        serve.add_argument(
+            f"--{name}-timeout",
+            type=float,
+            default=getattr(Timeouts(), name),
+            metavar="SECONDS",
+            help=f"{meaning} (default: %(default)s)",
+        )
     add_engine_flags(serve)
     serve.set_defaults(run=_serve)
 
@@ -48,27 +65,43 @@ def _serve(args: argparse.Namespace) -> int:
     if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
         raise ValueError("the API key must be printable ASCII without spaces, and not empty")
     checks.integer("--max-queue", args.max_queue, 1)
+    seconds = {name: getattr(args, f"{name}_timeout") for name in _TIMEOUTS}
+    for name, value in seconds.items():
+        checks.number(f"--{name}-timeout", value, 0 if name == "shutdown" else 0.1, 10**6)
+    timeouts = Timeouts(**seconds)
     model = args.flagged if args.model is None else args.model
     # Bind the port first, to fail early: a model can take minutes to load.
     with _listen(args.host, args.port) as listener:
         engine = _start_engine(model, engine_options(args))
         name = args.served_model_name or model
-        server = Server(engine, model=name, api_key=key, max_queue=args.max_queue)
+        server = Server(
+            engine, model=name, api_key=key, max_queue=args.max_queue, timeouts=timeouts
+        )
 
         def stop(number: int, _: object) -> None:
             if server.http.should_exit:
                 os._exit(128 + number)  # nothing is stored, so nothing needs an orderly end
             server.http.should_exit = True
             logger.info("Stopping once open requests are answered. Signal again to stop now.")
+            last_resort = threading.Timer(timeouts.shutdown + _EXIT_SECONDS, _give_up)
+            last_resort.daemon = True
+            last_resort.start()
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
         # After each kernel, the engine waits up to this long to get the GIL back from the HTTP
         # thread.
         sys.setswitchinterval(1e-4)
+        # A full collection stops every thread, and is slow if it has to visit torch's objects.
+        gc.freeze()
         host, port = listener.getsockname()[:2]
         logger.info(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         return 0 if server.run(listener) else 1
+
+
+def _give_up() -> None:
+    logger.error("A thread is stuck, so the server exits without waiting for it.")
+    os._exit(1)
 
 
 def _listen(host: str, port: int) -> socket.socket:

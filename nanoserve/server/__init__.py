@@ -1,1 +1,1 @@
-"""OpenAI's API over HTTP and in batch files. Read protocol, dispatcher, replies, then app."""
+"""OpenAI's API over HTTP and in batch files. Read protocol, tracker, driver, replies, then app."""

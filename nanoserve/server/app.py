@@ -5,38 +5,48 @@ thread launched kernels, OpenMP would start a second set of workers, which would
 """
 
 import asyncio
-import json
 import secrets
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import prometheus_client
-import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from nanoserve.processing.request_group import RequestGroup
+from nanoserve.server.connections import HttpServer
 from nanoserve.server.driver import Driver, Update
+from nanoserve.server.errors import ApiError
+from nanoserve.server.intake import Intake
+from nanoserve.server.json_text import Json, json_pieces, read_object, to_json
+from nanoserve.server.limits import Timeouts
 from nanoserve.server.metrics import Metrics
-from nanoserve.server.protocol import MAX_BODY, ApiError, ApiRequest, parse_request, read_object
-from nanoserve.server.replies import Json, Reply
-from nanoserve.server.tracker import Progress
+from nanoserve.server.protocol import ApiRequest, parse_request
+from nanoserve.server.replies import Reply
+from nanoserve.server.tracker import Progress, prepare
+from nanoserve.server.workers import BLOCK, Workers
 from nanoserve.support.checks import brief
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
 
-_KEEP_ALIVE = 75  # seconds; longer than clients and proxies keep an idle connection for reuse
-
 
 class Server:
     def __init__(
-        self, engine: "Engine", *, model: str, api_key: str | None, max_queue: int
+        self,
+        engine: "Engine",
+        *,
+        model: str,
+        api_key: str | None,
+        max_queue: int,
+        timeouts: Timeouts | None = None,
     ) -> None:
+        self._timeouts = timeouts or Timeouts()
         self._engine, self._model, self._api_key = engine, model, api_key
         self._model_info = {
             "id": model,
@@ -47,6 +57,8 @@ class Server:
         }
         self._driver = Driver(engine, max_queue)
         self._metrics = Metrics(engine, self._driver)
+        self._intake, self._writers = Intake(self._driver.check_room), Workers(2)
+        self._workers = *self._intake.workers, self._writers
 
         v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
         v1.post("/completions")(self._complete)
@@ -59,10 +71,7 @@ class Server:
         app.get("/metrics")(self._show_metrics)
         for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, _refuse)
-        config = uvicorn.Config(
-            app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
-        )
-        self.http = uvicorn.Server(config)
+        self.http = HttpServer(app, self._timeouts, self._driver.stop)
 
     def run(self, listener: socket.socket) -> bool:
         """Serve until `http` is told to exit and has answered its requests. False if it failed."""
@@ -70,6 +79,8 @@ class Server:
         thread.start()
         self._driver.run(serving=thread.is_alive)
         thread.join()
+        for workers in self._workers:
+            workers.close()
         return self.http.should_exit and not self._driver.failed
 
     async def _check_key(self, request: Request) -> None:
@@ -86,6 +97,15 @@ class Server:
 
     async def _health(self) -> Response:
         self._driver.check_alive()
+        for what, seconds in [
+            ("the engine has", self._driver.stalled_for),
+            (
+                "the threads for requests and replies have",
+                max(w.stalled_for for w in self._workers),
+            ),
+        ]:
+            if seconds > self._timeouts.stall:
+                raise ApiError(503, f"{what} made no progress for {seconds:.0f} seconds")
         return _json({"status": "ok"})
 
     async def _show_metrics(self) -> Response:
@@ -105,24 +125,24 @@ class Server:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
 
-        data = await _read_body(request)
-        self._driver.check_room()  # before the cost of tokenising
         chat = request.url.path.endswith("/chat/completions")
-        api_request = await asyncio.to_thread(self._parse_request, data, chat)
-        updates = self._driver.submit(api_request, client_gone)
-        # Wait until the engine accepts it, since a stream cannot change its HTTP status later.
-        await self._next(updates)
+        # All checks come first, since a stream cannot change its HTTP status later.
+        api_request, groups = await self._intake.take(request, lambda data: self._parse(data, chat))
+        updates = self._driver.submit(api_request, groups, client_gone)
         reply = Reply(self._engine, self._model, api_request)
         if api_request.stream:
             events, headers = self._events(reply, updates), {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        outputs = (await self._next(updates)).outputs
-        return await asyncio.to_thread(lambda: _json(reply.whole(outputs)))
+        blocks = self._writers.blocks(reply.pieces((await self._next(updates)).outputs))
+        if len(first := await anext(blocks)) < BLOCK:
+            return Response(first, media_type="application/json")
+        return StreamingResponse(_chain(first, blocks), media_type="application/json")
 
-    def _parse_request(self, data: bytes, chat: bool) -> ApiRequest:
+    def _parse(self, data: bytes, chat: bool) -> tuple[ApiRequest, list[RequestGroup]]:
         body = read_object(data, "the body")
         self._check_model(body.get("model", self._model))
-        return parse_request(self._engine, body, chat=chat)
+        request = parse_request(self._engine, body, chat=chat)
+        return request, prepare(self._engine, request)
 
     async def _next(self, updates: asyncio.Queue[Update]) -> Progress:
         update = await updates.get()
@@ -135,31 +155,37 @@ class Server:
         try:
             while not (progress := await self._next(updates)).outputs:
                 yield "".join(map(_event, reply.chunks(progress)))
-            # The last chunks may hold whole prompts' log-probabilities, so encode them on a thread.
-            yield await asyncio.to_thread("".join, map(_event, reply.chunks(progress)))
+                if not updates.empty():  # `get` would not wait, so other clients would get no turn
+                    await asyncio.sleep(0)
+            if progress.outputs[0].prompt_logprobs is None:
+                yield "".join(map(_event, reply.chunks(progress)))
+            else:  # these chunks hold the whole reply
+                async for block in self._writers.blocks(_large_events(reply.chunks(progress))):
+                    yield block
         except ApiError as error:
             yield _event(error.body)
         yield "data: [DONE]\n\n"
 
 
-async def _read_body(request: Request) -> bytes:
-    data, declared = bytearray(), int(request.headers.get("content-length", 0))
-    if declared <= MAX_BODY:
-        async for piece in request.stream():
-            data += piece
-            if len(data) > MAX_BODY:
-                break
-    if max(declared, len(data)) > MAX_BODY:
-        raise ApiError(413, f"the body is over the limit of {MAX_BODY:,} bytes")
-    return bytes(data)
+async def _chain(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
+    yield first
+    async for block in rest:
+        yield block
 
 
 def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"  # all ASCII, so that no text can end the line
+    return f"data: {to_json(content)}\n\n"  # all ASCII, so that no text can end the line
+
+
+def _large_events(contents: Iterable[Json]) -> Iterator[str]:
+    for content in contents:
+        yield "data: "
+        yield from json_pieces(content)
+        yield "\n\n"
 
 
 def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.dumps(content), status, headers, media_type="application/json")
+    return Response(to_json(content), status, headers, media_type="application/json")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

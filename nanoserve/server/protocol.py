@@ -1,64 +1,24 @@
 """Parses the body of an OpenAI request into an `ApiRequest`: token ids and checked parameters.
 
-This is the slow part of accepting a request, and it needs no lock, so any thread may do it. Every
-field is either supported, ignored because it is known to be harmless, or refused by name.
+This is the slow part of accepting a request, and it needs no lock, so any thread may do it.
 """
 
-import json
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from nanoserve.processing.inputs import PromptTooLongError
+from nanoserve.processing.inputs import PromptTooLongError, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.server.conversation import read_messages, template_options
+from nanoserve.server.errors import ApiError
+from nanoserve.server.fields import SAMPLING, check_fields
+from nanoserve.server.json_text import Json, present, read_object
+from nanoserve.server.limits import MAX_BODY, MAX_CHOICES, MAX_TOP_LOGPROBS, fit_reply
 from nanoserve.support import checks
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
 
-MAX_BODY = 4 * 2**20
-MAX_CHOICES, MAX_TOP_LOGPROBS, MAX_STOP_LENGTH = 256, 20, 256
-MAX_ITEMS = {
-    "stop": 16,
-    "messages": 2048,
-    "logit_bias": 1024,
-    "stop_token_ids": 1024,
-    "allowed_token_ids": 1024,
-}
-
-_SAMPLING = {field.name for field in fields(SamplingParams)} - {"logprobs", "prompt_logprobs"}
-_SHARED = {*_SAMPLING, "model", "logprobs", "stream", "stream_options", "cache_salt"}
-_TEXT = {*_SHARED, "prompt", "echo"}
-_CHAT = {*_SHARED, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"}
-_HARMLESS = {
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls"),
-    *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-}
-# Clients may not set these; a chat template in particular is executable code.
-_RESERVED_VARIABLES = {
-    *("messages", "conversation", "self", "tokenize", "chat_template"),
-    *("add_generation_prompt", "continue_final_message"),
-}
-# Unsupported fields, and the values that are accepted because they have no effect.
-_NEUTRAL: dict[str, list[Any]] = {
-    "tools": [[]],
-    "functions": [[]],
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "suffix": [""],
-    "echo": [False],
-}
-
-
-class ApiError(Exception):
-    def __init__(
-        self, status: int, message: str, *, code: str | None = None, param: str | None = None
-    ) -> None:
-        super().__init__(message)
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self.status, self.code = status, code
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+__all__ = ["MAX_BODY", "ApiError", "ApiRequest", "parse_request", "present", "read_object"]
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
@@ -78,40 +38,26 @@ class ApiRequest:
         return len(self.prompts) * self.params.n
 
 
-def read_object(data: str | bytes, name: str) -> dict[str, Any]:
-    """A JSON object without its nulls, which stand for fields left out."""
-    try:
-        return present(json.loads(data), name)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"{name} is not valid JSON: {error}") from None
-
-
-def present(value: Any, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ApiError(400, f"{name} must be a JSON object, not {checks.brief(value)}")
-    return {key: item for key, item in value.items() if item is not None}
-
-
-def parse_request(engine: "Engine", body: dict[str, Any], *, chat: bool) -> ApiRequest:
-    _check_fields(body, chat)
+def parse_request(engine: "Engine", body: Json, *, chat: bool) -> ApiRequest:
+    check_fields(body, chat)
     body = {name: _whole(value) for name, value in body.items()}
     try:
         params = _sampling(engine.get_default_sampling_params(), body, chat)
-        given, variables = _conversation(body) if chat else (_prompts(body["prompt"]), None)
+        given = [read_messages(body)] if chat else _prompts(body["prompt"])
         if len(given) * params.n > MAX_CHOICES:
             asked = f"n={params.n} for {len(given)} prompts"
             raise ValueError(f"{asked} is over the limit of {MAX_CHOICES} choices a request")
-        prompts = [
-            _tokenize(engine, i, prompt, params, variables) for i, prompt in enumerate(given)
-        ]
+        prompts = [_tokenize(engine, i, prompt, params, body) for i, prompt in enumerate(given)]
+        ids = [prompt.ids for prompt in prompts]
+        params = fit_reply(ids, params, engine.max_model_len)
         if params.logprobs is not None:
             engine.get_tokenizer()  # refuses if there is none: the API names tokens by their text
         options = present(body.get("stream_options", {}), "stream_options")
         echo = checks.flag("echo", body.get("echo", False))
         return ApiRequest(
             chat=chat,
-            prompts=prompts,
-            echoes=[_text(engine, prompt, params) for prompt in given] if echo else None,
+            prompts=ids,
+            echoes=[_text(engine, prompt, params) for prompt in prompts] if echo else None,
             params=params,
             cache_salt=body.get("cache_salt"),
             stream=checks.flag("stream", body.get("stream", False)),
@@ -127,30 +73,13 @@ def _whole(value: Any) -> Any:
     return int(value) if exact else value
 
 
-def _check_fields(body: dict[str, Any], chat: bool) -> None:
-    required, known = ("messages", _CHAT) if chat else ("prompt", _TEXT)
-    if required not in body:
-        raise ApiError(400, f"{required} is required", param=required)
-    neutral = _NEUTRAL | {"best_of": [1, body.get("n")]}
-    for name, value in body.items():
-        if name not in known and name not in _HARMLESS and value not in neutral.get(name, ()):
-            raise _unsupported(name)
-        if name in MAX_ITEMS and isinstance(value, list | dict) and len(value) > MAX_ITEMS[name]:
-            message = f"{name} has {len(value)} items, and the limit is {MAX_ITEMS[name]}"
-            raise ApiError(400, message, param=name)
-
-
-def _unsupported(name: str, within: str | None = None) -> ApiError:
-    field = checks.brief(name) + (f" in {within}" if within else "")
-    message = f"the field {field} is not supported; leave it out"
-    return ApiError(400, message, code="unsupported_parameter", param=within or name)
-
-
-def _sampling(defaults: SamplingParams, body: dict[str, Any], chat: bool) -> SamplingParams:
-    given = {name: body[name] for name in _SAMPLING if name in body}
+def _sampling(defaults: SamplingParams, body: Json, chat: bool) -> SamplingParams:
+    given = {name: body[name] for name in SAMPLING if name in body}
     if "logit_bias" in given:
         biases = present(given["logit_bias"], "logit_bias").items()
         given["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases}
+    if isinstance(stop := given.get("stop"), str | list):  # a form's empty box means no stop string
+        given["stop"] = [text for text in ([stop] if isinstance(stop, str) else stop) if text != ""]
     if chat:
         limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
         given["max_tokens"] = checks.integer(limit, body[limit], 0) if limit in body else None
@@ -164,29 +93,7 @@ def _sampling(defaults: SamplingParams, body: dict[str, Any], chat: bool) -> Sam
         given["prompt_logprobs"] = given["logprobs"] if body.get("echo") else None
     if checks.number("top_p", given.get("top_p", 1), 0, 1) == 0:  # OpenAI allows it
         given["top_p"] = 1e-9  # which keeps only the likeliest token
-    params = replace(defaults, **given)
-    if any(len(stop) > MAX_STOP_LENGTH for stop in params.stop or ()):
-        raise ValueError(f"a stop string is over the limit of {MAX_STOP_LENGTH} characters")
-    return params
-
-
-def _conversation(body: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The request's one prompt, as a list, and the variables for the chat template."""
-    messages = [present(item, "a message") for item in checks.listed("messages", body["messages"])]
-    for message in messages:
-        if message.get("role") == "developer":  # OpenAI's newer name, which templates do not know
-            message["role"] = "system"
-        # A chat template might silently drop these.
-        for name in ("tool_calls", "function_call", "audio"):
-            if message.get(name):
-                raise _unsupported(name, "messages")
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if (kind := present(part, "a content part").get("type")) != "text":
-                raise ValueError(f"content of type {checks.brief(kind)} is not supported")
-    variables = present(body.get("chat_template_kwargs", {}), "chat_template_kwargs")
-    if reserved := variables.keys() & _RESERVED_VARIABLES:
-        raise _unsupported(min(reserved), "chat_template_kwargs")
-    return [messages], variables
+    return replace(defaults, **given)
 
 
 def _prompts(prompt: Any) -> list[Any]:
@@ -195,27 +102,32 @@ def _prompts(prompt: Any) -> list[Any]:
 
 
 def _tokenize(
-    engine: "Engine", index: int, prompt: Any, params: SamplingParams, variables: Any = None
-) -> list[int]:
-    """With `variables` for its template, the prompt is a conversation."""
-    is_ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
-    if variables is None and not is_ids and not isinstance(prompt, str):
-        raise TypeError(f"prompt {index} must be text or token ids, not {checks.brief(prompt)}")
+    engine: "Engine", index: int, prompt: Any, params: SamplingParams, body: Json
+) -> TokenizedPrompt:
     inputs = engine._inputs
     try:
-        if variables is None:
+        if "messages" in body:
+            tokenized = inputs.tokenize_chat(prompt, **template_options(body))
+        elif isinstance(prompt, str):
+            special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
+            text = checks.text("the prompt", prompt)
+            tokenized = TokenizedPrompt(text, inputs._encode(text, add_special_tokens=special))
+        elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
             tokenized = inputs.tokenize(prompt)
         else:
-            tokenized = inputs.tokenize_chat(prompt, chat_template_kwargs=variables)
+            raise TypeError(f"prompt {index} must be text or token ids, not {checks.brief(prompt)}")
         inputs.check_length(tokenized, params)
     except PromptTooLongError as error:
-        limit = f"the maximum context length is {engine.max_model_len} tokens, output included"
-        message = f"prompt {index} is too long: {error.size}, and {limit}"
+        # LangChain looks for the words before the colon, and LiteLLM for those after it.
+        message = (
+            f"prompt is too long: this model's maximum context length is {engine.max_model_len} "
+            f"tokens, output included, and prompt {index} has {error.size}"
+        )
         raise ApiError(400, message, code="context_length_exceeded") from None
-    return tokenized.ids
+    return tokenized
 
 
-def _text(engine: "Engine", prompt: str | list[int], params: SamplingParams) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return engine.get_tokenizer().decode(prompt, params.skip_special_tokens)
+def _text(engine: "Engine", prompt: TokenizedPrompt, params: SamplingParams) -> str:
+    if prompt.text is not None:
+        return prompt.text
+    return engine.get_tokenizer().decode(prompt.ids, params.skip_special_tokens)

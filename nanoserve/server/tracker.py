@@ -1,6 +1,6 @@
 """Adds API requests to an engine, and works out which of them each step's results belong to.
 
-An API request may have several prompts, each of which is one request to the engine. This module is
+An API request may have several prompts, each of which is one request to the engine. The tracker is
 not thread-safe.
 """
 
@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nanoserve.outputs import Delta, RequestOutput
-from nanoserve.server.protocol import ApiError, ApiRequest
+from nanoserve.processing.request_group import RequestGroup
+from nanoserve.server.errors import ApiError
+from nanoserve.server.protocol import ApiRequest
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -20,7 +22,29 @@ class Progress:
     """What one step produced for one API request."""
 
     deltas: list[Delta]  # each `index` is a choice number
-    outputs: list[RequestOutput]  # empty until all prompts are done; then one for each prompt
+    # Empty until the request ends. Then one for each prompt, or just the one that failed.
+    outputs: list[RequestOutput]
+
+
+def failure(output: RequestOutput) -> str | None:
+    """Why the engine could not compute this output, if it could not."""
+    return next((str(c.stop_reason) for c in output.outputs if c.finish_reason == "error"), None)
+
+
+def prepare(engine: "Engine", request: ApiRequest) -> list[RequestGroup]:
+    """Check all the prompts and build the engine's requests for them. Any thread may call it."""
+    prompts = [
+        {"prompt_token_ids": ids, "cache_salt": request.cache_salt} for ids in request.prompts
+    ]
+    try:
+        groups = engine._inputs.prompt_groups(prompts, request.params)
+    except (TypeError, ValueError) as error:
+        raise ApiError(400, str(error)) from None
+    for group in groups:
+        # A reply names its tokens itself. With a tokenizer, the group would decode every token of
+        # its log-probabilities on the engine's thread, and all other requests would wait.
+        group.tokenizer = None
+    return groups
 
 
 class RequestTracker:
@@ -42,8 +66,19 @@ class RequestTracker:
             except (TypeError, ValueError) as error:
                 self.remove(request)
                 raise ApiError(400, str(error).replace("prompt 0", f"prompt {index}", 1)) from None
-            self._ids[request].append(request_id)
-            self._owners[request_id] = request, index * request.params.n
+            self._track(request, request_id)
+
+    def add_prepared(self, request: ApiRequest, groups: list[RequestGroup]) -> None:
+        """Like `add`, but quick, because `prepare` has done the slow part on another thread."""
+        with self._engine._guard.held():
+            self._engine._queue(groups, via_step=True)
+        self._ids[request] = []
+        for group in groups:
+            self._track(request, group.id)
+
+    def _track(self, request: ApiRequest, request_id: str) -> None:
+        self._owners[request_id] = request, len(self._ids[request]) * request.params.n
+        self._ids[request].append(request_id)
 
     def remove(self, request: ApiRequest) -> None:
         """Forget the request, and abort any of its prompts that are still running."""
@@ -60,10 +95,18 @@ class RequestTracker:
             if delta.request_id in self._owners:  # else it was aborted
                 request, first = self._owners[delta.request_id]
                 deltas[request].append(replace(delta, index=first + delta.index))
-        self._outputs |= {o.request_id: o for o in report.finished if o.request_id in self._owners}
+        failed: dict[ApiRequest, RequestOutput] = {}
+        for output in report.finished:
+            if output.request_id in self._owners:
+                self._outputs[output.request_id] = output
+                if failure(output):
+                    failed[self._owners[output.request_id][0]] = output
         updates = {}
         for request, own in deltas.items():
-            if all(request_id in self._outputs for request_id in self._ids[request]):
+            if request in failed:  # its other prompts would be computed in vain
+                updates[request] = Progress([], [failed[request]])
+                self.remove(request)
+            elif all(request_id in self._outputs for request_id in self._ids[request]):
                 updates[request] = Progress(own, [self._outputs[i] for i in self._ids[request]])
                 self.remove(request)
             elif request.stream:

@@ -65,7 +65,7 @@ def test_chats_equal_the_engines_whole_and_streamed(client, oracle):
             assert (entry.token, entry.logprob) == (row[token].decoded_token, row[token].logprob)
             best = sorted((e.logprob for e in row.values()), reverse=True)[:3]
             assert [top.logprob for top in entry.top_logprobs] == best
-            assert entry.bytes == (None if "\ufffd" in entry.token else list(entry.token.encode()))
+            assert bytes(entry.bytes).decode(errors="replace") == entry.token
 
 
 def test_a_stream_never_shows_its_stop_string(client, oracle):
@@ -95,7 +95,7 @@ def test_echo_scores_the_prompt(client, oracle, max_tokens):
     assert scores.token_logprobs == [None, *actual] and scores.top_logprobs[0] is None
     best = [max(entry.logprob for entry in row.values()) for row in rows]
     assert [max(top.values()) for top in scores.top_logprobs[1:]] == best
-    assert scores.tokens == ["<s>", "n", "\ufffd", "\ufffd", " ", "a", *output.text]
+    assert scores.tokens == ["<s>", "n", r"bytes:\xc3", r"bytes:\xa9", " ", "a", *output.text]
     assert scores.text_offset == [0, 0, 1, 1, 2, 3, *range(4, 4 + max_tokens)]
 
 

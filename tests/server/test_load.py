@@ -7,8 +7,7 @@ import re
 import signal
 import subprocess
 import sys
-import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
 from types import SimpleNamespace
 
 import openai
@@ -23,28 +22,15 @@ from tests.server.serving import (
     MODEL,
     OPTIONS,
     PATIENCE,
+    SHORT,
+    TEXT,
     Served,
     events,
+    held_up,
     serve,
+    stepping_only_until,
     wait_for,
 )
-
-TEXT = "/v1/completions"
-SHORT = {"prompt": "b", "max_tokens": 2}
-
-
-@contextmanager
-def stepping_only_until(engine, steps):
-    """The engine takes this many steps and then only does its chores, so that no test races it."""
-    last, unfinished = engine.stats.steps + steps, engine.has_unfinished_requests
-    with pytest.MonkeyPatch.context() as patch:
-        step = engine.step
-        idle = step()
-        patch.setattr(engine, "step", lambda: step() if engine.stats.steps < last else idle)
-        patch.setattr(
-            engine, "has_unfinished_requests", lambda: engine.stats.steps < last and unfinished()
-        )
-        yield
 
 
 def test_200_clients_with_disconnects_and_bad_requests(served, oracle):
@@ -114,20 +100,12 @@ def test_the_backlog_of_a_reader_that_leaves_is_dropped(served, monkeypatch):
     assert 0 < len(written) < 50  # formatting them all would hold up every other client
 
 
-def test_a_request_that_is_being_tokenised_stalls_no_one(served, monkeypatch):
-    tokenizer, began, may_end = served.engine.get_tokenizer(), threading.Event(), threading.Event()
-    encode = tokenizer.encode
-
-    def slowly(text, **options):
-        if text == "huge":
-            began.set()
-            may_end.wait(2 * PATIENCE)
-        return encode(text, **options)
-
-    monkeypatch.setattr(tokenizer, "encode", slowly)
-    with closing(served.send(TEXT, SHORT | {"prompt": "huge"})) as huge:
-        assert began.wait(PATIENCE) and served.ask(TEXT, SHORT)[0] == 200
-        may_end.set()
+def test_a_request_that_is_being_tokenised_stalls_no_one(served):
+    with held_up(served.engine.get_tokenizer(), "encode", lambda text: text == "huge") as waiting:
+        huge = served.send(TEXT, SHORT | {"prompt": "huge"})
+        wait_for(lambda: waiting)
+        assert served.ask(TEXT, SHORT)[0] == 200
+    with closing(huge):
         assert huge.getresponse().status == 200
 
 
@@ -162,7 +140,7 @@ def test_when_the_engine_dies_open_requests_and_health_fail(tiny, caplog):
 
 def test_a_fault_outside_the_engine_gets_openais_error_and_harms_no_one(served, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Reply, "whole", lambda *_: 1 / 0)
+        patch.setattr(Reply, "pieces", lambda *_: 1 / 0)
         with pytest.raises(openai.InternalServerError) as caught:
             served.client.completions.create(model=MODEL, **SHORT)
     assert caught.value.type == "server_error" and served.ask(TEXT, SHORT)[0] == 200
@@ -207,6 +185,7 @@ def test_the_commands_budget_is_small_unless_a_policy_or_a_flag_needs_another(
 ):
     started = []
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
     monkeypatch.setattr(
         "nanoserve.server.app.Server",
@@ -221,6 +200,8 @@ def test_bad_settings_are_refused_before_the_model_loads(served, capsys, monkeyp
     for flag, cause in [
         ("--api-key=", "not empty"),
         ("--max-queue=0", "--max-queue"),
+        ("--client-timeout=0", "--client-timeout"),
+        ("--shutdown-timeout=nan", "--shutdown-timeout"),
         ("--host=", "--host"),
         ("--port=70000", "--port"),
         (f"--port={served.port}", str(served.port)),

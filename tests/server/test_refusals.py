@@ -6,11 +6,11 @@ import openai
 import pytest
 
 from nanoserve.server.protocol import MAX_BODY
-from tests.server.serving import HELLO, KEY, MODEL
+from tests.server.serving import CHAT, HELLO, KEY, MODEL, TEXT, refusal
 
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {TEXT: {"prompt": "a", "max_tokens": 2}, CHAT: {"messages": HELLO, "max_tokens": 2}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+BAD_CALL = {"function": {"name": "f", "arguments": "{"}}
 BAD = [
     (TEXT, {"prompt": ""}, "empty"),
     (TEXT, {"prompt": []}, "empty"),
@@ -21,8 +21,8 @@ BAD = [
     (TEXT, {"prompt": [1, "a"]}, "text or token ids"),
     (TEXT, {"prompt": {"prompt": "a"}}, "text or token ids"),
     (TEXT, {"prompt": "\ud800"}, "surrogate"),
-    (TEXT, {"prompt": "a" * 1023}, "1024 tokens, and"),
-    (TEXT, {"prompt": ["a", "a" * 100_000]}, "prompt 1 is too long: 100000 characters"),
+    (TEXT, {"prompt": "a" * 1023}, "prompt 0 has 1024 tokens"),
+    (TEXT, {"prompt": ["a", "a" * 100_000]}, "prompt 1 has 100000 characters"),
     (TEXT, {"logit_bias": {"259": 1}}, "logit_bias"),
     (TEXT, {"logit_bias": {"x": 1}}, "logit_bias"),
     (TEXT, {"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "limit is 1024"),
@@ -35,11 +35,25 @@ BAD = [
     (TEXT, {"stop": "a" * 257}, "limit of 256"),
     (TEXT, {"logprobs": 21}, "logprobs"),
     (TEXT, {"cache_salt": 1}, "cache_salt"),
+    (TEXT, {"cache_salt": "a" * 1025}, "limit of 1024"),
+    (TEXT, {"use_beam_search": True}, "use_beam_search"),
+    (TEXT, {"priority": 1}, "priority"),
+    (TEXT, {"add_special_tokens": "no"}, "add_special_tokens"),
+    (TEXT, {"continue_final_message": True}, "continue_final_message"),
     (TEXT, {"stream_options": []}, "stream_options"),
     (TEXT, {"suffix": "z"}, "suffix"),
     (TEXT, {"best_of": 2}, "best_of"),
     (TEXT, {"temprature": 0}, "temprature"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    (CHAT, {"tools": [{}], "tool_choice": "auto"}, "set tool_choice to 'none'"),
+    (CHAT, {"functions": [{}], "tool_choice": "none"}, "set function_call to 'none'"),
+    (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "exclude each other"),
+    (CHAT, {"add_generation_prompt": "yes"}, "add_generation_prompt"),
+    (CHAT, {"reasoning_effort": 3}, "reasoning_effort"),
+    (CHAT, {"add_special_tokens": True}, "'add_special_tokens'"),
+    (CHAT, {"web_search_options": {}}, "web_search_options"),
+    (CHAT, {"chat_template": "{{ 1 }}"}, "'chat_template' is"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]}, "not valid JSON"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
     (CHAT, {"messages": IMAGE}, "image_url"),
@@ -56,13 +70,6 @@ BAD = [
 ]
 
 
-def refusal(served, *request):
-    status, text = served.ask(*request)
-    error = json.loads(text)["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
-    return status, error["message"]
-
-
 @pytest.mark.parametrize(("path", "fields", "cause"), BAD, ids=[cause for *_, cause in BAD])
 def test_a_bad_request_gets_400_and_the_next_succeeds(served, path, fields, cause):
     generated = served.metric("generated_tokens_total")
@@ -77,6 +84,18 @@ def test_a_bad_request_gets_400_and_the_next_succeeds(served, path, fields, caus
 def test_a_body_that_is_no_json_object_gets_400(served, body):
     status, message = refusal(served, TEXT, body)
     assert status == 400 and "JSON" in message
+
+
+@pytest.mark.parametrize("length", [1023, 100_000])
+def test_a_long_prompt_gets_the_words_that_langchain_and_litellm_look_for(served, length):
+    text = "a" * length
+    chat = {"messages": [{"role": "user", "content": text}]}
+    for path, body in [(TEXT, {"prompt": text}), (TEXT, {"prompt": [1] * 1024}), (CHAT, chat)]:
+        status, answer = served.ask(path, body)
+        error = json.loads(answer)["error"]
+        assert (status, error["code"]) == (400, "context_length_exceeded")
+        words = "prompt is too long: this model's maximum context length is 1024 tokens"
+        assert error["message"].startswith(words)
 
 
 def test_harmless_fields_change_nothing(served):

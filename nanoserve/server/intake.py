@@ -1,0 +1,45 @@
+"""Reads request bodies within their limits, and has them checked on worker threads."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from nanoserve.server.errors import ApiError
+from nanoserve.server.limits import MAX_BODY, MAX_OPEN_BODIES
+from nanoserve.server.workers import Workers
+
+T = TypeVar("T")
+
+_LARGE = 2**18  # bytes
+
+
+class Intake:
+    """Large bodies take turns on one thread, so that they never keep a small one waiting."""
+
+    def __init__(self, check_room: Callable[[], None]) -> None:
+        self._check_room = check_room
+        self.workers = self._small, self._large = Workers(8), Workers(1)
+        self._open_bytes = 0
+
+    async def take(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        _check_size(int(request.headers.get("content-length", 0)))
+        data = bytearray()
+        try:
+            async for piece in request.stream():
+                data += piece
+                self._open_bytes += len(piece)
+                _check_size(len(data))
+                if len(data) > _LARGE and self._open_bytes > MAX_OPEN_BODIES:
+                    message = "too many large requests are being read; try again later"
+                    raise ApiError(429, message, code="rate_limit_exceeded")
+            self._check_room()  # before the cost of tokenising
+            workers = self._large if len(data) > _LARGE else self._small
+            return await workers.run(lambda: parse(bytes(data)))
+        finally:
+            self._open_bytes -= len(data)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise ApiError(413, f"the body is over the limit of {MAX_BODY:,} bytes")
