@@ -20,9 +20,10 @@ class Llama:
     model_type: ClassVar[str] = "llama"
     activation_key: ClassVar[str] = "hidden_act"
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that config.json leaves out
+    ignored: ClassVar[tuple[str, ...]] = ()  # keys of Llama's that mean nothing to this family
 
     def __init__(self, config_json: Mapping[str, Any]) -> None:
-        self.settings = Settings({**self.defaults, **config_json})
+        self.settings = Settings({**self.defaults, **config_json, **dict.fromkeys(self.ignored)})
         self.config = self.read_config(self.settings)
 
     def read_config(self, settings: Settings) -> ModelConfig:

@@ -8,6 +8,7 @@ class Mistral(Llama):
     architectures = ("MistralForCausalLM", "MinistralForCausalLM")
     model_type = "mistral"
     defaults = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+    ignored = ("attention_bias", "mlp_bias")
 
     def windows(self, settings: Settings, layers: int) -> list[int | None]:
         return windows_by_type(settings, [True] * layers)

@@ -24,6 +24,7 @@ class _Qwen(Llama):
 class Qwen2(_Qwen):
     architectures = ("Qwen2ForCausalLM",)
     model_type = "qwen2"
+    ignored = ("attention_bias", "mlp_bias")
 
     def qkv(self, weights: Weights, name: str, spec: AttentionSpec, *, bias: bool) -> Affine:
         return super().qkv(weights, name, spec, bias=True)
@@ -33,6 +34,7 @@ class Qwen3(_Qwen):
     architectures = ("Qwen3ForCausalLM",)
     model_type = "qwen3"
     defaults = {**_Qwen.defaults, "head_dim": 128}
+    ignored = ("mlp_bias",)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
         return replace(super().attention(weights, index), qk_norms=head_norms(self, weights, index))

@@ -10,8 +10,12 @@ from nanoserve.families.mistral import Mistral
 from nanoserve.families.phi3 import Phi3
 from nanoserve.families.qwen import Qwen2, Qwen3
 from nanoserve.support.checks import brief
+from nanoserve.support.log import logger
 
-FAMILIES: list[type[Llama]] = [Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Gpt2, Bloom]
+BUILT_IN = (Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Gpt2, Bloom)
+FAMILIES: list[type[Llama]] = list(BUILT_IN)
+_OTHER_TYPES = {"ministral": Mistral, "gemma3": Gemma3}
+_SCALES = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 
 Family = TypeVar("Family", bound=type[Llama])
 
@@ -28,22 +32,38 @@ def register_family(family: Family) -> Family:
 
 def family_for(model: str, raw: dict[str, Any]) -> Llama:
     """`raw` is the content of the model's config.json."""
-    by_name = {name.lower(): family for family in FAMILIES for name in family.architectures}
-    by_type = {family.model_type: family for family in FAMILIES if "model_type" in vars(family)}
-    stated = raw.get("architectures")
-    name = str(
-        stated[0] if stated and isinstance(stated, list) else stated or raw.get("model_type")
-    )
-    family = (by_name if stated else by_type).get(name.lower())
-    if family is None:
-        known = ", ".join(name for family in FAMILIES for name in family.architectures)
-        raise ValueError(f"{model} has the architecture {name[:80]!r}; supported are {known}")
+    family = _choose(model, raw)
     if raw.get("quantization_config") or raw.get("quantization"):
         raise ValueError(
             f"{model} is a quantised checkpoint (config.json has a quantization_config), "
             "which is not supported; use one in bfloat16, float16 or float32"
         )
+    if raw.get("per_layer_config"):
+        raise ValueError(f"config.json of {model} has a per_layer_config, which is not supported")
     try:
         return family(raw)
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"config.json of {model}: {error}") from error
+
+
+def _choose(model: str, raw: dict[str, Any]) -> type[Llama]:
+    """transformers goes by `model_type` alone. `architectures` also tells what the head is for."""
+    by_name = {name.lower(): family for family in FAMILIES for name in family.architectures}
+    by_type = {family.model_type: family for family in FAMILIES if "model_type" in vars(family)}
+    stated, kind = raw.get("architectures"), raw.get("model_type")
+    name = str(stated[0] if stated and isinstance(stated, list) else stated or kind)
+    named = by_name.get(name.removeprefix("FSDP").lower()) if stated else None  # FSDP renames
+    typed = (_OTHER_TYPES | by_type).get(str(kind).lower())
+    is_base_class = name.endswith("Model") and "auto_map" not in raw
+    if named is None:
+        if typed and (is_base_class or not stated):
+            return typed
+        known = ", ".join(name for family in FAMILIES for name in family.architectures)
+        raise ValueError(f"{model} has the architecture {name[:80]!r}; supported are {known}")
+    if named in BUILT_IN and typed in BUILT_IN:
+        return typed
+    if named in BUILT_IN and kind and not typed:
+        if scales := [key for key in _SCALES if key in raw]:
+            raise ValueError(f"{model} has the unsupported type {brief(kind)}, with {scales[0]}")
+        logger.warning(f"{model} has the unknown model_type {brief(kind)}; it is run as {name}.")
+    return named

@@ -11,7 +11,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.files import MERGE_FIRST, ModelFiles
 from nanoserve.models.weights import Weights
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
@@ -40,11 +40,16 @@ class DummyWeights(Weights):
 class StoredWeights(Weights):
     def __init__(self, files: ModelFiles, rename: Callable[[str], str | None]) -> None:
         self.source = files.name
+        adapters = ("adapter_model.safetensors", "adapter_model.bin")
+        if files.find("adapter_config.json") and any(map(files.find, adapters)):
+            raise ValueError(f"{files.name} holds an adapter. {MERGE_FIRST}")
         sizes = dict.fromkeys(FLOATS, 0)
         self.homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         for path in _shards(files):
             with _opened(path) as shard:
                 for stored in shard.keys():  # noqa: SIM118 (it is no dict)
+                    if ".lora_" in stored:
+                        raise ValueError(f"{path} holds an adapter's {stored}. {MERGE_FIRST}")
                     header = shard.get_slice(stored)
                     if name := rename(stored):
                         self.homes[name] = path, stored
@@ -59,13 +64,22 @@ class StoredWeights(Weights):
             logger.warning(f"config.json has no use for {len(self.unread)} tensors: {names}")
 
     def __contains__(self, name: str) -> bool:
-        return name in self.homes
+        return self._find(name) is not None
+
+    def _find(self, name: str) -> str | None:
+        """A base class saves its tensors without `model.`, and a wrapper with it twice."""
+        forms = (name, name.removeprefix("model."), f"model.{name}")
+        return next((form for form in forms if form in self.homes), None)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        if name not in self.homes:
-            raise ValueError(f"{self.source} lacks the tensor {name}; is the checkpoint complete?")
+        if (found := self._find(name)) is None:
+            similar = next((other for other in self.homes if other.endswith(f".{name}")), None)
+            advice = f"it has {similar}, so save the model without its wrapper" if similar else None
+            raise ValueError(
+                f"{self.source} lacks the tensor {name}; {advice or 'is the checkpoint complete?'}"
+            )
         # Opened anew each time: the pages of a file that stays mapped would count as our memory.
-        path, stored = self.homes[name]
+        path, stored = self.homes[found]
         with _opened(path) as shard:
             tensor: Tensor = shard.get_tensor(stored)
         if tensor.dtype not in FLOATS.values():
@@ -78,7 +92,7 @@ class StoredWeights(Weights):
                 f"{name} in {self.source} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        self.unread.discard(name)
+        self.unread.discard(found)
         return tensor.to(self.dtype or tensor.dtype)
 
 
@@ -92,18 +106,28 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _shards(files: ModelFiles) -> list[Path]:
-    if single := files.find("model.safetensors"):
-        return [single]
-    index = "model.safetensors.index.json"
-    if not files.find(index):
-        raise files.missing(
-            "model.safetensors",
-            f" or {index}. Pickled weights (.bin, .pt, .pth) can run code and are never loaded: "
-            "convert them to safetensors",
-        )
+    single, index = "model.safetensors", "model.safetensors.index.json"
+    if chosen := files.json("config.json").get("transformers_weights"):
+        if not _is_filename(chosen) or not chosen.endswith((".safetensors", ".index.json")):
+            raise ValueError(f"transformers_weights of {files.name} must name a safetensors file")
+        return _listed(files, chosen) if chosen.endswith(".json") else [files.require(chosen)]
+    if found := files.find(single):
+        return [found]
+    if files.find(index):
+        return _listed(files, index)
+    raise files.missing(
+        single,
+        f" or {index}. Pickled weights (.bin, .pt, .pth) can run code and are never loaded: "
+        "convert them to safetensors",
+    )
+
+
+def _listed(files: ModelFiles, index: str) -> list[Path]:
     shard_of = files.json(index).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in shard_of.values()
-    ):
+    if not isinstance(shard_of, dict) or not all(map(_is_filename, shard_of.values())):
         raise ValueError(f"{index} of {files.name} must map tensors to files in its own folder")
     return [files.require(name) for name in sorted(set(shard_of.values()))]
+
+
+def _is_filename(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name

@@ -10,6 +10,20 @@ from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
 HUB_PATIENCE = 1  # seconds
+MERGE_FIRST = (
+    "An adapter does not run by itself: merge it into its base model with peft's "
+    "merge_and_unload(), and save the result to a new folder"
+)
+_NOT_WEIGHTS = {"adapter_model.*": MERGE_FIRST, "*.gguf": "GGUF is not supported, only safetensors"}
+# For a file that is missing: what a folder may hold in its place, and the fix.
+_INSTEAD = {
+    "config.json": {**_NOT_WEIGHTS, "*/config.json": "Give the folder that holds that file"},
+    "model.safetensors": {
+        **_NOT_WEIGHTS,
+        "*-of-*.safetensors": "Shards need their model.safetensors.index.json",
+        "*.safetensors": "If that holds the whole model, rename it",
+    },
+}
 
 
 class ModelFiles:
@@ -49,6 +63,10 @@ class ModelFiles:
     def missing(self, filename: str, advice: str = "") -> FileNotFoundError:
         if filename in self._unreachable:
             return FileNotFoundError(self._not_fetched(filename))
+        for pattern, fix in _INSTEAD.get(filename, {}).items():
+            if found := max(self.folder.glob(pattern), default=None):
+                advice = f", but it has {found.relative_to(self.folder)}. {fix}"
+                break
         return FileNotFoundError(f"{self.name} has no {filename}{advice}")
 
     def text(self, filename: str) -> str | None:
@@ -100,8 +118,9 @@ class ModelFiles:
         except errors.RevisionNotFoundError as error:
             raise FileNotFoundError(f"{self.name} has no revision {revision!r}") from error
         except errors.RemoteEntryNotFoundError as error:
-            raise self.missing(
-                "config.json", "; GGUF and adapter repositories do not work"
+            raise FileNotFoundError(
+                f"{self.name} has no config.json. It may hold GGUF files, which are not supported, "
+                f"or an adapter. {MERGE_FIRST}"
             ) from error
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             raise FileNotFoundError(

@@ -85,7 +85,10 @@ class InputProcessor:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise ValueError(f"{self.model} has no tokenizer.json, so it takes only token ids")
+            raise ValueError(
+                f"{self.model} has no tokenizer.json, so it takes only token ids. To make that "
+                "file from vocab.json or tokenizer.model, save the tokenizer again with transformers"
+            )
         return self._tokenizer
 
     def prompt_groups(self, prompts: Any, params: OneOrEach) -> list[RequestGroup]:

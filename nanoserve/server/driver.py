@@ -1,8 +1,8 @@
 """The one thread that steps the engine, and the queues between it and the event loop.
 
 Commands to add or abort a request go in through one queue, and run between steps. Updates come out
-through one queue for each request. The engine never waits for a slow client: its updates pile up, and
-if they pass a limit, its request is aborted.
+through one queue for each request. The engine never waits for a slow client: its updates pile up,
+and if they pass a limit, its request is aborted.
 """
 
 import asyncio

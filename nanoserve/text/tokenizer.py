@@ -11,8 +11,6 @@ import tokenizers
 from nanoserve.support import checks
 from nanoserve.text.chat_template import Message, render
 
-_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BATCHING_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "return_dict")
 _SLICE = 2**16  # characters
 
@@ -39,30 +37,16 @@ class Tokenizer:
     bos_token_id, eos_token_id = _id_of("bos_token"), _id_of("eos_token")
     pad_token_id, unk_token_id = _id_of("pad_token"), _id_of("unk_token")
 
-    def __init__(self, definition: str, config: dict[str, Any], template: str | None) -> None:
-        self._inner = tokenizers.Tokenizer.from_str(definition)
-        self._inner.no_padding()  # the file may keep the settings that training used
-        self._inner.no_truncation()
-        self._mark_spaces_as_llama(config)
-        named = {f"{role}_token": config.get(f"{role}_token") for role in _ROLES}
-        self._named: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in named.items()
-            if token
-        }
-        self._add_tokens(config.get("added_tokens_decoder") or {})
+    def __init__(
+        self, inner: tokenizers.Tokenizer, named: dict[str, str], templates: dict[str, str]
+    ) -> None:
+        """`named` holds tokens such as `eos_token`, which templates get as variables."""
+        self._inner, self._named, self._templates = inner, named, templates
         added = self._inner.get_added_tokens_decoder()
         self._special = {i: token.content for i, token in added.items() if token.special}
-
         self._is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
         self._pieces: dict[int, str] = {}
 
-        stated = template or config.get("chat_template") or []
-        self._templates: dict[str, str] = (
-            {"default": stated}
-            if isinstance(stated, str)
-            else {entry["name"]: entry["template"] for entry in stated}
-        )
         self.chat_template = self._templates.get("default")
         self.bos_token, self.eos_token = self._named.get("bos_token"), self._named.get("eos_token")
         self.pad_token, self.unk_token = self._named.get("pad_token"), self._named.get("unk_token")
@@ -87,27 +71,6 @@ class Tokenizer:
         kind = checks.one_of("return_tensors", return_tensors, ("pt", "np"))
         convert = import_module({"pt": "torch", "np": "numpy"}[kind]).asarray
         return Encoded(**{name: convert(rows) for name, rows in fields.items()})
-
-    def _mark_spaces_as_llama(self, config: dict[str, Any]) -> None:
-        """Llama 2's file starts each stretch of text with a space; transformers, only the first."""
-        is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-        if is_llama and getattr(self._inner.model, "byte_fallback", False):
-            scheme = "always" if config.get("legacy") else "first"
-            scheme = "never" if config.get("add_prefix_space") is False else scheme
-            self._inner.normalizer = tokenizers.normalizers.Sequence([])
-            self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
-                "▁", scheme, split=False
-            )
-
-    def _add_tokens(self, declared: dict[str, dict[str, Any]]) -> None:
-        """Register the tokens that only tokenizer_config.json declares."""
-        known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
-        for _, token in sorted(declared.items(), key=lambda item: int(item[0])):
-            if token["content"] not in known:
-                flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-                self._inner.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-                known.add(token["content"])
-        self._inner.add_special_tokens([t for t in self._named.values() if t not in known])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         texts = [checks.text("text", text)]  # as a batch, since only that lets other threads run
@@ -158,7 +121,7 @@ class Tokenizer:
             if variables.get(option):
                 raise TypeError(f"{option} is not supported: the result is a string or a list")
         if chat_template is None:
-            tool_use = variables.get("tools") and "tool_use" in self._templates
+            tool_use = variables.get("tools") is not None and "tool_use" in self._templates
             chat_template = self._templates["tool_use"] if tool_use else self.chat_template
         if chat_template is None:
             raise ValueError(

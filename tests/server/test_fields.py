@@ -1,4 +1,4 @@
-"""The fields and headers that real clients send get an answer, and mean what they mean in Python."""
+"""The fields and headers that real clients send get an answer, and mean what they do in Python."""
 
 import http.client
 import json

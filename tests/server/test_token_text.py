@@ -20,7 +20,7 @@ SCORE = {"echo": True, "logprobs": 1, "max_tokens": 0}
 
 @pytest.fixture(scope="module")
 def pieces():
-    return Tokenizer(checkpoints.sentencepiece_tokenizer().to_str(), {}, None)
+    return Tokenizer(checkpoints.sentencepiece_tokenizer(), {}, {})
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_offsets_follow_the_text_as_it_was_typed(real, pieces):
         return prompt_offsets(tokenizer, tokenizer.encode(text), text, True)
 
     assert starts(pieces, "a<s>b") == [0, 0, 1, 4, 4]  # each stretch gains a space
-    text, changed = "one  two\n   three <|im_end|> ", Tokenizer(real._inner.to_str(), {}, None)
+    text, changed = "one  two\n   three <|im_end|> ", load_tokenizer(ModelFiles(checkpoints.REAL))
     lengths = [len(real.decode(token)) for token in real.encode(text)]
     changed._inner.post_processor = processors.ByteLevel(trim_offsets=True)
     assert starts(changed, text) == [sum(lengths[:i]) for i in range(len(lengths))]

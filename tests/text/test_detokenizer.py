@@ -15,7 +15,7 @@ ID = checkpoints.PIECES
 
 @pytest.fixture(scope="module")
 def pieces():
-    return Tokenizer(checkpoints.sentencepiece_tokenizer().to_str(), {}, None)
+    return Tokenizer(checkpoints.sentencepiece_tokenizer(), {}, {})
 
 
 @pytest.fixture(scope="module")

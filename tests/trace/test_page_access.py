@@ -17,7 +17,8 @@ TEXTS = """() => {
         const {x, y, width, height} = part.getBoundingClientRect();
         const point = new DOMPoint(x + width / 2, y + height / 2);
         const paths = [...part.closest('.lane')?.querySelectorAll('path[fill]') ?? []];
-        const path = paths.findLast(p => p.isPointInFill(point.matrixTransform(p.getScreenCTM().inverse())));
+        const within = p => p.isPointInFill(point.matrixTransform(p.getScreenCTM().inverse()));
+        const path = paths.findLast(within);
         return path && !part.matches('.scale') && numbers(getComputedStyle(path).fill);
     };
     const light = rgb => [0.2126, 0.7152, 0.0722].reduce(

@@ -39,7 +39,7 @@ def byte_level():
 @pytest.fixture(scope="module", params=["byte-level", "byte-fallback"])
 def tokenizer(request):
     made = byte_level() if request.param == "byte-level" else stand_in._tokenizer([])
-    return Tokenizer(made.to_str(), {}, None)
+    return Tokenizer(made, {}, {})
 
 
 def speller(tokenizer):

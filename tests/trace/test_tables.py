@@ -78,7 +78,9 @@ def test_with_overlap_a_block_in_no_table_says_so():
     snapshot = engine.snapshot()
     listed = {block_id for request in snapshot.running for block_id in request.tables[0]}
     (spare,) = (block.id for block in snapshot.blocks if block.refs and block.id not in listed)
-    assert lines(screen.block_details(spare, snapshot, Speller(engine), LastHolders()))[1:] == [NO_TABLE_NOTE]
+    assert lines(screen.block_details(spare, snapshot, Speller(engine), LastHolders()))[1:] == [
+        NO_TABLE_NOTE
+    ]
 
 
 def test_a_report_tells_of_blending():
