@@ -21,7 +21,7 @@ from nanoserve.processing.inputs import InputProcessor
 from nanoserve.runner.executor import Executor
 from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
-from nanoserve.step import Event
+from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
 
 if TYPE_CHECKING:

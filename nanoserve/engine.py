@@ -11,7 +11,7 @@ from nanoserve.builder import build
 from nanoserve.config import EngineConfig, engine_signature
 from nanoserve.outputs import RequestOutput, Stats
 from nanoserve.processing.inputs import OneOrEach, Prompt
-from nanoserve.processing.outputs import OutputProcessor
+from nanoserve.processing.outputs import OutputProcessor, fail_together
 from nanoserve.processing.progress import progress
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.report.snapshot import Snapshot
@@ -21,10 +21,10 @@ from nanoserve.runner.memory import return_memory
 from nanoserve.runner.runner import Launched
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.scheduler import Scheduler
-from nanoserve.step import Event, StepPlan
+from nanoserve.step import StepPlan
 from nanoserve.support import checks
+from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
-from nanoserve.support.log import logger
 from nanoserve.support.startup import collector_paused
 from nanoserve.text.chat_template import Message
 from nanoserve.text.tokenizer import Tokenizer
@@ -193,27 +193,20 @@ class Engine:
             plan, events = core.step()
             ran = self._outputs.groups_in(plan)
             if any(event.kind == "finished" for event in events):
-                events += self._fail_together(ran)
+                events += fail_together(self._scheduler, ran)
             self._outputs.note_changes(ran)
         except BaseException:
-            core.in_flight.clear()
-            self._scheduler.roll_back()
-            self._outputs.note_changes([g for g in self._outputs.unfinished.values() if g.finished])
+            self._roll_back()
             raise
         for watcher in self._watchers:
             snapshot = Snapshot.of(self._scheduler, self._limits, RequestGroup.all_requests(ran))
             watcher(self._report(plan, earlier + events, ran), snapshot)
         return plan, earlier + events, ran
 
-    def _fail_together(self, groups: list[RequestGroup]) -> list[Event]:
-        """If one completion of a prompt has failed, so do those that are unfinished."""
-        for group in groups:
-            if error := group.error:
-                logger.error(f"Request {group.id} failed: {error}.")
-                self._scheduler.stats.failed_requests += 1
-                for request in group.unfinished:
-                    self._scheduler.fail(request, error)
-        return self._scheduler.take_events()
+    def _roll_back(self) -> None:
+        self._open_core().in_flight.clear()
+        self._scheduler.roll_back()
+        self._outputs.note_changes([g for g in self._outputs.unfinished.values() if g.finished])
 
     def _report(self, plan: StepPlan, events: list[Event], ran: list[RequestGroup]) -> StepReport:
         return StepReport.of(self._scheduler, plan, events, RequestGroup.all_requests(ran))
@@ -259,9 +252,12 @@ class Engine:
 
     def _abort(self, groups: Sequence[RequestGroup]) -> None:
         live = [group for group in groups if group.id in self._outputs.unfinished]
-        for group in live:
-            for request in group.unfinished:
+        try:
+            for request in [request for group in live for request in group.unfinished]:
                 self._scheduler.finish(request, "abort")
+        except MemoryError:  # its blocks may be half released
+            self._roll_back()
+            raise
         self._outputs.note_changes(live)
 
     def _open_core(self) -> EngineCore:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nanoserve.support.pickles import set_state
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -97,3 +99,5 @@ class Stats:
     accepted_tokens: int = 0
     failed_requests: int = 0
     kv_bytes_used: int = 0
+
+    __setstate__ = set_state

@@ -19,6 +19,7 @@ import xxhash
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import SampleRequest, Scoring, Tables, TokenMask
+from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
 
 
@@ -32,7 +33,7 @@ class Request:
     index: int = 0  # among the `n` completions of one prompt
     cache_salt: str = ""
     stop_ids: frozenset[int] = frozenset()
-    bad_words: Sequence[list[int]] = ()  # runs of tokens that the output must not hold
+    bad_words: BadWords | None = None
     detokenizer: Detokenizer | None = None
 
     prompt_length: int = field(init=False)
@@ -92,8 +93,7 @@ class Request:
         params, split, mask = self.params, self.prompt_length, None
         banned: Collection[int] = self.stop_ids if position - split < params.min_tokens else ()
         if self.bad_words:
-            tail = [*self.tokens[split:], *drafts]
-            banned = [*banned, *(w[-1] for w in self.bad_words if _ends_with(tail, w[:-1]))]
+            banned = [*banned, *self.bad_words.banned_after([*self.tokens[split:], *drafts])]
         if banned or params.allowed_token_ids:
             mask = TokenMask(params.allowed_token_ids or (), banned)
         if not params.penalizes:
@@ -126,7 +126,3 @@ class Request:
             may_stop = self.output_length > self.params.min_tokens
             self.stop_reason = self.detokenizer.add(token, may_stop=may_stop)
         return self.stop_reason is not None
-
-
-def _ends_with(tokens: list[int], end: list[int]) -> bool:
-    return not end or tokens[-len(end) :] == end

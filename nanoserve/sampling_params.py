@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nanoserve.support import checks
+from nanoserve.support.pickles import set_state
 
 MAX_COMPLETIONS = 16384
 _FLAGS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "detokenize")
@@ -44,6 +45,8 @@ class SamplingParams:
     def __new__(cls, **keywords: Any) -> "SamplingParams":
         checks.known_names("sampling parameter", keywords, [field.name for field in fields(cls)])
         return object.__new__(cls)
+
+    __setstate__ = set_state
 
     def __post_init__(self) -> None:
         for name, low, high in (

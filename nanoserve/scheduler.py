@@ -15,18 +15,8 @@ from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.outputs import FinishReason, Stats
 from nanoserve.request import Request
 from nanoserve.seams.scheduler import Drafter, NoDrafter, NoSchedulerHooks, SchedulerHooks
-from nanoserve.step import (
-    NO_TOKEN,
-    Chunk,
-    ChunkResult,
-    Event,
-    EventKind,
-    StepPlan,
-    StepResult,
-    Table,
-    counted,
-    named,
-)
+from nanoserve.step import NO_TOKEN, Chunk, ChunkResult, StepPlan, StepResult, Table
+from nanoserve.support.events import Event, EventKind, counted, named
 
 NOT_FINITE = (
     "the model gave non-finite logits (NaN or infinity). A weight may be damaged, or a 16-bit type "

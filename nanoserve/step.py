@@ -1,13 +1,13 @@
-"""The records of one step: the scheduler's plan, the runner's results, and the events.
+"""The records of one step: the scheduler's plan, and the runner's results.
 
 They are immutable plain data, so the scheduler needs no torch and the runner sees no live request.
 Those that are made for every request in every step are named tuples, which are quickest to build.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import isnan
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from nanoserve.outputs import Logprobs
 from nanoserve.sampling_params import SamplingParams
@@ -80,41 +80,3 @@ class ChunkResult(NamedTuple):
 
 
 StepResult = tuple[ChunkResult, ...]  # in the order of the plan's chunks
-
-EventKind = Literal[
-    "admitted",
-    "cache_hit",
-    "chunked",
-    "waiting",
-    "preempted",
-    "evicted",
-    "released",
-    "drafted",
-    "blended",
-    "compressed",
-    "finished",
-]
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    """Something that the scheduler or the cache did, and why."""
-
-    kind: EventKind
-    request_id: str
-    reason: str
-    blocks: tuple[int, ...] = ()  # that were evicted for the request, or that it lost
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def named(blocks: Sequence[int]) -> str:
-    """As in "blocks 4, 5 and 9". Of a long list, only the first few are named."""
-    names = [*map(str, blocks)]
-    if len(names) > 8:
-        names[6:] = [f"{len(names) - 6} more"]
-    if len(names) < 2:
-        return f"block {names[0]}" if names else "no blocks"
-    return f"blocks {', '.join(names[:-1])} and {names[-1]}"

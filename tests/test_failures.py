@@ -225,3 +225,18 @@ def test_a_failure_in_one_threads_step_spares_the_others_request(make_engine, mo
         thread.submit(run, engine, "xyz", params).result()
     assert first + "".join(stream) == run(make_engine(), "abc", params)[0].text
     assert_idle(engine)
+
+
+def test_an_abort_that_runs_out_of_memory_loses_no_block(make_engine, monkeypatch):
+    engine = make_engine()
+    aborted, _ = (engine.add_request(prompt, PARAMS) for prompt in PROMPTS[:2])
+    engine.step()
+    on_call(monkeypatch, BlockPool, "release", 2, out_of_memory)
+    with pytest.raises(MemoryError):
+        engine.abort_request(aborted)
+    finished = []
+    while engine.has_unfinished_requests():
+        finished += engine.step().finished
+    assert finished[0].finish_reason == "abort"
+    assert answer(finished[1]) == answer(run(make_engine(), PROMPTS[1], PARAMS)[0])
+    assert_idle(engine)

@@ -44,7 +44,8 @@ def test_one_bad_weight_is_an_error(make_engine, tiny_copy, setup, value):
 def test_only_the_affected_request_fails(make_engine, tiny_copy, setup, caplog):
     spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
     engine = make_engine(tiny_copy, **SETUPS[setup])
-    fine = greedy(logit_bias={CURSED: -100}, logprobs=1)
+    # PyTorch's products, which the reference uses, round differently in another batch.
+    fine = greedy(logit_bias={CURSED: -100}, logprobs=None if setup == "reference" else 1)
     prompts = [[1, 2, 3, 4, 5], [1, 2, 3, 4, CURSED, 6], [1, 2, 3, 4, 5]]
     (alone,) = run(engine, prompts[0], fine)
     good, bad, late = run(engine, prompts, [fine, greedy(n=3), greedy(allowed_token_ids=[CURSED])])

@@ -70,7 +70,8 @@ class Int8Matrix(Matrix):
         for rows in (slice(first, first + step) for first in range(0, outputs, step)):
             part = F.pad(weight[rows].to(device).float(), (0, -inputs % INT8_GROUP_SIZE))
             part = part.view(-1, groups, INT8_GROUP_SIZE)
-            scales[rows] = (part.abs().amax(2) / 127).clamp(2**-24, 65504)
+            steps = part.abs().amax(2) / 127
+            scales[rows] = steps.clamp(2**-24, 65504).where(steps.isfinite(), torch.nan)
             rounded = (part / scales[rows, :, None]).round().clamp(-127, 127)
             codes[rows] = rounded.flatten(1)[:, :inputs]
         return cls(codes, scales, torch.float32 if on_cpu else weight.dtype)

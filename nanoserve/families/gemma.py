@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from nanoserve.backends.base import Norm
-from nanoserve.families.llama import Llama, windows_by_type
+from nanoserve.families.llama import Llama
 from nanoserve.families.qwen import head_norms
+from nanoserve.families.windows import windows_by_type
 from nanoserve.models.config import ModelConfig, Settings
 from nanoserve.models.rope import Rope, read_rope
 from nanoserve.models.weights import AttentionWeights, MlpWeights, Weights

@@ -1,6 +1,7 @@
 """Mistral: Llama, with a sliding window unless the config sets it to null."""
 
-from nanoserve.families.llama import Llama, windows_by_type
+from nanoserve.families.llama import Llama
+from nanoserve.families.windows import windows_by_type
 from nanoserve.models.config import Settings
 
 

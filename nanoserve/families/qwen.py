@@ -5,7 +5,8 @@ from dataclasses import replace
 from nanoserve.backends.base import Norm
 from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
-from nanoserve.families.llama import Llama, windows_by_type
+from nanoserve.families.llama import Llama
+from nanoserve.families.windows import windows_by_type
 from nanoserve.models.config import Settings
 from nanoserve.models.weights import AttentionWeights, Weights
 from nanoserve.support import checks

@@ -7,7 +7,7 @@ import numbers
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, chain, count
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
 from nanoserve.support.log import logger
+from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer, encode_end, encode_within
 
@@ -69,6 +70,8 @@ class InputProcessor:
         self._ids, self._seeds = count(), random.Random(str(config.seed))
         self._max_logprobs = min(config.max_logprobs or limits.vocab_size, limits.vocab_size)
         self._warned = config.skip_tokenizer_init  # that there is no tokenizer
+        if tokenizer:  # cached, because all the prompts of a call have the same words
+            self._read_words = lru_cache(8)(partial(BadWords, tokenizer, limits.vocab_size))
         stated = files.json("generation_config.json")
         defaults = {name: stated[name] for name in _MODEL_DEFAULTS if stated.get(name) is not None}
         defaults["max_tokens"] = stated.get("max_new_tokens") or 256
@@ -86,8 +89,8 @@ class InputProcessor:
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise ValueError(
-                f"{self.model} has no tokenizer.json, so it takes only token ids. To make that "
-                "file from vocab.json or tokenizer.model, save the tokenizer again with transformers"
+                f"{self.model} has no tokenizer.json, so it takes only token ids. To make one "
+                "from vocab.json or tokenizer.model, save the tokenizer again with transformers"
             )
         return self._tokenizer
 
@@ -123,7 +126,9 @@ class InputProcessor:
             raise TypeError(f"{next(iter(chat_options))} is for conversations, not plain prompts")
         return self.prompt_group(prompt, params)
 
-    def tokenize(self, prompt: Any, params: SamplingParams | None = None) -> TokenizedPrompt:
+    def tokenize(
+        self, prompt: Any, params: SamplingParams | None = None, add_special_tokens: bool = True
+    ) -> TokenizedPrompt:
         """`params` may ask for the prompt to be truncated."""
         if isinstance(prompt, TokenizedPrompt):
             return prompt
@@ -141,7 +146,8 @@ class InputProcessor:
             raise ValueError("truncate_prompt_tokens does not work with chunks or kv_boundary")
         if "prompt" in prompt:
             text = checks.text("the prompt", prompt["prompt"])
-            read = TokenizedPrompt(text, self._encode(text, keep, add_special_tokens=True))
+            ids = self._encode(text, keep, add_special_tokens=add_special_tokens)
+            read = TokenizedPrompt(text, ids)
         elif "chunks" in prompt:
             read = self._tokenize_chunks(checks.listed("chunks", prompt["chunks"]))
         else:
@@ -269,15 +275,13 @@ class InputProcessor:
         allowed = params.allowed_token_ids or range(self._limits.vocab_size)
         if params.min_tokens and self._stop_ids(params).issuperset(allowed):
             raise ValueError("min_tokens cannot be met: every allowed token is a stop token")
-        if params.bad_words and {word[-1] for word in self._bad_words(params)}.issuperset(allowed):
+        words = self._bad_words(params)
+        if words and set().union(*words.endings.values()).issuperset(allowed):
             raise ValueError("bad_words could ban every one of allowed_token_ids")
         return params
 
-    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
-        """The tokens of each word, at the start of a text and after a space."""
-        forms = (space + word.lstrip() for word in params.bad_words or () for space in ("", " "))
-        words = (self.tokenizer.encode(form, add_special_tokens=False) for form in forms)
-        return [word for word in words if word and max(word) < self._limits.vocab_size]
+    def _bad_words(self, params: SamplingParams) -> BadWords | None:
+        return self._read_words(tuple(params.bad_words)) if params.bad_words else None
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         eos = frozenset() if params.ignore_eos else self._eos_ids

@@ -5,7 +5,10 @@ from dataclasses import replace
 
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.report.step_report import StepReport
+from nanoserve.scheduler import Scheduler
 from nanoserve.step import StepPlan
+from nanoserve.support.events import Event
+from nanoserve.support.log import logger
 
 
 class OutputProcessor:
@@ -43,3 +46,14 @@ class OutputProcessor:
         self._via_step.difference_update(finished)
         outputs = [group.output() for group in finished]
         return replace(report, deltas=report.deltas + deltas, finished=report.finished + outputs)
+
+
+def fail_together(scheduler: Scheduler, groups: Sequence[RequestGroup]) -> list[Event]:
+    """If one completion of a prompt has failed, so do those that are unfinished."""
+    for group in groups:
+        if error := group.error:
+            logger.error(f"Request {group.id} failed: {error}.")
+            scheduler.stats.failed_requests += 1
+            for request in group.unfinished:
+                scheduler.fail(request, error)
+    return scheduler.take_events()

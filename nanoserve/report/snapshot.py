@@ -11,8 +11,9 @@ from nanoserve.outputs import FinishReason
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.seams.blocks import TableContents
-from nanoserve.step import Tables, counted
+from nanoserve.step import Tables
 from nanoserve.support.checks import brief
+from nanoserve.support.events import counted
 
 BlockStatus = Literal["held", "shared", "cached", "blank"]  # the last two are free
 

@@ -9,7 +9,8 @@ from typing import Literal
 from nanoserve.outputs import Delta, RequestOutput
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
-from nanoserve.step import Chunk, Event, StepPlan, counted
+from nanoserve.step import Chunk, StepPlan
+from nanoserve.support.events import Event, counted
 
 Purpose = Literal["prefill", "decode", "recompute", "verify"]
 Row = tuple[str, str, str]  # who, what and why

@@ -107,13 +107,12 @@ def _tokenize(
     inputs = engine._inputs
     try:
         if "messages" in body:
-            tokenized = inputs.tokenize_chat(prompt, **template_options(body))
+            tokenized = inputs.tokenize_chat(prompt, params, **template_options(body))
         elif isinstance(prompt, str):
             special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
-            text = checks.text("the prompt", prompt)
-            tokenized = TokenizedPrompt(text, inputs._encode(text, add_special_tokens=special))
+            tokenized = inputs.tokenize(prompt, params, special)
         elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
-            tokenized = inputs.tokenize(prompt)
+            tokenized = inputs.tokenize(prompt, params)
         else:
             raise TypeError(f"prompt {index} must be text or token ids, not {checks.brief(prompt)}")
         inputs.check_length(tokenized, params)
@@ -128,6 +127,6 @@ def _tokenize(
 
 
 def _text(engine: "Engine", prompt: TokenizedPrompt, params: SamplingParams) -> str:
-    if prompt.text is not None:
+    if prompt.text is not None and not params.truncate_prompt_tokens:
         return prompt.text
     return engine.get_tokenizer().decode(prompt.ids, params.skip_special_tokens)

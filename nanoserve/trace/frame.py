@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nanoserve.report import step_report
 from nanoserve.report.snapshot import RequestState, Snapshot
 from nanoserve.report.step_report import StepReport
-from nanoserve.step import Event
+from nanoserve.support.events import Event
 from nanoserve.trace.memory import Memory, memory_during
 
 

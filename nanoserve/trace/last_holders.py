@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from nanoserve.report.snapshot import BlockState, RequestState, Snapshot
 from nanoserve.report.step_report import StepReport
-from nanoserve.step import NULL_BLOCK, Event, named
+from nanoserve.step import NULL_BLOCK
+from nanoserve.support.events import Event, named
 
 
 class Holder(NamedTuple):

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from nanoserve.report import step_report
 from nanoserve.report.snapshot import RequestState, Snapshot
 from nanoserve.report.step_report import StepReport
-from nanoserve.step import counted
 from nanoserve.support import checks
+from nanoserve.support.events import counted
 from nanoserve.trace import page, summary
 from nanoserve.trace.frame import Frame
 from nanoserve.trace.last_holders import Holder, LastHolders

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import nanoserve
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import EventKind
 from nanoserve.support import checks
+from nanoserve.support.events import EventKind
 from nanoserve.support.log import logger
 from nanoserve.support.terminal import flag
 from nanoserve.trace import stand_in

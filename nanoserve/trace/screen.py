@@ -8,7 +8,8 @@ from itertools import groupby
 
 from nanoserve.report.snapshot import BlockState, RequestState, Snapshot
 from nanoserve.report.step_report import span
-from nanoserve.step import NULL_BLOCK, counted
+from nanoserve.step import NULL_BLOCK
+from nanoserve.support.events import counted
 from nanoserve.trace.last_holders import LastHolders
 from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller, Spelling
 from nanoserve.trace.tables import (

@@ -13,8 +13,8 @@ from typing import get_args
 from nanoserve.report import step_report
 from nanoserve.report.snapshot import RequestState, Snapshot
 from nanoserve.report.step_report import StepReport
-from nanoserve.step import Event, EventKind
 from nanoserve.support import checks
+from nanoserve.support.events import Event, EventKind
 from nanoserve.support.terminal import harmless
 from nanoserve.trace import screen
 from nanoserve.trace.last_holders import LastHolders

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nanoserve.step import counted
+from nanoserve.support.events import counted
 from nanoserve.trace.frame import Frame
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from nanoserve.report.snapshot import RequestState, Snapshot
-from nanoserve.step import counted
+from nanoserve.support.events import counted
 
 PLAIN_TITLE = "Block table"
 SURVIVOR = "◆"

@@ -3,6 +3,7 @@ import json
 import pickle
 
 from nanoserve import RequestOutput, SamplingParams
+from nanoserve.outputs import Stats
 from tests.release import RECORDED, cases, checkpoint, recorded
 
 
@@ -25,6 +26,12 @@ def test_a_batch_that_the_release_left_half_done_resumes(tmp_path):
 
 def test_pickled_sampling_params_load():
     assert unpickled("SamplingParams") == SamplingParams(**cases.PICKLED)
+
+
+def test_pickled_stats_gain_the_newer_counts():
+    stats = Stats(steps=3)
+    del stats.failed_requests
+    assert pickle.loads(pickle.dumps(stats)) == Stats(steps=3)
 
 
 def test_a_pickled_output_loads():

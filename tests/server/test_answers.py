@@ -9,7 +9,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from nanoserve import Engine, SamplingParams
 from tests import checkpoints
 from tests.helpers import greedy, run
-from tests.server.serving import HELLO, MODEL, OPTIONS, events, serve
+from tests.server.serving import HELLO, MODEL, OPTIONS, TEXT, events, refusal, serve
+from tests.test_not_finite import CURSED, spoil
 
 
 def joined(chunks, index, read):
@@ -161,3 +162,15 @@ def test_models_health_and_metrics(served, client):
     before = [served.metric(name) for name in names]
     served.ask("/v1/completions", {"prompt": [1, 2, 3], "max_tokens": 5, "ignore_eos": True})
     assert [served.metric(name) - old for name, old in zip(names, before, strict=True)] == [3, 5, 1]
+
+
+def test_logits_that_are_not_finite_fail_only_their_request(tiny_copy):
+    spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
+    body = {"prompt": [1, CURSED], "max_tokens": 3, "logit_bias": {CURSED: -100}}
+    with serve(Engine(tiny_copy, **OPTIONS)) as served:
+        status, message = refusal(served, TEXT, body)
+        assert status == 500 and "non-finite" in message
+        (event,) = events(served.ask(TEXT, body | {"stream": True})[1])
+        assert event["error"]["message"] == message
+        assert served.answer(TEXT, body | {"prompt": [1, 2]})["usage"]["completion_tokens"] == 3
+        assert served.ask("/health")[0] == 200

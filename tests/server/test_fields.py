@@ -96,3 +96,30 @@ def test_an_offer_to_upgrade_gets_the_ordinary_answer(tiny, monkeypatch, capfd, 
             response.begin()
             assert json.load(response)["choices"] == expected
     assert "WARNING" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "prompt", [{"prompt": "x" * 2000 + "abc"}, {"prompt": [70] * 2000}, {"messages": HELLO}]
+)
+def test_a_prompt_is_truncated_on_request(served, prompt):
+    path = CHAT if "messages" in prompt else TEXT
+    answer = served.answer(path, GREEDY | prompt | {"truncate_prompt_tokens": 3})
+    assert answer["usage"]["prompt_tokens"] == 3
+
+
+def test_an_echo_of_a_truncated_prompt_is_what_the_model_read(served):
+    body = {"prompt": "xyzabc", "truncate_prompt_tokens": 3, "echo": True, "logprobs": 0}
+    (choice,) = served.answer(TEXT, body | {"max_tokens": 0})["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("abc", [0, 1, 2])
+
+
+def test_bad_words_and_a_kept_stop_string_work_over_http(served):
+    a, b = served.engine.get_tokenizer().encode("ab", add_special_tokens=False)
+    body = GREEDY | {"prompt": "a", "allowed_token_ids": [a, b, b + 1]}
+    body["logit_bias"] = {a: 100, b: 50}
+
+    def text(**fields):
+        return served.answer(TEXT, body | fields)["choices"][0]["text"]
+
+    assert (text(), text(bad_words=["aa"])) == ("a" * 8, "ab" * 4)
+    assert text(stop="aaa", include_stop_str_in_output=True) == "aaa"

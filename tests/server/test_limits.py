@@ -2,30 +2,34 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nanoserve import SamplingParams
+from nanoserve import Engine, SamplingParams
 from nanoserve.server import driver, intake, protocol
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Rows, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BODY, MAX_JSON_PARTS, MAX_LOGPROBS, MAX_TOKENS, fit_reply
 from nanoserve.server.logprobs import LogprobFormat
 from nanoserve.server.tracker import RequestTracker
+from tests.checkpoints import edit_json
 from tests.helpers import assert_idle, random_ids
 from tests.server.serving import (
     CHAT,
     ENDLESS,
     HELLO,
+    OPTIONS,
     SHORT,
     TEXT,
     events,
     held_up,
     post,
     refusal,
+    serve,
     wait_for,
     within,
 )
@@ -100,13 +104,13 @@ def test_a_reply_of_many_blocks_arrives_whole(served):
 
 
 def test_the_engines_thread_neither_checks_prompts_nor_names_tokens(served, monkeypatch):
-    threads = {"step": set(), "decode": set(), "_check_params": set()}
+    threads = {"step": [], "decode": [], "_check_params": []}
 
     def record(owner, name):
         function = getattr(owner, name)
 
         def recorded(*args):
-            threads[name].add(threading.get_ident())
+            threads[name].append(threading.get_ident())
             return function(*args)
 
         monkeypatch.setattr(owner, name, recorded)
@@ -116,7 +120,9 @@ def test_the_engines_thread_neither_checks_prompts_nor_names_tokens(served, monk
         record(owner, name)
     served.answer(TEXT, SCORED | {"prompt": [[64] * 50] * 2, "max_tokens": 0})
     assert all(threads.values())
-    assert threads["step"].isdisjoint(threads["decode"] | threads["_check_params"])
+    (stepping,) = set(threads["step"])
+    assert stepping not in threads["_check_params"]
+    assert threads["decode"].count(stepping) == 2  # it ends each choice's text, and no more
 
 
 def test_255_long_prompts_and_then_a_bad_one_never_reach_the_engine(served):
@@ -180,3 +186,27 @@ def test_a_stream_whose_reader_falls_too_far_behind_is_ended(served, monkeypatch
     assert served.engine.stats.generated_tokens - before.generated_tokens < 4000
     served.wait_until_idle()
     assert_idle(served.engine)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 'x' * 10**9 }}",
+    ],
+)
+def test_runaway_templates_get_errors_and_hold_up_nobody(tiny_copy, template):
+    edit_json(tiny_copy / "tokenizer_config.json", chat_template=template)
+    with serve(Engine(tiny_copy, **OPTIONS)) as served, within(), ThreadPoolExecutor(6) as pool:
+        chats = [pool.submit(refusal, served, CHAT, {"messages": HELLO}) for _ in range(6)]
+        assert served.answer(TEXT, SHORT)["usage"]["completion_tokens"] == 2
+        for status, message in (chat.result() for chat in chats):
+            assert status == 400 and "chat template" in message and "limit" in message
+
+
+def test_the_longest_list_of_bad_words_is_tokenised_once_for_all_prompts(served):
+    words = [f"{i:064}" for i in range(1024)]
+    with within(seconds=20):
+        answer = served.answer(TEXT, {"prompt": ["a"] * 256, "max_tokens": 1, "bad_words": words})
+    assert len(answer["choices"]) == 256
+    assert served.engine._inputs._read_words.cache_info().hits >= 256

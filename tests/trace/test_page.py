@@ -119,7 +119,7 @@ def test_cached_blocks_show_text_as_it_was_typed(show):
     texts = page.locator("#pool .cached .slots").all_text_contents()
     assert not {"\N{REPLACEMENT CHARACTER}", "\\"} & set("".join(texts))
     assert texts[:3] == [f" Hi {FAMILY}{CUT}", *[f"{CUT}{FAMILY}{CUT}"] * 2]
-    assert texts[8:12] == [" 你好。", f"今天{CUT}", f"{CUT}天下{CUT}", f"{CUT}下雪"]
+    assert texts[7:11] == [" 你好。", f"今天{CUT}", f"{CUT}天下{CUT}", f"{CUT}下雪"]
     assert CUT_NOTE in page.inner_text("#pool-note")
     words = page.locator("#pool .slots").filter(has_text=ARABIC).locator("span")
     lefts = [word.bounding_box()["x"] for word in words.all()]
@@ -186,8 +186,7 @@ def test_a_request_that_fails_is_shown_as_failed(show):
     engine = experiment(prompts=["The red fox"]).engine
     with Recorder(engine) as trace:
         engine.step()
-        for weight in engine._core.runner.inner.model.parameters():
-            weight.data.fill_(float("nan"))
+        engine._core.runner.inner.kv.fill_(float("nan"))
         reports(engine)
     page = show(trace, link="#step=2&request=0")
     assert page.inner_text("#findings").startswith("1 request ended with an error.")

@@ -25,12 +25,15 @@ def evictions(trace):
     [
         ("kv-compression", {}),
         ("kv-compression", {"kv_policy": "streamingllm:sinks=4,window=8"}),
-        ("kv-compression", {"kv_policy": "kivi:group=16,residual=0", "block_size": 16}),
+        (
+            "kv-compression",
+            {"kv_policy": "kivi:group=16,residual=0", "block_size": 16, "max_tokens": 40},
+        ),
         ("prefix-sharing", {}),
     ],
 )
 def test_held_and_saved_add_up_to_what_a_plain_engine_holds(name, options):
-    options = options | {"num_blocks": 32, "max_num_batched_tokens": 64, "max_tokens": 22}
+    options = {"num_blocks": 32, "max_num_batched_tokens": 64, "max_tokens": 22} | options
     saving = memory(record(experiment(name, **options).engine))
     off = {"kv_policy": None, "enable_prefix_caching": False}
     plain = experiment(name, **options | off).engine

@@ -16,7 +16,8 @@ from nanoserve.policies.runtime.schedule import Blending, PolicySchedule, Policy
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.seams.blocks import Described
-from nanoserve.step import Chunk, Event, Tables
+from nanoserve.step import Chunk, Tables
+from nanoserve.support.events import Event
 
 
 @dataclass(slots=True)

@@ -7,7 +7,8 @@ from nanoserve.cache.manager import BlockManager
 from nanoserve.policies.runtime.blocks import PolicyBlocks
 from nanoserve.policies.runtime.schedule import PolicyWork
 from nanoserve.request import Request
-from nanoserve.step import Chunk, Event, counted
+from nanoserve.step import Chunk
+from nanoserve.support.events import Event, counted
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from nanoserve.policies.runtime.warm_up import warm_up
 from nanoserve.policies.stored import CacheLayer, Geometry
 from nanoserve.processing.inputs import Accepted, PromptCheck, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import Event
+from nanoserve.support.events import Event
 
 
 class KVPolicies:
