@@ -19,7 +19,7 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """What the token adds in the middle of a text. An id that the tokenizer lacks adds nothing."""
     alone = tokenizer.decode(token)
     if "\N{REPLACEMENT CHARACTER}" in alone:
-        spelling = tokenizer._inner.id_to_token(token)
+        spelling = tokenizer.convert_ids_to_tokens(token)
         if fallback := _FALLBACK.fullmatch(spelling):
             return bytes.fromhex(fallback[1])
         if set(spelling) <= _BYTE_OF.keys():

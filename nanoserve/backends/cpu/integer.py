@@ -39,9 +39,7 @@ def either(integer: Any, floating: Any) -> Any:
 
     def emit(e: Emitter, *args: Any) -> None:
         holds_pairs = e.kinds[0].dtype in (types.int32, types.int64)
-        callee = types.Dispatcher(integer if holds_pairs else floating)
-        signature = e.context.typing_context.resolve_function_type(callee, e.kinds, {})
-        e.context.get_function(callee, signature)(e.builder, args)
+        e.call_compiled((integer if holds_pairs else floating).translate(e.kinds), *args)
 
     return operation(types.void)(emit)
 

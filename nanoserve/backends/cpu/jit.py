@@ -18,6 +18,7 @@ from numba.core import event
 from numba.extending import register_jitable
 
 from nanoserve.backends import noise
+from nanoserve.backends.cpu.linking import linked
 from nanoserve.support.fork import claim_threads
 from nanoserve.support.log import logger
 
@@ -54,13 +55,7 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """Compile a function that kernels call. It cannot allocate, so its array views cost nothing."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
-
-
-def inlined(function: Function) -> Function:
-    """A helper that is pasted into its caller, so that LLVM optimises its callees once less."""
-    return cast(Function, numba.njit(inline="always")(function))
+    return cast(Function, linked(function, allocates=False))
 
 
 def shared(function: Function) -> Function:
@@ -70,8 +65,7 @@ def shared(function: Function) -> Function:
 
 def allocating(function: Function) -> Function:
     """Compile a function that kernels call before their threads start, to make room."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    return cast(Function, linked(function, allocates=True))
 
 
 class _CompileNotice(event.Listener):

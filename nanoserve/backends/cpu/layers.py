@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from nanoserve.backends.cpu import attention, linear, simd, store, team
 from nanoserve.backends.cpu.attention import Plan
-from nanoserve.backends.cpu.jit import helper, inlined, kernel
+from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
 from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize
 from nanoserve.backends.cpu.segments import ScoreRule
@@ -86,7 +86,7 @@ def put(layer: Layer, row: Array) -> None:
     _put(layer, row)
 
 
-@inlined
+@helper
 def _add_product(
     thread: int, inputs: Array, layer: Packed, norm: PostNorm, x: Array, spare: Array,
     room: Scratch, jobs: Array,
@@ -124,7 +124,7 @@ def _half(
         )  # fmt: skip
 
 
-@inlined
+@helper
 def _share_out(
     thread: int, layer: Layer, after_attention: bool, step: Step, bands: int, buffers: Buffers,
     room: Scratch, jobs: Array, own_jobs: Array,

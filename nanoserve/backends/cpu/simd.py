@@ -75,6 +75,13 @@ class Emitter:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, args)
 
+    def call_compiled(self, callee: Any, *values: Any) -> None:
+        """Call what Numba has compiled. It must return nothing, and never raise."""
+        self.context.add_linking_libs([callee.library])
+        self.context.call_internal_no_propagate(
+            self.builder, callee.fndesc, callee.signature, values
+        )
+
     def address(self, kind: Any, array: Any, index: list[Any], pointee: ir.Type) -> Any:
         view = self.context.make_array(kind)(self.context, self.builder, array)
         item = cgutils.get_item_pointer(self.context, self.builder, kind, view, index)
@@ -365,13 +372,12 @@ def tiled(tallest: int, width: int = 1, vector: Vector = VECTOR) -> Callable[[An
 
     def define(function: Any) -> Any:
         def emit(e: Emitter, rows: Any, *args: Any) -> None:
-            b, callee = e.builder, types.Dispatcher(function)
+            b = e.builder
             for height in range(1, tallest + 1):
                 kinds = (types.UniTuple(vector, height * width), *e.kinds[1:])
-                signature = e.context.typing_context.resolve_function_type(callee, kinds, {})
                 with b.if_then(b.icmp_signed("==", rows, rows.type(height))):
                     tile = cgutils.pack_array(b, [vector.lanes(None)] * (height * width))
-                    e.context.get_function(callee, signature)(b, (tile, *args))
+                    e.call_compiled(function.translate(kinds), tile, *args)
 
         return operation(types.void)(emit)
 

@@ -52,19 +52,13 @@ def together(work: Any) -> Any:
         inner = Emitter(e.context, ir.IRBuilder(entry.append_basic_block()), e.kinds)
         unpacked = inner.builder.load(inner.builder.inttoptr(entry.args[0], packed.type))
         values = cgutils.unpack_tuple(inner.builder, unpacked, len(args))
-        _call_compiled(inner, work, (types.intp, *e.kinds[1:]), [entry.args[1], *values])
+        inner.call_compiled(work.translate((types.intp, *e.kinds[1:])), entry.args[1], *values)
         inner.builder.ret_void()
         addresses = [b.ptrtoint(entry, word), b.ptrtoint(packed, word)]
-        _call_compiled(e, _launch, (types.intp,) * 3, [*addresses, threads])
+        _launch.compile(words := (types.intp,) * 3)
+        e.call_compiled(_launch.overloads[words], *addresses, threads)
 
     return operation(types.void)(emit)
-
-
-def _call_compiled(e: Emitter, function: Any, kinds: tuple[Any, ...], values: list[Any]) -> None:
-    function.compile(kinds)
-    compiled = function.overloads[kinds]
-    e.context.add_linking_libs([compiled.library])
-    e.context.call_internal_no_propagate(e.builder, compiled.fndesc, compiled.signature, values)
 
 
 @operation(types.intp)

@@ -1,0 +1,61 @@
+"""Functions that only kernels call. They stay LLVM IR until a kernel links them.
+
+Numba would optimise each and make machine code for it, and then do both again in every caller, and
+in every caller of that. Here it is done once, for the whole kernel.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from numba import types
+from numba.core import cgutils, codegen, compiler
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+
+class _Unlinked(codegen.JITCodeLibrary):
+    """Its functions are only simplified, each by itself, which spares every kernel that work."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self.codegen._data_layout
+        for function in module.functions:
+            if not function.is_declaration:
+                passes, builder = self.codegen._function_pass_manager()
+                passes.run(function, builder)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def linked(function: Callable[..., Any], *, allocates: bool) -> Any:
+    """Kernels can call the result, with positional arguments."""
+
+    @cache
+    def translate(kinds: tuple[Any, ...]) -> Any:
+        options = {"nopython": True, "error_model": "numpy", "_nrt": allocates}
+        flags = cpu_target.options.parse_as_flags(compiler.Flags(), options)
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        library = _Unlinked(contexts[1].codegen(), function.__name__)
+        return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)
+
+    def typer(_: Any, *kinds: Any) -> Any:
+        kinds = tuple(map(types.unliteral, kinds))
+
+        def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, packed[0])
+            callee = translate(kinds)
+            context.add_linking_libs([callee.library])
+            return context.call_internal(builder, callee.fndesc, callee.signature, values)
+
+        returns = translate(kinds).signature.return_type
+        return returns(types.StarArgTuple.from_types(kinds)), generate
+
+    typer.__name__, typer.__doc__ = function.__name__, function.__doc__
+    callable_ = intrinsic(typer)
+    callable_.translate = translate
+    return callable_
