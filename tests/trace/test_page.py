@@ -186,7 +186,8 @@ def test_a_request_that_fails_is_shown_as_failed(show):
     engine = experiment(prompts=["The red fox"]).engine
     with Recorder(engine) as trace:
         engine.step()
-        engine._core.runner.inner.kv.fill_(float("nan"))
+        for cache in engine._core.runner.inner.caches:
+            cache.fill_(float("nan"))
         reports(engine)
     page = show(trace, link="#step=2&request=0")
     assert page.inner_text("#findings").startswith("1 request ended with an error.")
