@@ -9,6 +9,7 @@ These also need the benchmarks/ folder of a checkout, next to this file:
 
     python bench.py latency --peer openvino      race another engine on the same token ids
     python bench.py startup memory host          start-up time, memory and overhead per step
+    python bench.py restart storing              what kv_cache_dir saves, and what it costs
     python bench.py policies perplexity          what lossy settings save, and what they lose
     python bench.py serving http stall           the server, through HTTP
     python bench.py soak                         long runs and huge prompts, on a tiny model
@@ -110,7 +111,7 @@ DEFAULT_WORKLOADS = ["throughput", "latency", "prefix", "long"]
 WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
     *("startup", "memory", "scheduler", "host", "decode", "perplexity", "policies"),
-    *("serving", "http", "stall", "soak"),
+    *("serving", "http", "stall", "soak", "restart", "storing"),
 ]
 
 

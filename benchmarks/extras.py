@@ -1,7 +1,7 @@
 """The measurements that are not races: which function each name runs, and how results print."""
 
 from bench import Contestant, Figures, print_table
-from benchmarks import costs, decode, serving
+from benchmarks import costs, decode, restart, serving
 
 
 def soak_costs(who: Contestant, repeats: int) -> list[Figures]:
@@ -21,6 +21,8 @@ COSTS = {
     "http": serving.http_costs,
     "stall": serving.stall_costs,
     "soak": soak_costs,
+    "restart": restart.restart_costs,
+    "storing": restart.storing_costs,
 }
 SERVING_COLUMNS = {
     "workload": ("workload", "{}"),

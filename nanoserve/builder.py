@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from nanoserve.loading.loader import Loader
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
 from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.processing.inputs import InputProcessor
+from nanoserve.runner.block_bytes import LocalBlockBytes
 from nanoserve.runner.executor import Executor
 from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
@@ -34,7 +35,7 @@ class Parts:
     scheduler: Scheduler
     runner: Executor
     limits: Limits
-    close: Callable[[], None] | None  # stops the tensor-parallel workers, if there are any
+    close: Callable[[], None]  # finishes writing to disk, and stops any tensor-parallel workers
 
 
 def build(
@@ -44,7 +45,7 @@ def build(
     parallel: "TensorParallel | None" = None,  # passed in by a worker process
 ) -> Parts:
     order: EvictionOrder = LeastRecentlyUsed()
-    policies = speculation = None
+    policies = speculation = offload = None
     if config.prefix_cache_eviction != "lru":
         from nanoserve.policies.eviction import eviction_order
 
@@ -66,12 +67,17 @@ def build(
             from nanoserve.speculative.feature import Speculation
 
             speculation = Speculation(config, tokenizer)
+        leads = not (parallel and parallel.rank.index)  # rank 0 alone drafts and offloads
+        if leads and (config.kv_offloading_size or config.kv_cache_dir):
+            from nanoserve.offload.feature import Offload
+
+            offload = Offload(config)
         config = parallel.own_config(config) if parallel else config
         backend = select_backend(config)
         memory = MemoryBudget(backend.device, config, parallel.rank.local_size if parallel else 1)
-        plugins = [feature.plugin for feature in (parallel, policies, speculation) if feature]
+        plugins = [f.plugin for f in (parallel, policies, speculation, offload) if f]
         loaders = [Loader(files, config, backend, memory.free, plugins)]
-        if speculation and not (parallel and parallel.rank.index):  # rank 0 alone drafts
+        if speculation and leads:
             loaders += speculation.draft_loaders(loaders[0].resolved, memory.free)
 
         # Every check has passed. Now the slow part starts.
@@ -98,4 +104,12 @@ def build(
         events=events,
     )
     inputs = InputProcessor(files, tokenizer, limits, config, check_prompt)
-    return Parts(inputs, scheduler, leader or runner, limits, leader.close if leader else None)
+    executor: Executor = leader or runner
+    closing = ExitStack()
+    if leader:
+        closing.callback(leader.close)
+    if offload:
+        kv = leader or LocalBlockBytes(runner.kv)
+        executor = offloading = offload.start(loaders[0], executor, kv, scheduler, events)
+        closing.callback(offloading.tiers.close)
+    return Parts(inputs, scheduler, executor, limits, closing.close)

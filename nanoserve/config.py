@@ -11,7 +11,7 @@ from nanoserve.support.vllm_keywords import translate
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 MAX_DRAFTS = 64
-_PATHS = ("download_dir", "tokenizer")
+_PATHS = ("download_dir", "tokenizer", "kv_cache_dir")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
 
@@ -52,6 +52,9 @@ class EngineConfig:
     max_num_seqs: int = _option(256, int, "most requests in a step")
     enable_prefix_caching: bool = _option(True, bool, "reuse the KV of prefixes seen before")
     prefix_cache_eviction: Any = _option("lru", str, "lru, fifo or lfu")
+    kv_offloading_size: float | None = _option(None, float, "GiB of host memory for evicted KV")
+    kv_cache_dir: str | None = _option(None, str, "a folder that keeps KV across restarts")
+    kv_cache_dir_size: float | None = _option(None, float, "that folder's cap in GiB; 10")
     enforce_eager: bool = _option(False, bool, "do without CUDA graphs")
     async_scheduling: bool | None = _option(None, bool, "overlap steps; the default on a GPU")
     disable_sliding_window: bool = _option(
@@ -88,7 +91,8 @@ class EngineConfig:
             if kind is int:
                 value = checks.integer(name, value, -(2**63) if name == "seed" else 1)
             elif kind is float:
-                value = checks.number(name, value, 0.001, 1)
+                is_share = name == "gpu_memory_utilization"
+                value = checks.number(name, value, *((0.001, 1) if is_share else (0,)))
             elif kind is bool:
                 checks.flag(name, value)
             elif name.endswith("dtype"):
@@ -110,6 +114,12 @@ class EngineConfig:
             raise ValueError(f"block_size must be a power of two, 4 to 256, not {self.block_size}")
         if self.num_blocks and self.kv_cache_memory_bytes:
             raise ValueError("num_blocks and kv_cache_memory_bytes both size the pool; give one")
+        if self.kv_cache_dir == "":
+            raise ValueError("kv_cache_dir is empty; name a folder, or leave it out")
+        if self.kv_cache_dir_size is not None and self.kv_cache_dir is None:
+            raise ValueError("kv_cache_dir_size needs a kv_cache_dir")
+        if self.kv_cache_dir and not self.enable_prefix_caching:
+            raise ValueError("kv_cache_dir stores the prefix cache; use enable_prefix_caching=True")
         checks.integer("num_speculative_tokens", self.num_speculative_tokens or 1, 1, MAX_DRAFTS)
         if self.num_speculative_tokens and self.speculative_model is None:
             raise ValueError("num_speculative_tokens needs a speculative_model, such as 'ngram'")

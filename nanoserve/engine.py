@@ -270,7 +270,5 @@ class Engine:
         self._outputs, self._core = OutputProcessor(), None
         self._interrupted.clear()
         self._scheduler.close()
-        if self._on_close:
-            self._on_close()
-        self._on_close = None  # it refers to the runner
+        self._on_close()
         return_memory()

@@ -88,7 +88,7 @@ class Delta:
 
 @dataclass(slots=True, kw_only=True)
 class Stats:
-    """Totals since the engine was built, and `kv_bytes_used`, which live requests hold now."""
+    """Totals since the engine was built, and the bytes that are in use now."""
 
     steps: int = 0
     prompt_tokens: int = 0
@@ -98,6 +98,9 @@ class Stats:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     failed_requests: int = 0
-    kv_bytes_used: int = 0
+    host_hit_tokens: int = 0
+    disk_hit_tokens: int = 0
+    kv_bytes_used: int = 0  # in the pool, by live requests
+    host_bytes_used: int = 0
 
     __setstate__ = set_state

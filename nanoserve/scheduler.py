@@ -16,12 +16,7 @@ from nanoserve.outputs import FinishReason, Stats
 from nanoserve.request import Request
 from nanoserve.seams.scheduler import Drafter, NoDrafter, NoSchedulerHooks, SchedulerHooks
 from nanoserve.step import NO_TOKEN, Chunk, ChunkResult, StepPlan, StepResult, Table
-from nanoserve.support.events import Event, EventKind, counted, named
-
-NOT_FINITE = (
-    "the model gave non-finite logits (NaN or infinity). A weight may be damaged, or a 16-bit type "
-    "may have overflowed, which dtype='float32' would show"
-)
+from nanoserve.support.events import NOT_FINITE, Event, EventKind, counted, eviction, named
 
 
 class Scheduler:
@@ -236,8 +231,7 @@ class Scheduler:
 
     def _extend(self, request: Request, size: int) -> None:
         if evicted := self.blocks.extend(request, size):
-            why = f"it takes {named(evicted)} from the prefix cache, which loses that KV"
-            self._note("evicted", request, why, evicted)
+            self._events.append(eviction(request.id, evicted, self.blocks.pool.tiers.fate))
 
     def _note(self, kind: EventKind, request: Request, why: str, blocks: Table = ()) -> None:
         self._events.append(Event(kind, request.id, why, blocks))

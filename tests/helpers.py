@@ -35,3 +35,10 @@ def blocks_to_finish(engine, prompts, params):
     schedules = getattr(engine._scheduler.blocks.hooks, "schedules", {})  # of a KV policy
     plans = [(r, plan) for r in requests for plan in (engine._limits.layout, schedules.get(r))]
     return max(plan.blocks_to_run(request.max_length) for request, plan in plans if plan)
+
+
+def evict_all(engine):
+    """Empty an idle engine's pool, as other traffic would."""
+    pool = engine._scheduler.blocks.pool
+    for block in [pool.take() for _ in range(pool.num_free)]:
+        pool.release(block)

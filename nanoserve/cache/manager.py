@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable
 import xxhash
 
 from nanoserve.cache.layout import CacheLayout
-from nanoserve.cache.pool import BlockPool
+from nanoserve.cache.pool import BlockPool, Find
 from nanoserve.request import Request
 from nanoserve.seams.blocks import BlockHooks, NoBlockHooks
 from nanoserve.step import NULL_BLOCK, Tables
@@ -37,7 +37,9 @@ class BlockManager:
     def __repr__(self) -> str:
         return f"BlockManager(blocks of {self.block_size} tokens, {self.pool})"
 
-    def find_prefix(self, request: Request, limit: int | None = None) -> Tables:
+    def find_prefix(
+        self, request: Request, limit: int | None = None, find: Find | None = None
+    ) -> Tables:
         """The tables of the longest cached prefix, up to `limit` tokens. Nothing is taken yet."""
         limit = request.max_cache_hit if limit is None else limit
         found: list[list[int]] = [[] for _ in range(self.layer_groups)]
@@ -48,7 +50,7 @@ class BlockManager:
                 break
             tokens, length = self._block_tokens(request, depth), (depth + 1) * self.block_size
             for layer_group, table in enumerate(found):
-                table.append(self.pool.find((block_hash, layer_group), tokens))
+                table.append((find or self.pool.find)((block_hash, layer_group), tokens))
                 if table[-1] == NULL_BLOCK:
                     missing[layer_group].append(depth)
             if self.layout.can_do_without(missing, length):
@@ -69,6 +71,7 @@ class BlockManager:
 
     def admit(self, request: Request, hit: Tables) -> int:
         """Start the request from the blocks of its hit. Returns how many tokens they hold."""
+        hit = self.pool.tiers.restore(request, hit, self.find_prefix)
         for block in live_blocks(hit):
             self.pool.share(block)
         request.tables, request.held_blocks = hit, len(live_blocks(hit))
@@ -105,11 +108,13 @@ class BlockManager:
 
     def commit(self, request: Request, end: int) -> int:
         """Mark the KV before `end` as written. Returns how many blocks fell behind a window."""
-        for depth in range(request.computed // self.block_size, end // self.block_size):
+        filled = range(request.computed // self.block_size, end // self.block_size)
+        for depth in filled:
             if depth == len(request.block_hashes):  # it held a draft or a token in flight
                 self._cache_block(request, depth)
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True
+        self.pool.tiers.on_written(request, filled)
         start, request.computed, released = request.computed, end, 0
         if any(self.layout.windows):
             before, now = map(self.layout.blocks_behind_window, (start, end))

@@ -9,12 +9,15 @@ its KV can still be found by its key, or *blank*.
 Each operation allocates before it changes anything, so a MemoryError leaves the pool as it was.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nanoserve.cache.eviction import CachedBlock, EvictionOrder
+from nanoserve.seams.tiers import NoTiers, Tiers
 from nanoserve.step import NULL_BLOCK
 
 Key = tuple[bytes, int]  # a block's hash, and its layer group
+Find = Callable[[Key, tuple[int, ...]], int]  # as `BlockPool.find`
 
 
 @dataclass(slots=True)
@@ -34,6 +37,7 @@ class BlockPool:
         self.evicted: list[int] = []  # since the block manager last emptied this list
         self.blocks: list[Block] = []  # grows on demand, so a large pool starts at once
         self.index: dict[Key, int] = {}
+        self.tiers: Tiers = NoTiers()  # where cached blocks can outlast their eviction
         self._blank: list[int] = []
         self._order = order
 
@@ -51,6 +55,7 @@ class BlockPool:
         else:
             self.evicted.append(NULL_BLOCK)
             block_id = self.evicted[-1] = self._order.evict()
+            self.tiers.on_evict(block_id)
             self._uncache(self.blocks[block_id])
         self.blocks[block_id] = fresh
         self.num_free -= 1
@@ -104,6 +109,7 @@ class BlockPool:
             self._order.evict()
         for block in findable:
             self._uncache(block)
+        self.tiers.forget_all()
 
     def _uncache(self, block: Block) -> None:
         if block.key is not None:

@@ -82,7 +82,6 @@ def load_decoder(
     del outer
     ropes = list(dict.fromkeys(config.ropes))
     ops = [layer_ops(i) for i in range(len(config.layers))]
-    weights.warn_of_unread()
     return Decoder(
         config=config,
         backend=backend,

@@ -15,6 +15,7 @@ from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.resolve import dtype_named, resolve
 from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.models.decoder import Decoder
+from nanoserve.models.weights import Weights
 from nanoserve.runner.memory import readable
 from nanoserve.runner.runner import Runner
 from nanoserve.seams.runner import ForwardHook
@@ -28,6 +29,7 @@ class Plugin:
     needs: Requirements = field(default_factory=Requirements)
     make_transform: Callable[[Resolved], WeightTransform] | None = None
     make_hook: Callable[[Resolved, Decoder, torch.Tensor], ForwardHook] | None = None
+    wrap_weights: Callable[[Weights], Weights] | None = None  # to see each tensor that is read
 
 
 def read_family(files: ModelFiles) -> Llama:
@@ -74,7 +76,11 @@ class Loader:
             self.weights.dtype = r.dtype
         transforms = [p.make_transform(r) for p in self.plugins if p.make_transform]
         transforms += [QuantizeInt8(r.backend.device)] if r.config.quantization else []
-        self.decoder = load_decoder(self.family, r.local_model, self.weights, r.backend, transforms)
+        weights: Weights = self.weights
+        for wrap in filter(None, (plugin.wrap_weights for plugin in self.plugins)):
+            weights = wrap(weights)
+        self.decoder = load_decoder(self.family, r.local_model, weights, r.backend, transforms)
+        self.weights.warn_of_unread()
 
     def runner(self, blocks: int) -> Runner:
         r = self.resolved

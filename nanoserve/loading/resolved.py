@@ -66,6 +66,7 @@ class Requirements:
     min_token_budget: int = 1
     max_layers_per_block: int | None = None
     float_cache: bool = False  # it reads the cache itself, and so needs floats there
+    changes_kv: str = ""  # describes any change to the KV that it lets the prefix cache keep
     graph_chunk_sizes: tuple[int, ...] = ()
     adapt_model: Callable[[ModelConfig], ModelConfig] = lambda model: model
     extra_bytes: Callable[[Resolved], int] = lambda _: 0

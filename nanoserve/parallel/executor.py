@@ -1,29 +1,66 @@
 """Runs each step on all ranks.
 
-Only rank 0 has a scheduler, and its plan is the only message that it sends. The other ranks keep no
-scheduling state, so they cannot come to disagree with it.
+Only rank 0 has a scheduler, and it sends only plans and orders to copy blocks. The other ranks keep
+no scheduling state, so they cannot come to disagree with it.
 """
 
 import math
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from nanoserve.parallel import ranks as timeouts
 from nanoserve.parallel.launch import Stop
 from nanoserve.parallel.ranks import Ranks
+from nanoserve.runner.block_bytes import LocalBlockBytes
 from nanoserve.runner.runner import Launched, Runner
 from nanoserve.step import StepPlan
 from nanoserve.support.fork import claim_threads
 
 
+class _Run(NamedTuple):
+    plan: StepPlan
+    overlaps: bool
+
+
+class _Read(NamedTuple):
+    blocks: Sequence[int]
+
+
+class _Write(NamedTuple):
+    blocks: Sequence[int]
+
+
+def _read(runner: Runner, ranks: Ranks, blocks: Sequence[int]) -> Tensor:
+    parts = ranks.gather(LocalBlockBytes(runner.kv).read_blocks(blocks))  # [ranks, blocks, bytes]
+    return parts.transpose(0, 1).flatten(1)
+
+
+def _write(runner: Runner, ranks: Ranks, blocks: Sequence[int], rows: Tensor | None) -> None:
+    """Only rank 0 has the rows."""
+    own, rank = LocalBlockBytes(runner.kv), ranks.rank
+    if rows is None:
+        rows = runner.kv.new_empty((len(blocks), rank.size * own.block_bytes), dtype=torch.uint8)
+    own.write_blocks(blocks, ranks.share(rows).chunk(rank.size, dim=1)[rank.index])
+
+
 def follow(runner: Runner, ranks: Ranks) -> None:
-    """What every rank but the first does: run each plan that rank 0 sends."""
+    """What every rank but the first does: carry out each message that rank 0 sends."""
     previous = None
     while (message := ranks.broadcast()) is not None:
-        plan, overlaps = message
-        previous = runner.launch(plan, previous if overlaps else None)
+        if isinstance(message, _Run):
+            previous = runner.launch(message.plan, previous if message.overlaps else None)
+            continue
+        with runner.backend.running():
+            if isinstance(message, _Read):
+                _read(runner, ranks, message.blocks)
+            else:
+                _write(runner, ranks, message.blocks, None)
 
 
 def stop_workers(ranks: Ranks, stop: Stop | None) -> None:
@@ -47,9 +84,19 @@ class LeadExecutor:
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
         claim_threads()  # a forked process must not talk to its parent's ranks
         with self._supervised():
-            self._ranks.broadcast((plan, previous is not None))
+            self._ranks.broadcast(_Run(plan, previous is not None))
             launched = self.inner.launch(plan, previous)
         return launched._replace(synchronize=self._supervised()(launched.synchronize))
+
+    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
+        with self._supervised():
+            self._ranks.broadcast(_Read(blocks))
+            return _read(self.inner, self._ranks, blocks)
+
+    def write_blocks(self, blocks: Sequence[int], rows: Tensor) -> None:
+        with self._supervised():
+            self._ranks.broadcast(_Write(blocks))
+            _write(self.inner, self._ranks, blocks, rows)
 
     def close(self) -> None:
         self._stop_workers()

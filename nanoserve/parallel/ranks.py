@@ -135,6 +135,11 @@ class Ranks:
         """Every rank's x, [ranks, ...]."""
         return self._gather(self._data, x)
 
+    def share(self, x: Tensor) -> Tensor:
+        """Overwrite every rank's x with that of rank 0."""
+        self._data.broadcast([x]).wait()
+        return x
+
     def _gather(self, group: Any, x: Tensor) -> Tensor:
         parts = x.new_empty((self.rank.size, *x.shape))
         group.allgather([list(parts)], [x.contiguous()]).wait()

@@ -48,7 +48,7 @@ class Runner:
     ) -> None:
         """`kv` is [layers in a block, blocks, ...]. The back end chooses the other dimensions."""
         self.model, self.backend, self.layout, self.hook = model, model.backend, layout, hook
-        self.caches = [kv[place] for _, place in layout.places]  # one for each layer
+        self.kv, self.caches = kv, [kv[place] for _, place in layout.places]  # one for each layer
         # On a GPU, this is replaced by a function that replays CUDA graphs of it.
         self.forward: Callable[[Batch], Tensor] = partial(model.forward, caches=self.caches)
 

@@ -18,6 +18,8 @@ _COUNTERS = {
     "steps": "Steps run",
     "prompt_tokens": "Prompt tokens admitted",
     "cached_tokens": "Prompt tokens found in the prefix cache",
+    "host_hit_tokens": "Tokens whose KV came back from host memory",
+    "disk_hit_tokens": "Tokens whose KV came back from disk",
     "generated_tokens": "Tokens generated",
     "preemptions": "Requests preempted",
     "draft_tokens": "Drafts proposed",
@@ -49,4 +51,7 @@ class Metrics(Collector):
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"nanoserve_{name}", meaning, getattr(stats, name))
         yield GaugeMetricFamily("nanoserve_kv_bytes_used", "KV in use", stats.kv_bytes_used)
+        yield GaugeMetricFamily(
+            "nanoserve_host_bytes_used", "KV on the host", stats.host_bytes_used
+        )
         yield GaugeMetricFamily("nanoserve_open_choices", "Choices not yet delivered", choices)

@@ -7,6 +7,8 @@ from typing import Literal
 EventKind = Literal[
     "admitted",
     "cache_hit",
+    "host_hit",
+    "disk_hit",
     "chunked",
     "waiting",
     "preempted",
@@ -17,6 +19,10 @@ EventKind = Literal[
     "compressed",
     "finished",
 ]
+NOT_FINITE = (
+    "the model gave non-finite logits (NaN or infinity). A weight may be damaged, or a 16-bit type "
+    "may have overflowed, which dtype='float32' would show"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +32,12 @@ class Event:
     kind: EventKind
     request_id: str
     reason: str
-    blocks: tuple[int, ...] = ()  # that were evicted for the request, or that it lost
+    blocks: tuple[int, ...] = ()  # that the request took by eviction, lost or got back
+
+
+def eviction(request_id: str, blocks: tuple[int, ...], fate: str) -> Event:
+    why = f"it takes {named(blocks)} from the prefix cache, {fate}"
+    return Event("evicted", request_id, why, blocks)
 
 
 def counted(number: int, noun: str) -> str:

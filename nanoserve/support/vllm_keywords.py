@@ -19,6 +19,7 @@ _FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "data_parallel_size": ((1,), "start one engine for each replica"),
     "distributed_executor_backend": (("mp", "uni"), "ranks are local processes"),
     "cpu_offload_gb": ((0,), "weights stay on their device"),
+    "kv_offloading_backend": (("native",), "use kv_offloading_size and kv_cache_dir"),
     "enable_lora": ((False,), "merge the adapter into its base model"),
     "generation_config": (("auto",), "pass SamplingParams to override the model's defaults"),
     "task": (("auto", "generate"), "models only generate and score text"),

@@ -33,6 +33,11 @@ _STORY = (
     "Once upon a time a small robot lived by the sea, and every day it walked along the beach "
     "to count the boats that came home before dark."
 )
+_REPEATED = (
+    f"{_RULES} What is rain?",
+    "A small robot lived by the sea, and every day it walked along the beach.",
+    f"{_RULES} What is rain?",
+)
 _SMALL = {"block_size": 4, "num_blocks": 16, "max_num_batched_tokens": 32}
 
 SCENARIOS = {
@@ -63,13 +68,17 @@ SCENARIOS = {
     "eviction": Scenario(
         about="Requests run one by one. Their blocks stay cached until the room is needed.",
         event="evicted",
-        prompts=(
-            f"{_RULES} What is rain?",
-            "A small robot lived by the sea, and every day it walked along the beach.",
-            f"{_RULES} What is rain?",
-        ),
+        prompts=_REPEATED,
         max_tokens=3,
         options=_SMALL | {"num_blocks": 7, "max_num_seqs": 1},
+    ),
+    "offloading": Scenario(
+        about="Requests run one by one in a small pool. Evicted blocks move to host memory, and "
+        "come back when the first prompt is repeated.",
+        event="host_hit",
+        prompts=_REPEATED,
+        max_tokens=3,
+        options=_SMALL | {"num_blocks": 7, "max_num_seqs": 1, "kv_offloading_size": 0.1},
     ),
     "speculation": Scenario(
         about="The engine guesses the next tokens by copying earlier text, and the model checks "

@@ -23,6 +23,7 @@ def findings(frames: Sequence[Frame], block_bytes: int) -> list[Finding]:
         *_preemptions(frames),
         *_evictions(frames),
         *_cache_hits(frames),
+        *_tier_hits(frames),
     ]
 
 
@@ -100,9 +101,19 @@ def _cache_hits(frames: Sequence[Frame]) -> Iterator[Finding]:
     if found:
         yield Finding(
             f"The prefix cache saved computing {counted(found, 'token')}.",
-            "Their KV was already in the pool.",
+            "Their KV had been computed before.",
             _first(frames, "cache_hit"),
         )
+
+
+def _tier_hits(frames: Sequence[Frame]) -> Iterator[Finding]:
+    for kind, place in (("host_hit", "host memory"), ("disk_hit", "disk")):
+        if blocks := sum(len(e.blocks) for frame in frames for e in frame.events if e.kind == kind):
+            yield Finding(
+                f"{counted(blocks, 'block')} came back from {place}.",
+                "The pool did not have their KV, so it was copied in, and not computed again.",
+                _first(frames, kind),
+            )
 
 
 def _chunking(frames: Sequence[Frame]) -> Iterator[Finding]:

@@ -40,6 +40,7 @@ DIMENSIONS = {
     "block_size": [16, 4, 8],
     "budget": [512, 17, 5],
     "cache": [False, True],
+    "tier": ["none", "host", "disk"],
     "pool": ["roomy", "tight"],
     "overlap": [False, True],
     "proposer": ["none", "ngram", "itself", "scripted"],
@@ -62,6 +63,8 @@ def rules(case):
     together = (16 if "minference" in policies else 1) + bool(policies & {"snapkv", "pyramidkv"})
     scored = case.get("sampling") == "scored"
     return {
+        "extends the prefix cache": case.get("tier") == "host" and case.get("cache") is False,
+        "stores the prefix cache": case.get("tier") == "disk" and case.get("cache") is False,
         "needs the cache in": backend in FLASH and case.get("kv", "float16") != "float16",
         "needs block_size": backend == "flash2" and size and size < 256,
         "lacks the model's ALiBi": backend == "flash3" and family == "bloom",

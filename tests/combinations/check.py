@@ -2,6 +2,7 @@
 
 import math
 import random
+import tempfile
 from contextlib import contextmanager
 from os.path import commonprefix
 
@@ -16,7 +17,7 @@ from tests import checkpoints
 from tests.combinations.cases import FLASH, INTERPRETED, POLICIES, SAMPLING, SOME_WINDOWS, refusals
 from tests.gpu.device import triton_device
 from tests.gpu.test_flash import install_stand_in
-from tests.helpers import answer, assert_idle, blocks_to_finish, run
+from tests.helpers import answer, assert_idle, blocks_to_finish, evict_all, run
 from tests.rounding import SharedRows, assert_rounded, float64_arithmetic
 from tests.speculation.test_same_answer import Scripted
 
@@ -186,6 +187,8 @@ def exact_options(models, case, plain, rng):
         "block_size": case["block_size"],
         "max_num_batched_tokens": case["budget"],
         "enable_prefix_caching": case["cache"],
+        "kv_offloading_size": 0.1 if case["tier"] == "host" else None,
+        "kv_cache_dir": tempfile.mkdtemp(dir=models.folder) if case["tier"] == "disk" else None,
         "async_scheduling": case["overlap"],
         "speculative_model": proposer,
         "num_speculative_tokens": case.get("drafts", 2) or None if proposer else None,
@@ -236,6 +239,15 @@ def tokens(outputs):
     return [(c.token_ids, c.finish_reason) for out in outputs for c in out.outputs]
 
 
+def run_case(engine, case, prompts, params):
+    """With a lower tier, the first prompt's twin can find its prefix only there."""
+    if case["tier"] == "none":
+        return run(engine, prompts, params)
+    first = run(engine, prompts[:1], params[:1])
+    evict_all(engine)
+    return first + run(engine, prompts[1:], params[1:])
+
+
 def compute(models, case, seed):
     """The case's outputs, the plain run's, and what happened on the way."""
     rng = random.Random(seed)
@@ -252,7 +264,9 @@ def compute(models, case, seed):
             options["num_blocks"] = fewest + case.get("spare", 0)
         with build(models, case, **options) as engine:
             happened, rounds = watch(engine), case.get("rounds", 1)
-            outputs = [out for _ in range(rounds) for out in run(engine, prompts, params)]
+            outputs = [
+                out for _ in range(rounds) for out in run_case(engine, case, prompts, params)
+            ]
             assert_idle(engine)
     return outputs, plain * rounds, happened
 

@@ -45,6 +45,8 @@ def _filled(pair, unmet, rng):
     wherever it needs no other.
     """
     case = dict(pair)
+    if case.get("tier", "none") != "none":
+        case["cache"] = True
     if slow := case.get("backend") in INTERPRETED:
         unmet = {other for other in unmet if ("backend", case["backend"]) in other}
     for name in [name for name in DIMENSIONS if name not in case]:

@@ -57,6 +57,7 @@ def test_a_case_gives_the_plain_runs_answer(models, case):
     happened = check.check_same_answer(models, case)
     assert "overlapped" in happened or not case["overlap"] or "overlap" in masks(case)
     assert "cache_hit" in happened or not case["cache"] or "cache" in masks(case)
+    assert f"{case['tier']}_hit" in happened or case["tier"] == "none"
     assert "drafted" in happened or case["proposer"] == "none"
     assert "chunked" in happened or case["budget"] == 512 or case["policy"] == "blend"
     assert happened & {"preempted", "short of blocks"} or case["pool"] == "roomy"

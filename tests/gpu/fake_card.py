@@ -20,6 +20,14 @@ META = torch.device("meta")
 GB = 10**9
 
 
+class _Stream:
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
 class FakeGpu(TorchFunctionMode):
     def __init__(self, capability=(9, 0), total=80 * GB, free=79 * GB, held=2 * GB, peak=GB):
         super().__init__()
@@ -36,6 +44,8 @@ class FakeGpu(TorchFunctionMode):
         if function is torch.Tensor.pin_memory:
             args[0].pinned = True
             return args[0]
+        if function is torch.Tensor.record_stream:
+            return None
         if function is torch.Tensor.to and self.in_step and isinstance(args[1], str | torch.device):
             return self._copy(args[0], torch.device(args[1]), **kwargs)
         if function is torch.Tensor.tolist:
@@ -95,7 +105,9 @@ class FakeGpu(TorchFunctionMode):
             "memory_allocated": lambda _: self.held,
             "max_memory_allocated": lambda _: self.held + self.peak,
             "Event": self._event,
-            "Stream": object,
+            "Stream": _Stream,
+            "current_stream": _Stream,
+            "stream": nullcontext,
             "graph_pool_handle": object,
             "graph": lambda *_, **__: nullcontext(),
             "CUDAGraph": lambda: SimpleNamespace(replay=lambda: self.log.append("replay")),

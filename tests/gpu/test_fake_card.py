@@ -13,7 +13,7 @@ from tests.checkpoints import edit_json
 from tests.gpu.cases import PARAMS, PROMPTS
 from tests.gpu.device import stands_in_for_gpu
 from tests.gpu.fake_card import GB, META, FakeGpu
-from tests.helpers import assert_idle, greedy, run, runner_of
+from tests.helpers import assert_idle, evict_all, greedy, run, runner_of
 from tests.policies import cases
 
 pytestmark = stands_in_for_gpu
@@ -153,3 +153,15 @@ def test_a_cpu_refuses_the_triton_back_end(build, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(ValueError, match="needs a CUDA device"):
         build(backend="triton")
+
+
+def test_blocks_go_to_the_host_and_back_without_a_wait(build):
+    with card() as gpu:
+        engine = build(kv_offloading_size=0.01, num_blocks=4, block_size=16)
+        run(engine, [1] * 40, greedy(1))
+        gpu.in_step = True  # so that a blocking copy is an error
+        gpu.log.clear()
+        evict_all(engine)
+        engine.add_request([1] * 40, greedy(1))
+        engine._scheduler.schedule()
+    assert engine.stats.host_hit_tokens == 32 and "wait" not in gpu.log

@@ -16,7 +16,7 @@ from nanoserve.families.registry import FAMILIES
 from nanoserve.parallel import feature
 from nanoserve.parallel.ranks import Ranks
 from tests import checkpoints
-from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of
+from tests.helpers import answer, assert_idle, evict_all, greedy, random_ids, run, runner_of
 from tests.policies import cases
 
 SEEDED = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, logprobs=2, frequency_penalty=1)
@@ -120,3 +120,19 @@ def test_a_rank_holds_half_and_a_cold_batch_computes_its_prefix_once(in_threads)
         assert held(sharded) == pytest.approx([size / 2 for size in held(single)], rel=0.01)
         run(sharded, [[*random_ids(592), i] for i in range(50)], greedy(1))
         assert sharded.stats.cached_tokens == 49 * 592
+
+
+def test_all_ranks_get_their_blocks_back_from_host_and_disk(in_threads, tmp_path):
+    prompt, params = random_ids(21), greedy(4, logprobs=2)
+    options = {"kv_cache_dir": tmp_path, "kv_offloading_size": 0.01, "num_blocks": 16}
+    with in_threads(tensor_parallel_size=2, **options) as sharded:
+        run(sharded, prompt, params)
+        expected = answer(run(sharded, prompt, params)[0])
+        evict_all(sharded)
+        run(sharded, random_ids(60, 1), greedy(1))
+        assert answer(run(sharded, prompt, params)[0]) == expected
+        assert sharded.stats.host_hit_tokens == 20
+    with in_threads(tensor_parallel_size=2, **options) as sharded:
+        assert answer(run(sharded, prompt, params)[0]) == expected
+        assert sharded.stats.disk_hit_tokens == 20
+    assert run(in_threads(**options), prompt, params)[0].num_cached_tokens == 0

@@ -11,6 +11,7 @@ EVENTS = {
     "chunked-prefill": "chunked",
     "preemption": "preempted",
     "eviction": "evicted",
+    "offloading": "host_hit",
     "speculation": "drafted",
     "sliding-window": "released",
     "kv-compression": "compressed",

@@ -171,7 +171,7 @@ class PolicyBlocks:
         """The request's documents to blend, each as a request of its own."""
         return [
             Request(
-                id="",
+                id=request.id,
                 params=SamplingParams(max_tokens=0),
                 tokens=request.tokens[start:end],
                 max_length=end - start,

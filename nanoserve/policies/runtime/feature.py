@@ -36,6 +36,7 @@ class KVPolicies:
             min_token_budget=p.least_budget,
             max_layers_per_block=1 if p.evictor and p.evictor.per_layer else None,
             float_cache=not p.rolling,
+            changes_kv=p.prefill_label,
             adapt_model=self._with_rolling_window,
             extra_bytes=lambda r: math.prod(self._bounds_shape(r)) * r.kv_dtype.itemsize,
         )

@@ -110,6 +110,13 @@ class PolicySet:
         return self.shape.last if isinstance(self.shape, p.TriShape) else 0
 
     @property
+    def prefill_label(self) -> str:
+        """All that the policies do to the KV before the boundary."""
+        if self.shape:
+            return f"a_shape {self.shape.sinks} {self.shape.window}"
+        return repr(self.prefill) if self.prefill else ""
+
+    @property
     def least_budget(self) -> int:
         return self.span + (self.evictor.observed - 1 if self.evictor else 0)
 

@@ -6,7 +6,7 @@ from logging import WARNING
 
 from nanoserve.cache.layout import Limits
 from nanoserve.loading.resolved import Resolved, Rule
-from nanoserve.policies import Policy, Quest, SnapKV, StreamingLLM
+from nanoserve.policies import MInference, Policy, Quest, SnapKV, StreamingLLM
 from nanoserve.policies.runtime.policy_set import PolicySet, name_of
 from nanoserve.policies.runtime.schedule import PolicySchedule
 from nanoserve.sampling_params import SamplingParams
@@ -16,6 +16,7 @@ _NO_WINDOWS = "use disable_sliding_window=True"
 
 def policy_rules(p: PolicySet, r: Resolved) -> list[Rule]:
     rules = *_with_ranks(p, r), *_with_each_other(p), *_with_model(p, r), *_with_sizes(p, r)
+    rules += (_with_disk(p, r),)
     return [
         rule._replace(message=f"kv_policy: {rule.message}") if rule.level > WARNING else rule
         for rule in rules
@@ -110,6 +111,14 @@ def _with_sizes(p: PolicySet, r: Resolved) -> Iterator[Rule]:
             "with these types and sizes kivi fits no more tokens in a block; "
             "use bits=2, a wider kv_cache_dtype or a larger block_size",
         )
+
+
+def _with_disk(p: PolicySet, r: Resolved) -> Rule:
+    return Rule(
+        r.config.kv_cache_dir and p.prefill and type(p.prefill) is not MInference,
+        "kv_cache_dir cannot tell when the code of your own prefill reader changes, and would then "
+        "restore the wrong KV; use kv_offloading_size",
+    )
 
 
 def _with_ranks(p: PolicySet, r: Resolved) -> Iterator[Rule]:

@@ -1,6 +1,6 @@
 // Small parts that every panel uses. Text reaches the page as text nodes, never as markup.
 
-const MARKED = ["cache_hit", "preempted", "evicted", "released", "compressed"];
+const MARKED = ["cache_hit", "host_hit", "disk_hit", "preempted", "evicted", "released", "compressed"];
 
 const byId = (id) => document.getElementById(id);
 

@@ -31,13 +31,18 @@ function ownerOf({ holders, status, content }) {
   return content?.request_id === undefined ? status : `left by request ${content.request_id}`;
 }
 
-/** Who lost the block in this step. A victim's block can be given up and evicted in one step. */
+/** How the block changed hands in this step. A victim's block can be given up and evicted in one step. */
 function lossNote({ losses, holders, content }) {
   if (!losses.length) return "";
   const { loser, kind } = losses.at(-1);
   const owner = holders[0]?.request.id ?? content?.request_id;
   const taken = owner === undefined || owner === loser ? "overwritten" : `taken from request ${loser}`;
-  const text = { evicted: taken, preempted: `given up by request ${loser}` }[kind];
+  const text = {
+    evicted: taken,
+    preempted: `given up by request ${loser}`,
+    host_hit: "back from host memory",
+    disk_hit: "back from disk",
+  }[kind];
   return element("span", "loss", dot(kind), text ?? `${eventName(kind)} in this step`);
 }
 

@@ -1,0 +1,1 @@
+"""Keeps cached blocks below the pool: in host memory, and on disk. See docs/kv-tiers.md."""

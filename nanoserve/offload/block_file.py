@@ -1,0 +1,46 @@
+"""The name and the bytes of one block's file. docs/kv-tiers.md specifies them."""
+
+import hashlib
+import re
+import struct
+
+import numpy as np
+import safetensors.numpy
+import torch
+import xxhash
+from torch import Tensor
+
+from nanoserve.offload.host import Content
+
+FORMAT = "nanoserve-kv-1"
+NAME = re.compile(r"[0-9a-f]{64}\.safetensors")
+_CHECKSUM_BYTES = 16
+
+
+def name_of(namespace: bytes, content: Content) -> str:
+    (block_hash, layer_group), tokens = content
+    numbers = struct.pack(f"<{1 + len(tokens)}q", layer_group, *tokens)
+    return f"{hashlib.sha256(namespace + block_hash + numbers).hexdigest()}.safetensors"
+
+
+def encode(name: str, data: Tensor) -> tuple[memoryview, bytes]:
+    """The file, in two parts. safetensors stores tensors of one type in the order of their names.
+
+    So the checksum comes last, and can cover all the rest.
+    """
+    tensors = {"kv": data.numpy(), "xxh3": np.zeros(_CHECKSUM_BYTES, np.uint8)}
+    body = memoryview(safetensors.numpy.save(tensors, {"format": FORMAT}))[:-_CHECKSUM_BYTES]
+    return body, _checksum(name, body)
+
+
+def decode(name: str, file: bytes) -> Tensor | None:
+    """The block's bytes, or None if the file is not exactly what was written under this name."""
+    if _checksum(name, memoryview(file)[:-_CHECKSUM_BYTES]) != file[-_CHECKSUM_BYTES:]:
+        return None
+    return torch.from_numpy(safetensors.numpy.load(file)["kv"])
+
+
+def _checksum(name: str, body: memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(name.encode())
+    checksum.update(body)
+    return checksum.digest()
