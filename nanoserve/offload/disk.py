@@ -101,8 +101,9 @@ class DiskTier:
         try:
             if not self._folder.path.exists():
                 self._warn("gone", "the folder has gone, and is made again")
-            with self._folder.writing(len(names), self._file_bytes) as allowed:
-                for name in names[:allowed]:
+            times = {name: self._queue[name][1] for name in names}
+            with self._folder.writing(times, self._file_bytes) as allowed:
+                for name in allowed:
                     copy, used_at = self._queue[name]
                     copy.wait()
                     self._folder.write(name, block_file.encode(name, copy.data), used_at)

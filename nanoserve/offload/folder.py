@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -31,6 +32,17 @@ def least_cap(file_bytes: int) -> int:
     return on_disk(file_bytes) + on_disk(_LEDGER_DIGITS)
 
 
+class _File(NamedTuple):
+    used_at: int
+    size: int
+    name: str
+    exists: bool  # False for one that is about to be written
+
+
+def _size(files: list[_File]) -> int:
+    return sum(file.size for file in files)
+
+
 class Folder:
     def __init__(self, parent: str, cap: int) -> None:
         self.path = Path(parent).expanduser().absolute() / SUBFOLDER
@@ -48,22 +60,25 @@ class Folder:
             self.path.chmod(0o700)
 
     @contextmanager
-    def writing(self, files: int, file_bytes: int) -> Iterator[int]:
-        """Take the writers' turn, and make room. Yields how many of the files may be written."""
+    def writing(self, used_at: dict[str, int], file_bytes: int) -> Iterator[list[str]]:
+        """Take the writers' turn, and make room for these files. Yields the ones to write.
+
+        A new file that was used less recently than all that fit is left out. So a prompt that is
+        larger than the cap keeps its start, without which the rest would be of no use.
+        """
         self.create()
-        size = on_disk(file_bytes)
-        files = min(files, self._room // size)
+        new = [_File(time, on_disk(file_bytes), name, False) for name, time in used_at.items()]
         with FileLock(self.path / "lock", timeout=LOCK_SECONDS, mode=0o600):
             # Rewritten in place, which works on a full disk, and leaves no moment without it.
             with open(os.open(self.path / "ledger", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 noted = file.read(_LEDGER_DIGITS)
                 trusted = self._listed and len(noted) == _LEDGER_DIGITS and noted.isdigit()
-                used = int(noted) if trusted else self._clean_up(self._room)
-                if used + files * size > self._room:
-                    used = self._clean_up(int((self._room - files * size) * KEPT_SHARE))
+                if not trusted or (used := int(noted) + _size(new)) > self._room:
+                    kept = self._clean_up(new)
+                    used, new = _size(kept), [each for each in kept if not each.exists]
                 file.seek(0)
-                file.write(b"%0*d" % (_LEDGER_DIGITS, used + files * size))
-            yield files
+                file.write(b"%0*d" % (_LEDGER_DIGITS, used))
+            yield [each.name for each in new]
 
     def write(self, name: str, parts: Iterable[bytes | memoryview], used_at: int) -> None:
         """Call it inside `writing`. There is no fsync, because readers verify a checksum."""
@@ -77,9 +92,20 @@ class Folder:
             Path(temporary).unlink(missing_ok=True)
             raise
 
-    def _clean_up(self, most: int) -> int:
-        """Delete files until the rest take at most this many bytes. Returns what they take."""
-        files = []
+    def _clean_up(self, new: list[_File]) -> list[_File]:
+        """Drop the least recently used files, old or new, until the rest fit. Returns the rest."""
+        files = sorted([*self._list(), *new], reverse=True)
+        used = _size(files)
+        goal = self._room * (KEPT_SHARE if used > self._room else 1)
+        while used > self._room or (used > goal and files[-1].exists):
+            dropped = files.pop()
+            used -= dropped.size
+            if dropped.exists:
+                (self.path / dropped.name).unlink(missing_ok=True)
+        self._listed = True
+        return files
+
+    def _list(self) -> Iterator[_File]:
         with os.scandir(self.path) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
@@ -87,12 +113,4 @@ class Folder:
                         os.unlink(entry)
                     elif NAME.fullmatch(entry.name) and entry.is_file():
                         found = entry.stat()
-                        files.append((found.st_mtime_ns, on_disk(found.st_size), entry.path))
-        used = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
-            if used <= most:
-                break
-            Path(path).unlink(missing_ok=True)
-            used -= size
-        self._listed = True
-        return used
+                        yield _File(found.st_mtime_ns, on_disk(found.st_size), entry.name, True)

@@ -44,8 +44,6 @@ class FakeGpu(TorchFunctionMode):
         if function is torch.Tensor.pin_memory:
             args[0].pinned = True
             return args[0]
-        if function is torch.Tensor.record_stream:
-            return None
         if function is torch.Tensor.to and self.in_step and isinstance(args[1], str | torch.device):
             return self._copy(args[0], torch.device(args[1]), **kwargs)
         if function is torch.Tensor.tolist:
@@ -115,6 +113,7 @@ class FakeGpu(TorchFunctionMode):
         with ExitStack() as stack:
             for patch in (
                 mock.patch.multiple(torch.cuda, **cuda),
+                mock.patch.object(torch.Tensor, "record_stream"),
                 mock.patch.object(select, "select_device", lambda *_, **__: META),
                 mock.patch.object(DummyWeights, "tensor", weight),
                 mock.patch.object(Runner, "launch", launch_step),

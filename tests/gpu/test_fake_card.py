@@ -125,7 +125,7 @@ def test_a_card_without_bfloat16_gets_float16(build):
 
 
 def test_gemma_never_runs_in_float16_on_a_card(build, tiny_copy):
-    edit_json(tiny_copy / "config.json", architectures=["Gemma2ForCausalLM"])
+    edit_json(tiny_copy / "config.json", architectures=["Gemma2ForCausalLM"], model_type="gemma2")
     with card(capability=(7, 5)):
         assert runner_of(build()).model.head.layer.weight.dtype == torch.float32
         with pytest.raises(ValueError, match="overflow float16"):
