@@ -16,7 +16,7 @@ from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
-from nanoserve.loading.tokenizer import load_tokenizer
+from nanoserve.loading.tokenizer import choose_tokenizer
 from nanoserve.processing.inputs import InputProcessor
 from nanoserve.runner.block_bytes import LocalBlockBytes
 from nanoserve.runner.executor import Executor
@@ -61,8 +61,7 @@ def build(
 
     with parallel.starting() if parallel else nullcontext(), explaining_out_of_memory():
         files = ModelFiles(model, config.revision, config.download_dir)
-        other = config.tokenizer and ModelFiles(config.tokenizer, None, config.download_dir)
-        tokenizer = None if config.skip_tokenizer_init else load_tokenizer(other or files)
+        tokenizer = choose_tokenizer(files, config)
         if config.speculative_model is not None:
             from nanoserve.speculative.feature import Speculation
 

@@ -72,6 +72,7 @@ class EngineConfig:
     revision: str | None = _option(None, str, "the branch, tag or commit on the hub")
     download_dir: str | None = _option(None, str, "a folder to keep hub downloads in")
     tokenizer: str | None = _option(None, str, "another hub id or folder, for the tokenizer")
+    tokenizer_revision: str | None = _option(None, str, "like revision, for the tokenizer alone")
     skip_tokenizer_init: bool = _option(False, bool, "load no tokenizer, and take only token ids")
     max_logprobs: int | None = _option(None, int, "most logprobs that a request may ask for")
     num_threads: int | None = _option(None, int, "CPU threads; by default the usable cores")

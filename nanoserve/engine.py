@@ -22,7 +22,7 @@ from nanoserve.runner.runner import Launched
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import StepPlan
-from nanoserve.support import checks
+from nanoserve.support import checks, vllm_keywords
 from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
 from nanoserve.support.startup import collector_paused
@@ -78,8 +78,10 @@ class Engine:
         sampling_params: OneOrEach = None,
         *,
         use_tqdm: bool = True,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Complete one prompt or many. Outputs are in the order of the prompts."""
+        vllm_keywords.check_call(self.generate, vllm_options)
         return self._complete(self._inputs.prompt_groups(prompts, sampling_params), use_tqdm)
 
     def chat(
@@ -93,8 +95,10 @@ class Engine:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template."""
+        vllm_keywords.check_call(self.chat, vllm_options)
         groups = self._inputs.chat_groups(
             messages,
             sampling_params,

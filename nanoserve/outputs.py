@@ -57,6 +57,9 @@ class RequestOutput:
         """As in nano-vllm, whose outputs are dicts."""
         return {"text": self.text, "token_ids": self.token_ids}[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in ("text", "token_ids")
+
     @property
     def text(self) -> str:
         return self.outputs[0].text

@@ -1,11 +1,13 @@
 """How one request samples, and when it stops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import wraps
 from typing import Any
 
 from nanoserve.support import checks
 from nanoserve.support.pickles import set_state
+from nanoserve.support.vllm_keywords import FIXED_IN_SAMPLING, without_fixed
 
 MAX_COMPLETIONS = 16384
 _FLAGS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "detokenize")
@@ -41,10 +43,6 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     detokenize: bool = True
     truncate_prompt_tokens: int | None = None
-
-    def __new__(cls, **keywords: Any) -> "SamplingParams":
-        checks.known_names("sampling parameter", keywords, [field.name for field in fields(cls)])
-        return object.__new__(cls)
 
     __setstate__ = set_state
 
@@ -119,5 +117,17 @@ class SamplingParams:
         return f"SamplingParams({', '.join(changed)})"
 
 
-# `__new__` would hide the fields from help() and notebooks.
-SamplingParams.__new__.__wrapped__ = SamplingParams.__init__  # type: ignore[attr-defined]
+def _checking_keywords(init: Callable[..., None]) -> Callable[..., None]:
+    """Adds a hint for a misspelt keyword, and accepts those of vLLM that change nothing."""
+    names = [field.name for field in fields(SamplingParams)]
+
+    @wraps(init)
+    def checked(self: SamplingParams, **keywords: Any) -> None:
+        keywords = without_fixed(keywords, FIXED_IN_SAMPLING)
+        checks.known_names("sampling parameter", keywords, names)
+        init(self, **keywords)
+
+    return checked
+
+
+SamplingParams.__init__ = _checking_keywords(SamplingParams.__init__)  # type: ignore[method-assign]

@@ -85,7 +85,7 @@ class Scheduler:
                 raise
 
     def finish(self, request: Request, reason: FinishReason) -> None:
-        del (self.running if request.id in self.running else self.waiting)[request.id]
+        (self.running if request.id in self.running else self.waiting).pop(request.id, None)
         request.finish_reason, request.finish_time = reason, time.perf_counter()
         request.final_blocks = request.held_blocks
         self._note("finished", request, f"{reason} after {counted(request.output_length, 'token')}")

@@ -62,3 +62,12 @@ def test_a_broken_draft_model_changes_no_answer(make_engine, tiny_copy):
     engine = make_engine(speculative_model=tiny_copy, num_speculative_tokens=2)
     assert answer(run(engine, "Hi", greedy())[0]) == answer(run(make_engine(), "Hi", greedy())[0])
     assert engine.stats.draft_tokens == 0
+
+
+@pytest.mark.parametrize(
+    "mask", [{"allowed_token_ids": [5]}, {"min_tokens": 2, "stop_token_ids": [CURSED]}]
+)
+def test_a_mask_does_not_hide_a_bad_logit(make_engine, tiny_copy, mask):
+    engine = make_engine(spoil(tiny_copy, "lm_head.weight", (CURSED, 0)))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        run(engine, "Hi", greedy(2, logprobs=0, **mask))

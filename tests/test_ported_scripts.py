@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 from transformers import AutoTokenizer
 
-from nanoserve import LLM, SamplingParams
+from nanoserve import LLM, SamplingParams, TextPrompt, TokensPrompt
 from tests import checkpoints
 from tests.checkpoints import END_OF_TURN
 from tests.helpers import answer, greedy, run
@@ -21,7 +21,9 @@ def test_keywords_that_change_nothing_are_accepted(make_engine):
         tokenizer_mode="auto",
         disable_log_stats=True,
         pipeline_parallel_size=1,
-        enable_chunked_prefill=True,
+        enable_chunked_prefill=False,
+        hf_overrides={},
+        compilation_config=0,
         swap_space=4,
         max_logprobs=-1,
     )
@@ -32,7 +34,7 @@ def test_keywords_that_change_nothing_are_accepted(make_engine):
     "keywords",
     [
         {"pipeline_parallel_size": 2},
-        {"enable_chunked_prefill": False},
+        {"hf_overrides": {"rope_theta": 1}},
         {"tokenizer_mode": "mistral"},
         {"cpu_offload_gb": 2},
         {"speculative_config": {"method": "eagle", "model": "x"}},
@@ -44,6 +46,23 @@ def test_keywords_that_change_nothing_are_accepted(make_engine):
 def test_a_value_that_cannot_be_honoured_is_refused(tiny, keywords):
     with pytest.raises(ValueError, match=next(iter(keywords)).partition("_")[0]):
         LLM(tiny, **keywords)
+
+
+def test_prompt_types_and_neutral_keywords_change_nothing(make_engine):
+    engine, chat = make_engine(), [{"role": "user", "content": "Hi"}]
+    (plain,) = run(engine, "Hi", greedy())
+    prompts = [TextPrompt(prompt="Hi"), TokensPrompt(prompt_token_ids=plain.prompt_token_ids)]
+    params = greedy(best_of=1, logits_processors=None, spaces_between_special_tokens=False)
+    outputs = engine.generate(prompts, params, lora_request=None)
+    assert [out.token_ids for out in outputs] == [plain.token_ids] * 2
+    (out,) = engine.chat(chat, params, chat_template_content_format="string")
+    assert out.token_ids == engine.chat(chat, greedy())[0].token_ids
+    with pytest.raises(ValueError, match="lora_request"):
+        engine.generate("Hi", lora_request=object())
+    with pytest.raises(TypeError, match="use_tqdm"):
+        engine.generate("Hi", use_tqmd=False)
+    with pytest.raises(ValueError, match="best_of"):
+        SamplingParams(best_of=3)
 
 
 def test_speculative_config_speculates(make_engine, tiny):
@@ -72,6 +91,7 @@ def test_the_tokenizer_may_come_from_elsewhere_or_be_left_out(make_engine, tiny,
 def test_nano_vllms_outputs_are_read_as_dicts(make_engine):
     (output,) = run(make_engine(block_size=None, kvcache_block_size=8), ["Hi"], greedy())
     assert (output["text"], output["token_ids"]) == (output.text, output.token_ids)
+    assert "text" in output and "other" not in output
 
 
 def test_a_stop_may_stay_in_the_text(make_engine):
@@ -118,7 +138,7 @@ def test_a_prompt_is_truncated_to_its_last_tokens(make_engine):
     engine, text = make_engine(max_model_len=32), "0123456789" * 100_000
     ids = engine.get_tokenizer().encode(text[-40:])
     for prompt in (text, ids):
-        for keep, kept in [(5, 5), (-1, 31), (500, 31)]:
+        for keep, kept in [(5, 5), (-1, 24), (500, 31)]:
             (out,) = run(engine, prompt, greedy(truncate_prompt_tokens=keep))
             assert out.prompt_token_ids == ids[-kept:]
     chat = [{"role": "user", "content": text}]
@@ -158,6 +178,11 @@ def test_the_tokenizer_answers_the_usual_calls_as_transformers_does(make_engine,
             (unpadded, tokenizer.pad_token_id, tokenizer.bos_token_id, len(tokenizer)),
             tokenizer.convert_tokens_to_ids(["<end>", "no such token"]),
             tokenizer.convert_ids_to_tokens([END_OF_TURN, 5]),
+            [tokenizer("Hello", truncation=True, max_length=n).input_ids for n in (3, 50)],
+            tokenizer.encode("Hello", add_special_tokens=False, max_length=2),
+            (tokenizer.tokenize("Hi there"), tokenizer.vocab_size, tokenizer.model_max_length),
+            tokenizer.decode([40, 41], clean_up_tokenization_spaces=False),
+            tokenizer.eos_token_id in tokenizer.all_special_ids,
             (tokenizer.get_vocab(), tokenizer.chat_template),
         ]
 

@@ -21,6 +21,7 @@ from nanoserve.models.weights import AttentionWeights, MlpWeights, Weights
 class Gemma2(Llama):
     architectures: ClassVar[tuple[str, ...]] = ("Gemma2ForCausalLM",)
     model_type = "gemma2"
+    ignored = ("mlp_bias",)
     activation_key = "hidden_activation"
     defaults = {
         "vocab_size": 256_000,

@@ -11,6 +11,7 @@ from nanoserve.models.weights import MlpWeights, Weights
 class Phi3(Llama):
     architectures = ("Phi3ForCausalLM",)
     model_type = "phi3"
+    ignored = ("attention_bias", "mlp_bias")
     defaults = {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,

@@ -84,8 +84,8 @@ class StoredWeights(Weights):
             tensor: Tensor = shard.get_tensor(stored)
         if tensor.dtype not in FLOATS.values():
             raise ValueError(
-                f"{name} in {self.source} is {tensor.dtype}. Quantised checkpoints are not "
-                "supported; use one in bfloat16, float16 or float32"
+                f"{name} in {self.source} is {tensor.dtype}, and must be bfloat16, float16 or "
+                "float32. Quantised checkpoints are not supported"
             )
         if tensor.shape != shape:
             raise ValueError(

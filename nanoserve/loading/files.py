@@ -27,24 +27,31 @@ _INSTEAD = {
 
 
 class ModelFiles:
-    """Without a `revision`, a cached model is used as it is, and works offline."""
+    """A cached model works offline. The hub is asked for news only of a named branch or tag."""
 
     def __init__(
-        self, model: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        cache: str | None = None,
+        anchor: str = "config.json",  # the file whose version all the others must have
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise TypeError(f"model must be a hub id or a folder, not {brief(model)}")
-        self.name, self.cache = os.fspath(model), cache
+        self.name, self.cache, self._anchor = os.fspath(model), cache, anchor
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = isinstance(model, str) and not self.folder.exists()
         self._unreachable: set[str] = set()  # files that the hub could not be asked for
         self._downloaded = False  # whether the weights were in the cache from the start
         if self._on_hub:
-            cached = self._cached_config() if revision is None else None
-            self.folder = (cached or self._download_config(revision)).parent
-            self._downloaded = cached is not None and any(self.folder.glob("*.safetensors"))
+            if cached := self._cached_anchor(revision):
+                self.folder = cached.parent
+            if not cached or (revision not in (None, self.folder.name) and self._hub_answers):
+                self.folder = self._download_anchor(revision).parent
+            if cached and cached.parent == self.folder:
+                self._downloaded = anchor != "config.json" or any(self.folder.glob("*.safetensors"))
         elif not self.folder.is_dir():
-            raise FileNotFoundError(f"{self.name} is not a folder; give the one with config.json")
+            raise FileNotFoundError(f"{self.name} is not a folder; give the one with {anchor}")
         elif revision is not None:
             raise ValueError(f"revision is for hub models, and {self.name} is a folder")
 
@@ -92,23 +99,23 @@ class ModelFiles:
             raise ValueError(f"{self.folder / filename} must hold a JSON object")
         return content
 
-    def _cached_config(self) -> Path | None:
+    def _cached_anchor(self, revision: str | None) -> Path | None:
         import huggingface_hub as hub
 
         try:
-            found = hub.try_to_load_from_cache(self.name, "config.json", self.cache)
+            found = hub.try_to_load_from_cache(self.name, self._anchor, self.cache, revision)
         except ValueError:
             return None  # not a hub id; the download says so
         return Path(found) if isinstance(found, str) else None
 
-    def _download_config(self, revision: str | None) -> Path:
+    def _download_anchor(self, revision: str | None) -> Path:
         import huggingface_hub as hub
         from huggingface_hub import errors
 
         try:
             return Path(
                 hub.hf_hub_download(
-                    self.name, "config.json", revision=revision, cache_dir=self.cache
+                    self.name, self._anchor, revision=revision, cache_dir=self.cache
                 )
             )
         except errors.GatedRepoError as error:
@@ -119,8 +126,8 @@ class ModelFiles:
             raise FileNotFoundError(f"{self.name} has no revision {revision!r}") from error
         except errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(
-                f"{self.name} has no config.json. It may hold GGUF files, which are not supported, "
-                f"or an adapter. {MERGE_FIRST}"
+                f"{self.name} has no {self._anchor}. It may hold GGUF files, which are not "
+                f"supported, or an adapter. {MERGE_FIRST}"
             ) from error
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             raise FileNotFoundError(
@@ -162,7 +169,7 @@ class ModelFiles:
         """One quick try. A cached model must not wait for files that it probably never had."""
         import huggingface_hub as hub
 
-        url = hub.hf_hub_url(self.name, "config.json", revision=self.folder.name)
+        url = hub.hf_hub_url(self.name, self._anchor, revision=self.folder.name)
         try:
             hub.get_hf_file_metadata(url, timeout=HUB_PATIENCE)
         except Exception:  # no network, no token, or any other error of the HTTP library

@@ -5,12 +5,26 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
+from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.pipelines import Json, choose_pipeline
 from nanoserve.text.tokenizer import Tokenizer
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MORE_TEMPLATES = "additional_chat_templates"
+
+
+def choose_tokenizer(model_files: ModelFiles, config: EngineConfig) -> Tokenizer | None:
+    """The model's own, unless the options name another or want none."""
+    if config.skip_tokenizer_init:
+        return None
+    if not config.tokenizer and not config.tokenizer_revision:
+        return load_tokenizer(model_files)
+    name, anchor = config.tokenizer or model_files.name, "tokenizer.json"
+    files = ModelFiles(name, config.tokenizer_revision, config.download_dir, anchor)
+    if files.folder != model_files.folder:
+        files.require(anchor)
+    return load_tokenizer(files)
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
@@ -27,6 +41,8 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
         inner = tokenizers.Tokenizer.from_str(definition)
         inner.no_padding()  # the file may keep the settings that training used
         inner.no_truncation()
+        if isinstance(inner.model, tokenizers.models.BPE):
+            inner.model.dropout = None  # it would split the same text differently each time
         inner.encode_special_tokens = bool(config.get("split_special_tokens"))
         if pipeline := choose_pipeline(inner, config, model_config):
             pipeline.install(inner, config)
@@ -41,6 +57,7 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
         raise ValueError(
             f"tokenizer.json or tokenizer_config.json of {files.name} is damaged: {error}"
         ) from error
+    tokenizer.model_max_length = config.get("model_max_length") or tokenizer.model_max_length
     eos = model_config.get("eos_token_id")
     if tokenizer.eos_token is None and isinstance(eos, int) and eos >= 0:
         tokenizer.eos_token_id = eos
@@ -57,6 +74,7 @@ def _add_tokens(inner: tokenizers.Tokenizer, config: Json, added_apart: Json) ->
     """Register what the other files add to tokenizer.json. Returns tokens such as `eos_token`."""
     extra: Any = config.get("extra_special_tokens") or []
     roles = {key: token for key, token in config.items() if key.endswith("_token")}
+    roles |= config.get("model_specific_special_tokens") or {}
     if isinstance(extra, dict):
         roles, extra = roles | extra, []
     named = {r: _token(t, special=True) for r, t in roles.items() if t and type(t) in (str, dict)}

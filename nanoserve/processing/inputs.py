@@ -226,7 +226,9 @@ class InputProcessor:
         if params is None or (keep := params.truncate_prompt_tokens) is None:
             return None
         most = self._limits.max_model_len - (params.max_tokens != 0)
-        return most if keep == -1 else min(keep, most)
+        if keep == -1:  # all that leave room for the output, unless that alone fills the context
+            keep = self._limits.max_model_len - (params.max_tokens or 0)
+        return min(keep, most) if keep > 0 else most
 
     def _encode(self, text: str, keep: int | None = None, *, add_special_tokens: bool) -> list[int]:
         if keep:

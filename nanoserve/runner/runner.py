@@ -15,6 +15,7 @@ from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.logprobs import Ranking, rankings_by_chunk, raw_logprobs, score_prompts
 from nanoserve.runner.memory import explaining_out_of_memory
+from nanoserve.runner.overlap import carry_tokens
 from nanoserve.runner.sampler import sample
 from nanoserve.runner.transfer import download, fence, upload
 from nanoserve.seams.runner import ForwardHook
@@ -61,26 +62,11 @@ class Runner:
             batch = hook.build_batch(plan) if hook else build_batch(chunks, size, device)
             ends = list(accumulate(chunk.size for chunk in chunks))  # of each chunk's rows
             if previous is not None:
-                self._carry_tokens(previous, chunks, ends, batch)
+                carry_tokens(previous.plan, previous.tokens, chunks, ends, batch)
             hidden = hook.forward(plan, batch, self.forward) if hook else self.forward(batch)
             scores = score_prompts(self.model, chunks, ends, hidden)
             tokens, logprobs = self._sample(chunks, ends, batch, hidden)
             return Launched(plan, tokens, download(tokens), logprobs, scores, fence(device))
-
-    def _carry_tokens(
-        self, previous: Launched, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch
-    ) -> None:
-        """Copy the tokens that the previous step samples into this batch, on the device."""
-        owners = (chunk.request_id for chunk in previous.plan.chunks for _ in chunk.samples)
-        row_of = {request_id: row for row, request_id in enumerate(owners)}
-        moves = [
-            (row_of[chunk.request_id], end - 1)
-            for chunk, end in zip(chunks, ends, strict=True)
-            if len(chunk.token_ids) < chunk.size
-        ]
-        if moves:
-            sources, targets = upload(self.backend.device, np.int64, *zip(*moves, strict=True))
-            batch.token_ids[targets] = previous.tokens[sources].clamp(min=0).int()  # NO_TOKEN
 
     def _sample(
         self, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch, hidden: Tensor

@@ -45,13 +45,14 @@ def sample(
 
 
 def _apply_masks(logits: Tensor, masks: Sequence[TokenMask]) -> None:
+    """Infinity is subtracted and not written, so that a NaN stays and still fails the request."""
     flat = logits.view(-1)
     if limited := [row for row, mask in enumerate(masks) if mask.allowed]:
         allowed = _flat(logits, [mask.allowed for mask in masks])
         kept = flat[allowed]
-        logits.index_fill_(0, upload(logits.device, np.int64, limited)[0], -torch.inf)
+        logits[upload(logits.device, np.int64, limited)[0]] -= torch.inf
         flat[allowed] = kept
-    flat.index_fill_(0, _flat(logits, [mask.banned for mask in masks]), -torch.inf)
+    flat[_flat(logits, [mask.banned for mask in masks])] -= torch.inf
 
 
 def _flat(logits: Tensor, tokens: Sequence[Collection[int]]) -> Tensor:

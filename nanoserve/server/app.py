@@ -127,7 +127,7 @@ class Server:
 
         chat = request.url.path.endswith("/chat/completions")
         # All checks come first, since a stream cannot change its HTTP status later.
-        api_request, groups = await self._intake.take(request, lambda data: self._parse(data, chat))
+        api_request, groups = await self._intake.take(request, self._parse, chat=chat)
         updates = self._driver.submit(api_request, groups, client_gone)
         reply = Reply(self._engine, self._model, api_request)
         if api_request.stream:

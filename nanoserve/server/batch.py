@@ -19,9 +19,11 @@ import nanoserve
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
 from nanoserve.server import batch_input, batch_output
-from nanoserve.server.protocol import ApiError, ApiRequest, parse_request
-from nanoserve.server.replies import Json, Reply
-from nanoserve.server.tracker import RequestTracker
+from nanoserve.server.errors import ApiError
+from nanoserve.server.json_text import Json
+from nanoserve.server.protocol import ApiRequest, parse_request
+from nanoserve.server.replies import Reply
+from nanoserve.server.tracker import RequestTracker, prepare
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -95,7 +97,7 @@ def _results(
     engine: "Engine", model: str, config: EngineConfig, lines: Iterator[tuple[int, str]]
 ) -> Iterator[Json]:
     """Yield results as they finish. Lines are read only when the engine has room for them."""
-    tracker, load, warned = RequestTracker(engine), 0, False
+    tracker, load, warned = RequestTracker(engine, fair=False), 0, False
     owners: dict[ApiRequest, _OpenLine] = {}  # by unfinished part
     while True:
         while load < 2 * config.max_num_seqs and (numbered := next(lines, None)):
@@ -109,7 +111,7 @@ def _results(
                     logger.warning(f"{asked}. {model} answers every line; --model sets another.")
                 request = parse_request(engine, body, chat=chat)
                 parts = _seeded_parts(request, f"{config.seed} {number}")
-                _add_all(tracker, parts)
+                _add_all(engine, tracker, parts)
                 owners |= dict.fromkeys(parts, _OpenLine(record, request, parts))
                 load += request.size
             except ApiError as error:
@@ -140,16 +142,17 @@ def _seeded_parts(request: ApiRequest, place: str) -> list[ApiRequest]:
     return parts
 
 
-def _add_all(tracker: RequestTracker, parts: list[ApiRequest]) -> None:
-    """If one part is refused, none stays queued, and the error has its number in the line."""
+def _add_all(engine: "Engine", tracker: RequestTracker, parts: list[ApiRequest]) -> None:
+    """If one part is refused, none is queued, and the error has its number in the line."""
+    prepared = []
     for index, part in enumerate(parts):
         try:
-            tracker.add(part)
+            prepared.append(prepare(engine, part))
         except ApiError as error:
-            for added in parts[:index]:
-                tracker.remove(added)
             message = str(error).replace("prompt 0", f"prompt {index}", 1)
             raise ApiError(error.status, message, code=error.code) from None
+    for part, groups in zip(parts, prepared, strict=True):
+        tracker.add(part, groups)
 
 
 def _result(engine: "Engine", model: str, line: _OpenLine) -> Json:

@@ -11,17 +11,28 @@ from pathlib import Path
 
 import xxhash
 
-from nanoserve.server.protocol import MAX_BODY, ApiError, present, read_object
-from nanoserve.server.replies import Json
+from nanoserve.server.errors import ApiError
+from nanoserve.server.json_text import Json, present, read_object
+from nanoserve.server.limits import MAX_BODY
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
 MAX_ID_WARNINGS = 10
+# The first bytes of gzip, zstd, zip and Parquet files.
+_OTHER_FORMATS = (
+    b"\x1f\x8b",
+    b"\x28\xb5\x2f\xfd",
+    b"PK\x03\x04",
+    b"PAR1",
+)
 _URLS = ("/v1/completions", "/v1/chat/completions")
 
 
 def survey(source: Path) -> bytearray:
     """Check the file as a whole. Returns a flag for each line: is there anything on it?"""
+    with source.open("rb") as raw:
+        if raw.read(4).startswith(_OTHER_FORMATS):
+            raise ValueError(f"{source} is compressed or binary; give a plain JSON Lines file")
     filled, first, last = bytearray(), "", ""
     for _, text in numbered_lines(source):
         filled.append(bool(text))

@@ -12,8 +12,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nanoserve.server.protocol import ApiError, read_object
-from nanoserve.server.replies import Json
+from nanoserve.server.errors import ApiError
+from nanoserve.server.json_text import Json, read_object
 from nanoserve.support.log import logger
 from nanoserve.support.terminal import harmless
 

@@ -1,8 +1,9 @@
 """Turns a chat request's messages and options into what the model's chat template expects."""
 
+from contextlib import suppress
 from typing import Any
 
-from nanoserve.server.errors import unsupported
+from nanoserve.server.errors import ApiError, unsupported
 from nanoserve.server.json_text import Json, check_parts, present, read_json
 from nanoserve.support import checks
 
@@ -51,7 +52,8 @@ def _parse_arguments(messages: list[Json]) -> None:
     name = "the text of the arguments in tool_calls"
     check_parts("".join(function["arguments"] for function in functions), name)
     for function in functions:
-        function["arguments"] = read_json(function["arguments"] or "{}", name)
+        with suppress(ApiError):  # a model wrote it badly, and an agent now tells it so
+            function["arguments"] = read_json(function["arguments"] or "{}", name)
 
 
 def _function(call: Any) -> Json:

@@ -30,7 +30,7 @@ _STOPPED = "the server is shutting down, and the request did not finish in time"
 
 class Driver:
     def __init__(self, engine: "Engine", max_queue: int) -> None:
-        self._engine, self._tracker = engine, RequestTracker(engine)
+        self._engine, self._tracker = engine, RequestTracker(engine, fair=True)
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
         self.failed, self._max_queue = False, max_queue
@@ -77,7 +77,7 @@ class Driver:
             self._abort_on_disconnect(request, client_gone)
         )
         self.open_choices += request.size
-        self._commands.put(lambda: self._tracker.add_prepared(request, groups))
+        self._commands.put(lambda: self._tracker.add(request, groups))
         return self._queues[request]
 
     async def _abort_on_disconnect(

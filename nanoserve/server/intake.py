@@ -15,14 +15,19 @@ _LARGE = 2**18  # bytes
 
 
 class Intake:
-    """Large bodies take turns on one thread, so that they never keep a small one waiting."""
+    """Large bodies take turns on one thread, so that they never keep a small one waiting.
+
+    Chats have threads of their own, since a chat template may take seconds.
+    """
 
     def __init__(self, check_room: Callable[[], None]) -> None:
         self._check_room = check_room
-        self.workers = self._small, self._large = Workers(8), Workers(1)
+        self._small = {chat: Workers(8) for chat in (False, True)}
+        self._large = {chat: Workers(1) for chat in (False, True)}
+        self.workers = *self._small.values(), *self._large.values()
         self._open_bytes = 0
 
-    async def take(self, request: Request, parse: Callable[[bytes], T]) -> T:
+    async def take(self, request: Request, parse: Callable[[bytes, bool], T], *, chat: bool) -> T:
         _check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         try:
@@ -35,7 +40,7 @@ class Intake:
                     raise ApiError(429, message, code="rate_limit_exceeded")
             self._check_room()  # before the cost of tokenising
             workers = self._large if len(data) > _LARGE else self._small
-            return await workers.run(lambda: parse(bytes(data)))
+            return await workers[chat].run(lambda: parse(bytes(data), chat))
         finally:
             self._open_bytes -= len(data)
 

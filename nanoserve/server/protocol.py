@@ -11,14 +11,12 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.server.conversation import read_messages, template_options
 from nanoserve.server.errors import ApiError
 from nanoserve.server.fields import SAMPLING, check_fields
-from nanoserve.server.json_text import Json, present, read_object
-from nanoserve.server.limits import MAX_BODY, MAX_CHOICES, MAX_TOP_LOGPROBS, fit_reply
+from nanoserve.server.json_text import Json, present
+from nanoserve.server.limits import MAX_CHOICES, MAX_TOP_LOGPROBS, fit_reply
 from nanoserve.support import checks
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
-
-__all__ = ["MAX_BODY", "ApiError", "ApiRequest", "parse_request", "present", "read_object"]
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

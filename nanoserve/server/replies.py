@@ -21,8 +21,6 @@ from nanoserve.server.tracker import Progress, failure
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
 
-__all__ = ["Json", "Reply"]
-
 
 class Reply:
     """Each public method raises an `ApiError` if the engine could not compute the answer."""

@@ -2,14 +2,19 @@
 
 An API request may have several prompts, each of which is one request to the engine. The tracker is
 not thread-safe.
+
+The scheduler serves requests in order of arrival, so one API request with hundreds of choices would
+take every place in the batch. The tracker therefore holds choices back, and releases them as there
+is room.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nanoserve.outputs import Delta, RequestOutput
 from nanoserve.processing.request_group import RequestGroup
+from nanoserve.request import Request
 from nanoserve.server.errors import ApiError
 from nanoserve.server.protocol import ApiRequest
 
@@ -48,40 +53,31 @@ def prepare(engine: "Engine", request: ApiRequest) -> list[RequestGroup]:
 
 
 class RequestTracker:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, engine: "Engine", *, fair: bool) -> None:
+        """Without `fair`, no choice is held back. That suits a batch, which has only one client."""
+        self._engine, self._fair = engine, fair
+        self._held: dict[ApiRequest, deque[Request]] = {}  # choices that the scheduler has not seen
+        self._released: dict[ApiRequest, list[Request]] = {}  # the others, if some are held
         self._ids: dict[ApiRequest, list[str]] = {}  # the engine's request id for each prompt
         # By the engine's request id: its API request, and the number of its first choice.
         self._owners: dict[str, tuple[ApiRequest, int]] = {}
         # Finished prompts whose API request still has others running.
         self._outputs: dict[str, RequestOutput] = {}
 
-    def add(self, request: ApiRequest) -> None:
-        """Queue all of the request's prompts. If one is refused, none is queued."""
-        self._ids[request] = []
-        for index, ids in enumerate(request.prompts):
-            prompt = {"prompt_token_ids": ids, "cache_salt": request.cache_salt}
-            try:
-                request_id = self._engine.add_request(prompt, request.params)
-            except (TypeError, ValueError) as error:
-                self.remove(request)
-                raise ApiError(400, str(error).replace("prompt 0", f"prompt {index}", 1)) from None
-            self._track(request, request_id)
-
-    def add_prepared(self, request: ApiRequest, groups: list[RequestGroup]) -> None:
-        """Like `add`, but quick, because `prepare` has done the slow part on another thread."""
+    def add(self, request: ApiRequest, groups: list[RequestGroup]) -> None:
+        """Take the groups that `prepare` built. They start in the next step, if there is room."""
         with self._engine._guard.held():
-            self._engine._queue(groups, via_step=True)
-        self._ids[request] = []
-        for group in groups:
-            self._track(request, group.id)
-
-    def _track(self, request: ApiRequest, request_id: str) -> None:
-        self._owners[request_id] = request, len(self._ids[request]) * request.params.n
-        self._ids[request].append(request_id)
+            self._engine._outputs.add(groups, via_step=True)
+        self._held[request] = deque(RequestGroup.all_requests(groups))
+        self._released[request] = []
+        self._ids[request] = [group.id for group in groups]
+        for index, group in enumerate(groups):
+            self._owners[group.id] = request, index * request.params.n
 
     def remove(self, request: ApiRequest) -> None:
         """Forget the request, and abort any of its prompts that are still running."""
+        self._held.pop(request, None)
+        self._released.pop(request, None)
         for request_id in self._ids.pop(request, ()):
             self._engine.abort_request(request_id)
             self._outputs.pop(request_id, None)
@@ -89,6 +85,8 @@ class RequestTracker:
 
     def step(self) -> dict[ApiRequest, Progress]:
         """Run a step. Returns progress for requests that finished, and streams that advanced."""
+        with self._engine._guard.held():
+            self._release_choices()
         report = self._engine.step()
         deltas: dict[ApiRequest, list[Delta]] = defaultdict(list)
         for delta in report.deltas:
@@ -112,3 +110,18 @@ class RequestTracker:
             elif request.stream:
                 updates[request] = Progress(own, [])
         return updates
+
+    def _release_choices(self) -> None:
+        """Each API request gets a few places. More go to it only while others would find room."""
+        scheduler = self._engine._scheduler
+        few, crowded = max(1, scheduler.max_running // 16), scheduler.max_running * 3 // 4
+        for request, held in list(self._held.items()):
+            released = [r for r in self._released[request] if r.finish_reason is None]
+            waiting, running = len(scheduler.waiting), len(scheduler.running)
+            count = max(few - len(released), min(few - waiting, crowded - running - waiting))
+            for _ in range(min(count, len(held)) if self._fair else len(held)):
+                released.append(held.popleft())
+                scheduler.add(released[-1])
+            self._released[request] = released
+            if not held:
+                del self._held[request], self._released[request]

@@ -16,11 +16,11 @@ def _read_message(message: Any, name: str) -> dict[str, Any]:
     """A copy whose content is one string. A message that only calls tools may have none."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise TypeError(f"{name} must be a dict with role and content, not {checks.brief(message)}")
-    # Templates ask whether the key is there, and clients send it empty.
-    message = {key: x for key, x in message.items() if x or key not in _CALLS}
     content = message.get("content")
     if content is None and any(key in message for key in _CALLS):
         content = ""
+    # Templates ask whether the key is there, and clients send it empty.
+    message = {key: x for key, x in message.items() if x or key not in _CALLS}
     if isinstance(content, list | tuple):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
             raise ValueError(f"{name} has a content part that is not text")

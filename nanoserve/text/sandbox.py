@@ -105,7 +105,8 @@ def render_within_limits(source: str, variables: dict[str, Any]) -> str:
 def _ask_worker(job: bytes) -> tuple[str, str]:
     idle = _idle[os.getpid()]
     try:
-        worker = idle.pop()
+        while (worker := idle.pop()).poll() is not None:  # something killed it while it was idle
+            _stop(worker)
     except IndexError:
         worker = _start_worker()
     assert worker.stdin and worker.stdout

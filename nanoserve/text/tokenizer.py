@@ -51,6 +51,20 @@ class Tokenizer:
         self.bos_token, self.eos_token = self._named.get("bos_token"), self._named.get("eos_token")
         self.pad_token, self.unk_token = self._named.get("pad_token"), self._named.get("unk_token")
         self._size: int = self._inner.get_vocab_size()
+        self.model_max_length = int(1e30)  # what transformers says when the files state none
+
+    @property
+    def vocab_size(self) -> int:
+        """Without the added tokens, which `len` counts."""
+        return int(self._inner.get_vocab_size(with_added_tokens=False))
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        return list(self._special.values())
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return list(self._special)
 
     def __len__(self) -> int:
         return self._size
@@ -61,10 +75,16 @@ class Tokenizer:
         *,
         add_special_tokens: bool = True,
         return_tensors: str | None = None,
+        padding: bool = False,
+        truncation: bool | None = None,
+        max_length: int | None = None,
     ) -> Encoded:
+        if padding:
+            raise TypeError("padding is not supported: prompts of any lengths share a batch")
         one = isinstance(text, str)
         texts = [text] if isinstance(text, str) else text
-        ids = [self.encode(each, add_special_tokens) for each in texts]
+        cut: Any = {"truncation": truncation, "max_length": max_length}
+        ids = [self.encode(each, add_special_tokens, **cut) for each in texts]
         fields = {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
         if return_tensors is None:
             return Encoded(**{name: rows[0] if one else rows for name, rows in fields.items()})
@@ -72,12 +92,33 @@ class Tokenizer:
         convert = import_module({"pt": "torch", "np": "numpy"}[kind]).asarray
         return Encoded(**{name: convert(rows) for name, rows in fields.items()})
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        *,
+        truncation: bool | None = None,
+        max_length: int | None = None,
+    ) -> list[int]:
         texts = [checks.text("text", text)]  # as a batch, since only that lets other threads run
-        (encoding,) = self._inner.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        if not (truncation or (truncation is None and max_length)):
+            return list(self._inner.encode_batch_fast(texts, False, add_special_tokens)[0].ids)
+        (encoding,) = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        added = self._inner.num_special_tokens_to_add(False) if add_special_tokens else 0
+        encoding.truncate(max(0, min(len(encoding), (max_length or self.model_max_length) - added)))
+        return list(self._inner.post_process(encoding, None, add_special_tokens).ids)
 
-    def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
+
+    def decode(
+        self,
+        token_ids: int | Sequence[int],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> str:
+        if clean_up_tokenization_spaces:
+            raise TypeError("clean_up_tokenization_spaces is not supported: text stays as written")
         ids: Any = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         ids = list(ids) if isinstance(ids, Iterable) else [ids]
         try:
@@ -86,9 +127,9 @@ class Tokenizer:
             raise ValueError(f"{checks.brief(ids)} holds a number that is no token id") from None
 
     def batch_decode(
-        self, sequences: Iterable[Any], skip_special_tokens: bool = False
+        self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any
     ) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+        return [self.decode(ids, skip_special_tokens, **options) for ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if not isinstance(tokens, str):

@@ -8,8 +8,8 @@ from nanoserve.support.events import counted
 PLAIN_TITLE = "Block table"
 SURVIVOR = "◆"
 SURVIVOR_NOTE = (
-    f"{SURVIVOR} is KV that compression kept. It has no one text, because each attention head "
-    "chooses its own tokens to keep."
+    f"{SURVIVOR} is KV that compression kept. No text is shown for it, because each attention "
+    "head keeps different tokens."
 )
 NO_TABLE_NOTE = "The KV policy holds it for a step to come; it is in no block table."
 

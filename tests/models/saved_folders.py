@@ -129,6 +129,12 @@ def normalised_tokens(folder):
         (folder / name).write_text(changed, "utf-8")
 
 
+def dropout(folder):
+    """BPE dropout, as training may leave it on."""
+    path = folder / "tokenizer.json"
+    edit_json(path, model=json.loads(path.read_text("utf-8"))["model"] | {"dropout": 0.9})
+
+
 def edit(name, drop=(), **changes):
     return lambda folder: edit_json(folder / name, drop, **changes)
 

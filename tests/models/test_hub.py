@@ -128,3 +128,24 @@ def test_a_file_that_a_download_left_out_is_fetched_if_the_hub_answers(hub, tmp_
     assert run(Engine("acme/tiny", download_dir=tmp_path / "own"), "hi", greedy())[0].text
     assert "tokenizer.json" in hub and "model.safetensors" not in hub
     assert not (tmp_path / "cache" / "models--acme--tiny").exists()
+
+
+@pytest.mark.parametrize(("revision", "tries"), [("a" * 40, 0), ("main", 1)])
+def test_a_cached_revision_does_not_wait_for_a_hub_that_is_down(hub, statuses, revision, tries):
+    Engine("acme/tiny", revision=revision)
+    hub.clear()
+    statuses["config.json"] = 503
+    assert run(Engine("acme/tiny", revision=revision), "hi", greedy())[0].text
+    assert len(hub) == tries
+
+
+def test_a_tokenizer_may_come_from_a_repository_without_a_model(hub, statuses, tiny, tmp_path):
+    statuses["config.json"] = 404
+    assert run(Engine(tiny, tokenizer="acme/tiny", tokenizer_revision="main"), "hi", greedy())[
+        0
+    ].text
+    with pytest.raises(FileNotFoundError, match="no revision 'v9'"):
+        Engine(tiny, tokenizer="acme/tiny", tokenizer_revision="v9")
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(FileNotFoundError, match=r"empty has no tokenizer\.json"):
+        Engine(tiny, tokenizer=tmp_path / "empty")

@@ -84,6 +84,10 @@ FOLDERS = {
     "padding left by training": alike(
         "llama", edit("tokenizer.json", padding={"strategy": {"Fixed": 64}, **PADDING})
     ),
+    "dropout left by training": alike("gpt2", byte_level("GPT2Tokenizer"), saved.dropout),
+    "model-specific tokens": alike(
+        "llama", byte_level(model_specific_special_tokens={"image_token": "<new>"})
+    ),
     "a declared token": alike("llama", saved.declare(NEXT_ID, "<new>")),
     "a token declared to strip": alike("llama", saved.declare(4, "<|end|>", rstrip=True)),
     "a token declared ordinary": alike("llama", saved.declare(3, "<|user|>", special=False)),
@@ -138,6 +142,8 @@ FOLDERS = {
         saved.extra("score.weight", 1, 32),
     ),
     "bias keys of another family": alike("qwen2", config(attention_bias=True, mlp_bias=True)),
+    "bias keys in phi3": alike("phi3", config(attention_bias=True, mlp_bias=True)),
+    "a bias key in gemma2": alike("gemma2", config(mlp_bias=True)),
     "rope keys of both versions": alike("qwen3", config(rope_scaling=YARN, rope_theta=5e5)),
     "dynamic rope": refused(
         "dynamic", "llama", config(rope_scaling={"type": "dynamic", "factor": 2.0})

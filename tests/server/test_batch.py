@@ -1,5 +1,6 @@
 """`nanoserve batch`: results, bad lines, files as people save them, and resuming."""
 
+import gzip
 import json
 
 import pytest
@@ -265,6 +266,11 @@ def test_a_restart_keeps_every_older_output(command, target, expected, caplog):
     assert results(target) == {"1": expected[1]}
     assert command(jsonl(TEXT, CHAT), "-o", str(old))[0] == 0
     assert results(old) == {"1": expected[0], "2": expected[1]}
+
+
+def test_a_compressed_file_is_refused(command, target):
+    status, log = command(gzip.compress(jsonl(TEXT)))
+    assert status == 1 and "compressed" in log and not target.exists()
 
 
 def test_a_restart_that_cannot_run_changes_no_file(command, tmp_path):

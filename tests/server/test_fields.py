@@ -80,6 +80,8 @@ def test_the_template_sees_effort_documents_and_earlier_calls_but_no_forbidden_t
         call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
         history = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}]
         assert seen(messages=history)[4] == {"city": "Oslo"}
+        call["function"]["arguments"] = '{"city": '  # as a model may write them
+        assert seen(messages=history)[4] == '{"city": '
 
 
 @pytest.mark.parametrize("protocol", ["h2c", "websocket"])

@@ -16,6 +16,7 @@ from nanoserve.server.json_text import Rows, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BODY, MAX_JSON_PARTS, MAX_LOGPROBS, MAX_TOKENS, fit_reply
 from nanoserve.server.logprobs import LogprobFormat
 from nanoserve.server.tracker import RequestTracker
+from nanoserve.text import sandbox
 from tests.checkpoints import edit_json
 from tests.helpers import assert_idle, random_ids
 from tests.server.serving import (
@@ -127,7 +128,7 @@ def test_the_engines_thread_neither_checks_prompts_nor_names_tokens(served, monk
 
 def test_255_long_prompts_and_then_a_bad_one_never_reach_the_engine(served):
     body = {"prompt": [[7] * 1000] * 255 + [[259]], "logit_bias": dict.fromkeys(range(259), 1)}
-    with within(), held_up(RequestTracker, "add_prepared") as added:
+    with within(), held_up(RequestTracker, "add") as added:
         status, message = refusal(served, TEXT, body)
     assert status == 400 and message.startswith("prompt 255") and not added
 
@@ -210,3 +211,16 @@ def test_the_longest_list_of_bad_words_is_tokenised_once_for_all_prompts(served)
         answer = served.answer(TEXT, {"prompt": ["a"] * 256, "max_tokens": 1, "bad_words": words})
     assert len(answer["choices"]) == 256
     assert served.engine._inputs._read_words.cache_info().hits >= 256
+
+
+@pytest.mark.parametrize("padding", [0, 300_000], ids=["small", "large"])
+def test_stuck_chats_hold_up_no_completion(served, padding):
+    extra = {"user": "x" * padding}
+    with held_up(sandbox, "render_within_limits") as waiting:
+        chats = [served.send(CHAT, {"messages": HELLO, "max_tokens": 1} | extra) for _ in range(10)]
+        wait_for(lambda: len(waiting) >= (1 if padding else 8))
+        with within():
+            assert served.ask(TEXT, SHORT | extra)[0] == 200
+    for chat in chats:
+        with closing(chat):
+            assert chat.getresponse().status == 200

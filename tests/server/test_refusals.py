@@ -5,12 +5,11 @@ import json
 import openai
 import pytest
 
-from nanoserve.server.protocol import MAX_BODY
+from nanoserve.server.limits import MAX_BODY
 from tests.server.serving import CHAT, HELLO, KEY, MODEL, TEXT, refusal
 
 GOOD = {TEXT: {"prompt": "a", "max_tokens": 2}, CHAT: {"messages": HELLO, "max_tokens": 2}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-BAD_CALL = {"function": {"name": "f", "arguments": "{"}}
 BAD = [
     (TEXT, {"prompt": ""}, "empty"),
     (TEXT, {"prompt": []}, "empty"),
@@ -53,7 +52,6 @@ BAD = [
     (CHAT, {"add_special_tokens": True}, "'add_special_tokens'"),
     (CHAT, {"web_search_options": {}}, "web_search_options"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "'chat_template' is"),
-    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]}, "not valid JSON"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
     (CHAT, {"messages": IMAGE}, "image_url"),

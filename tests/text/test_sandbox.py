@@ -1,11 +1,13 @@
 """A chat template cannot hang its caller or take the machine's memory."""
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from nanoserve.text import sandbox
 from nanoserve.text.chat_template import render
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -49,6 +51,14 @@ def test_a_huge_result_stays_in_the_worker():
         apply("{{ messages[0].content * 17_000_000 }}")
 
 
+def test_a_worker_that_died_while_idle_is_replaced():
+    assert apply("{{ 1 }}") == "1"
+    for worker in sandbox._idle[os.getpid()]:
+        worker.kill()
+        worker.wait()
+    assert apply("{{ 2 }}") == "2"
+
+
 def test_the_callers_own_objects_reach_the_template():
     assert apply("{{ shout(messages[0].content) }}", shout=str.upper) == "HI"
 
@@ -66,6 +76,9 @@ def test_empty_tool_calls_are_no_calls(calls):
     template = "{% for m in messages %}{{ 'tool_calls' in m }}:{{ m.content }}{% endfor %}"
     assert (
         apply(template, [{"role": "assistant", "content": "a", "tool_calls": calls}]) == "False:a"
+    )
+    assert (
+        apply(template, [{"role": "assistant", "content": None, "tool_calls": calls}]) == "False:"
     )
     calling = {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}
     assert apply(template, [calling]) == "True:"

@@ -1,0 +1,57 @@
+"""A request with many choices leaves room in the batch for other clients."""
+
+import pytest
+
+from nanoserve.server.protocol import parse_request
+from nanoserve.server.tracker import RequestTracker, failure, prepare
+from tests.helpers import assert_idle
+from tests.server.serving import ENDLESS, SHORT
+from tests.test_not_finite import CURSED, spoil
+
+
+def start(engine, tracker, body):
+    request = parse_request(engine, body, chat=False)
+    tracker.add(request, prepare(engine, request))
+    return request
+
+
+def finish(tracker, request, within):
+    for _ in range(within):
+        if progress := tracker.step().get(request):
+            return progress.outputs
+    pytest.fail(f"it took more than {within} steps")
+
+
+@pytest.mark.parametrize("many", [{"n": 32}, {"prompt": ["a"] * 32}], ids=["n", "prompts"])
+def test_a_short_request_does_not_wait_for_large_ones(make_engine, many):
+    engine = make_engine(max_num_seqs=16, num_blocks=1000)
+    tracker = RequestTracker(engine, fair=True)
+    large = [start(engine, tracker, ENDLESS | many) for _ in range(2)]
+    for _ in range(30):
+        tracker.step()
+    assert len(engine._scheduler.running) == 12
+    assert finish(tracker, start(engine, tracker, SHORT | {"ignore_eos": True}), within=2)
+    for request in large:
+        tracker.remove(request)
+    tracker.step()
+    assert_idle(engine)
+
+
+def test_choices_that_were_held_back_give_the_same_answers(make_engine):
+    def answers(fair):
+        engine = make_engine(max_num_seqs=4)
+        tracker = RequestTracker(engine, fair=fair)
+        body = {"prompt": ["a", "bc"], "n": 7, "seed": 1, "max_tokens": 5}
+        outputs = finish(tracker, start(engine, tracker, body), within=100)
+        return [choice.token_ids for output in outputs for choice in output.outputs]
+
+    assert len(held := answers(fair=True)) == 14 and held == answers(fair=False)
+
+
+def test_choices_that_are_held_back_fail_with_the_others(make_engine, tiny_copy):
+    engine = make_engine(spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0)), max_num_seqs=4)
+    tracker = RequestTracker(engine, fair=True)
+    request = start(engine, tracker, {"prompt": [[CURSED], [1]], "n": 9})
+    assert "non-finite" in failure(finish(tracker, request, within=1)[0])
+    tracker.step()
+    assert_idle(engine)
