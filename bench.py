@@ -111,7 +111,7 @@ DEFAULT_WORKLOADS = ["throughput", "latency", "prefix", "long"]
 WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
     *("startup", "memory", "scheduler", "host", "decode", "perplexity", "policies"),
-    *("serving", "http", "stall", "soak", "restart", "storing"),
+    *("serving", "http", "stall", "soak", "restart", "storing", "index"),
 ]
 
 

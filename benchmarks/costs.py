@@ -120,7 +120,20 @@ def policy_costs(who: Contestant, repeats: int) -> list[Figures]:
         cost("4-bit kivi: share of the KV bytes", found["kivi"], 0.36),
         ratio("blend at 0.15: times sooner to the first token", found["blend"], 3),
         ratio("quest at 512: times less decode attention", found["quest"], 3),
+        {"cost": "quest at 512: times faster decode step", "measured": found["quest_step"]},
+        ratio("4-bit kivi at 4,096 tokens: times faster decode step", found["kivi_step"], 1),
+        *(
+            cost(f"{name}: share of the KV bytes on the device", found[name], 0.5)
+            for name in ("retr_attn", "inf_llm", "shadowkv")
+        ),
     ]
+
+
+def index_costs(who: Contestant, _: int) -> list[Figures]:
+    from benchmarks.retrieval import index_quality
+
+    found = index_quality(who.model, who.options)
+    return [{"cost": name, "measured": value} for name, value in found.items()]
 
 
 def perplexity_costs(who: Contestant, _: int) -> list[Figures]:

@@ -18,6 +18,7 @@ COSTS = {
     "decode": decode.decode_costs,
     "perplexity": costs.perplexity_costs,
     "policies": costs.policy_costs,
+    "index": costs.index_costs,
     "http": serving.http_costs,
     "stall": serving.stall_costs,
     "soak": soak_costs,

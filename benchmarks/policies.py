@@ -3,15 +3,15 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
-from unittest import mock
 
-from benchmarks.internals import runner_of
 from nanoserve import Engine, RequestOutput, SamplingParams
 
-TOKENS, DOCUMENTS, QUESTION, DECODES = 8000, 8, 32, 16
+TOKENS, DOCUMENTS, QUESTION, DECODES = 8000, 8, 32, 32
+RETRIEVERS = "retr_attn:index=true,top_k=128", "inf_llm:window=512", "shadowkv"
 
 
 def _generate(engine: Engine, prompt: Any, count: int = 1) -> RequestOutput:
@@ -23,70 +23,50 @@ def _first_token(engine: Engine, prompt: Any) -> float:
     return _generate(engine, prompt).metrics.time_to_first_token or 0.0
 
 
-@contextmanager
-def _timing(owner: type, name: str) -> Iterator[list[float]]:
-    """Record how many seconds each call of a method takes."""
-    method, seconds = getattr(owner, name), list[float]()
+def _decode_seconds(runs: dict[str, tuple[Engine, list[int]]], rounds: int) -> dict[str, float]:
+    """The time of a decode step after each prompt. The engines take turns, DECODES steps each."""
+    params, times = SamplingParams(max_tokens=None, ignore_eos=True), defaultdict(list)
+    ids = [engine.add_request(prompt, params) for engine, prompt in runs.values()]
+    for engine, _ in runs.values():
+        while not engine.step().deltas:
+            pass
+    for _ in range(rounds):
+        for name, (engine, _) in runs.items():
+            start = time.perf_counter()
+            for _ in range(DECODES):
+                engine.step()
+            times[name].append((time.perf_counter() - start) / DECODES)
+    for (engine, _), request_id in zip(runs.values(), ids, strict=True):
+        engine.abort_request(request_id)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
-    def timed(*args: Any) -> Any:
-        start = time.perf_counter()
-        result = method(*args)
-        seconds.append(time.perf_counter() - start)
-        return result
 
-    with mock.patch.object(owner, name, timed):
-        yield seconds
+def _engine(stack: ExitStack, model: str, options: dict[str, Any], policy: str | None) -> Engine:
+    made = stack.enter_context(Engine(model, **options, kv_policy=policy, num_blocks=2048))
+    _generate(made, {"chunks": [[1] * 40, [2] * 600]}, 3)
+    return made
 
 
-def _decode_attention(engine: Engine, prompt: list[int], owner: type) -> float:
-    """Seconds per decode step spent in `owner.attend`, including a policy's choice of pages."""
-    engine.add_request(prompt, SamplingParams(max_tokens=DECODES + 1, ignore_eos=True))
-    while not engine.step().deltas:
-        pass
-    with _timing(owner, "attend") as seconds:
-        while engine.has_unfinished_requests():
-            engine.step()
-    return sum(seconds) / DECODES
+def _random_ids(rng: random.Random, count: int) -> list[int]:
+    return [rng.randrange(100, 10_000) for _ in range(count)]
 
 
 def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, float]:
-    from nanoserve.policies.runtime.forward import _Step
-
-    def ratio(first: Callable[[], float], second: Callable[[], float], times: int) -> float:
-        return statistics.median(first() / second() for _ in range(times))
-
-    def fresh_ids() -> list[int]:
-        return [rng.randrange(100, 10_000) for _ in range(tokens)]
-
-    def engine(policy: str | None) -> Engine:
-        made = stack.enter_context(Engine(model, **options, kv_policy=policy, num_blocks=2048))
-        _generate(made, {"chunks": [[1] * 40, [2] * 600]}, 3)
-        return made
-
     rng, found = random.Random(0), dict[str, float]()
     with ExitStack() as stack:
+        engine = partial(_engine, stack, model, options)
         dense, shaped = engine(None), engine("a_shape:sinks=64,window=512")
-        tokens, firsts = min(TOKENS, dense.max_model_len - DECODES - 1), []
+        tokens, firsts = min(TOKENS, dense.max_model_len - 4), []
         for _ in range(repeats):
-            ids = fresh_ids()
+            ids = _random_ids(rng, tokens)
             whole = _generate(dense, ids).metrics
             firsts.append((whole.time_to_first_token or 0.0, _first_token(shaped, ids)))
         found["a_shape"] = statistics.median(slow / fast for slow, fast in firsts)
 
-        for policy in ("snapkv:budget=512", "pyramidkv:budget=512", "kivi:bits=4"):
+        for policy in ("snapkv:budget=512", "pyramidkv:budget=512", "kivi:bits=4", *RETRIEVERS):
             with engine(policy) as small:
                 held = _generate(small, ids).metrics.kv_bytes_final
             found[policy.partition(":")[0]] = held / whole.kv_bytes_final
-
-        quest = engine("quest:budget=512")
-        attention = runner_of(dense).model.layers[0].mixer.attention
-        # Run the same kernels layer by layer from Python, so that attention can be timed alone.
-        runner_of(dense).model.fused = None
-        found["quest"] = ratio(
-            lambda: _decode_attention(dense, ids, type(attention)),
-            lambda: _decode_attention(quest, ids, _Step),
-            3 * repeats,
-        )
 
         blend, size = engine("blend:ratio=0.15"), (tokens - QUESTION) // DOCUMENTS
         *documents, question = [ids[i * size : (i + 1) * size] for i in range(DOCUMENTS + 1)]
@@ -94,4 +74,21 @@ def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, floa
         reordered = [{"chunks": [*rng.sample(documents, DOCUMENTS), question]} for _ in firsts]
         blended = statistics.median(_first_token(blend, prompt) for prompt in reordered)
         found["blend"] = statistics.median(slow for slow, _ in firsts) / blended
-    return found
+    return found | decoding(model, options, repeats)
+
+
+def decoding(model: str, options: dict[str, Any], repeats: int) -> dict[str, float]:
+    """Attention's time is what a step takes beyond a dense step after a prompt of one token."""
+    with ExitStack() as stack:
+        engine, rounds = partial(_engine, stack, model, options), 5 * repeats
+        dense = engine(None)
+        ids = _random_ids(random.Random(1), min(TOKENS, dense.max_model_len - rounds * DECODES - 2))
+        runs = {"dense": (dense, ids), "quest": (engine("quest:budget=512"), ids)}
+        long = _decode_seconds(runs | {"bare": (engine(None), ids[:1])}, rounds)
+        runs = {"dense": (dense, ids[:4096]), "kivi": (engine("kivi:bits=4"), ids[:4096])}
+        shorter = _decode_seconds(runs, rounds)
+    return {
+        "quest": (long["dense"] - long["bare"]) / (long["quest"] - long["bare"]),
+        "quest_step": long["dense"] / long["quest"],
+        "kivi_step": shorter["dense"] / shorter["kivi"],
+    }

@@ -22,6 +22,7 @@ from nanoserve.runner.block_bytes import LocalBlockBytes
 from nanoserve.runner.executor import Executor
 from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
+from nanoserve.seams.host import HostMemory
 from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
 
@@ -35,6 +36,7 @@ class Parts:
     scheduler: Scheduler
     runner: Executor
     limits: Limits
+    host: HostMemory
     close: Callable[[], None]  # finishes writing to disk, and stops any tensor-parallel workers
 
 
@@ -90,7 +92,8 @@ def build(
         leader = parallel.lead_or_follow(runner, guard) if parallel else None
 
     pool, events = BlockPool(limits.num_blocks, order), list[Event]()
-    policy = policies.start(loaders[0].resolved, limits, pool, events) if policies else None
+    host = HostMemory.of(config)
+    policy = policies.start(loaders[0].resolved, limits, pool, host, events) if policies else None
     block_hooks, scheduler_hooks, check_prompt = policy or (None, None, None)
     caching = config.enable_prefix_caching
     manager = BlockManager(pool, limits.layout, caching=caching, hooks=block_hooks)
@@ -109,6 +112,6 @@ def build(
         closing.callback(leader.close)
     if offload:
         kv = leader or LocalBlockBytes(runner.kv)
-        executor = offloading = offload.start(loaders[0], executor, kv, scheduler, events)
+        executor = offloading = offload.start(loaders[0], executor, kv, scheduler, host, events)
         closing.callback(offloading.tiers.close)
-    return Parts(inputs, scheduler, executor, limits, closing.close)
+    return Parts(inputs, scheduler, executor, limits, host, closing.close)

@@ -61,7 +61,7 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._guard = Guard()
         parts = build(model, EngineConfig.from_keywords(options), self._guard)
-        self._inputs, self._outputs = parts.inputs, OutputProcessor()
+        self._inputs, self._outputs, self._host = parts.inputs, OutputProcessor(), parts.host
         self._scheduler, self._limits, self._on_close = parts.scheduler, parts.limits, parts.close
         runner = Interruptible(parts.runner, self._guard)
         self._core: EngineCore | None = EngineCore(parts.scheduler, runner, parts.limits.overlap)
@@ -176,7 +176,8 @@ class Engine:
     @property
     def stats(self) -> Stats:
         held = self._limits.num_blocks - self._scheduler.blocks.pool.num_free
-        return replace(self._scheduler.stats, kv_bytes_used=held * self._limits.block_bytes)
+        pool, host = held * self._limits.block_bytes, self._host.used
+        return replace(self._scheduler.stats, kv_bytes_used=pool, host_bytes_used=host)
 
     def close(self) -> None:
         """Abort all requests, and free the weights and the cache."""

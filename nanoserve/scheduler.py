@@ -104,10 +104,12 @@ class Scheduler:
 
     def forget_prefixes(self) -> None:
         self.blocks.pool.forget_all()
+        self.blocks.hooks.forget_prefixes()
         self.drafter.forget_prefixes()
 
     def close(self) -> None:
         self.drafter = NoDrafter()  # the old one may hold a whole model
+        self.blocks.hooks.forget_prefixes()
 
     def take_events(self) -> list[Event]:
         events, self._events[:] = self._events[:], []

@@ -43,6 +43,7 @@ class Batch:
     longest_chunk: int
     longest_context: int
     outputs: tuple[int, ...] = ()  # how many of each chunk's last rows are read, if not all are
+    stage: object = None  # for `Fused`: attention to use in place of its own, in its own terms
 
     def context(self, layer_group: int) -> AttentionContext:
         own = self.lengths[layer_group], self.tables[layer_group]

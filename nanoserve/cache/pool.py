@@ -24,7 +24,7 @@ Find = Callable[[Key, tuple[int, ...]], int]  # as `BlockPool.find`
 class Block:
     refs: int = 0
     key: Key | None = None
-    tokens: tuple[int, ...] = ()
+    tokens: tuple[int, ...] = ()  # none in a block that a feature caches, and finds by itself
     depth: int = 0
     hits: int = 0
     written: bool = False  # a block gets its key when it is scheduled, before its KV exists

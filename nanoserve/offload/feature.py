@@ -19,6 +19,7 @@ from nanoserve.runner.block_bytes import BlockBytes
 from nanoserve.runner.executor import Executor
 from nanoserve.runner.runner import Launched
 from nanoserve.scheduler import Scheduler
+from nanoserve.seams.host import HostMemory
 from nanoserve.step import StepPlan
 from nanoserve.support.events import Event
 from nanoserve.support.host import available_memory
@@ -54,13 +55,14 @@ class Offload:
         executor: Executor,
         kv: BlockBytes,
         scheduler: Scheduler,
+        memory: HostMemory,
         events: list[Event],
     ) -> "SavingFirst":
         """Put the tiers below the scheduler's pool. Returns the executor to use from now on."""
         pool = scheduler.blocks.pool
         r, size, host, disk = loader.resolved, _block_bytes(loader.resolved), None, None
         if self._host_bytes:
-            host = HostTier(self._host_bytes, host_bytes(size, pinned=bool(r.gpu)))
+            host = HostTier(memory, host_bytes(size, pinned=bool(r.gpu)))
         if self._folder and self._weights:
             disk = DiskTier(self._folder, namespace(loader, self._weights), size)
         # The pool refers to the tiers. A circle would keep a dropped engine's memory in use.

@@ -95,12 +95,12 @@ class Folder:
     def _clean_up(self, new: list[_File]) -> list[_File]:
         """Drop the least recently used files, old or new, until the rest fit. Returns the rest."""
         files = sorted([*self._list(), *new], reverse=True)
-        used = _size(files)
-        goal = self._room * (KEPT_SHARE if used > self._room else 1)
+        used, goal = _size(files), float(self._room)
         while used > self._room or (used > goal and files[-1].exists):
             dropped = files.pop()
             used -= dropped.size
             if dropped.exists:
+                goal = self._room * KEPT_SHARE
                 (self.path / dropped.name).unlink(missing_ok=True)
         self._listed = True
         return files

@@ -1,10 +1,12 @@
 """The host tier: the blocks that the pool evicted most recently."""
 
+import weakref
 from collections import OrderedDict
 from typing import NamedTuple
 
 from nanoserve.cache.pool import Key
 from nanoserve.offload.copies import HostCopy
+from nanoserve.seams.host import HostMemory
 
 
 class Content(NamedTuple):
@@ -20,13 +22,10 @@ def host_bytes(block_bytes: int, *, pinned: bool) -> int:
 
 
 class HostTier:
-    def __init__(self, capacity: int, block_bytes: int) -> None:
-        self._capacity, self._block_bytes = capacity, block_bytes
+    def __init__(self, memory: HostMemory, block_bytes: int) -> None:
+        self._memory, self._block_bytes = weakref.proxy(memory), block_bytes
         self._copies: OrderedDict[Content, HostCopy] = OrderedDict()  # oldest first
-
-    @property
-    def bytes_used(self) -> int:
-        return len(self._copies) * self._block_bytes
+        memory.shrink_cache = self._fit
 
     def __contains__(self, content: Content) -> bool:
         return content in self._copies
@@ -34,12 +33,21 @@ class HostTier:
     def put(self, content: Content, copy: HostCopy) -> None:
         self._copies[content] = copy
         self._copies.move_to_end(content)
-        while self.bytes_used > self._capacity:
-            self._copies.popitem(last=False)
+        self._fit()
 
     def take(self, content: Content) -> HostCopy:
         """A block that returns to the pool leaves this tier, so that their capacities add up."""
-        return self._copies.pop(content)
+        copy = self._copies.pop(content)
+        self._fit()
+        return copy
 
     def clear(self) -> None:
         self._copies.clear()
+        self._fit()
+
+    def _fit(self) -> None:
+        """Drop the oldest copies that the budget has no room for, and count the rest."""
+        room = (self._memory.capacity - self._memory.held) // self._block_bytes
+        while len(self._copies) > room:
+            self._copies.popitem(last=False)
+        self._memory.cached = len(self._copies) * self._block_bytes

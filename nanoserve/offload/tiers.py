@@ -76,7 +76,7 @@ class LowerTiers:
             self._save(request, tables, unless_saved=False)
 
     def on_evict(self, block_id: int) -> None:
-        if self._host:
+        if self._host and self._pool.blocks[block_id].tokens:
             with suppress(MemoryError):  # the pool is half-way through a change
                 self._evicted.append((block_id, self._content(block_id)))
 
@@ -85,7 +85,6 @@ class LowerTiers:
         self._evicted.clear()
         if self._host:
             self._host.clear()
-        self._stats.host_bytes_used = 0
 
     def copy_evicted(self) -> None:
         """Call it before anything writes to the pool."""
@@ -94,11 +93,10 @@ class LowerTiers:
             copies = self._copier.to_host([block_id for block_id, _ in evicted])
             for (_, content), copy in zip(evicted, copies, strict=True):
                 self._host.put(content, copy)
-            self._stats.host_bytes_used = self._host.bytes_used
 
     def close(self) -> None:
         self._pool.tiers = NoTiers()  # the scheduler outlives the engine's memory
-        self._stats.host_bytes_used = 0
+        self.forget_all()
         if self._disk:
             self._disk.close()
 
@@ -113,7 +111,7 @@ class LowerTiers:
         new: dict[int, tuple[Content, int]] = {}
         for block_id in live_blocks(tables):
             block = self._pool.blocks[block_id]
-            if block.key and block.written:
+            if block.key and block.tokens and block.written:
                 # Deeper blocks count as older, so that a prefix loses its end before its start.
                 entry = self._content(block_id), self._admitted_at[request] - 1000 * block.depth
                 if not (unless_saved and disk.touch(*entry)) and disk.has_room(len(new) + 1):

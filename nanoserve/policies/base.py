@@ -2,18 +2,21 @@
 
 Every request has a boundary, which by default is the end of its prompt. The prefill policy applies
 to positions before the boundary. Once those are all computed, the cache is compressed, and the
-decode policy applies to the later positions. Policies keep no state, and are never asked about
-layers that have a sliding window of their own.
+decode policy applies to the later positions. One policy object serves all requests, so an
+`Observer` keeps what it learns in `view.state`. Policies are never asked about layers that have a
+sliding window of their own.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.paged_attention import adjust_scores
+from nanoserve.policies.kernels.reference import top_mask
 from nanoserve.policies.stored import Stored
 from nanoserve.support import checks
 
@@ -25,6 +28,9 @@ class View:
     layer: int  # its index among the layers with full attention
     queries: Tensor  # [queries, heads, head size], after RoPE
     first_slot: int  # the first query's slot, which is its position unless tokens were evicted
+    first_position: int = 0
+    state: dict[str, Any] = field(default_factory=dict)  # an `Observer`'s; else it is not kept
+    kept: Tensor | None = None  # in `after_eviction`: the old slots of what stays, [KV heads, kept]
     _stored: Stored = field(repr=False)
 
     @property
@@ -47,14 +53,26 @@ class View:
     def values(self) -> Tensor:
         return self._stored.read(1, 0, self.length)
 
-    def attention(self, last: int) -> Tensor:
+    def summaries(self) -> Tensor:
+        """A `PageReader`'s, of the pages before the query's: [pages, KV heads, vectors, size]."""
+        return self._stored.summaries(self.first_slot)
+
+    def attention(self, last: int | None = None) -> Tensor:
         """The last queries' attention weights, [KV heads, heads per KV head, queries, length]."""
-        spec, queries = self._stored.layer.pages.spec, self.queries[-last:].float()
+        spec, queries = self._stored.layer.pages.spec, self.queries[-(last or 0) :].float()
         grouped = queries.unflatten(1, (spec.kv_heads, -1)) * spec.scale
         scores = torch.einsum("qhgd,khd->hgqk", grouped, self.keys())
-        return adjust_scores(scores, spec, None, self.slots[-len(queries) :], self.slots).softmax(
-            -1
-        )
+        scores = adjust_scores(scores, spec, None, self.slots[-len(queries) :], self.slots)
+        return scores.softmax(-1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Page:
+    """One full page of a request's KV, in one layer. Fields may be added."""
+
+    layer: int
+    keys: Tensor  # [slots, KV heads, head size] in float32, after RoPE
+    values: Tensor
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -111,6 +129,32 @@ class DecodeReader(Reader):
     task = "sparse decode"
 
 
+class PageReader(DecodeReader):
+    """Reads the pages that score highest, judged by summaries that the engine keeps beside them."""
+
+    page: int = 16
+    budget: int = 1024  # tokens, the query's own page included
+    vectors: int = 1  # in a KV head's summary of a page
+
+    @abstractmethod
+    def summarize(self, page: Page) -> Tensor:
+        """[KV heads, vectors, head size]. It must depend on the page alone."""
+
+    @abstractmethod
+    def score(self, view: View) -> Tensor:
+        """[1 or KV heads or heads, pages], for `view.summaries()`. The view holds one query."""
+
+    def select(self, view: View) -> Tensor:
+        count, earlier = self.budget // self.page - 1, view.first_slot // self.page
+        if earlier <= count:
+            return view.slots.new_ones((1, 1, earlier + 1), dtype=torch.bool)
+        scores = self.score(view)
+        if not isinstance(scores, Tensor) or scores.shape[1:] != (earlier,):
+            name = type(self).__name__
+            raise ValueError(f"{name}.score() must return a tensor of [heads, {earlier}]")
+        return F.pad(top_mask(scores, count), (0, 1))[None]
+
+
 class Evictor(Policy, ABC):
     """Selects the tokens that stay in the cache at the boundary. Each KV head keeps its own."""
 
@@ -129,3 +173,37 @@ class Evictor(Policy, ABC):
     @abstractmethod
     def score(self, view: View) -> Tensor:
         """Token scores, [1 or KV heads, length]. The highest stay; the earlier wins a tie."""
+
+
+class DecodeEvictor(Evictor):
+    """Evicts at the boundary, and again every `interval` tokens, back down to the same count.
+
+    After the boundary, `score` gets only the latest query.
+    """
+
+    interval: int = 16
+
+
+class Observer(Policy, ABC):
+    """Gives an evictor or a decode reader a `view.state` for each request and layer.
+
+    The state is a dict that starts empty. The engine copies it with `copy.deepcopy`, to take back
+    rejected drafts and to share a compressed context, and builds it again after a preemption.
+    """
+
+    span: int = 64
+    # A cached prefix has no queries to show. So if this is true, only a whole compressed context
+    # counts as a cache hit.
+    observes_prompt: ClassVar[bool] = True
+
+    @abstractmethod
+    def observe(self, view: View) -> None:
+        """Sees every query once, in order, after its attention.
+
+        Before the boundary, a view starts at a multiple of `span` and holds that many queries, or
+        the rest. After it, a view holds one query.
+        """
+
+    def after_eviction(self, view: View) -> None:
+        """The tokens in `view.kept` now have the slots from 0 on."""
+        return None

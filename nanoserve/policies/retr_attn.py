@@ -1,6 +1,7 @@
-"""RetrievalAttention with an exact search: each head reads the keys that score highest for it.
+"""RetrievalAttention: each head reads the keys that score highest for it.
 
-The search reads every key, so this saves nothing. It shows the best that an index could do.
+The exact search here reads every key, so it saves nothing. It shows the best that an index could
+do. With `index=True`, the engine uses `key_index.py` in its place.
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from nanoserve.policies.base import DecodeReader, View
 from nanoserve.policies.kernels.reference import top_mask
+from nanoserve.support import checks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +21,12 @@ class RetrAttn(DecodeReader):
     top_k: int = 4096  # beside the sinks and the window, which are always read
     sinks: int = 128
     window: int = 512
+    index: bool = False
+    scan: int = 4  # the index scans this many times `top_k` keys
 
     def __post_init__(self) -> None:
-        self._require(top_k=1, sinks=0, window=1)
+        self._require(top_k=1, sinks=0, window=1, scan=1)
+        checks.flag("index", self.index)
 
     def select(self, view: View) -> Tensor:
         keys = view.keys()

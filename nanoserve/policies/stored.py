@@ -1,5 +1,6 @@
 """One request's KV in one layer, wherever it lies: in plain blocks, or packed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Attention
+from nanoserve.backends.base import Attention, Rotary
 from nanoserve.policies.kernels.reference import Packing, Pages
 from nanoserve.runner.transfer import upload
 
@@ -23,14 +24,30 @@ class CacheLayer:
     pages: Pages
     shaped: Attention | None  # attention with A-shape's window and sinks
     packing: Packing | None
-    bounds: Tensor | None  # [pages of all blocks, KV heads, maxima and minima], for Quest
+    summaries: Tensor | None  # [pages of all blocks, KV heads, numbers]
+    # A `PageReader`'s, from a page's keys and values. Without it, a summary is Quest's key bounds.
+    summarize: Callable[[Tensor, Tensor], Tensor] | None
+    rotary: Rotary
+    rope_scale: float
+
+    def rotate(self, x: Tensor, shifts: Tensor) -> Tensor:
+        """Keys or queries, [..., head size], as RoPE would give them `shifts` positions later."""
+        cos_sin = self.rotary(shifts.flatten().int()) / self.rope_scale
+        cos, sin = cos_sin.unflatten(0, shifts.shape).unbind(-2)
+        pairs = cos.shape[-1]
+        a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+    @cached_property
+    def bytes(self) -> Tensor:
+        """The cache as [block, bytes]."""
+        return self.cache.flatten(1).view(torch.uint8)
 
     @cached_property
     def packed(self) -> Tensor:
         """The same memory as [block, packed page, KV head, bytes]."""
         assert self.packing
-        memory = self.cache.flatten(1).view(torch.uint8)
-        size = self.packing.page_bytes(self.pages.spec)
+        memory, size = self.bytes, self.packing.page_bytes(self.pages.spec)
         count = memory.shape[1] // size
         return memory[:, : count * size].view(len(memory), count, self.pages.spec.kv_heads, -1)
 
@@ -40,7 +57,7 @@ class Geometry:
     device: torch.device
     block_size: int
     packed_per_block: int  # tokens in a packed block; the block size if nothing is packed
-    bound_page: int  # tokens in one of Quest's pages, or zero without Quest
+    summary_page: int  # tokens in a page that has a summary, or zero if none has
 
 
 class Place:
@@ -62,14 +79,14 @@ class Place:
         return self.table[slots // size] * size + slots % size
 
     @cached_property
-    def bound_rows(self) -> Tensor:
-        """Each page's row in `bounds`. Every block has as many rows as a packed block needs."""
+    def summary_rows(self) -> Tensor:
+        """Each page's row in `summaries`. Every block has as many rows as a packed block needs."""
         g = self.geometry
-        rows = g.packed_per_block // g.bound_page
+        rows = g.packed_per_block // g.summary_page
         within = torch.arange(rows, device=g.device)
-        plain = (self.table[:, None] * rows + within[: g.block_size // g.bound_page]).flatten()
+        plain = (self.table[:, None] * rows + within[: g.block_size // g.summary_page]).flatten()
         packed = (self.packed_table[:, None] * rows + within).flatten()
-        edge = self.packed // g.bound_page
+        edge = self.packed // g.summary_page
         return torch.cat([packed[:edge], plain[edge:]])
 
 
@@ -116,24 +133,41 @@ class Stored:
     def pack(self, end: int) -> None:
         """Pack the slots from `place.packed` up to `end`."""
         packing, start = self.layer.packing, self.place.packed
-        assert packing
+        if packing is None or start >= end:
+            return
         kv = torch.stack([self.read(part, start, end) for part in (0, 1)], dim=1)
         pages = torch.arange(start // packing.group, end // packing.group, device=kv.device)
         self.layer.packed[self._packed_locations(pages)] = packing.pack(kv)
 
-    def update_bounds(self, start: int, end: int) -> None:
-        """Compute Quest's key bounds for the pages that end after `start`, and at most at `end`."""
-        bounds, page = self.layer.bounds, self.place.geometry.bound_page
-        if bounds is not None and start // page < end // page:
-            keys = self.read(0, start - start % page, end - end % page).unflatten(0, (-1, page))
-            both = torch.cat([keys.amax(1), keys.amin(1)], dim=2)
-            rows = self.place.bound_rows[start // page : end // page]
-            bounds[rows] = F.pad(both, (0, bounds.shape[2] - both.shape[2])).to(bounds.dtype)
+    def update_summaries(self, start: int, end: int) -> None:
+        """Summarise the pages that end after `start`, and at most at `end`."""
+        layer, page = self.layer, self.place.geometry.summary_page
+        if layer.summaries is None or start // page >= end // page:
+            return
+
+        def pages(part: int) -> Tensor:
+            slots = self.read(part, start - start % page, end - end % page)
+            return torch.unflatten(slots, 0, (-1, page))
+
+        keys = pages(0)
+        if layer.summarize:  # page by page, since rounding may depend on a tensor's shape
+            made = torch.stack(list(map(layer.summarize, keys, pages(1))))
+        else:
+            made = torch.cat([keys.amax(1), keys.amin(1)], dim=2)
+        made = F.pad(made, (0, layer.summaries.shape[2] - made.shape[2])).to(layer.summaries.dtype)
+        layer.summaries[self.place.summary_rows[start // page : end // page]] = made
+
+    def summaries(self, slot: int) -> Tensor:
+        """Of the pages before this slot's."""
+        if self.layer.summaries is None or self.layer.summarize is None:
+            raise ValueError("view.summaries() is only for a PageReader")
+        rows = self.place.summary_rows[: slot // self.place.geometry.summary_page]
+        return torch.unflatten(self.layer.summaries[rows], 2, (-1, self.layer.pages.spec.head_size))
 
     def best_pages(self, queries: Tensor, first_slot: int, count: int) -> Tensor:
-        bounds, page = self.layer.bounds, self.place.geometry.bound_page
+        bounds, page = self.layer.summaries, self.place.geometry.summary_page
         assert bounds is not None
-        rows, pages = self.place.bound_rows, -(-(first_slot + queries.shape[0]) // page)
+        rows, pages = self.place.summary_rows, -(-(first_slot + queries.shape[0]) // page)
         rows = rows if rows.shape[0] == pages else rows[:pages]
         return self.layer.pages.best_pages(queries, bounds, rows, first_slot, page, count)
 

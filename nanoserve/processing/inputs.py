@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import accumulate, chain, count
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from nanoserve.cache.layout import Limits
@@ -20,6 +21,7 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 from nanoserve.text.bad_words import BadWords
+from nanoserve.text.chat_template import with_end_of_context
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer, encode_end, encode_within
 
@@ -141,9 +143,7 @@ class InputProcessor:
             raise ValueError("a dict needs either prompt, prompt_token_ids or chunks")
         salt = prompt.get("cache_salt")
         salt = "" if salt is None else checks.text("cache_salt", salt)
-        keep = self._tokens_to_keep(params)
-        if keep and ("chunks" in prompt or prompt.get("kv_boundary")):
-            raise ValueError("truncate_prompt_tokens does not work with chunks or kv_boundary")
+        keep = self._tokens_to_keep(params, "chunks" in prompt or bool(prompt.get("kv_boundary")))
         if "prompt" in prompt:
             text = checks.text("the prompt", prompt["prompt"])
             ids = self._encode(text, keep, add_special_tokens=add_special_tokens)
@@ -170,16 +170,24 @@ class InputProcessor:
             add_generation_prompt = not continue_final_message
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise TypeError("chat_template_kwargs must be a dict")
-        (text,) = self.tokenizer.apply_chat_template(
-            [checks.listed("a conversation", conversation)],
+        messages = checks.listed("a conversation", conversation)
+        marked = with_end_of_context(messages)
+        text, *probe = self.tokenizer.apply_chat_template(
+            [messages, marked] if marked else [messages],
             tokenize=False,
             chat_template=chat_template,
             add_generation_prompt=checks.flag("add_generation_prompt", add_generation_prompt),
             continue_final_message=checks.flag("continue_final_message", continue_final_message),
             **{"tools": tools and checks.listed("tools", tools), **(chat_template_kwargs or {})},
         )
-        keep = self._tokens_to_keep(params)
-        return TokenizedPrompt(text, self._encode(text, keep, add_special_tokens=False))
+        keep = self._tokens_to_keep(params, has_boundary=bool(marked))
+        ids = self._encode(text, keep, add_special_tokens=False)
+        if not marked:
+            return TokenizedPrompt(text, ids)
+        if probe == [text]:
+            raise ValueError("the chat template drops the message that has kv_boundary")
+        context = self._encode(commonprefix([text, *probe]), add_special_tokens=False)
+        return TokenizedPrompt(text, ids, kv_boundary=len(commonprefix([ids, context])) or None)
 
     def check_length(self, prompt: TokenizedPrompt, params: SamplingParams) -> None:
         if len(prompt.ids) + (params.max_tokens != 0) > self._limits.max_model_len:
@@ -222,9 +230,11 @@ class InputProcessor:
         ends = tuple(accumulate(map(len, parts[:-1])))
         return TokenizedPrompt(text, list(chain.from_iterable(parts)), chunk_ends=ends)
 
-    def _tokens_to_keep(self, params: SamplingParams | None) -> int | None:
+    def _tokens_to_keep(self, params: SamplingParams | None, has_boundary: bool) -> int | None:
         if params is None or (keep := params.truncate_prompt_tokens) is None:
             return None
+        if has_boundary:
+            raise ValueError("truncate_prompt_tokens does not work with chunks or kv_boundary")
         most = self._limits.max_model_len - (params.max_tokens != 0)
         if keep == -1:  # all that leave room for the output, unless that alone fills the context
             keep = self._limits.max_model_len - (params.max_tokens or 0)

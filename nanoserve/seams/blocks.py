@@ -54,6 +54,9 @@ class BlockHooks(Protocol):
         """Free the hook's blocks, unless the request has no tables: then the pool frees all."""
         return None
 
+    def forget_prefixes(self) -> None:
+        return None
+
     def describe(self, request: Request, usual: Described) -> Described:
         return usual
 

@@ -138,7 +138,8 @@ def _seeded_parts(request: ApiRequest, place: str) -> list[ApiRequest]:
             # The first prompt's seed depends on `place` alone, as resuming an older run requires.
             digest = hashlib.sha256((f"{place} {index}" if index else place).encode()).digest()
             params = replace(params, seed=int.from_bytes(digest[:8], "big"))
-        parts.append(replace(request, prompts=[prompt], params=params))
+        boundaries = [request.boundaries[index]]
+        parts.append(replace(request, prompts=[prompt], boundaries=boundaries, params=params))
     return parts
 
 

@@ -14,7 +14,7 @@ from nanoserve.server.limits import MAX_CHARACTERS, MAX_ITEMS
 _PYTHON_ONLY = {"logprobs", "prompt_logprobs", "detokenize"}  # the API has its own `logprobs`
 SAMPLING = {field.name for field in fields(SamplingParams)} - _PYTHON_ONLY
 _SHARED = {*SAMPLING, "model", "logprobs", "stream", "stream_options", "cache_salt"}
-_TEXT = {*_SHARED, "prompt", "echo", "add_special_tokens"}
+_TEXT = {*_SHARED, "prompt", "echo", "add_special_tokens", "kv_boundary"}
 _CHAT = {
     *_SHARED,
     *("messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"),

@@ -25,6 +25,7 @@ class ApiRequest:
 
     chat: bool
     prompts: list[list[int]]
+    boundaries: list[int | None]  # each prompt's `kv_boundary`
     echoes: list[str] | None  # each prompt's text, if the answer starts with it
     params: SamplingParams
     cache_salt: str | None
@@ -55,6 +56,7 @@ def parse_request(engine: "Engine", body: Json, *, chat: bool) -> ApiRequest:
         return ApiRequest(
             chat=chat,
             prompts=ids,
+            boundaries=[prompt.kv_boundary for prompt in prompts],
             echoes=[_text(engine, prompt, params) for prompt in prompts] if echo else None,
             params=params,
             cache_salt=body.get("cache_salt"),
@@ -102,15 +104,15 @@ def _prompts(prompt: Any) -> list[Any]:
 def _tokenize(
     engine: "Engine", index: int, prompt: Any, params: SamplingParams, body: Json
 ) -> TokenizedPrompt:
-    inputs = engine._inputs
+    inputs, boundary = engine._inputs, {"kv_boundary": body.get("kv_boundary")}
     try:
         if "messages" in body:
             tokenized = inputs.tokenize_chat(prompt, params, **template_options(body))
         elif isinstance(prompt, str):
             special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
-            tokenized = inputs.tokenize(prompt, params, special)
+            tokenized = inputs.tokenize({"prompt": prompt, **boundary}, params, special)
         elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
-            tokenized = inputs.tokenize(prompt, params)
+            tokenized = inputs.tokenize({"prompt_token_ids": prompt, **boundary}, params)
         else:
             raise TypeError(f"prompt {index} must be text or token ids, not {checks.brief(prompt)}")
         inputs.check_length(tokenized, params)

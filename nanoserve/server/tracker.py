@@ -39,7 +39,8 @@ def failure(output: RequestOutput) -> str | None:
 def prepare(engine: "Engine", request: ApiRequest) -> list[RequestGroup]:
     """Check all the prompts and build the engine's requests for them. Any thread may call it."""
     prompts = [
-        {"prompt_token_ids": ids, "cache_salt": request.cache_salt} for ids in request.prompts
+        {"prompt_token_ids": ids, "cache_salt": request.cache_salt, "kv_boundary": boundary}
+        for ids, boundary in zip(request.prompts, request.boundaries, strict=True)
     ]
     try:
         groups = engine._inputs.prompt_groups(prompts, request.params)

@@ -1,6 +1,7 @@
 """Renders a conversation with a model's Jinja template, as transformers does."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from nanoserve.support import checks
@@ -21,11 +22,36 @@ def _read_message(message: Any, name: str) -> dict[str, Any]:
         content = ""
     # Templates ask whether the key is there, and clients send it empty.
     message = {key: x for key, x in message.items() if x or key not in _CALLS}
+    message.pop("kv_boundary", None)
     if isinstance(content, list | tuple):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
             raise ValueError(f"{name} has a content part that is not text")
         content = "\n".join(checks.text(f"the text of {name}", p.get("text")) for p in content)
     return {**message, "content": checks.text(f"the content of {name}", content)}
+
+
+def with_end_of_context(conversation: list[Any]) -> list[Any] | None:
+    """A copy with a rare character after the text that has `kv_boundary`, if any has.
+
+    The shared context ends where the copy first renders differently from the conversation.
+    """
+
+    def marked(item: Any) -> bool:
+        flag = item.get("kv_boundary") if isinstance(item, Mapping) else None
+        return flag is not None and checks.flag("the kv_boundary of a message", flag)
+
+    copies = []
+    for i, message in enumerate(conversation):
+        content = message.get("content") if isinstance(message, Mapping) else None
+        parts = content if isinstance(content, list | tuple) else []
+        ends = list(islice((j + 1 for j, part in enumerate(parts) if marked(part)), 2))
+        for start in [*(parts[:end] for end in ends), *([content] if marked(message) else [])]:
+            copy = _read_message({**message, "content": start}, f"message {i}")
+            copy["content"] += "\U0010fffd"
+            copies.append([*conversation[:i], copy, *conversation[i + 1 :]])
+        if len(copies) > 1:
+            raise ValueError("kv_boundary is on more than one message or part; mark only one")
+    return copies[0] if copies else None
 
 
 def render(

@@ -11,7 +11,7 @@ SURVIVOR_NOTE = (
     f"{SURVIVOR} is KV that compression kept. No text is shown for it, because each attention "
     "head keeps different tokens."
 )
-NO_TABLE_NOTE = "The KV policy holds it for a step to come; it is in no block table."
+NO_TABLE_NOTE = "The KV policy holds it for its own work; it is in no block table."
 
 
 class Table(NamedTuple):

@@ -18,6 +18,10 @@ POLICIES = {
     "blend": "blend:ratio=0.3",
     "quest": "quest:budget=8,page=4,dense_layers=0",
     "retr_attn": "retr_attn:top_k=2,sinks=1,window=2",
+    "index": "retr_attn:index=true,top_k=2,scan=2,sinks=1,window=2",
+    "h2o": "h2o:budget=9,interval=2,span=2",
+    "inf_llm": "inf_llm:sinks=1,window=3,unit=3,units=1,representatives=2,span=2",
+    "shadowkv": "shadowkv:budget=4,rank=4,page=2,outliers=1,window=2",
 }
 SAMPLING = {
     "greedy": {"temperature": 0},
@@ -54,13 +58,16 @@ INTERPRETED = {"triton", *FLASH}
 # The other families have no windows. Blending needs such models, and `Models` makes them so.
 ALL_WINDOWS, SOME_WINDOWS = {"mistral"}, {"qwen2", "gemma2", "gemma3_text"}
 _REORDERING = {"minference", "streamingllm", "snapkv", "pyramidkv", "quest", "retr_attn"}
+_REORDERING |= {"index", "h2o", "inf_llm", "shadowkv"}
+OBSERVING = {"h2o", "inf_llm"}  # they need every query, so they take no prefix from the cache
 
 
 def rules(case):
     """For a case or a part: whether it breaks each rule, by the words that the manual quotes."""
     family, backend, size = case.get("family"), case.get("backend"), case.get("block_size")
     policies = set(case.get("policy", "none").split("+")) - {"none"}
-    together = (16 if "minference" in policies else 1) + bool(policies & {"snapkv", "pyramidkv"})
+    together = 16 if "minference" in policies else 2 if policies & OBSERVING else 1
+    together += bool(policies & {"snapkv", "pyramidkv", "index"})
     scored = case.get("sampling") == "scored"
     return {
         "extends the prefix cache": case.get("tier") == "host" and case.get("cache") is False,

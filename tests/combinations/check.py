@@ -245,7 +245,10 @@ def run_case(engine, case, prompts, params):
         return run(engine, prompts, params)
     first = run(engine, prompts[:1], params[:1])
     evict_all(engine)
-    return first + run(engine, prompts[1:], params[1:])
+    if case["pool"] == "roomy":
+        return first + run(engine, prompts[1:], params[1:])
+    *others, again = run(engine, [*prompts[1:], prompts[0]], [*params[1:], params[0]])  # a crowd
+    return [again, *others]
 
 
 def compute(models, case, seed):

@@ -8,7 +8,7 @@ import pytest
 from nanoserve.backends.select import BACKENDS
 from nanoserve.policies.runtime.policy_set import NAMED
 from tests.combinations import check
-from tests.combinations.cases import DIMENSIONS, POLICIES, masks, refusals
+from tests.combinations.cases import DIMENSIONS, OBSERVING, POLICIES, masks, refusals
 from tests.combinations.pairs import HARMLESS, pairs_of, refused_cases, running_cases
 from tests.helpers import run
 
@@ -56,10 +56,11 @@ def test_a_policy_changes_the_answer_even_to_the_shortest_prompts(models, policy
 def test_a_case_gives_the_plain_runs_answer(models, case):
     happened = check.check_same_answer(models, case)
     assert "overlapped" in happened or not case["overlap"] or "overlap" in masks(case)
-    assert "cache_hit" in happened or not case["cache"] or "cache" in masks(case)
-    assert f"{case['tier']}_hit" in happened or case["tier"] == "none"
+    if case["policy"] not in OBSERVING:  # tests/policies has their hits, which need a boundary
+        assert "cache_hit" in happened or not case["cache"] or "cache" in masks(case)
+        assert f"{case['tier']}_hit" in happened or case["tier"] == "none"
     assert "drafted" in happened or case["proposer"] == "none"
-    assert "chunked" in happened or case["budget"] == 512 or case["policy"] == "blend"
+    assert "chunked" in happened or case["budget"] == 512
     assert happened & {"preempted", "short of blocks"} or case["pool"] == "roomy"
 
 

@@ -25,7 +25,7 @@ def hub(statuses, tiny_copy, tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            _, repo, _, revision, name = self.path.strip("/").split("/")
+            _, repo, _, revision, name = self.path.strip("/").split("/", 4)
             asked.append(name)
             if name in statuses:
                 self.send_error(statuses[name])

@@ -37,7 +37,7 @@ def edit_tensors(model, edit):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"intermediate_size": 80}, r"gate_proj.weight.*\[88, 64\].*\[80, 64\]"),
         (
-            {"architectures": ["MistralForCausalLM"], "layer_types": ["full_attention", "chunked"]},
+            {"model_type": "mistral", "layer_types": ["full_attention", "chunked"]},
             "layer_types.*chunked",
         ),
     ],

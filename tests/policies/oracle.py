@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from tests.policies import retrieval
+from tests.policies.retrieval import best
 from tests.rounding import assert_rounded
 
 
@@ -16,10 +18,6 @@ def parse(text):
         pairs = (option.split("=") for option in options.split(",") if option)
         policies[name] = {key: json.loads(value) for key, value in pairs}
     return policies
-
-
-def best(scores, count):
-    return sorted(sorted(range(len(scores)), key=lambda j: -scores[j])[:count])
 
 
 def quantised(x, bits, dim):
@@ -35,6 +33,7 @@ class Head:
         self.p, self.b, self.layer, self.layers = policies, boundary, layer, layers
         self.q, self.k, self.v = q, shared(k), shared(v)
         self.kept, self.pattern = self.survivors(), cache(self.pattern)
+        self.heavy, self.hitters = self.p.get("h2o") or self.p.get("fading"), cache(self.hitters)
 
     def weights(self, i):
         return (self.q[:, i] @ self.k[: i + 1].T).softmax(-1).sum(0)
@@ -54,6 +53,18 @@ class Head:
         reach = o["pool"] // 2
         pooled = [sum(votes[max(j - reach, 0) : j + reach + 1]) for j in range(b - w)]
         return [*best(pooled, count), *range(b - w, b)]
+
+    def hitters(self):
+        """For each position, the tokens that H2O holds when it gets there."""
+        o, held, drawn, found = self.heavy, [], torch.zeros(len(self.k)), []
+        for i in range(len(self.k)):
+            if i >= self.b and (i - self.b) % o["interval"] == 0 and len(held) > o["budget"]:
+                old, recent = held[: -o["recent"]], held[-o["recent"] :]
+                held = [old[j] for j in best(drawn[old], o["budget"] - o["recent"])] + recent
+            found.append(held := [*held, i])
+            drawn *= o.get("fade", 1)
+            drawn[held] += (self.q[:, i] @ self.k[held].T).softmax(-1).sum(0)
+        return found
 
     def pattern(self, start):
         o = self.p["minference"]
@@ -78,7 +89,7 @@ class Head:
         return list(range(i + 1))
 
     def cache_of(self, i):
-        held = [*self.kept, *range(self.b, i + 1)]
+        held = self.hitters()[i] if self.heavy else [*self.kept, *range(self.b, i + 1)]
         k, v = self.k[held], self.v[held]
         if o := self.p.get("kivi"):
             g = o["group"]
@@ -94,6 +105,14 @@ class Head:
             pages = k[: own - own % size].split(size) if own >= size else []
             bounds = [torch.maximum(q * p.amax(0), q * p.amin(0)).sum().item() for p in pages]
             read = [*best(bounds, o["budget"] // size - 1), own // size]
+            return [j for j in range(len(k)) if j // size in read]
+        if o := self.p.get("mean_pages"):
+            q, size = self.q[:, i], o["page"]
+            pages = k[: own - own % size].split(size) if own >= size else []
+            hopes = [
+                (q @ p.mean(0) + 2 * (q * p.std(0, correction=0)).norm(dim=1)).max() for p in pages
+            ]
+            read = [*best(hopes, o["budget"] // size - 1), own // size]
             return [j for j in range(len(k)) if j // size in read]
         if o := self.p.get("retr_attn"):
             far = range(o["sinks"], max(len(k) - o["window"], 0))
@@ -144,6 +163,7 @@ def logprobs(folder, policy, ids, boundary, documents=(), shared=lambda rows: ro
     policies, config = parse(policy), _load(folder).config
     kinds = getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers
     full = [i for i, kind in enumerate(kinds) if "sliding" not in kind]
+    rope = _load(folder).model.rotary_emb.inv_freq
     stored, stale = [[] for _ in kinds], []
 
     def record(module, q, k, v, mask, scaling, **_):
@@ -167,12 +187,17 @@ def logprobs(folder, policy, ids, boundary, documents=(), shared=lambda rows: ro
             else:
                 k[:, :, stale], v[:, :, stale] = old_k[:, :, stale], old_v[:, :, stale]
         groups, out = q[0].unflatten(0, (k.shape[1], -1)) * scaling, []
-        for group, keys, values in zip(groups, k[0], v[0], strict=True):
+        far = retrieval.for_layer(policies, boundary, groups, k[0], v[0], rope)
+        for index, (group, keys, values) in enumerate(zip(groups, k[0], v[0], strict=True)):
             head = Head(
                 policies, boundary, full.index(layer), len(full), group, keys, values, shared
             )
             for member in range(len(group)):
-                out.append(torch.stack([head.attend(i, member) for i in range(len(ids))]))
+                rows = [
+                    far(index, member, i) if far and i >= boundary else head.attend(i, member)
+                    for i in range(len(ids))
+                ]
+                out.append(torch.stack(rows))
         return torch.stack(out, dim=1)[None], None
 
     return _forward(folder, ids, attend).log_softmax(-1)

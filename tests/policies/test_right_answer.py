@@ -52,7 +52,9 @@ def test_a_policy_equals_its_masked_version(make_engine, deep, policy):
         check(make_engine(deep, backend=backend, **options(policy)), deep, policy)
 
 
-@pytest.mark.parametrize("policy", [cases.ROLLING, *POLICIES[-3:-1]], ids=short)
+@pytest.mark.parametrize(
+    "policy", [cases.ROLLING, cases.H2O, cases.SHADOW, *POLICIES[-3:-1]], ids=short
+)
 def test_with_window_layers_and_a_boundary_inside_the_prompt(make_engine, mixed, policy):
     check(make_engine(mixed, **options(policy)), mixed, policy, boundary=50)
 
@@ -71,9 +73,29 @@ def test_with_window_layers_and_a_boundary_inside_the_prompt(make_engine, mixed,
         "quest:budget=96,page=4,dense_layers=0",
         "retr_attn:top_k=88,sinks=1,window=1",
         "blend:ratio=1",
+        "h2o:budget=90",
+        "inf_llm:sinks=10,window=50,unit=16",
     ],
     ids=short,
 )
 def test_a_budget_that_covers_everything_is_dense_attention(make_engine, deep, policy):
     (ours,) = run(make_engine(deep, **options(policy)), {"chunks": CHUNKS}, PARAMS)
     assert answer(ours) == answer(run(make_engine(deep), IDS, PARAMS)[0])
+
+
+@pytest.mark.parametrize(
+    "policy",
+    ["retr_attn:index=true,top_k=70,sinks=1,window=3", "shadowkv:rank=99,outliers=1,window=3"],
+    ids=short,
+)
+def test_recalling_everything_from_the_host_is_dense_attention(make_engine, deep, policy):
+    engine = make_engine(deep, kv_policy=policy)
+    (ours,), (dense,) = run(engine, IDS, PARAMS), run(make_engine(deep), IDS, PARAMS)
+    assert ours.metrics.kv_bytes_peak > dense.metrics.kv_bytes_peak, "nothing was moved"
+    for a, b in zip(ours.logprobs, dense.logprobs, strict=True):
+        assert max(abs(a[t].logprob - b[t].logprob) for t in a) < 1e-4
+
+
+def test_h2o_starts_to_evict_when_a_short_prompt_outgrows_its_budget(make_engine, deep):
+    policy = "h2o:budget=75,recent=6,interval=3"
+    check(make_engine(deep, kv_policy=policy), deep, policy)

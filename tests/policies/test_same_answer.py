@@ -17,6 +17,8 @@ PROMPTS = [
     {"prompt_token_ids": IDS, "kv_boundary": 48},
     [*IDS[:40], *random_ids(26, 9)],  # it leaves the first in the middle of a span
     [5],
+    {"prompt_token_ids": [*IDS[:53], 8], "kv_boundary": 53},
+    {"prompt_token_ids": [*IDS[:53], 9, 9], "kv_boundary": 53},  # it shares that one's context
 ]
 
 
@@ -61,7 +63,9 @@ def test_batch_cache_budget_overlap_drafts_and_preemption_change_nothing(make_en
     check(make_engine, deep, policy)
 
 
-@pytest.mark.parametrize("policy", [cases.ROLLING, POLICIES[-2]], ids=short)
+@pytest.mark.parametrize(
+    "policy", [cases.ROLLING, cases.H2O, cases.INF_LLM, POLICIES[-2]], ids=short
+)
 def test_nor_do_they_with_window_layers(make_engine, mixed, policy):
     check(make_engine, mixed, policy)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import greedy, random_ids, run
+from tests.helpers import greedy, random_ids, run, runner_of
 from tests.policies import cases
 from tests.policies.cases import CHUNKS, options
 
@@ -78,11 +78,29 @@ def test_blend_finds_documents_in_any_order(make_engine, deep):
     assert [out.num_cached_tokens for out in outputs] == [0, 20 + 28]
 
 
+@pytest.mark.parametrize("budget", [1, 7])
+def test_blend_keeps_to_the_token_budget(make_engine, deep, monkeypatch, budget):
+    engine = make_engine(deep, kv_policy="blend:ratio=0.5", max_num_batched_tokens=budget)
+    model, rows = runner_of(engine).model, []
+    monkeypatch.setattr(
+        model, "embed", lambda b, f=model.embed: rows.append(len(b.token_ids)) or f(b)
+    )
+    engine.add_request([1], greedy(40))
+    engine.add_request({"chunks": CHUNKS}, greedy(1))
+    total = 0
+    while engine.has_unfinished_requests():
+        assert engine.step().plan.num_tokens == sum(rows) <= budget
+        total += sum(rows)
+        rows.clear()
+    assert total == 40 + 64 + 64 + 32 + 6  # the first request, the three passes, and the question
+
+
 def test_a_context_is_computed_once_for_all_its_questions(make_engine, deep):
     engine = make_engine(deep, kv_policy=cases.SNAP)
     prompts = [{"prompt_token_ids": [*LONG, q], "kv_boundary": 320} for q in range(3)]
-    # The last four queries must be computed again, to vote.
-    assert [run(engine, p, greedy(1))[0].num_cached_tokens for p in prompts] == [0, 316, 316]
+    assert [run(engine, p, greedy(1))[0].num_cached_tokens for p in prompts] == [0, 320, 320]
+    # With no boundary of its own, a prompt computes its last four queries again, to vote.
+    assert run(engine, LONG, greedy(1))[0].num_cached_tokens == 316
 
 
 def test_a_rolling_window_in_a_tiny_pool_states_the_length_that_it_can_serve(make_engine):

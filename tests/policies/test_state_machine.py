@@ -21,11 +21,13 @@ from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.policies.runtime.blocks import PolicyBlocks
 from nanoserve.policies.runtime.chunks import PolicyChunks
+from nanoserve.policies.runtime.memory import Memory
 from nanoserve.policies.runtime.policy_set import PolicySet
 from nanoserve.policies.runtime.rules import check_prompt
 from nanoserve.policies.runtime.schedule import NEVER, PackedLayout, PolicySchedule, PolicyWork
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
+from nanoserve.seams.host import HostMemory
 from nanoserve.speculative.drafter import SpeculativeDrafter
 from nanoserve.speculative.lengths import Costs
 from nanoserve.speculative.ngram import NgramProposer
@@ -47,7 +49,9 @@ SETTINGS = [  # a policy, and the windows of the two layers
     (SPANS, (None, None)),
     ("tri_shape:last=3", (None, None)),
     (f"blend+{SNAP}", (None, None)),
-    ("blend", (None, None)),
+    ("blend:ratio=0.5", (None, None)),
+    ("h2o:budget=5,interval=3,span=2", (None, None)),
+    ("h2o:budget=3,interval=1,span=1", (3, None)),
     ("blend+kivi", (None, None)),
     ("streamingllm:sinks=2,window=3", (3, 3)),
 ]
@@ -67,7 +71,11 @@ def with_work(plan, layout):
     nothing = PolicySchedule(
         layout=layout, boundary=NEVER, tail=NEVER, shared=NEVER, dropped=(0, 0)
     )
-    all_work = plan.attachment or [PolicyWork(nothing, (), (), None)] * len(plan.chunks)
+    all_work = (
+        plan.attachment.work
+        if plan.attachment
+        else [PolicyWork(nothing, (), ())] * len(plan.chunks)
+    )
     return [
         SimpleNamespace(
             **chunk._replace(tables=work.schedule.by_slot(chunk.tables, chunk.start))._asdict(),
@@ -136,23 +144,31 @@ class Model:
         self.memory[self.address(chunk.tables[layer], slot)] = entry
 
     def blend(self, chunk):
-        entries = []
-        for document in chunk.work.blending.documents:
-            read = self.reader(document, 0)
-            for i, token in enumerate(document.token_ids, document.start):
+        """The last pass recomputes nothing here, but it must find every position filled."""
+        stage, tokens, documents = chunk.work.blending
+        own = slice(chunk.start, chunk.start + chunk.size)
+        if stage == "documents":
+            rows = [(d, i, t) for d in documents for i, t in enumerate(d.token_ids, d.start)]
+            for document, i, token in rows[own]:
+                read = self.reader(document, 0)
                 self.store(document, 0, i, (i, token))
                 self.store(document, 1, i, alone(read(s, False) for s in range(i + 1)))
-            entries += [self.reader(document, 1)(s, False) for s in range(i + 1)]
-        for i, token in enumerate(chunk.work.blending.token_ids):
-            self.store(chunk, 0, i, (i, token))
+            return
+        entries = [self.reader(d, 1)(s, False) for d in documents for s in range(d.start + d.size)]
+        if stage == "later layers":
+            assert [self.reader(chunk, 1)(s, False) for s in range(len(tokens))] == entries
+            return
+        for i in range(own.start, own.stop):
+            self.store(chunk, 0, i, (i, tokens[i]))
             self.store(chunk, 1, i, entries[i])
 
     def compress(self, chunk, layer):
         schedule, end, table = chunk.work.schedule, chunk.start + chunk.size, chunk.tables[layer]
-        if end == schedule.boundary and schedule.dropped[layer]:
-            entries = [self.memory[self.address(table, slot)] for slot in range(end)]
+        before, after = (schedule.dropped_at(at)[layer] for at in (chunk.start, end))
+        if before < after:
+            entries = [self.memory[self.address(table, slot)] for slot in range(end - before)]
             table = chunk.work.survivors[layer]
-            for slot, entry in enumerate(survivors(entries, schedule.dropped[layer])):
+            for slot, entry in enumerate(survivors(entries, after - before)):
                 self.memory[self.address(table, slot)] = entry
         for slot in range(schedule.packed_at(chunk.start)[layer], schedule.packed_at(end)[layer]):
             home = self.address(chunk.work.packed[layer], slot, PACKED.per_block)
@@ -160,7 +176,11 @@ class Model:
 
     def run(self, plan):
         chunks = with_work(plan, self.layout)
-        for chunk in chunks:
+        for source, target in (pair for chunk in chunks for pair in chunk.work.copies):
+            for offset in range(max(BLOCK, PACKED.per_block)):
+                self.memory[target, offset] = self.memory.get((source, offset))
+        planned, chunks = chunks, [chunk for chunk in chunks if not chunk.work.blending]
+        for chunk in planned:
             if chunk.work.blending:
                 self.blend(chunk)
         for chunk in chunks:
@@ -183,7 +203,7 @@ class Model:
             self.compress(chunk, 1)
         pairs = zip(chunks, results, strict=True)
         self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.samples}
-        return tuple(results)
+        return tuple(ChunkResult() if c.work.blending else results.pop(0) for c in planned)
 
 
 class Machine(SchedulerHistory):
@@ -202,7 +222,7 @@ class Machine(SchedulerHistory):
             self.layout = replace(self.layout, sinks=(1, 1))
         pool, budget = BlockPool(blocks, LeastRecentlyUsed()), self.policies.least_budget
         manager, limits, events = BlockManager(pool, self.layout, caching=True), None, []
-        self.hooks = PolicyBlocks(manager, events)
+        self.hooks = PolicyBlocks(manager, HostMemory(0), Memory(), events)
         if not self.policies.rolling:
             limits = PolicyChunks(self.hooks, manager, budget + spare_budget, events)
             manager = BlockManager(pool, self.layout, caching=True, hooks=self.hooks)
@@ -233,6 +253,9 @@ class Machine(SchedulerHistory):
         schedule = self.policies.schedule(
             self.layout, packing, max(len(prompt) - question, 1), documents
         )
+        if question and schedule.shared != NEVER:
+            name = repr((prompt[: schedule.boundary], schedule.documents)).encode()
+            schedule = replace(schedule, context=name)
         blocks = self.scheduler.blocks.pool.size
         most = self.layout.longest_request(blocks, 24) if self.policies.rolling else 24
         limits = SimpleNamespace(max_model_len=most, num_blocks=blocks)
@@ -262,6 +285,7 @@ class Machine(SchedulerHistory):
         self.seen["packed reads"] += any(
             any(c.work.schedule.packed_at(c.start)) for c in with_work(plan, self.layout)
         )
+        self.seen["shared contexts"] += any(c.work.copies for c in with_work(plan, self.layout))
         self.seen["tokens in flight"] += any(len(c.token_ids) < c.size for c in plan.chunks)
         preempted = {event.request_id for event in events if event.kind == "preempted"}
         assert plan.num_tokens <= scheduler.token_budget
@@ -310,6 +334,7 @@ def test_no_history_of_compaction_packing_or_blending_breaks_an_invariant():
         "drafted",
         "blended",
         "packed reads",
+        "shared contexts",
         "tokens in flight",
     ]
     assert all(Machine.seen[situation] >= 20 for situation in situations), Machine.seen

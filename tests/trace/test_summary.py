@@ -75,6 +75,7 @@ def test_every_scenario_says_what_happened():
         "chunked-prefill": "1 prompt took more than one step to read.",
         "preemption": "Request 2 was preempted.",
         "eviction": "3 cached blocks were evicted.",
+        "offloading": "3 cached blocks were evicted.",
         "speculation": "Speculation saved 11 steps.",
         "sliding-window": "The window saved up to 4 blocks (4 KiB).",
         "kv-compression": "Compression saved up to 4 blocks (4 KiB).",

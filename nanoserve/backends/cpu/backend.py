@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nanoserve.backends import base
 from nanoserve.backends.base import Activation, AttentionContext, Batch, LayerOps, Norm, Source
-from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, store
+from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, stages, store
 from nanoserve.backends.cpu.packing import NOTHING, floats, norm_rows, pack
 from nanoserve.backends.cpu.rounding import attention_balance
 from nanoserve.backends.cpu.rows import Array, normalize_rows, padded, raw, soft_cap_rows
@@ -94,12 +94,15 @@ class CpuLayers:
 
     def _bind(self, caches: Sequence[Tensor]) -> None:
         self._caches = ()  # until the table is whole
-        self._layers, self._table = [], np.empty((len(caches), layers.LAYER_BYTES), np.uint8)
+        self._layers: list[layers.Layer] = []
+        self._table = np.empty((len(caches), layers.LAYER_BYTES), np.uint8)
         for part, cache, row in zip(self.parts, caches, self._table, strict=True):
             products = [product.packed for product in (part.qkv, part.out, part.up, part.down)]
             norms = [(norm or CpuNorm(None)).parameters for norm in (part.out_norm, part.down_norm)]
             own = part.attention.norms, part.attention.rule, raw(cache), part.attention.spec.group
-            self._layers.append(layers.Layer._make([*products, *norms, *own, part.rope]))
+            self._layers.append(
+                layers.Layer._make([*products, *norms, *own, part.rope, len(self._layers)])
+            )
             layers.put(self._layers[-1], row)
         self._caches = caches
 
@@ -112,8 +115,9 @@ class CpuLayers:
         ropes = cos_sin[0].numpy()[None] if len(cos_sin) == 1 else np.stack(cos_sin)
         arrays = batch.slot_mapping.numpy(), batch.tables.numpy(), batch.starts.numpy()
         queries = _floats(len(rows), spec.heads, spec.head_size)
-        step = layers.Step(rows, ropes, *arrays, batch.lengths.numpy(), queries, True, True)
-        if not batch.outputs:
+        stage: Any = batch.stage or stages.NO_STAGE
+        step = layers.Step(rows, ropes, *arrays, batch.lengths.numpy(), queries, stage, True, True)
+        if not batch.outputs or batch.stage:
             self._run(step, self._table)
             return x
         # Once the last layer has stored its KV, only the rows that are read need the rest of it.

@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from nanoserve.backends.cpu import attention, linear, simd, store, team
+from nanoserve.backends.cpu import attention, linear, simd, stages, store, team
 from nanoserve.backends.cpu.attention import Plan
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
@@ -19,7 +19,6 @@ from nanoserve.backends.cpu.segments import ScoreRule
 from nanoserve.backends.cpu.store import HeadNorms
 
 LAYER_BYTES = 4096  # room for a `Layer`
-STAGES = 8  # sets of counters, in the longer half of a layer
 ROWS_TO_HIDE_READING = 5  # in a band, for each thread that is reading from memory
 _FIRST = cgutils.intp_t(0)
 
@@ -43,6 +42,7 @@ class Layer(NamedTuple):
     cache: Array
     layer_group: int
     rope: int
+    number: int
 
 
 class Step(NamedTuple):
@@ -55,6 +55,7 @@ class Step(NamedTuple):
     starts: Array
     lengths: Array
     queries: Array
+    stage: stages.Stage
     stores: bool  # whether to run the stages up to the storing of KV
     finishes: bool  # and whether to run those after it
 
@@ -160,8 +161,11 @@ def _work(
     for i in range(len(table)):
         layer, jobs = _get(first, table[i]), counters[3 * i :]
         for half in range(0 if step.stores else 1, 2 if step.finishes else 1):
-            if half:
-                group, out = layer.layer_group, buffers.attention_output
+            group, out, own = layer.layer_group, buffers.attention_output, step.stage
+            if half and len(own.functions) and own.functions[layer.number]:
+                function = own.functions[layer.number]
+                stages.call(function, own.record, thread, layer.number, step.queries, out, jobs[2])
+            elif half:
                 attention.stage(
                     thread, step.queries, layer.rule, layer.cache, step.tables[group], group, plan,
                     out, jobs[2],
@@ -186,5 +190,5 @@ def forward(first: Layer, table: Array, step: Step, mlp_size: int, threads: int)
     room = linear.scratch(rows, max(hidden, mlp_size, heads * size), threads)
     tables = step.tables[0]
     plan = attention.plan(step.queries, first.cache, tables, step.starts, step.lengths, threads)
-    shape = 3 * len(table) + threads, max(STAGES, 1 + bands), team.COUNTER_WORDS
+    shape = 3 * len(table) + threads, max(stages.COUNTER_SETS, 1 + bands), team.COUNTER_WORDS
     _work(threads, first, table, step, bands, buffers, room, plan, np.zeros(shape, np.intp))

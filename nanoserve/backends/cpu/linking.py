@@ -57,5 +57,5 @@ def linked(function: Callable[..., Any], *, allocates: bool) -> Any:
 
     typer.__name__, typer.__doc__ = function.__name__, function.__doc__
     callable_ = intrinsic(typer)
-    callable_.translate = translate
+    callable_.translate, callable_.py_func = translate, function
     return callable_

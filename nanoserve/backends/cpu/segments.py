@@ -109,7 +109,7 @@ def adjust(scores: Array, own: int, sinks: int, rule: ScoreRule, slope: float) -
 
 
 @helper
-def _exponentiate(scores: Array, part: Array) -> None:
+def exponentiate(scores: Array, part: Array) -> None:
     """Turn scores into weights. `part` ends with the largest score and the sum of the weights."""
     peak, total = largest(scores), simd.splat(0)
     for slot in range(0, len(scores), LANES):
@@ -160,7 +160,7 @@ def attend_segment(
                 lanes = scores[row - top, first : padded(high)]
                 slot = own[row // q_per_kv] - base - first
                 adjust(lanes, slot, sinks, rule, slope)
-                _exponentiate(lanes, parts[row])
+                exponentiate(lanes, parts[row])
             _weigh(rows, scores, pages, seen, parts[top:])
 
 

@@ -2,17 +2,12 @@
 
 from typing import Any
 
-from nanoserve.backends.cpu.simd import BYTES, FLOATS, I32, INTS, LANES, VECTOR, Emitter, operation
+from nanoserve.backends.cpu.simd import BYTES, FLOATS, I32, INTS, VECTOR, Emitter, operation
 
 
 @operation(VECTOR)
-def load_codes(e: Emitter, row: Any, index: Any, shift: Any, mask: Any) -> Any:
-    """(byte >> shift) & mask, for the sixteen bytes that start at `row[index]`."""
+def load_codes(e: Emitter, row: Any, index: Any, mask: Any) -> Any:
+    """byte & mask, for the sixteen bytes from `row[index]`. It is not shifted down."""
     b = e.builder
-
-    def spread(number: Any) -> Any:
-        first = b.insert_element(INTS(None), b.trunc(number, I32), I32(0))
-        return e.shuffle(first, first, [0] * LANES)
-
     raw = b.zext(b.load(e.address(e.kinds[0], row, [index], BYTES), align=1), INTS)
-    return b.sitofp(b.and_(b.lshr(raw, spread(shift)), spread(mask)), FLOATS)
+    return b.sitofp(b.and_(raw, e.splat(b.trunc(mask, I32))), FLOATS)

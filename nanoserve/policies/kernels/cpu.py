@@ -20,6 +20,7 @@ from nanoserve.backends.cpu.segments import KEYS, VALUES, score_rule
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.config import AttentionSpec
 from nanoserve.policies.kernels.codes import load_codes
+from nanoserve.policies.kernels.cpu_quest import best_pages
 from nanoserve.policies.kernels.reference import Packing, Pages, SelectedPages
 
 # Copied at a time; few enough to still be in the L3 cache when they are read.
@@ -109,62 +110,6 @@ def virtual_requests(
 
 
 @helper
-def _bound(probes: Array, bounds: Array, rows: Array, scores: Array) -> None:
-    for i in range(len(rows)):
-        upcoming = bounds[rows[min(i + 4, len(rows) - 1)]]
-        for head in range(len(probes)):
-            line, total = bounds[rows[i], head], simd.splat(0)
-            for d in range(0, len(line), LANES):
-                simd.prefetch(upcoming, head, d)
-                total = simd.fma(simd.load(probes, head, d), simd.load(line, d), total)
-            scores[head, i] = simd.lane_sum(total)
-
-
-@helper
-def _mark_best(scores: Array, heap: Array, mask: Array) -> None:
-    """Set `mask` at the `len(heap)` highest scores. `heap` is scratch space for a min-heap."""
-    for i in range(len(heap)):
-        heap[i] = -np.inf
-    for score in scores:
-        if score > heap[0]:
-            at, child = 0, 1
-            while child < len(heap):
-                child += child + 1 < len(heap) and heap[child + 1] < heap[child]
-                if heap[child] >= score:
-                    break
-                heap[at], at, child = heap[child], child, 2 * child + 1
-            heap[at] = score
-    ties = 0  # how many scores that equal the lowest kept one may be marked
-    for score in heap:
-        ties += score == heap[0]
-    for i in range(len(scores)):
-        mask[i] = scores[i] > heap[0] or (scores[i] == heap[0] and ties > 0)
-        ties -= scores[i] == heap[0]
-
-
-@kernel
-def best_pages(
-    queries: Array, bounds: Array, rows: Array, first_slot: int, page: int, count: int,
-    mask: Array, threads: int,
-) -> None:  # fmt: skip
-    (_, heads, size), kv_heads = queries.shape, bounds.shape[1]
-    scores, heap = np.empty((kv_heads, len(rows)), np.float32), np.empty(count, np.float32)
-    for token in range(len(queries)):
-        probes, pages = np.zeros(bounds.shape[1:], np.float32), (first_slot + token) // page
-        for head in range(heads):
-            query, probe = queries[token, head], probes[head * kv_heads // heads]
-            for d in range(size):
-                probe[d] += max(query[d], np.float32(0))
-                probe[size + d] += min(query[d], np.float32(0))
-        for thread in prange(threads):
-            first = pages * np.intp(thread) // threads
-            end = pages * (np.intp(thread) + 1) // threads
-            _bound(probes, bounds, rows[first:end], scores[:, first:])
-        for head in range(kv_heads if count else 0):
-            _mark_best(scores[head, :pages], heap, mask[token, head])
-
-
-@helper
 def _unpack(header: Array, codes: Array, bits: int, group: int, first: int, target: Array) -> None:
     """Unpack one head of one packed page into the block `target`, starting at offset `first`."""
     size = len(header) // 4
@@ -173,7 +118,8 @@ def _unpack(header: Array, codes: Array, bits: int, group: int, first: int, targ
         step, low = simd.splat(header[number]), simd.splat(header[2 * size + number])
         token, channel = divmod((number - size) * group, size)
         for i in range(0, group, LANES):
-            lanes = simd.fma(load_codes(codes, at, shift, (1 << bits) - 1), step, low)
+            shifted = load_codes(codes, at, ((1 << bits) - 1) << shift)
+            lanes = simd.fma(shifted, step * simd.splat(1 / (1 << shift)), low)
             if number < size:
                 simd.store(lanes, target, KEYS, (first + i) * size + number * LANES)
             else:

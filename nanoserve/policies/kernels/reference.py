@@ -147,7 +147,10 @@ class Pages:
         self.write(cache, slots.flatten(), *packing.unpack(packed, self.spec.head_size).unbind(1))
 
 
+def top_indices(scores: Tensor, count: int) -> Tensor:
+    """Where the `count` highest scores of the last dimension are. The earlier wins a tie."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
 def top_mask(scores: Tensor, count: int) -> Tensor:
-    """True at the `count` highest scores of the last dimension. The earlier wins a tie."""
-    best = scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, top_indices(scores, count), True)

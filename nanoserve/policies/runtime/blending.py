@@ -6,15 +6,17 @@ rotated to their new positions. The question that follows is ordinary prefill.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import AttentionContext
+from nanoserve.backends.base import Batch
 from nanoserve.models.decoder import Decoder, LayerInputs, SelfAttention
-from nanoserve.policies.kernels.reference import top_mask
-from nanoserve.policies.runtime.schedule import Blending
+from nanoserve.policies.kernels.reference import top_indices
+from nanoserve.policies.runtime.schedule import Blending, part_of
 from nanoserve.policies.stored import CacheLayer, Geometry
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.transfer import upload
@@ -23,58 +25,104 @@ from nanoserve.step import Chunk
 CHOOSING_LAYER = 1  # the first layer whose values depend on the context
 
 
-def blend(
-    model: Decoder,
-    layers: Sequence[CacheLayer],
-    geometry: Geometry,
-    chunk: Chunk,
-    blending: Blending,
-    ratio: float,
-) -> None:
-    """Fill the positions before `chunk`."""
-    size, device, caches = geometry.block_size, geometry.device, [layer.cache for layer in layers]
-    model.forward(build_batch(blending.documents, size, device), caches)
+@dataclass(frozen=True)
+class Blender:
+    """Computes one chunk of one of the passes in `blend_passes.py`."""
 
-    # For each position: how far its document has moved, and its index in the documents' blocks when
-    # those are laid end to end.
-    lengths = np.array([document.start + document.size for document in blending.documents])
-    padded = -(-lengths // size) * size
-    moves = np.repeat(lengths.cumsum() - lengths, lengths)[: chunk.start]
-    slots = np.repeat(padded.cumsum() - padded, lengths)[: chunk.start] + np.arange(chunk.start)
-    tables = [sum(own, ()) for own in zip(*(d.tables for d in blending.documents), strict=True)]
-    shifts, sources, *blocks = upload(device, np.int32, moves, slots - moves, *tables)
+    model: Decoder
+    caches: Sequence[Tensor]
+    layers: Sequence[CacheLayer]
+    geometry: Geometry
+    chunk: Chunk
+    blending: Blending
 
-    def from_documents(layer: CacheLayer, part: int) -> Tensor:
-        return layer.pages.read(layer.cache, blocks[layer.layer_group], part)[sources]
+    def run(self, recomputed: int, memory: dict[object, Any]) -> None:
+        if self.blending.stage == "documents":
+            self._compute_documents()
+        elif self.blending.stage == "first layers":
+            self._compute_first_layers()
+        elif len(self.layers) > CHOOSING_LAYER + 1:
+            if "chosen" not in memory:
+                memory["chosen"] = self._choose(recomputed)
+            self._recompute(memory["chosen"][self.chunk.start :][: self.chunk.size])
 
-    whole = chunk._replace(start=0, size=chunk.start, token_ids=blending.token_ids)
-    batch, rotations = build_batch([whole], size, device), model.cos_sin(shifts)
-    for i, layer in list(enumerate(layers))[CHOOSING_LAYER + 1 :]:
-        rotation = rotations[i] / model.config.ropes[i].scale  # the keys are scaled already
-        kv = from_documents(layer, 0), from_documents(layer, 1)
-        layer.pages.write(layer.cache, batch.slot_mapping[layer.layer_group], *kv, rotation)
+    def _compute_documents(self) -> None:
+        parts, start, end = [], self.chunk.start, self.chunk.start + self.chunk.size
+        for document in self.blending.documents:
+            if max(start, 0) < min(end, document.size):
+                parts.append(part_of(document, max(start, 0), min(end, document.size)))
+            start, end = start - document.size, end - document.size
+        self.model.forward(self._batch(*parts), self.caches)
 
-    count = int(ratio * chunk.start)
-    chosen, cos_sin = torch.empty(0), list[Tensor]()  # set in the choosing layer
+    def _compute_first_layers(self) -> None:
+        """The later layers get the documents' KV."""
+        batch, documents = self._batch(self.chunk), _Documents(self, self.chunk)
+        self._store_kv(batch, min(CHOOSING_LAYER, len(self.layers) - 1))
+        rotations = self.model.cos_sin(documents.shifts)
+        for layer in self.layers[CHOOSING_LAYER + 1 :]:
+            rotation = rotations[layer.index] / layer.rope_scale  # the keys are scaled already
+            kv = documents.read(layer, 0), documents.read(layer, 1)
+            layer.pages.write(layer.cache, batch.slot_mapping[layer.layer_group], *kv, rotation)
 
-    def mix(index: int, mixer: SelfAttention, x: Tensor, inputs: LayerInputs) -> Tensor:
-        nonlocal chosen, cos_sin
-        layer, context = layers[index], inputs.context
-        if index > CHOOSING_LAYER:
-            slot_mapping = inputs.slot_mapping[chosen]
-            inputs = inputs._replace(cos_sin=cos_sin[index], slot_mapping=slot_mapping)
-        queries = mixer.store_kv(x, inputs)
-        if index == len(layers) - 1 or (index == CHOOSING_LAYER and not count):
-            return x[:0]  # all the KV is stored, and nothing else is needed
-        if index == CHOOSING_LAYER:
-            fresh = layer.pages.read(layer.cache, context.tables[0], 1)[: len(x)]
-            mask = top_mask((fresh - from_documents(layer, 1)).square().sum((1, 2)), count)
-            chosen = mask.byte().argsort(descending=True, stable=True)[:count]
-            x, queries, cos_sin = x[chosen], queries[chosen], model.cos_sin(chosen.int())
-        if index >= CHOOSING_LAYER:  # each token is a chunk, which reads up to its true position
-            starts = torch.arange(count + 1, dtype=torch.int32, device=device)
-            shared = context.tables.expand(count, -1)
-            context = AttentionContext(starts, chosen.int() + 1, shared, 1, chunk.start)
-        return mixer.out(mixer.attention.attend(queries, layer.cache, context), residual=x)
+    def _choose(self, count: int) -> Tensor:
+        """The positions to recompute, in order."""
+        layer, whole = self.layers[CHOOSING_LAYER], self._whole()
+        table = self._batch(whole).tables[layer.layer_group, 0]
+        fresh = layer.pages.read(layer.cache, table, 1)[: whole.size]
+        change = (fresh - _Documents(self, whole).read(layer, 1)).square().sum((1, 2))
+        return top_indices(change, count).sort().values
 
-    model.forward(batch, caches, mix)
+    def _recompute(self, chosen: Tensor) -> None:
+        """Each token is a chunk, which reads up to its true position."""
+        whole, count = self._batch(self._whole()), len(chosen)
+        batch = Batch(
+            token_ids=whole.token_ids[chosen],
+            positions=chosen.int(),
+            slot_mapping=whole.slot_mapping[:, chosen].contiguous(),
+            starts=torch.arange(count + 1, dtype=torch.int32, device=chosen.device),
+            lengths=(chosen.int() + 1).expand(len(whole.lengths), -1),
+            tables=whole.tables.expand(-1, count, -1),
+            longest_chunk=1,
+            longest_context=whole.longest_context,
+        )
+        self._store_kv(batch, len(self.layers) - 1)
+
+    def _store_kv(self, batch: Batch, last_layer: int) -> None:
+        """Run the model only until this layer has stored its KV."""
+
+        def mix(index: int, mixer: SelfAttention, x: Tensor, inputs: LayerInputs) -> Tensor:
+            if index < last_layer:
+                return mixer(x, inputs)
+            mixer.store_kv(x, inputs)
+            return x[:0]
+
+        self.model.forward(batch, self.caches, mix)
+
+    def _whole(self) -> Chunk:
+        tokens = self.blending.token_ids
+        return self.chunk._replace(start=0, size=len(tokens), token_ids=tokens)
+
+    def _batch(self, *chunks: Chunk) -> Batch:
+        return build_batch(chunks, self.geometry.block_size, self.geometry.device)
+
+
+class _Documents:
+    """The KV that a chunk's positions have in their documents."""
+
+    def __init__(self, blender: Blender, chunk: Chunk) -> None:
+        size, documents = blender.geometry.block_size, blender.blending.documents
+        own = np.arange(chunk.start, chunk.start + chunk.size)
+        # For each position: how far its document has moved, and its slot in the documents' blocks
+        # when those are laid end to end.
+        lengths = np.array([document.start + document.size for document in documents])
+        padded = -(-lengths // size) * size
+        moves = np.repeat(lengths.cumsum() - lengths, lengths)[own]
+        slots = np.repeat(padded.cumsum() - padded, lengths)[own] + own - moves
+        first, end = slots[0] // size, slots[-1] // size + 1
+        tables = (sum(t, ())[first:end] for t in zip(*(d.tables for d in documents), strict=True))
+        self.shifts, self._slots, *self._tables = upload(
+            blender.geometry.device, np.int32, moves, slots - first * size, *tables
+        )
+
+    def read(self, layer: CacheLayer, part: int) -> Tensor:
+        return layer.pages.read(layer.cache, self._tables[layer.layer_group], part)[self._slots]

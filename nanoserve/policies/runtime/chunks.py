@@ -5,10 +5,16 @@ from dataclasses import dataclass
 
 from nanoserve.cache.manager import BlockManager
 from nanoserve.policies.runtime.blocks import PolicyBlocks
-from nanoserve.policies.runtime.schedule import PolicyWork
+from nanoserve.policies.runtime.schedule import BlendPass, PolicyStep
 from nanoserve.request import Request
 from nanoserve.step import Chunk
 from nanoserve.support.events import Event, counted
+
+_PASSES: dict[BlendPass, str] = {
+    "documents": "computed in the documents alone",
+    "first layers": "through the first two layers",
+    "later layers": "recomputed in all layers",
+}
 
 
 @dataclass(frozen=True)
@@ -21,17 +27,15 @@ class PolicyChunks:
     def reason_to_wait(self, request: Request, running: Collection[Request]) -> str | None:
         # A policy may have cut older requests' chunks short. Admit this request only if their
         # remaining tokens leave some of the budget for its decodes.
-        if sum(max(len(r.tokens) - r.scheduled, 1) for r in running) >= self.token_budget:
+        if sum(max(self.blocks.backlog(r), 1) for r in running) >= self.token_budget:
             return "older requests have not caught up"
-        if self.blocks.awaits_documents(request):
-            return "one of its documents is being computed"
-        return None
+        return self.blocks.reason_to_wait(request)
 
     def shorten(self, request: Request, size: int, cause: str) -> tuple[int, str]:
         schedule, start = self.blocks.schedules[request], request.scheduled
         if not (size := schedule.fit(start, size)):
             return 0, f"its next {schedule.stride(start)} tokens must share a step"
-        at_stop = start + size == schedule.next_stop(request.computed)
+        at_stop = start + size == self.blocks.next_stop(request)
         return size, "before the policy's next stop" if at_stop else cause
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
@@ -41,13 +45,12 @@ class PolicyChunks:
             return False
         return all(blocks.room(request, self.plain.room(request)) for request in active)
 
-    def attachment(
-        self, chunks: Sequence[Chunk], running: Mapping[str, Request]
-    ) -> tuple[PolicyWork, ...]:
+    def attachment(self, chunks: Sequence[Chunk], running: Mapping[str, Request]) -> PolicyStep:
         work = tuple(self.blocks.work(running[chunk.request_id], chunk.start) for chunk in chunks)
         for chunk, own in zip(chunks, work, strict=True):
             if own.blending:
                 documents = counted(len(own.blending.documents), "document")
-                reason = f"its first {chunk.start} tokens, from {documents}"
+                reason = f"its first {own.schedule.blended} tokens, from {documents}: "
+                reason += f"{counted(chunk.size, 'token')} {_PASSES[own.blending.stage]}"
                 self.events.append(Event("blended", chunk.request_id, reason))
-        return work
+        return PolicyStep(work, self.blocks.live_keys())

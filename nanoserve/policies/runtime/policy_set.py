@@ -1,5 +1,6 @@
 """Parses the `kv_policy` option into one policy for each task, and makes each prompt's schedule."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -9,6 +10,8 @@ from nanoserve import policies as p
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.loading.resolved import Resolved
 from nanoserve.policies.kernels.reference import Packing
+from nanoserve.policies.key_index import KeyIndex
+from nanoserve.policies.retriever import Retriever
 from nanoserve.policies.runtime.schedule import NEVER, PackedLayout, PolicySchedule
 from nanoserve.support import checks
 
@@ -23,6 +26,9 @@ NAMED: dict[str, Any] = {
     "blend": p.Blend,
     "quest": p.Quest,
     "retr_attn": p.RetrAttn,
+    "h2o": p.H2O,
+    "inf_llm": p.InfLLM,
+    "shadowkv": p.ShadowKV,
 }
 _KINDS = (p.PrefillReader, p.AShape, p.Evictor, p.Kivi, p.Blend, p.DecodeReader)
 
@@ -50,6 +56,20 @@ def _parse(text: str) -> p.Policy:
     return policy
 
 
+def _choose(chosen: dict[str, Any], policy: p.Policy) -> None:
+    """Give the policy its task. A retriever both evicts and selects what a decode reads."""
+    if isinstance(policy, p.RetrAttn) and policy.index is True:
+        policy = KeyIndex(**{field.name: getattr(policy, field.name) for field in fields(KeyIndex)})
+    if isinstance(policy, p.Observer) and not isinstance(policy, p.Evictor | p.DecodeReader):
+        raise TypeError(
+            f"{name_of(policy)} is an Observer, so it must be an evictor or a decode reader"
+        )
+    for task in (policy.task, p.DecodeReader.task)[: 1 + isinstance(policy, Retriever)]:
+        if other := chosen.get(task):
+            raise ValueError(f"{name_of(other)} and {name_of(policy)} both do {task}; choose one")
+        chosen[task] = policy
+
+
 @dataclass(frozen=True, kw_only=True)
 class PolicySet:
     """The engine's policies, at most one for each task, in the order in which they act."""
@@ -72,11 +92,7 @@ class PolicySet:
                         "kv_policy must be text, a policy object or a list of these; "
                         f"not {checks.brief(policy)}"
                     )
-                if other := chosen.get(policy.task):
-                    raise ValueError(
-                        f"{name_of(other)} and {name_of(policy)} both do {policy.task}; choose one"
-                    )
-                chosen[policy.task] = policy
+                _choose(chosen, policy)
         prefill, evictor = chosen.get(p.PrefillReader.task), chosen.get(p.Evictor.task)
         rolls = isinstance(evictor, p.StreamingLLM) and evictor.rolling
         return cls(
@@ -86,7 +102,7 @@ class PolicySet:
             prefill=None if isinstance(prefill, p.AShape) else prefill,
             evictor=None if rolls else evictor,
             packer=chosen.get(p.Kivi.task),
-            decode=chosen.get(p.DecodeReader.task),
+            decode=None if isinstance(evictor, Retriever) else chosen.get(p.DecodeReader.task),
         )
 
     def __post_init__(self) -> None:
@@ -100,10 +116,34 @@ class PolicySet:
                 )
         if self.evictor:
             self.evictor._require(observed=1)
+        if isinstance(self.evictor, p.DecodeEvictor):
+            self.evictor._require(interval=1)
+        if isinstance(self.decode, p.PageReader):
+            self.decode._require(budget=self.decode.page, vectors=1)
+        for observer in self.observers:
+            checks.integer("span", observer.span, 1)
+
+    @property
+    def retriever(self) -> Retriever | None:
+        return self.evictor if isinstance(self.evictor, Retriever) else None
+
+    @property
+    def observers(self) -> list[p.Observer]:
+        both: list[object] = [self.evictor, self.decode]
+        return [policy for policy in both if isinstance(policy, p.Observer)]
+
+    @property
+    def prompt_observers(self) -> list[p.Observer]:
+        return [observer for observer in self.observers if observer.observes_prompt]
+
+    @property
+    def prefill_span(self) -> int:
+        return self.prefill.span if self.prefill else 1
 
     @property
     def span(self) -> int:
-        return self.prefill.span if self.prefill else 1
+        """Before the boundary, steps end at multiples of this."""
+        return math.lcm(self.prefill_span, *(observer.span for observer in self.prompt_observers))
 
     @property
     def dense_tail(self) -> int:
@@ -121,9 +161,9 @@ class PolicySet:
         return self.span + (self.evictor.observed - 1 if self.evictor else 0)
 
     @property
-    def bound_page(self) -> int:
-        """The size of the pages for which Quest keeps key bounds, or zero without Quest."""
-        return self.decode.page if isinstance(self.decode, p.Quest) else 0
+    def summary_page(self) -> int:
+        """The size of the pages that have summaries, or zero if none has."""
+        return self.decode.page if isinstance(self.decode, p.Quest | p.PageReader) else 0
 
     @property
     def packing(self) -> Packing | None:
@@ -142,43 +182,57 @@ class PolicySet:
         boundary: int,
         documents: Sequence[int],
     ) -> PolicySchedule:
-        dropped = self._dropped(layout, boundary)
-        observed = self.evictor.observed if self.evictor and any(dropped) else 1
-        tail = max(boundary - observed, 0) // self.span * self.span
+        kept = self._kept(layout, boundary)
+        dropped = tuple(max(boundary - count, 0) for count in kept)
+        interval = self.evictor.interval if isinstance(self.evictor, p.DecodeEvictor) else 0
+        # An evictor that will never drop a token of this request need not observe it.
+        observed = isinstance(self.decode, p.Observer) or bool(
+            self.observers and (interval or any(dropped))
+        )
+        observed_prompt = observed and bool(self.prompt_observers)
+        span = self.span if observed_prompt else self.prefill_span
+        last_queries = self.evictor.observed if self.evictor and any(dropped) else 1
+        tail = max(boundary - last_queries, 0) // span * span
         blended = min(documents[-1], tail) if self.blend and documents else 0
-        shared = 0 if blended else max(boundary - self.dense_tail, 0) // self.span * self.span
-        if not any((blended, self.shape, self.prefill, *dropped, self.packer, self.decode)):
+        shared = max(boundary - self.dense_tail, 0) // span * span
+        if not any(
+            (blended, self.shape, self.prefill, *dropped, interval, self.packer, self.decode)
+        ):
             shared = NEVER  # nothing is done to this request
+        starts = zip([0, *documents], documents, strict=False)
         return PolicySchedule(
             layout=layout,
             boundary=boundary,
             tail=tail,
-            span=self.span,
-            shared=shared,
+            span=span,
+            looks_ahead=self.prefill_span > 1,
+            shared=0 if blended or observed_prompt else shared,
             dropped=dropped,
             packing=packing,
-            documents=tuple(
-                end
-                for start, end in zip([0, *documents], documents, strict=False)
-                if start < blended
-            ),
+            documents=tuple(min(end, blended) for start, end in starts if start < blended),
             blended=blended,
+            recomputed=int(self.blend.ratio * blended) if self.blend else 0,
+            interval=interval,
+            kept=kept,
+            observed=observed,
+            observed_prompt=observed_prompt,
         )
 
-    def _dropped(self, layout: CacheLayout, tokens: int) -> tuple[int, ...]:
-        dropped = [0] * len(layout.windows)
+    def _kept(self, layout: CacheLayout, tokens: int) -> tuple[int, ...]:
+        """The most tokens that each layer group keeps."""
+        kept = [NEVER] * len(layout.windows)
         full = [layer_group for layer_group, _ in layout.places if not layout.windows[layer_group]]
+        most = NEVER if isinstance(self.evictor, p.DecodeEvictor) else tokens
         for layer, layer_group in enumerate(full if self.evictor else ()):
             assert self.evictor
-            kept = self.evictor.keep(p.LayerSize(layer=layer, layers=len(full), tokens=tokens))
-            count = max(tokens - checks.integer("an evictor's keep()", kept, 1), 0)
-            if layer and count != dropped[full[0]] and not self.evictor.per_layer:
+            count = self.evictor.keep(p.LayerSize(layer=layer, layers=len(full), tokens=tokens))
+            count = min(checks.integer("an evictor's keep()", count, 1), most)
+            if layer and count != kept[full[0]] and not self.evictor.per_layer:
                 raise ValueError(f"{name_of(self.evictor)}.keep() differs by layer; set per_layer")
-            dropped[layer_group] = count
-        return tuple(dropped)
+            kept[layer_group] = count
+        return tuple(kept)
 
 
-def name_of(policy: p.Policy) -> str:
-    return next(
-        (name for name, kind in NAMED.items() if kind is type(policy)), type(policy).__name__
-    )
+def name_of(policy: object) -> str:
+    names = {kind: name for name, kind in NAMED.items()} | {KeyIndex: "retr_attn:index=true"}
+    return names.get(type(policy), type(policy).__name__)

@@ -6,7 +6,16 @@ from logging import WARNING
 
 from nanoserve.cache.layout import Limits
 from nanoserve.loading.resolved import Resolved, Rule
-from nanoserve.policies import MInference, Policy, Quest, SnapKV, StreamingLLM
+from nanoserve.policies import (
+    DecodeEvictor,
+    MInference,
+    Observer,
+    PageReader,
+    Policy,
+    Quest,
+    SnapKV,
+    StreamingLLM,
+)
 from nanoserve.policies.runtime.policy_set import PolicySet, name_of
 from nanoserve.policies.runtime.schedule import PolicySchedule
 from nanoserve.sampling_params import SamplingParams
@@ -40,10 +49,20 @@ def _with_each_other(p: PolicySet) -> Iterator[Rule]:
             p.blend,
             f"blend and {name_of(sparse)} are two ways to compute the same prompt; choose one",
         )
-    if isinstance(p.decode, Quest) and p.packer:
+    for observer in p.prompt_observers:
         yield Rule(
-            p.packer.group % p.decode.page,
-            f"quest's page={p.decode.page} must divide kivi's group={p.packer.group}",
+            p.blend,
+            f"{name_of(observer)} must see every query of the prompt, and blend skips most of them",
+        )
+    yield Rule(
+        p.packer and (p.retriever or isinstance(p.evictor, DecodeEvictor)),
+        f"{name_of(p.evictor)} does not work on packed KV; leave kivi out, or use an fp8 cache",
+    )
+    if p.summary_page and p.packer:
+        yield Rule(
+            p.packer.group % p.summary_page,
+            f"{name_of(p.decode)}'s page={p.summary_page} "
+            f"must divide kivi's group={p.packer.group}",
         )
     if isinstance(p.decode, Quest) and isinstance(p.evictor, SnapKV):
         yield Rule(
@@ -95,11 +114,12 @@ def _with_sizes(p: PolicySet, r: Resolved) -> Iterator[Rule]:
         f"at least that, not {r.token_budget}",
     )
     yield Rule(
-        p.span > 1 and p.span % size, f"span={p.span} must be a multiple of block_size={size}"
+        p.prefill_span > 1 and p.prefill_span % size,
+        f"span={p.prefill_span} must be a multiple of block_size={size}",
     )
     yield Rule(
-        p.bound_page and size % p.bound_page,
-        f"block_size={size} must be a multiple of quest's page={p.bound_page}",
+        p.summary_page and size % p.summary_page,
+        f"block_size={size} must be a multiple of {name_of(p.decode)}'s page={p.summary_page}",
     )
     if p.packer:
         yield Rule(
@@ -139,9 +159,16 @@ def _with_ranks(p: PolicySet, r: Resolved) -> Iterator[Rule]:
 def _chooses_by_kv_head(policy: Policy) -> bool:
     """A subclass with its own `select` or `score` must state `by_kv_head` again."""
     for kind in type(policy).__mro__:
-        if {"by_kv_head", "select", "score"} & vars(kind).keys():
+        if {"by_kv_head", "select", "score", *_own_methods(policy)} & vars(kind).keys():
             return bool(vars(kind).get("by_kv_head"))
     return False
+
+
+def _own_methods(policy: Policy) -> Iterator[str]:
+    if isinstance(policy, Observer):
+        yield "observe"
+    if isinstance(policy, PageReader):
+        yield "summarize"
 
 
 def check_prompt(
@@ -151,7 +178,7 @@ def check_prompt(
     scored = params.prompt_logprobs is not None
     if scored and schedule.blended:
         raise ValueError("blend skips positions, so it has no prompt_logprobs; join the chunks")
-    if scored and schedule.span > 1:
+    if scored and schedule.looks_ahead:
         raise ValueError("the kv_policy looks ahead in the prompt, so it has no prompt_logprobs")
     lengths = range(length, limits.max_model_len + 1)
     longest = length - 1 + bisect_right(lengths, limits.num_blocks, key=schedule.blocks_to_run)

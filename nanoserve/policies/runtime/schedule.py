@@ -4,13 +4,14 @@
     rule        prefill                         | decode
     steps end                         (unsplit) ^ evict, pack       ^ pack          ^ pack
 
-A page here is as many tokens as KIVI's group size. Everything depends on positions, and not on
+A page here is as many tokens as KIVI's group size. A `DecodeEvictor` likewise evicts again at fixed
+distances from the boundary. Everything depends on positions, and not on
 where steps happen to end. So a request builds the same cache if it is chunked differently, or is
 preempted and recomputed.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.step import Chunk, Tables
@@ -31,15 +32,33 @@ class PolicySchedule:
     boundary: int
     tail: int  # the positions from here to the boundary are computed in one step
     span: int = 1  # before the tail, steps end at multiples of this
+    looks_ahead: bool = False  # whether a token's KV depends on the later tokens of its span
     # The KV before this position can be shared with any prompt that has the same prefix.
     shared: int
     dropped: tuple[int, ...]  # how many tokens each layer group drops at the boundary
     packing: PackedLayout | None = None
     documents: tuple[int, ...] = ()  # the end position of each document that is blended
     blended: int = 0  # how many leading positions get their KV from those documents
+    recomputed: int = 0  # how many of those go through all layers again
+    interval: int = 0  # between evictions after the boundary, or zero if there are none
+    kept: tuple[int, ...] = ()  # with an interval: how many tokens each layer group keeps
+    observed: bool = False  # whether observers see its queries
+    observed_prompt: bool = False  # including those before the boundary
+    archive_blocks: int = 0  # in each layer group with full attention, for a retriever
+    host_bytes: int = 0
+    # Names all that the cache at the boundary depends on, if other requests may share that cache.
+    context: bytes | None = None
 
     def dropped_at(self, position: int) -> tuple[int, ...]:
-        return self.dropped if position >= self.boundary else (0,) * len(self.dropped)
+        if position < self.boundary:
+            return (0,) * len(self.dropped)
+        if not self.interval:
+            return self.dropped
+        return tuple(max(self.last_eviction(position) - kept, 0) for kept in self.kept)
+
+    def last_eviction(self, position: int) -> int:
+        """For a position from the boundary on."""
+        return position - (position - self.boundary) % (self.interval or NEVER)
 
     def by_slot(self, tables: Tables, position: int) -> Tables:
         """The tables as attention reads them: without the entries of dropped positions."""
@@ -58,20 +77,26 @@ class PolicySchedule:
         ]
 
     def packed_blocks(self, position: int) -> list[int]:
+        """For each layer group, its blocks of packed pages, or of an archive's device part."""
+        if self.archive_blocks and position >= self.boundary:
+            return [0 if window else self.archive_blocks for window in self.layout.windows]
         per_block = self.packing.per_block if self.packing else 1
         return [-(-slots // per_block) for slots in self.packed_at(position)]
 
-    def survivor_blocks(self) -> list[int]:
-        """For each layer group, how many fresh blocks it needs for the tokens that are kept."""
-        depth, size = self.layout.blocks_for(self.boundary), self.layout.block_size
-        return [depth - dropped // size if dropped else 0 for dropped in self.dropped]
+    def survivor_blocks(self, position: int) -> list[int]:
+        """For each layer group, the fresh blocks for what an eviction at this position keeps."""
+        depth, size = self.layout.blocks_for(position), self.layout.block_size
+        pairs = zip(self.dropped_at(position - 1), self.dropped_at(position), strict=True)
+        return [depth - after // size if after > before else 0 for before, after in pairs]
 
     def next_stop(self, position: int) -> int:
         """The next position that no step may run past."""
         if position < self.boundary:
             return self.boundary
-        page = self.packing.group_size if self.packing else NEVER
-        return position + page - (position - self.boundary) % page
+        if self.interval:  # the first evictions may have nothing to drop
+            position = max(position, min(self.kept))
+        period = self.packing.group_size if self.packing else self.interval or NEVER
+        return position + period - (position - self.boundary) % period
 
     def fit(self, position: int, most: int) -> int:
         """The longest chunk from here, up to `most`, that splits neither a span nor the tail."""
@@ -88,35 +113,64 @@ class PolicySchedule:
 
     def blocks_to_run(self, tokens: int) -> int:
         """Enough blocks to take the request to this length."""
-        layout, size = self.layout, self.layout.block_size
-        at_boundary = layout.blocks_to_run(min(self.boundary, tokens)) + sum(self.survivor_blocks())
-        after = layout.blocks_to_run(tokens)
-        for window, dropped in zip(layout.windows, self.dropped, strict=True):
-            after -= dropped // size
-            if self.packing and not window:  # only the latest slots stay in plain blocks
-                plain = layout.blocks_for(self.packing.residual + 2 * self.packing.group_size) + 2
-                after -= max(layout.blocks_for(tokens) - dropped // size - plain, 0)
-        peak = max(
-            at_boundary + sum(self.packed_blocks(min(self.boundary, tokens))),
-            after + sum(self.packed_blocks(tokens)),
-        )
+        layout, reached = self.layout, min(self.boundary, tokens)
+        at_boundary = layout.blocks_to_run(reached) + sum(self.packed_blocks(reached))
+        at_boundary += sum(self.survivor_blocks(self.boundary))
         unsplit = layout.blocks_for(max(self.span, self.boundary - self.tail) - 1)
         documents = sum(layout.blocks_to_run(end - start) for start, end in self.document_spans())
+        peak = max(at_boundary, self.blocks_after_boundary(tokens))
         return peak + unsplit * sum(map(bool, layout.windows)) + documents
+
+    def blocks_after_boundary(self, tokens: int) -> int:
+        """Enough blocks to take the request from its compressed cache to this length."""
+        layout, size = self.layout, self.layout.block_size
+        needed = layout.blocks_to_run(tokens) + sum(self.packed_blocks(tokens))
+        for group in (group for group, window in enumerate(layout.windows) if not window):
+            whole = layout.blocks_for(tokens)
+            plain = whole - self.dropped[group] // size
+            if packing := self.packing:  # only the latest slots stay in plain blocks
+                plain = min(plain, layout.blocks_for(packing.residual + 2 * packing.group_size) + 2)
+            if self.interval and tokens > (kept := self.kept[group]):
+                plain = min(plain, layout.blocks_for(kept + self.interval) + 1)
+                plain += layout.blocks_for(kept) + 1  # the survivors of the next eviction
+            needed += plain - whole
+        return needed
 
     def document_spans(self) -> list[tuple[int, int]]:
         return list(zip((0, *self.documents), self.documents, strict=False))
 
 
+BlendPass = Literal["documents", "first layers", "later layers"]
+
+
 class Blending(NamedTuple):
-    token_ids: tuple[int, ...]  # the tokens at the positions to fill
+    """Makes a chunk stand for a part of one of blending's passes. See `blend_passes.py`."""
+
+    stage: BlendPass
+    token_ids: tuple[int, ...]  # the tokens at all the positions to fill
     documents: tuple[Chunk, ...]  # each document's uncached part, at least its last token
 
 
 class PolicyWork(NamedTuple):
-    """What the policy does in one chunk. A plan's attachment has one of these for each chunk."""
+    """What the policy does in one chunk."""
 
     schedule: PolicySchedule
     packed: Tables  # each layer group's packed blocks
-    survivors: Tables  # if the chunk ends at the boundary: where the tokens that are kept go
-    blending: Blending | None  # done before the chunk is computed
+    survivors: Tables  # if the chunk ends with an eviction: where the tokens that are kept go
+    blending: Blending | None = None
+    run: int = 0  # these two are keys in `Memory`
+    context: int = 0
+    copies: tuple[tuple[int, int], ...] = ()  # blocks to copy first: source and target
+
+
+class PolicyStep(NamedTuple):
+    """A plan's attachment."""
+
+    work: tuple[PolicyWork, ...]  # for each chunk
+    live: frozenset[int]  # the keys that `Memory` must still keep
+
+
+def part_of(chunk: Chunk, start: int, end: int) -> Chunk:
+    """The chunk's tokens from index `start` to `end`."""
+    tokens = chunk.token_ids[start:end]
+    return chunk._replace(start=chunk.start + start, size=end - start, token_ids=tokens)

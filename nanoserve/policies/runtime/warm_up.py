@@ -22,8 +22,12 @@ def warm_up(hook: PolicyForward, layer_groups: int) -> None:
         if policies.prefill or policies.decode:
             selected = SelectedPages(torch.ones(1, 1, 1, dtype=torch.bool), 0, 1, size)
             layer.pages.attend(queries, layer.cache, table, selected)
-        if layer.bounds is not None:
-            layer.pages.best_pages(queries, layer.bounds, table.long(), 0, size, 1)
+        if layer.summaries is not None and not layer.summarize:
+            layer.pages.best_pages(queries, layer.summaries, table.long(), 0, size, 1)
+        if hook.stages and (hook.stages.covers_decodes or layer.packing):
+            bound = hook.stages.bind(batch, [((),) * layer_groups], [[0] * layer_groups])
+        if hook.stages and layer.packing:
+            hook.stages.attend(bound, layer, queries)
         if layer.packing:
             layer.pages.unpack(
                 layer.packed[0, :1].clone(), layer.packing, layer.cache, table.long()

@@ -1,0 +1,90 @@
+"""What the CPU's decode stages for Quest and KIVI share. Each token is a request of its own here.
+
+They cut their keys into the dense kernel's segments, and use its arithmetic where they can.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nanoserve.backends.base import Batch
+from nanoserve.backends.cpu import team
+from nanoserve.backends.cpu.jit import helper
+from nanoserve.backends.cpu.rows import Array, padded, slots_per_page
+from nanoserve.backends.cpu.segments import (
+    SEGMENT,
+    Room,
+    ScoreRule,
+    Segment,
+    attend_segment,
+    merge,
+    prepare_query,
+)
+from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
+from nanoserve.config import AttentionSpec
+
+
+class Tokens(NamedTuple):
+    """A batch's tokens, and room for their work."""
+
+    kv: Array  # the whole pool
+    places: Array  # [layer]: its layer group, and its index in a block
+    rule: ScoreRule
+    tables: Array  # [layer group, chunk, block]
+    chunk_of: Array  # [token]
+    slots: Array  # [layer group, token]
+    parts: Array  # [token, KV head, part, query head that shares it, ...]
+    last_parts: Array  # [token, KV head]: a slot in the segment that has the last part's number
+    scaled: Array  # these two are for each thread
+    scores: Array
+
+
+def tokens_of(
+    batch: Batch, kv: Array, places: Array, rule: ScoreRule, spec: AttentionSpec, parts: int,
+    threads: int,
+) -> Tokens:  # fmt: skip
+    starts = batch.starts.numpy()
+    chunk_of = np.repeat(np.arange(len(starts) - 1), starts[1:] - starts[:-1])
+    slots = (batch.lengths.numpy() - starts[1:]).take(chunk_of, 1) + np.arange(len(chunk_of))
+    units, rows = (len(chunk_of), spec.kv_heads), spec.heads // spec.kv_heads
+    width = padded(spec.head_size) + LANES
+    return Tokens(
+        kv, places, rule, batch.tables.numpy(), chunk_of, slots,
+        np.empty((*units, parts, rows, width), np.float32),
+        np.empty(units, np.intp),
+        np.empty((threads, rows, width), np.float32),
+        np.empty((threads, TILE_ROWS + 4, SEGMENT + LANES), np.float32),
+    )  # fmt: skip
+
+
+@helper
+def scale_queries(queries: Array, head: int, rule: ScoreRule, scaled: Array) -> None:
+    """Those of one token's queries that share this KV head."""
+    for member in range(len(scaled)):
+        prepare_query(scaled, queries[head * len(scaled) + member], head, rule, scaled[member])
+
+
+@helper
+def attend_plain(
+    t: Tokens, thread: int, scaled: Array, size: int, cache: Array, table: Array, head: int,
+    first: int, own: int, segment: int, part: Array,
+) -> None:  # fmt: skip
+    """One segment's part, over the table's slots from `first` to `own`."""
+    block_size, r, scores = slots_per_page(cache, size), t.rule, t.scores[thread]
+    blocks = table[segment * SEGMENT // block_size : own // block_size + 1]
+    pages = Segment(cache, blocks, head, size, block_size, first == 0, blocks, head)
+    rule = ScoreRule(r.scale, own - first + 1, 0, r.soft_cap, r.slopes, r.balance)
+    slots: Any = (own,)
+    attend_segment(cache, scaled, slots, segment * SEGMENT, rule, pages, Room(scores, scores), part)
+
+
+@helper
+def merge_all(t: Tokens, queries: Array, out: Array, counters: Array) -> None:
+    (tokens, heads, size), kv_heads = queries.shape, t.parts.shape[1]
+    done, job = 0, team.claim(counters)
+    while job < tokens * kv_heads:
+        token, head = divmod(job, kv_heads)
+        last, parts = t.last_parts[token, head : head + 1], t.parts[token, head]
+        merge(last, head, heads // kv_heads, size, t.rule, parts, out[token:])
+        done, job = done + 1, team.claim(counters)
+    team.finish(counters, done, tokens * kv_heads)

@@ -1,0 +1,161 @@
+"""Quest on the CPU: the choice of pages, and a decode stage that both chooses and attends.
+
+The stage needs pages that are whole blocks. It gives the same bits as `CpuPages` does.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+
+from nanoserve.backends.cpu import simd, stages, team
+from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.rows import Array, slots_per_page
+from nanoserve.backends.cpu.segments import SEGMENT
+from nanoserve.backends.cpu.simd import LANES
+from nanoserve.policies.kernels.cpu_decodes import Tokens, attend_plain, merge_all, scale_queries
+
+
+@helper
+def _make_probes(query: Array, probes: Array) -> None:
+    """For each KV head, the sums of its queries' positive parts, and then of the negative ones."""
+    heads, size = query.shape
+    for head in range(len(probes)):
+        for d in range(probes.shape[1]):
+            probes[head, d] = 0
+    for head in range(heads):
+        own, probe = query[head], probes[head * len(probes) // heads]
+        negative = probe[size:]
+        for d in range(size):
+            probe[d] += max(own[d], np.float32(0))
+        for d in range(size):
+            negative[d] += min(own[d], np.float32(0))
+
+
+@helper
+def _bound(probes: Array, bounds: Array, rows: Array, scores: Array) -> None:
+    for i in range(len(rows)):
+        upcoming = bounds[rows[min(i + 4, len(rows) - 1)]]
+        for head in range(len(probes)):
+            line, total = bounds[rows[i], head], simd.splat(0)
+            for d in range(0, len(line), LANES):
+                simd.prefetch(upcoming, head, d)
+                total = simd.fma(simd.load(probes, head, d), simd.load(line, d), total)
+            scores[head, i] = simd.lane_sum(total)
+
+
+@helper
+def _mark_best(scores: Array, heap: Array, mask: Array) -> None:
+    """Set `mask` at the `len(heap)` highest scores. `heap` is scratch space for a min-heap."""
+    for i in range(len(heap)):
+        heap[i] = -np.inf
+    for score in scores:
+        if score > heap[0]:
+            at, child = 0, 1
+            while child < len(heap):
+                child += child + 1 < len(heap) and heap[child + 1] < heap[child]
+                if heap[child] >= score:
+                    break
+                heap[at], at, child = heap[child], child, 2 * child + 1
+            heap[at] = score
+    ties = 0  # how many scores that equal the lowest kept one may be marked
+    for score in heap:
+        ties += score == heap[0]
+    for i in range(len(scores)):
+        mask[i] = scores[i] > heap[0] or (scores[i] == heap[0] and ties > 0)
+        ties -= scores[i] == heap[0]
+
+
+@kernel
+def best_pages(
+    queries: Array, bounds: Array, rows: Array, first_slot: int, page: int, count: int,
+    mask: Array, threads: int,
+) -> None:  # fmt: skip
+    kv_heads, probes = bounds.shape[1], np.empty(bounds.shape[1:], np.float32)
+    scores, heap = np.empty((kv_heads, len(rows)), np.float32), np.empty(count, np.float32)
+    for token in range(len(queries)):
+        pages = (first_slot + token) // page
+        _make_probes(queries[token], probes)
+        for thread in prange(threads):
+            first = pages * np.intp(thread) // threads
+            end = pages * (np.intp(thread) + 1) // threads
+            _bound(probes, bounds, rows[first:end], scores[:, first:])
+        for head in range(kv_heads if count else 0):
+            _mark_best(scores[head, :pages], heap, mask[token, head])
+
+
+class Record(NamedTuple):
+    tokens: Tokens
+    bounds: Array  # [layer in a block, block, KV head, maxima and minima]
+    scores: Array  # [token, KV head, page]
+    chosen: Array  # [token, KV head, count + 1]: a block table
+    probes: Array  # these three are for each thread
+    heaps: Array
+    masks: Array
+
+
+def record(tokens: Tokens, bounds: Array, count: int) -> Record:
+    units, threads, pages = tokens.last_parts.shape, len(tokens.scaled), tokens.tables.shape[2]
+    count = min(count, pages)
+    return Record(
+        tokens,
+        bounds,
+        np.empty((*units, pages), np.float32),
+        np.empty((*units, count + 1), np.int32),
+        np.empty((threads, *bounds.shape[2:]), np.float32),
+        np.empty((threads, count), np.float32),
+        np.zeros((threads, pages), np.bool_),
+    )
+
+
+@helper
+def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, counters: Array) -> None:
+    t, size = r.tokens, queries.shape[2]
+    group, place = t.places[layer, 0], t.places[layer, 1]
+    (tokens, kv_heads, parts), threads = t.parts.shape[:3], len(r.heaps)
+    cache, tables, slots = t.kv[place], t.tables[group], t.slots[group]
+    page = slots_per_page(cache, size)
+
+    done, job = 0, team.claim(counters[0])
+    while job < tokens * threads:  # score the pages
+        token, share = divmod(job, threads)
+        pages, table = slots[token] // page, tables[t.chunk_of[token]]
+        first, end = pages * share // threads, pages * (share + 1) // threads
+        _make_probes(queries[token], r.probes[thread])
+        _bound(r.probes[thread], r.bounds[place], table[first:end], r.scores[token][:, first:])
+        done, job = done + 1, team.claim(counters[0])
+    team.finish(counters[0], done, tokens * threads)
+
+    done, job = 0, team.claim(counters[1])
+    while job < tokens * kv_heads:  # list the best
+        token, head = divmod(job, kv_heads)
+        pages, table, mask = slots[token] // page, tables[t.chunk_of[token]], r.masks[thread]
+        if r.heaps.shape[1]:
+            _mark_best(r.scores[token, head, :pages], r.heaps[thread], mask)
+        chosen, count = r.chosen[token, head], 0
+        for i in range(pages):
+            chosen[count], count = table[i], count + mask[i]
+        chosen[count], t.last_parts[token, head] = table[pages], count * page + slots[token] % page
+        done, job = done + 1, team.claim(counters[1])
+    team.finish(counters[1], done, tokens * kv_heads)
+
+    done, job = 0, team.claim(counters[2])
+    while job < tokens * kv_heads * parts:  # attend to them
+        token, head, part = job // parts // kv_heads, job // parts % kv_heads, job % parts
+        own = t.last_parts[token, head]
+        if part * SEGMENT <= own:
+            scaled, table = t.scaled[thread], r.chosen[token, head]
+            scale_queries(queries[token], head, t.rule, scaled)
+            result = t.parts[token, head, part]
+            attend_plain(t, thread, scaled, size, cache, table, head, 0, own, part, result)
+        done, job = done + 1, team.claim(counters[2])
+    team.finish(counters[2], done, tokens * kv_heads * parts)
+    merge_all(t, queries, out, counters[3])
+
+
+_bind = stages.binder(_stage)
+
+
+@kernel
+def bind(own: Record, room: Array) -> int:
+    return int(_bind(own, room))
