@@ -4,7 +4,8 @@
 
 Each context is asked several questions in two ways. Multi-turn, the boundary follows the first
 question, and later ones follow the right answers so far. Multi-request, the boundary ends the
-context, and every question starts from there. docs/kv-policies.md explains the columns.
+context, and every question starts from there. Each question also takes a turn at being the first.
+With no policies named, it compares them all. docs/kv-policies.md explains the columns.
 """
 
 import argparse
@@ -27,7 +28,24 @@ NAMES = ["Alice", "Boris", "Carla", "David", "Elena", "Frank", "Grace", "Henry",
 THINGS = ["grass", "sky", "river", "road", "house", "garden", "hill", "forest", "lake", "town"]
 LOOKS = ["green", "quiet", "wide", "old", "bright", "cold", "empty", "far away", "small", "dark"]
 MODES = ["first turn", "later turns", "multi-request"]
-COSTS = ["KV MB", "peak MB", "first token s", "ms/token"]
+COSTS = ["KV MB", "peak MB", "host MB", "first token s", "follow-up s", "ms/token"]
+EVERY_POLICY = [  # with budgets for about half of the default context
+    "dense",
+    "a_shape:sinks=16,window=368",
+    "tri_shape:sinks=16,window=368,last=32",
+    "minference:vertical=64,slash=32,span=256",
+    "streamingllm:sinks=16,window=368,rolling=false",
+    "snapkv:budget=384,window=16",
+    "pyramidkv:budget=384,window=16",
+    "h2o:budget=384",
+    "kivi:bits=4",
+    "blend:ratio=0.15",
+    "quest:budget=384",
+    "retr_attn:top_k=64,sinks=16,window=64",
+    "retr_attn:top_k=64,sinks=16,window=64,index=true",
+    "inf_llm:sinks=16,window=112,unit=32,units=8",
+    "shadowkv:budget=256,outliers=8,rank=96",
+]
 
 
 def number(rng):
@@ -105,14 +123,15 @@ def make_prompts(sample, tokenizer):
         boundary = sum(map(len, sample.documents)) + seen
         return {"chunks": [*sample.documents, ids], "kv_boundary": boundary}
 
-    turns, requests, history = [], [], []
+    turns, requests, firsts, history = [], [], [], []
     first = len(tokenizer.encode(sample.questions[0][0], False))
     for question, answer in sample.questions:
         ids, mode = tokenizer.encode(question, False), "later turns" if history else "first turn"
         turns.append((mode, prompt(history + ids, first), answer))
         requests.append(("multi-request", prompt(ids, 0), answer))
+        firsts += [("first turn", prompt(ids, len(ids)), answer)] if history else []
         history += ids + tokenizer.encode(f" {answer}.\n", False)
-    return turns + requests
+    return turns + requests + firsts
 
 
 def is_right(text, answer):
@@ -120,13 +139,15 @@ def is_right(text, answer):
 
 
 def measure(engine, samples):
-    """A row of the table. Costs are the first turn's, which runs alone on an empty cache."""
+    """A row of the table. Costs are from two turns that run alone, starting on an empty cache."""
     right, costs = defaultdict(list), []
     for sample in samples:
         modes, prompts, answers = zip(*make_prompts(sample, engine.get_tokenizer()), strict=True)
         engine.reset_prefix_cache()
         outputs = engine.generate(prompts[0], ANSWER, use_tqdm=False)
-        outputs += engine.generate(prompts[1:], ANSWER, use_tqdm=False)
+        host = engine.stats.host_bytes_used  # the context stays there, for the next turn
+        outputs += engine.generate(prompts[1], ANSWER, use_tqdm=False)
+        outputs += engine.generate(prompts[2:], ANSWER, use_tqdm=False)
         for mode, output, answer in zip(modes, outputs, answers, strict=True):
             if len(output.token_ids) < ANSWER.max_tokens:
                 raise ValueError("an answer ran into max_model_len; lower --tokens")
@@ -134,9 +155,9 @@ def measure(engine, samples):
                 right[column].append(is_right(output.text, answer))
         m = outputs[0].metrics
         per_token = (m.total_time - m.time_to_first_token) / (ANSWER.max_tokens - 1)
-        costs.append(
-            (m.kv_bytes_final / 1e6, m.kv_bytes_peak / 1e6, m.time_to_first_token, per_token * 1e3)
-        )
+        sizes = [size / 1e6 for size in (m.kv_bytes_final, m.kv_bytes_peak, host)]
+        waits = [output.metrics.time_to_first_token for output in outputs[:2]]
+        costs.append((*sizes, *waits, per_token * 1e3))
     quality = {column: 100 * mean(right[column]) for column in (*TASKS, *MODES, "all")}
     return quality | dict(zip(COSTS, map(median, zip(*costs, strict=True)), strict=True))
 
@@ -166,22 +187,28 @@ def load_class(text):
 def plot(rows, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(13, 4.5 + len(rows) / 8), layout="constrained")
-    panels = figure.subplots(1, 3, sharey=True)
-    for panel, cost in zip(panels, ["KV MB", "first token s", "ms/token"], strict=True):
-        for index, (policy, row) in enumerate(rows.items()):
-            panel.scatter(row[cost], row["all"], marker="os^D"[index // 10 % 4], label=policy)
-        panel.set(xlabel=cost, xlim=(0, 1.1 * max(row[cost] for row in rows.values())))
-    panels[0].set(ylabel="right answers, %", ylim=(-5, 105))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure = Figure(figsize=(13, 7 + len(rows) / 8), layout="constrained")
+    grid = figure.subplots(2, 3, sharey=True)
+    views = {
+        "first question": (MODES[:1], ["KV MB", "first token s", "ms/token"]),
+        "follow-up questions": (MODES[1:], ["KV MB", "follow-up s", "ms/token"]),
+    }
+    for panels, (title, (modes, costs)) in zip(grid, views.items(), strict=True):
+        for panel, cost in zip(panels, costs, strict=True):
+            for index, (policy, row) in enumerate(rows.items()):
+                quality, marker = mean(row[mode] for mode in modes), "os^Dv"[index % 15 // 3]
+                panel.scatter(row[cost], quality, marker=marker, label=policy, alpha=0.8)
+            panel.set(xlabel=cost, xlim=(0, 1.1 * max(row[cost] for row in rows.values())))
+        panels[0].set(ylabel=f"{title}: right answers, %", ylim=(-5, 105))
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path)
 
 
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add, usual = parser.add_argument, ["dense", "snapkv:budget=256", "quest:budget=256"]
+    add = parser.add_argument
     add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("policies", nargs="*", default=usual, help="dense, kv_policy text, or file.py:Class")
+    add("policies", nargs="*", default=EVERY_POLICY, help="dense, kv_policy text, or file.py:Class")
     add("--tokens", type=int, default=768, help="in a context (%(default)s)")
     add("--contexts", type=int, default=2, help="for each task (%(default)s)")
     add("--questions", type=int, default=4, help="about each context (%(default)s)")

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 RULE_FILES = ["loading/resolve.py", "policies/runtime/rules.py", "parallel/feature.py"]
 # These refuse mostly bad input, but also a few combinations.
 OTHER_FILES = ["policies/runtime/policy_set.py", "speculative/feature.py", "config.py"]
+OTHER_FILES += ["policies/runtime/feature.py"]
 OTHER_FILES += ["backends/cpu/backend.py", "backends/gpu/backend.py", "offload/feature.py"]
 
 

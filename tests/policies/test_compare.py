@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from examples import compare_policies as compare
+from nanoserve.policies.runtime.policy_set import NAMED
 
 DILATED = f"{Path(compare.__file__).with_name('dilated.py')}:Dilated"
 SMALL = ["--tokens", "200", "--contexts", "1", "--questions", "2"]
@@ -50,7 +51,7 @@ def test_a_sample_follows_from_its_seed(engine):
         assert first == again and first.documents != other.documents
 
 
-def test_the_policy_sees_the_first_turn_and_no_other_question(engine):
+def test_the_policy_sees_the_question_of_a_first_turn_and_no_other(engine):
     tokenizer = engine.get_tokenizer()
     sample = compare.make_sample("pass key", tokenizer, 300, 2, seed=0)
     (first, answer), (second, _) = sample.questions
@@ -65,6 +66,7 @@ def test_the_policy_sees_the_first_turn_and_no_other_question(engine):
         ("later turns", context + first, f" {answer}.\n{second}"),
         ("multi-request", context, first),
         ("multi-request", context, second),
+        ("first turn", context + second, ""),
     ]
 
 
@@ -78,17 +80,18 @@ def test_answers_count_for_their_own_task_and_mode(engine, monkeypatch):
 
     def knows_only_keys_and_first_turns(prompts, *args, **options):
         outputs = generate(prompts, *args, **options)
-        for output in outputs:
+        each = [prompts] if isinstance(prompts, dict) else prompts
+        for prompt, output in zip(each, outputs, strict=True):
             text = tokenizer.decode(output.prompt_token_ids)
-            known = isinstance(prompts, dict) or "has the value" in text
+            known = prompt["kv_boundary"] == len(ids_of(prompt)) or "has the value" in text
             output.outputs[0] = replace(output.outputs[0], text=solve(text) if known else " 1.")
         return outputs
 
     monkeypatch.setattr(engine, "generate", knows_only_keys_and_first_turns)
     samples = [compare.make_sample(task, tokenizer, 200, 2, seed=0) for task in compare.TASKS]
     row = compare.measure(engine, samples)
-    assert [row[task] for task in compare.TASKS] == [25, 100, 25]
-    assert [round(row[mode]) for mode in compare.MODES] == [100, 33, 33] and row["all"] == 50
+    assert [row[task] for task in compare.TASKS] == [40, 100, 40]
+    assert [round(row[mode]) for mode in compare.MODES] == [100, 33, 33] and row["all"] == 60
 
 
 def test_the_table_has_a_row_for_each_policy_and_for_a_users_own(tiny, capsys):
@@ -108,7 +111,12 @@ def test_a_users_class_gets_its_options():
 def test_a_plot_is_written(tiny, tmp_path):
     pytest.importorskip("matplotlib")
     compare.main([str(tiny), "dense", *SMALL, "--plot", str(tmp_path / "plot.svg")])
-    assert "right answers" in (tmp_path / "plot.svg").read_text("utf-8")
+    plot = (tmp_path / "plot.svg").read_text("utf-8")
+    assert "first question: right answers" in plot and "follow-up questions: right answers" in plot
+
+
+def test_by_default_every_policy_is_compared():
+    assert {text.partition(":")[0] for text in compare.EVERY_POLICY} == {"dense", *NAMED}
 
 
 def test_only_a_plot_needs_matplotlib(tiny, monkeypatch, capsys):

@@ -119,7 +119,8 @@ def _with_sizes(p: PolicySet, r: Resolved) -> Iterator[Rule]:
     )
     yield Rule(
         p.summary_page and size % p.summary_page,
-        f"block_size={size} must be a multiple of {name_of(p.decode)}'s page={p.summary_page}",
+        f"block_size={size} must be a whole number of pages: "
+        f"a multiple of {name_of(p.decode)}'s page={p.summary_page}",
     )
     if p.packer:
         yield Rule(
