@@ -133,8 +133,7 @@ class Stored:
     def pack(self, end: int) -> None:
         """Pack the slots from `place.packed` up to `end`."""
         packing, start = self.layer.packing, self.place.packed
-        if packing is None or start >= end:
-            return
+        assert packing
         kv = torch.stack([self.read(part, start, end) for part in (0, 1)], dim=1)
         pages = torch.arange(start // packing.group, end // packing.group, device=kv.device)
         self.layer.packed[self._packed_locations(pages)] = packing.pack(kv)
@@ -151,10 +150,9 @@ class Stored:
 
         keys = pages(0)
         if layer.summarize:  # page by page, since rounding may depend on a tensor's shape
-            made = torch.stack(list(map(layer.summarize, keys, pages(1))))
+            made = torch.stack(list(map(layer.summarize, keys, pages(1)))).float()
         else:
-            made = torch.cat([keys.amax(1), keys.amin(1)], dim=2)
-        made = F.pad(made, (0, layer.summaries.shape[2] - made.shape[2])).to(layer.summaries.dtype)
+            made = key_bounds(keys, layer.summaries)
         layer.summaries[self.place.summary_rows[start // page : end // page]] = made
 
     def summaries(self, slot: int) -> Tensor:
@@ -175,3 +173,9 @@ class Stored:
         """For each packed page, its block and its index within that block."""
         per_block = self.layer.packed.shape[1]
         return self.place.packed_table[pages // per_block], pages % per_block
+
+
+def key_bounds(keys: Tensor, like: Tensor) -> Tensor:
+    """Quest's summaries of [pages, slots, KV heads, size], in the type and width of `like`."""
+    bounds = torch.cat([keys.amax(1), keys.amin(1)], dim=2)
+    return F.pad(bounds, (0, like.shape[-1] - bounds.shape[2])).to(like.dtype)

@@ -115,8 +115,9 @@ def _unpack(header: Array, codes: Array, bits: int, group: int, first: int, targ
     size = len(header) // 4
     block_size, at, shift = target.shape[1] // size, 0, 0
     for number in range(2 * size):
-        step, low = simd.splat(header[number]), simd.splat(header[2 * size + number])
         token, channel = divmod((number - size) * group, size)
+        entry = number if number < size else size + channel + token
+        step, low = simd.splat(header[entry]), simd.splat(header[2 * size + entry])
         for i in range(0, group, LANES):
             shifted = load_codes(codes, at, ((1 << bits) - 1) << shift)
             lanes = simd.fma(shifted, step * simd.splat(1 / (1 << shift)), low)

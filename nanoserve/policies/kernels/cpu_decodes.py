@@ -6,6 +6,7 @@ They cut their keys into the dense kernel's segments, and use its arithmetic whe
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from nanoserve.backends.base import Batch
 from nanoserve.backends.cpu import team
@@ -39,6 +40,11 @@ class Tokens(NamedTuple):
     scores: Array
 
 
+def scratch(*shape: int) -> Array:
+    """PyTorch's memory starts on a cache line, and NumPy's need not."""
+    return torch.empty(shape, dtype=torch.float32).numpy()
+
+
 def tokens_of(
     batch: Batch, kv: Array, places: Array, rule: ScoreRule, spec: AttentionSpec, parts: int,
     threads: int,
@@ -50,10 +56,10 @@ def tokens_of(
     width = padded(spec.head_size) + LANES
     return Tokens(
         kv, places, rule, batch.tables.numpy(), chunk_of, slots,
-        np.empty((*units, parts, rows, width), np.float32),
+        scratch(*units, parts, rows, width),
         np.empty(units, np.intp),
-        np.empty((threads, rows, width), np.float32),
-        np.empty((threads, TILE_ROWS + 4, SEGMENT + LANES), np.float32),
+        scratch(threads, rows, width),
+        scratch(threads, TILE_ROWS + 4, SEGMENT + LANES),
     )  # fmt: skip
 
 

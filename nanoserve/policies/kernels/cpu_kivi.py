@@ -1,5 +1,8 @@
 """KIVI's decode stage on the CPU: attention that reads the codes of packed pages where they lie.
 
+A number is step * code + minimum. The steps are multiplied into the queries or the weights, and the
+minima give one sum for each of them, which leaves a plain product with the codes.
+
 `Packing` in `reference.py` defines the format. The packed slots are cut into segments, and the
 slots after them are read by the dense kernel's arithmetic.
 """
@@ -13,11 +16,17 @@ from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, ceil_div
 from nanoserve.backends.cpu.segments import SEGMENT, adjust, exponentiate
 from nanoserve.backends.cpu.simd import LANES, Tile
-from nanoserve.policies.kernels.codes import load_codes
-from nanoserve.policies.kernels.cpu_decodes import Tokens, attend_plain, merge_all, scale_queries
+from nanoserve.policies.kernels.codes import add_outer_pair, add_pairs, load_codes
+from nanoserve.policies.kernels.cpu_decodes import (
+    Tokens,
+    attend_plain,
+    merge_all,
+    scale_queries,
+    scratch,
+)
 from nanoserve.policies.kernels.reference import Packing
 
-ROWS = min(simd.TILE_ROWS, 4)  # query heads that share one reading of the codes
+ROWS = min(simd.TILE_ROWS // 2, 4)  # query heads that share one reading of the codes
 
 
 class Record(NamedTuple):
@@ -29,85 +38,59 @@ class Record(NamedTuple):
     tables: Array  # [layer group, chunk, packed block]
     packed: Array  # [layer group, chunk]: how many slots are packed
     offsets: Array  # these two are for each thread: where a segment's pages start, and the next
-    headers: Array  # [page, steps and then minima]
+    factors: Array  # [row, head size], and a last row for the sums of minima
 
 
 def record(tokens: Tokens, packing: Packing, size: int, tables: Array, packed: Array) -> Record:
     flat, threads = tokens.kv.reshape(len(tokens.kv), -1), len(tokens.scaled)
-    pages = SEGMENT // packing.group
     return Record(
         tokens, flat.view(np.uint8), flat.view(np.int16), packing.bits, packing.group, tables,
         packed,
-        np.empty((threads, pages + 1), np.intp),
-        np.empty((threads, pages, 4 * size), np.float32),
+        np.empty((threads, SEGMENT // packing.group + LANES), np.intp),
+        scratch(threads, ROWS + 1, size + LANES),
     )  # fmt: skip
 
 
-class Codes(NamedTuple):
-    """One KV head's pages in one segment."""
+class Page(NamedTuple):
+    """The keys of one KV head's page, or one group of channels of its values, as a matrix."""
 
-    bytes: Array
-    offsets: Array
-    headers: Array
-    bits: int
-    group: int
+    codes: Array
+    steps: Array  # one for each row of the matrix
+    minima: Array
+    rows: int
+    stride: int  # between rows of codes
+    shift: int  # of the first part's codes in their bytes
+    upcoming: Array  # to prefetch
 
 
-@simd.tiled(ROWS)
+@simd.tiled(ROWS, width=2)
 @helper
-def _score(zeros: Tile, queries: Array, c: Codes, scores: Array) -> None:
-    """Each part of the codes holds the keys of `run` channels."""
-    size = c.headers.shape[1] // 4
-    run, stride = size * c.bits // 4, c.group * c.bits // 4 + 8
-    for page in range(len(c.headers)):
-        codes, upcoming = c.bytes[c.offsets[page] + 8 * size :], c.bytes[c.offsets[page + 1] :]
-        for slot in range(0, c.group, LANES):
-            tile = zeros
-            for part in range(4 // c.bits):
-                mask, first = ((1 << c.bits) - 1) << (part * c.bits), part * run
-                steps, minima = c.headers[page, first:], c.headers[page, 2 * size + first :]
-                for i in range(run):
-                    simd.prefetch(upcoming, (first + i) * stride)
-                    lanes = load_codes(codes, i * c.group + slot, mask)
-                    keys = simd.fma(lanes, simd.splat(steps[i]), simd.splat(minima[i]))
-                    tile = simd.add_outer(tile, queries, first + i, keys)
-            simd.store_tile(tile, scores, page * c.group + slot)
-
-
-@simd.tiled(ROWS)
-@helper
-def _weigh(zeros: Tile, weights: Array, c: Codes, parts: Array) -> None:
-    """Each part of the codes holds the values of `run` tokens."""
-    size = c.headers.shape[1] // 4
-    run, groups = c.group * c.bits // 4, np.uintp(size // c.group)
-    for d in range(0, size, LANES):
-        tile, column = zeros, size + d // c.group
-        for page in range(len(c.headers)):
-            codes = c.bytes[c.offsets[page] + 8 * size + d :]
-            for part in range(4 // c.bits):
-                mask, first = ((1 << c.bits) - 1) << (4 + part * c.bits), part * run
-                steps = c.headers[page, column + first * np.intp(groups) :]
-                minima = steps[2 * size :]
-                for i in range(run):
-                    lanes, at = load_codes(codes, i * size, mask), np.uintp(i) * groups
-                    values = simd.fma(lanes, simd.splat(steps[at]), simd.splat(minima[at]))
-                    tile = simd.add_outer(tile, weights, page * c.group + first + i, values)
-        simd.store_tile(tile, parts, d)
-
-
-@helper
-def _widen_headers(halves: Array, c: Codes) -> None:
-    """Codes are masked and not shifted, so each part's steps are divided to make up for that."""
-    size = c.headers.shape[1] // 4
-    run = size * c.bits // 4
-    for page in range(len(c.headers)):
-        header = c.headers[page]
-        for i in range(0, 4 * size, LANES):
-            simd.store(simd.load(halves, c.offsets[page] // 2 + i), header, i)
-        for part in range(1, 8 // c.bits):
-            steps, factor = header[part * run :], np.float32(1 / (1 << part * c.bits))
+def _multiply(
+    zeros: Tile, left: Array, first: int, page: Page, bits: int, group: int, factors: Array,
+    out: Array, column: int,
+) -> None:  # fmt: skip
+    """out[:, column : column + group] += left[:, first : first + page.rows] @ page."""
+    run, unshift = page.rows * bits // 4, simd.splat(1 / (1 << page.shift))
+    for row in range(len(zeros) // 2):
+        total = simd.splat(0)
+        for i in range(0, page.rows, LANES):
+            lanes = simd.load(left, row, first + i)
+            simd.store(lanes * unshift * simd.load(page.steps, i), factors, row, i)
+            total = simd.fma(lanes, simd.load(page.minima, i), total)
+        factors[ROWS, row], later = simd.lane_sum(total), factors[row, run:]
+        for i in range(page.rows - run):  # with 2 bits, the second half of the rows lies higher
+            later[i] *= np.float32(1 / 4)
+    second = LANES if group > LANES else 0
+    for at in range(0, group, 2 * LANES):
+        tile = zeros
+        for part in range(1 if bits == 4 else 2):
+            mask = ((1 << bits) - 1) << (page.shift + part * bits)
             for i in range(run):
-                steps[i] *= factor
+                simd.prefetch_far(page.upcoming, (part * run + i) * page.stride)
+                a = load_codes(page.codes, i * page.stride + at, mask)
+                b = load_codes(page.codes, i * page.stride + at + second, mask)
+                tile = add_outer_pair(tile, factors, part * run + i, a, b)
+        add_pairs(tile, factors[ROWS], out, column + at, column + at + second)
 
 
 @helper
@@ -116,23 +99,37 @@ def _attend_packed(
     end: int, own: int, part: Array,
 ) -> None:  # fmt: skip
     """The part of the segment that starts at slot `first`. Packed slots end at `end`."""
-    t, size, offsets = r.tokens, r.headers.shape[2] // 4, r.offsets[thread]
+    t, offsets, factors, group = r.tokens, r.offsets[thread], r.factors[thread], r.group
     kv_heads, scores, count = t.parts.shape[1], t.scores[thread], min(end - first, SEGMENT)
-    block_bytes, head_bytes = t.kv.strides[1], 2 * size * (4 + r.group * r.bits // 8)
+    size, pool, halves = factors.shape[1] - LANES, r.bytes[place], r.halves[place]
+    block_bytes, head_bytes = t.kv.strides[1], 2 * size * (4 + group * r.bits // 8)
     per_block = block_bytes // (kv_heads * head_bytes)
-    for i in range(count // r.group + 1):
-        block, within = divmod(min(first // r.group + i, end // r.group - 1), per_block)
+    for i in range(count // group + 1):
+        block, within = divmod(min(first // group + i, end // group - 1), per_block)
         offsets[i] = table[block] * block_bytes + (within * kv_heads + head) * head_bytes
-    codes = Codes(r.bytes[place], offsets, r.headers[thread, : count // r.group], r.bits, r.group)
-    _widen_headers(r.halves[place], codes)
     for top in range(0, len(scaled), ROWS):
         rows = min(ROWS, len(scaled) - top)
-        _score(rows, scaled[top:], codes, scores)
+        for row in range(rows):
+            for i in range(0, count, LANES):
+                simd.store(simd.splat(0), scores, row, i)
+            for i in range(0, size, LANES):
+                simd.store(simd.splat(0), part, top + row, i)
+        for i in range(count // group):
+            header, codes = halves[offsets[i] // 2 :], pool[offsets[i] + 8 * size :]
+            for line in range(0, 8 * size, 64):
+                simd.prefetch_far(pool, offsets[i + 1] + line)
+            upcoming = pool[offsets[i + 1] + 8 * size :]
+            keys = Page(codes, header, header[2 * size :], size, group, 0, upcoming)
+            _multiply(rows, scaled[top:], 0, keys, r.bits, group, factors, scores, i * group)
         for row in range(rows):
             slope = t.rule.slopes[head, top + row] if t.rule.slopes.size else 0.0
             adjust(scores[row, :count], own - first, 0, t.rule, slope)
             exponentiate(scores[row, :count], part[top + row])
-        _weigh(rows, scores, codes, part[top:])
+        for i in range(count // group):
+            for d in range(0, size, group):
+                header, codes = halves[offsets[i] // 2 + d :], pool[offsets[i] + 8 * size + d :]
+                values = Page(codes, header[size:], header[3 * size :], group, size, 4, codes)
+                _multiply(rows, scores, i * group, values, r.bits, group, factors, part[top:], d)
 
 
 @helper

@@ -13,7 +13,13 @@ from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, slots_per_page
 from nanoserve.backends.cpu.segments import SEGMENT
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.policies.kernels.cpu_decodes import Tokens, attend_plain, merge_all, scale_queries
+from nanoserve.policies.kernels.cpu_decodes import (
+    Tokens,
+    attend_plain,
+    merge_all,
+    scale_queries,
+    scratch,
+)
 
 
 @helper
@@ -102,7 +108,7 @@ def record(tokens: Tokens, bounds: Array, count: int) -> Record:
         bounds,
         np.empty((*units, pages), np.float32),
         np.empty((*units, count + 1), np.int32),
-        np.empty((threads, *bounds.shape[2:]), np.float32),
+        scratch(threads, *bounds.shape[2:]),
         np.empty((threads, count), np.float32),
         np.zeros((threads, pages), np.bool_),
     )

@@ -44,8 +44,9 @@ class Packing:
     head of a page has 2 * head size quantisation groups.
 
     The bytes of one KV head are all the float16 steps, then all the float16 minima, then the codes.
-    The codes are split into 8 / bits equal parts. The first part is stored in the lowest bits of
-    each byte, and each further part in the bits above.
+    Keys come first in each. The values' codes are in the order of their tokens, and their steps and
+    minima in the order of their groups of channels. The codes are split into 8 / bits equal parts.
+    The first part is stored in the lowest bits of each byte, and each further part above it.
     """
 
     bits: int
@@ -64,17 +65,24 @@ class Packing:
         codes = ((groups - low) / step.float().clamp(min=1e-30)).round().clamp(0, top).byte()
         parts = codes.flatten(2).chunk(8 // self.bits, dim=2)
         packed = torch.stack([part << (i * self.bits) for i, part in enumerate(parts)])
-        header = torch.cat([step, low], dim=2).flatten(2).view(torch.uint8)
+        header = _transpose_values(torch.cat([step, low], dim=2), self.group).view(torch.uint8)
         return torch.cat([header, packed.sum(0, dtype=torch.uint8)], dim=2)
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
         header, codes = packed[..., : 8 * size].view(torch.float16), packed[..., 8 * size :]
-        step, low = header.float()[..., None].chunk(2, dim=2)
+        step, low = _transpose_values(header, size // self.group).float()[..., None].chunk(2, dim=2)
         parts = [(codes >> shift) & (2**self.bits - 1) for shift in range(0, 8, self.bits)]
         groups = torch.cat(parts, dim=2).unflatten(2, (-1, self.group)) * step + low
         keys, values = groups.chunk(2, dim=2)
         values = values.flatten(2).unflatten(2, (self.group, size)).transpose(1, 2)
         return torch.stack([keys.permute(0, 3, 1, 2), values], dim=2).flatten(0, 1)
+
+
+def _transpose_values(header: Tensor, rows: int) -> Tensor:
+    """Transpose the values' steps, and their minima, each as a matrix with this many rows."""
+    keys, values = header.flatten(2).unflatten(2, (2, 2, -1)).unbind(3)
+    values = values.unflatten(3, (rows, -1)).transpose(3, 4).flatten(3)
+    return torch.stack([keys, values], dim=3).flatten(2)
 
 
 class Pages:

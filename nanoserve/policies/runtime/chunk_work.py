@@ -1,6 +1,6 @@
 """What the policies do to one chunk in one layer: observe, attend, and then compress."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -18,7 +18,7 @@ from nanoserve.policies.runtime.policy_set import PolicySet, name_of
 from nanoserve.policies.runtime.schedule import PolicyWork
 from nanoserve.policies.stored import CacheLayer, Geometry, Place, Stored
 from nanoserve.runner.transfer import upload
-from nanoserve.step import Chunk
+from nanoserve.step import Chunk, Tables
 
 MASK_ROWS = 256  # the most queries in one call to a reader, which limits the size of its mask
 
@@ -67,19 +67,15 @@ class ChunkWork:
 
     @property
     def is_plain_decode(self) -> bool:
-        """Whether all that it needs besides attention can wait for `finish_decode`."""
+        """Whether all that it needs besides attention can wait until all layers have run."""
         if not self.decoding or self.observers or self.dropped != self.dropped_after:
             return False
         slots = (self.chunk.start - dropped for dropped in self.dropped)
         return not self._page or all(s % self._page + self.chunk.size <= self._page for s in slots)
 
-    def finish_decode(self, layers: Iterable[CacheLayer]) -> None:
-        ends = [self.end - dropped for dropped in self.dropped]
-        if self.compresses or (self._page and not all(end % self._page for end in ends)):
-            for layer in layers:
-                end, stored = ends[layer.layer_group], Stored(layer, self.place(layer.layer_group))
-                stored.update_summaries(end - self.chunk.size, end)
-                stored.pack(self.packed_after[layer.layer_group])
+    @property
+    def packed_now(self) -> tuple[Tables, list[int]]:
+        return self.work.packed, self.packed
 
     def reads_all_packed(self, layer: CacheLayer) -> bool:
         return any(self.packed) and not (self.reader and layer.index >= self.reader.dense_layers)

@@ -16,8 +16,9 @@ from nanoserve.loading.resolved import Resolved
 from nanoserve.policies import Quest
 from nanoserve.policies.kernels import cpu_kivi, cpu_quest
 from nanoserve.policies.kernels.cpu_decodes import Tokens, tokens_of
+from nanoserve.policies.runtime.chunk_work import ChunkWork
 from nanoserve.policies.runtime.policy_set import PolicySet
-from nanoserve.policies.stored import CacheLayer
+from nanoserve.policies.stored import CacheLayer, key_bounds
 from nanoserve.step import Tables
 
 
@@ -46,9 +47,11 @@ class CpuStages:
         if isinstance(reader, Quest) and type(reader).select is Quest.select and not self._packing:
             self._quest, self.covers_decodes = reader, reader.page == r.layout.block_size
             self._acts[self._numbers[: reader.dense_layers]] = 0
-        self._bounds = raw(kv[:0] if summaries is None else summaries.flatten(1, 2))
+        self._kv, self._summaries = kv, kv[:0] if summaries is None else summaries.flatten(1, 2)
+        self._bounds, self._first = raw(self._summaries), next(filter(None, layers))
+        self._groups = sorted({layer.layer_group for layer in layers if layer})
 
-    def bind(self, batch: Batch, tables: Sequence[Tables], packed: Sequence[list[int]]) -> Bound:
+    def bind(self, batch: Batch, chunks: Sequence[tuple[Tables, list[int]]]) -> Bound:
         """For each of the batch's chunks: its packed blocks, and how many slots are in them."""
         room = np.empty(stages.RECORD_BYTES, np.uint8)
         if self._quest:
@@ -58,6 +61,7 @@ class CpuStages:
             own = cpu_quest.record(tokens, self._bounds, self._quest.budget // self._quest.page - 1)
             return Bound(stages.Stage(self._acts * cpu_quest.bind(own, room), room), own)
         assert self._packing
+        tables, packed = zip(*chunks, strict=True)
         width = max(len(table) for own_tables in tables for table in own_tables) + 1
         blocks = np.zeros((len(tables[0]), len(tables), width), np.int32)
         for chunk, own_tables in enumerate(tables):
@@ -72,6 +76,29 @@ class CpuStages:
         out, number = torch.empty(len(queries), queries[0].numel()), self._numbers[layer.index]
         stages.run(bound.stage, number, queries.numpy(), out.numpy(), self._threads)
         return out
+
+    def finish_decode(self, work: ChunkWork) -> None:
+        """Pack or summarise the page that the chunk has made due, in all layers at once."""
+        size = work.schedule.layout.block_size
+        for group in self._groups:
+            table = work.chunk.tables[group][work.dropped[group] // size :]
+            start, end = work.packed[group], work.packed_after[group]
+            if self._packing and start < end:
+                both = [self._read(table[start // size], part) for part in (0, 1)]
+                kv = torch.stack(both, dim=2)[:, start % size :][:, : end - start]
+                pages = self._packing.pack(kv.flatten(0, 1)).flatten(1)
+                block, index = divmod(start // self._packing.group, self._first.packed.shape[1])
+                target = self._kv[:, work.work.packed[group][block]].flatten(1).view(torch.uint8)
+                target[:, index * pages.shape[1] :][:, : pages.shape[1]] = pages
+            elif self._quest and (length := work.end - work.dropped[group]) % size == 0:
+                block = table[length // size - 1]
+                self._summaries[:, block] = key_bounds(self._read(block, 0), self._summaries)
+
+    def _read(self, block: int, part: int) -> Tensor:
+        """[layer, slot, KV head, head size]."""
+        layers = self._kv[:, block]
+        slots = self._first.pages.read(layers, torch.arange(len(layers)), part)
+        return torch.unflatten(slots, 0, (len(layers), -1))
 
     def _tokens(self, batch: Batch, parts: int) -> Tokens:
         return tokens_of(batch, *self._pool, self._spec, parts, self._threads)

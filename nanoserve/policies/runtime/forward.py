@@ -90,10 +90,10 @@ class PolicyForward:
         if step.is_ordinary:
             return usual(batch)
         if self.stages and self.stages.covers_decodes and self.model.fused and step.only_decodes:
-            bound = step.bind(batch, step.all_work)
+            bound = self.stages.bind(batch, [work.packed_now for work in step.all_work])
             hidden = usual(replace(batch, stage=bound.stage))
             for work in step.all_work:
-                work.finish_decode(filter(None, self.layers))
+                self.stages.finish_decode(work)
             return hidden
         return self.model.forward(batch, self.caches, step.mix)
 
@@ -145,10 +145,6 @@ class _Step:
         self._kinds = [kind for kind, own in ((False, dense), (True, shaped)) if own]
         self._batch = cache(lambda is_shaped: _sub_batch(shaped if is_shaped else dense, geometry))
 
-    def bind(self, batch: Batch, chunks: Sequence[ChunkWork]) -> "Bound":
-        assert self.stages
-        return self.stages.bind(batch, [c.work.packed for c in chunks], [c.packed for c in chunks])
-
     def mix(self, index: int, mixer: SelfAttention, x: Tensor, inputs: LayerInputs) -> Tensor:
         """The decoder's `MixerHook`."""
         if (layer := self.layers[index]) is None:
@@ -184,5 +180,5 @@ class _Step:
             return work.attend(layer, dense, queries)
         if work not in self._bound:
             batch = _batch_by_slot([_Part(0, work.chunk, work.work)], self._geometry)
-            self._bound[work] = self.bind(batch, [work])
+            self._bound[work] = self.stages.bind(batch, [work.packed_now])
         return self.stages.attend(self._bound[work], layer, queries)

@@ -25,7 +25,7 @@ def warm_up(hook: PolicyForward, layer_groups: int) -> None:
         if layer.summaries is not None and not layer.summarize:
             layer.pages.best_pages(queries, layer.summaries, table.long(), 0, size, 1)
         if hook.stages and (hook.stages.covers_decodes or layer.packing):
-            bound = hook.stages.bind(batch, [((),) * layer_groups], [[0] * layer_groups])
+            bound = hook.stages.bind(batch, [(((),) * layer_groups, [0] * layer_groups)])
         if hook.stages and layer.packing:
             hook.stages.attend(bound, layer, queries)
         if layer.packing:
