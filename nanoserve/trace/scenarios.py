@@ -138,7 +138,7 @@ class Experiment:
             defaults = defaults | {"num_blocks": None}
         settings = {name: (defaults | options)[name] for name in scenario.options | options}
         about = (
-            scenario.about,
+            scenario.about if prompts is None else "",  # it describes the scenario's own prompts
             f"Model: {model}" if self._real else stand_in.LABEL,
             " ".join(_as_flag(*setting) for setting in settings.items() if setting[1] is not None),
         )
