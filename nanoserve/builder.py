@@ -69,7 +69,8 @@ def build(
 
             speculation = Speculation(config, tokenizer)
         leads = not (parallel and parallel.rank.index)  # rank 0 alone drafts and offloads
-        if leads and (config.kv_offloading_size or config.kv_cache_dir):
+        only_a_cap = policies and policies.uses_host and not config.enable_prefix_caching
+        if leads and (config.kv_offloading_size or config.kv_cache_dir) and not only_a_cap:
             from nanoserve.offload.feature import Offload
 
             offload = Offload(config)

@@ -148,10 +148,11 @@ class PageReader(DecodeReader):
         count, earlier = self.budget // self.page - 1, view.first_slot // self.page
         if earlier <= count:
             return view.slots.new_ones((1, 1, earlier + 1), dtype=torch.bool)
-        scores = self.score(view)
-        if not isinstance(scores, Tensor) or scores.shape[1:] != (earlier,):
-            name = type(self).__name__
-            raise ValueError(f"{name}.score() must return a tensor of [heads, {earlier}]")
+        scores, spec = self.score(view), view._stored.layer.pages.spec
+        shapes = [(heads, earlier) for heads in (1, spec.kv_heads, spec.heads)]
+        if not isinstance(scores, Tensor) or scores.shape not in shapes:
+            wanted = f"[1 or {spec.kv_heads} or {spec.heads}, {earlier}]"
+            raise ValueError(f"{type(self).__name__}.score() must return a tensor of {wanted}")
         return F.pad(top_mask(scores, count), (0, 1))[None]
 
 

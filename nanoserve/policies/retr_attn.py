@@ -27,6 +27,8 @@ class RetrAttn(DecodeReader):
     def __post_init__(self) -> None:
         self._require(top_k=1, sinks=0, window=1, scan=1)
         checks.flag("index", self.index)
+        if self.scan != RetrAttn.scan and not self.index:
+            raise ValueError("scan needs index=true")
 
     def select(self, view: View) -> Tensor:
         keys = view.keys()

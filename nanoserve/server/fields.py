@@ -66,6 +66,10 @@ def check_fields(body: Json, chat: bool) -> None:
         if name in known:
             _check_size(name, value)
         elif name not in _HARMLESS and value not in neutral.get(name, ()):
+            if name == "kv_boundary":
+                raise unsupported(
+                    name, fix="in a chat, set it to true on the context's last message"
+                )
             if name not in _TOOL_CHOICES:
                 raise unsupported(name)
             if body.get(choice := _TOOL_CHOICES[name]) != "none":

@@ -70,7 +70,9 @@ def rules(case):
     together += bool(policies & {"snapkv", "pyramidkv", "index"})
     scored = case.get("sampling") == "scored"
     return {
-        "extends the prefix cache": case.get("tier") == "host" and case.get("cache") is False,
+        "extends the prefix cache": case.get("tier") == "host"
+        and case.get("cache") is False
+        and not policies & {"index", "inf_llm", "shadowkv"},
         "stores the prefix cache": case.get("tier") == "disk" and case.get("cache") is False,
         "needs the cache in": backend in FLASH and case.get("kv", "float16") != "float16",
         "needs block_size": backend == "flash2" and size and size < 256,

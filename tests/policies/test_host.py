@@ -58,3 +58,18 @@ def test_requests_take_turns_in_a_small_host_and_push_cached_blocks_out(make_eng
     assert_idle(engine)
     engine.close()
     assert engine.stats.host_bytes_used == kept_on_host(engine) == 0
+
+
+def test_a_context_that_lost_its_blocks_frees_its_host_memory(make_engine, deep):
+    engine = make_engine(deep, kv_policy=cases.INF_LLM, num_blocks=60)
+    run(engine, {"prompt_token_ids": LONG[:99], "kv_boundary": 90}, greedy(1))
+    assert engine.stats.host_bytes_used > 0
+    evict_all(engine)
+    run(engine, [1], greedy(1))
+    assert engine.stats.host_bytes_used == kept_on_host(engine) == 0
+
+
+def test_the_cap_holds_without_a_prefix_cache(make_engine, deep):
+    options = {"kv_offloading_size": 1e-4, "enable_prefix_caching": False}
+    with pytest.raises(ValueError, match="of host memory"):
+        run(make_engine(deep, kv_policy=cases.INF_LLM, **options), LONG, greedy())

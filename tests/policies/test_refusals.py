@@ -35,6 +35,7 @@ from tests.policies.cases import CHUNKS, IDS
         ("h2o:budget=8,recent=9", {}, "recent must be"),
         ("inf_llm:unit=2", {}, "representatives"),
         ("retr_attn:index=1", {}, "index"),
+        ("retr_attn:scan=2", {}, "needs index=true"),
         ("a_shape+minference", {}, "both do sparse prefill"),
         ("streamingllm+quest", {}, "rolling=false"),
         ("blend+tri_shape", {}, "two ways"),

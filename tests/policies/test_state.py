@@ -92,3 +92,15 @@ def test_a_prefill_reader_cannot_keep_state(make_engine):
     kind = type("Mine", (PrefillReader, Observer), {"select": print, "observe": print})
     with pytest.raises(TypeError, match="an evictor or a decode reader"):
         make_engine(kv_policy=kind())
+
+
+def test_an_observer_that_would_see_nothing_is_refused(make_engine):
+    kind = type("Mine", (policies.SnapKV, Observer), {"observe": print, "observes_prompt": False})
+    with pytest.raises(TypeError, match="must observe the prompt"):
+        make_engine(kv_policy=kind())
+
+
+def test_a_request_that_stays_within_h2os_budget_is_an_ordinary_one(make_engine, tmp_path, caplog):
+    engine = make_engine(kv_policy="h2o:budget=80", kv_cache_dir=tmp_path)
+    hits = [run(engine, IDS, greedy(n))[0].num_cached_tokens for n in (10, 10, 11)]
+    assert hits == [0, 68, 0] and "stores no prompt that h2o acts on" in caplog.text

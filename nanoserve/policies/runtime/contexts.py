@@ -33,7 +33,10 @@ class Contexts:
     def find(self, name: bytes | None) -> Context | None:
         if name is None or (context := self.by_name.get(name)) is None:
             return None
-        return context if self._is_whole(context) else None
+        if not self._is_whole(context):
+            del self.by_name[name]
+            return None
+        return context
 
     def add(self, name: bytes, context: Context, tables: Tables, packed: Tables) -> None:
         pool, context.tables, context.packed = self._pool, tables, packed
@@ -52,7 +55,9 @@ class Contexts:
             self.by_name.popitem(last=False)
 
     def free_host_memory(self, most: int, in_use: Collection[Context]) -> None:
-        """Forget contexts that are not in use, until they hold at most this many bytes."""
+        """Forget contexts that are broken or idle, until the idle hold at most this many bytes."""
+        for name in [name for name, context in self.by_name.items() if context.host_bytes]:
+            self.find(name)
         idle = {name: c for name, c in self.by_name.items() if c not in in_use}
         total = sum(context.host_bytes for context in idle.values())
         for name, context in idle.items():

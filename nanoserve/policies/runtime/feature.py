@@ -37,6 +37,7 @@ from nanoserve.support.events import Event
 class KVPolicies:
     def __init__(self, option: object) -> None:
         self.policies = p = PolicySet.of(option)
+        self.uses_host = p.retriever is not None
         self._memory = Memory()  # the scheduler's side frees it as soon as a request ends
         needs = Requirements(
             rules=partial(policy_rules, p),
@@ -69,7 +70,9 @@ class KVPolicies:
 
         def accept(prompt: TokenizedPrompt, params: SamplingParams) -> Accepted:
             boundary = prompt.kv_boundary or len(prompt.ids)
-            schedule = p.schedule(limits.layout, packed, boundary, prompt.chunk_ends)
+            is_open = prompt.kv_boundary or params.max_tokens is None
+            most = NEVER if is_open else len(prompt.ids) + (params.max_tokens or 0)
+            schedule = p.schedule(limits.layout, packed, boundary, prompt.chunk_ends, most)
             if p.retriever:
                 schedule = archives.plan(p.retriever, schedule, r)
             if schedule.host_bytes > host.capacity:

@@ -64,6 +64,9 @@ def _choose(chosen: dict[str, Any], policy: p.Policy) -> None:
         raise TypeError(
             f"{name_of(policy)} is an Observer, so it must be an evictor or a decode reader"
         )
+    acts_later = isinstance(policy, p.DecodeEvictor | p.DecodeReader)
+    if isinstance(policy, p.Observer) and not (policy.observes_prompt or acts_later):
+        raise TypeError(f"{name_of(policy)} evicts only once, so it must observe the prompt")
     for task in (policy.task, p.DecodeReader.task)[: 1 + isinstance(policy, Retriever)]:
         if other := chosen.get(task):
             raise ValueError(f"{name_of(other)} and {name_of(policy)} both do {task}; choose one")
@@ -181,10 +184,12 @@ class PolicySet:
         packing: PackedLayout | None,
         boundary: int,
         documents: Sequence[int],
+        longest: int = NEVER,  # that this request, or one that shares its context, can become
     ) -> PolicySchedule:
         kept = self._kept(layout, boundary)
         dropped = tuple(max(boundary - count, 0) for count in kept)
         interval = self.evictor.interval if isinstance(self.evictor, p.DecodeEvictor) else 0
+        interval = interval if longest > min(kept) else 0
         # An evictor that will never drop a token of this request need not observe it.
         observed = isinstance(self.decode, p.Observer) or bool(
             self.observers and (interval or any(dropped))

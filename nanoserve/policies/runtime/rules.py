@@ -25,7 +25,7 @@ _NO_WINDOWS = "use disable_sliding_window=True"
 
 def policy_rules(p: PolicySet, r: Resolved) -> list[Rule]:
     rules = *_with_ranks(p, r), *_with_each_other(p), *_with_model(p, r), *_with_sizes(p, r)
-    rules += (_with_disk(p, r),)
+    rules += (*_with_tiers(p, r),)
     return [
         rule._replace(message=f"kv_policy: {rule.message}") if rule.level > WARNING else rule
         for rule in rules
@@ -134,8 +134,14 @@ def _with_sizes(p: PolicySet, r: Resolved) -> Iterator[Rule]:
         )
 
 
-def _with_disk(p: PolicySet, r: Resolved) -> Rule:
-    return Rule(
+def _with_tiers(p: PolicySet, r: Resolved) -> Iterator[Rule]:
+    for observer in p.prompt_observers:
+        yield Rule(
+            r.config.kv_cache_dir,
+            f"kv_cache_dir stores no prompt that {name_of(observer)} acts on.",
+            WARNING,
+        )
+    yield Rule(
         r.config.kv_cache_dir and p.prefill and type(p.prefill) is not MInference,
         "kv_cache_dir cannot tell when the code of your own prefill reader changes, and would then "
         "restore the wrong KV; use kv_offloading_size",
