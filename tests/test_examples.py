@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TESTED_ELSEWHERE = {"compare_policies.py", "ray_batch.py"}
+TESTED_ELSEWHERE = {"compare_policies.py", "fading_hitters.py", "mean_pages.py", "ray_batch.py"}
 EXPECTED = {
     "batch.py": "'def is_prime(n):' -> ",
     "dilated.py": "dilated: ",

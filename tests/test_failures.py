@@ -48,7 +48,7 @@ STAGES = {
 OWN_STAGES = {
     "overlap": {
         "preempt": (Scheduler, "_requeue"),
-        "carry": (runner.Runner, "_carry_tokens"),
+        "carry": (runner, "carry_tokens"),
         "cache": (LeastRecentlyUsed, "add"),
         "evict": (LeastRecentlyUsed, "evict"),
     },
@@ -59,7 +59,7 @@ OWN_STAGES = {
     },
     "policy": {
         "prepare": (policy_runner, "build_batch"),
-        "blend": (policy_runner, "blend"),
+        "blend": (policy_runner.Blender, "run"),
         "layer": (Mlp, "__call__"),
         "compress": (Stored, "pack"),
     },

@@ -11,6 +11,7 @@ import inspect
 import runpy
 from contextlib import suppress
 from dataclasses import is_dataclass
+from typing import is_typeddict
 from pathlib import Path
 from unittest import mock
 
@@ -32,6 +33,8 @@ GROWING = {
 
 
 def parameters(function):
+    if is_typeddict(function):  # it has no signature
+        return [[name, "keyword_only"] for name in function.__annotations__]
     return [
         [p.name, p.kind.name.lower(), *([] if p.default is p.empty else [repr(p.default)])]
         for p in inspect.signature(function).parameters.values()

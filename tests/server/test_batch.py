@@ -9,6 +9,7 @@ from filelock import FileLock
 import nanoserve
 from nanoserve import SamplingParams, cli
 from nanoserve.server import batch_input
+from nanoserve.server.tracker import RequestTracker
 from tests.helpers import run
 from tests.server.serving import HELLO
 from tests.test_not_finite import CURSED, spoil
@@ -123,14 +124,14 @@ def test_it_resumes_from_wherever_a_kill_cut_the_output(command, target):
         assert target.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, cut) + 1])
 
 
-def test_results_are_written_as_lines_are_read(command, target, oracle, monkeypatch):
-    add, ahead = oracle.add_request, []
+def test_results_are_written_as_lines_are_read(command, target, monkeypatch):
+    add, ahead = RequestTracker.add, []
 
     def counting(*request):
         ahead.append(len(ahead) - len(results(target)))
         return add(*request)
 
-    monkeypatch.setattr(oracle, "add_request", counting)
+    monkeypatch.setattr(RequestTracker, "add", counting)
     command(jsonl(*[TEXT] * 30), "--max-num-seqs=2")
     assert len(ahead) == 30 and max(ahead) == 3
 
