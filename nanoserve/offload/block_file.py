@@ -3,6 +3,7 @@
 import hashlib
 import re
 import struct
+from functools import cache
 
 import numpy as np
 import safetensors.numpy
@@ -23,14 +24,17 @@ def name_of(namespace: bytes, content: Content) -> str:
     return f"{hashlib.sha256(namespace + block_hash + numbers).hexdigest()}.safetensors"
 
 
-def encode(name: str, data: Tensor) -> tuple[memoryview, bytes]:
-    """The file, in two parts. safetensors stores tensors of one type in the order of their names.
+@cache
+def _header(block_bytes: int) -> bytes:
+    """safetensors stores tensors of one type in the order of their names: the checksum is last."""
+    tensors = {"kv": np.zeros(block_bytes, np.uint8), "xxh3": np.zeros(_CHECKSUM_BYTES, np.uint8)}
+    return safetensors.numpy.save(tensors, {"format": FORMAT})[: -block_bytes - _CHECKSUM_BYTES]
 
-    So the checksum comes last, and can cover all the rest.
-    """
-    tensors = {"kv": data.numpy(), "xxh3": np.zeros(_CHECKSUM_BYTES, np.uint8)}
-    body = memoryview(safetensors.numpy.save(tensors, {"format": FORMAT}))[:-_CHECKSUM_BYTES]
-    return body, _checksum(name, body)
+
+def encode(name: str, data: Tensor) -> tuple[bytes, memoryview, bytes]:
+    """The file in three parts, so that the block is not copied."""
+    header, block = _header(len(data)), data.numpy().data
+    return header, block, _checksum(name, header, block)
 
 
 def decode(name: str, file: bytes) -> Tensor | None:
@@ -40,7 +44,8 @@ def decode(name: str, file: bytes) -> Tensor | None:
     return torch.from_numpy(safetensors.numpy.load(file)["kv"])
 
 
-def _checksum(name: str, body: memoryview) -> bytes:
+def _checksum(name: str, *parts: bytes | memoryview) -> bytes:
     checksum = xxhash.xxh3_128(name.encode())
-    checksum.update(body)
+    for part in parts:
+        checksum.update(part)
     return checksum.digest()

@@ -29,9 +29,11 @@ class Copier:
         self.blocks_at_once = max(BYTES_AT_ONCE // block_bytes, 1)
 
     def to_host(self, blocks: Sequence[int]) -> Iterator[HostCopy]:
-        for first in range(0, len(blocks), self.blocks_at_once):
+        """Each block gets memory of its own, so that each can be freed by itself."""
+        count = 1 if self._stream is None else self.blocks_at_once
+        for first in range(0, len(blocks), count):
             with self._backend.running():
-                rows = self._pool.read_blocks(blocks[first : first + self.blocks_at_once])
+                rows = self._pool.read_blocks(blocks[first : first + count])
                 copies = self._download(rows)
             yield from copies
 
@@ -41,9 +43,8 @@ class Copier:
             self._pool.write_blocks(blocks, self._upload([copy.data for copy in copies]))
 
     def _download(self, rows: Tensor) -> list[HostCopy]:
-        """Each block gets memory of its own, so that each can be freed by itself."""
         if self._stream is None:
-            return [HostCopy(row.clone() if len(rows) > 1 else row) for row in rows]
+            return [HostCopy(row) for row in rows]
         self._stream.wait_stream(torch.cuda.current_stream())
         rows.record_stream(self._stream)  # or a step could reuse this memory during the copy
         with torch.cuda.stream(self._stream):

@@ -11,8 +11,8 @@ import inspect
 import runpy
 from contextlib import suppress
 from dataclasses import is_dataclass
-from typing import is_typeddict
 from pathlib import Path
+from typing import is_typeddict
 from unittest import mock
 
 from nanoserve import SamplingParams
