@@ -35,7 +35,8 @@ def _allowed(part):
     """On `cpu`, policies and int8 compile kernels for each type of cache; one is enough here."""
     own_kernels = part.get("policy", "none") != "none" or part.get("weights") == "int8"
     slow = own_kernels and part.get("backend") == "cpu" and part.get("kv", "float32") != "float32"
-    return not slow and not refusals(part)
+    idle_tier = part.get("tier", "none") != "none" and part.get("cache") is False
+    return not slow and not idle_tier and not refusals(part)
 
 
 def _filled(pair, unmet, rng):

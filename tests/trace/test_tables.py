@@ -47,6 +47,9 @@ def test_a_slot_holds_the_token_that_is_shown(name, tokens_in):
         seen.update(event.kind for event in engine.step().events)
         snapshot = engine.snapshot()
         refs = Counter(i for request in snapshot.running for t in request.tables for i in t)
+        for run in getattr(engine._scheduler.blocks.hooks, "_runs", {}).values():
+            documents = run.blending._documents if run.blending else []  # held between its passes
+            refs.update(i for document in documents for t in document.tables for i in t)
         assert all(block.refs == refs[block.id] for block in snapshot.blocks)
         for request in snapshot.running:
             tables = zip(tables_of(request, snapshot), request._contents, strict=True)
