@@ -32,7 +32,7 @@ class _Run:
     context: Context
     packed: Tables
     survivors: Tables
-    blending: BlendPasses | None = None
+    blending: BlendPasses | None = None  # until its last pass is committed
     copies: tuple[tuple[int, int], ...] = ()  # a shared block, held until its own copy is written
 
 
@@ -103,8 +103,10 @@ class PolicyBlocks:
 
     def on_commit(self, request: Request) -> None:
         schedule, run, end = self.schedules[request], self._runs[request], request.computed
-        if run.blending and run.blending.left:
-            return run.blending.on_commit()
+        if run.blending:
+            run.blending.on_commit()
+            run.blending = run.blending if run.blending.left else None
+            return
         self._release_sources(request, run)
         if any(run.survivors) and end == request.scheduled:
             depth = len(request.tables[0])
@@ -180,13 +182,13 @@ class PolicyBlocks:
 
     def backlog(self, request: Request) -> int:
         """How many tokens the request must be given before it decodes."""
-        if (blending := self._runs[request].blending) and blending.left:
+        if blending := self._runs[request].blending:
             passes = sum(length for _, length in blending.left) - self.schedules[request].blended
             return len(request.tokens) - request.scheduled + passes
         return len(request.tokens) - request.scheduled
 
     def next_stop(self, request: Request) -> int:
-        if (blending := self._runs[request].blending) and blending.left:
+        if blending := self._runs[request].blending:
             return blending.left[0][1]
         return self.schedules[request].next_stop(request.computed)
 
@@ -200,7 +202,7 @@ class PolicyBlocks:
     def work(self, request: Request, start: int) -> PolicyWork:
         """What the policy must do in the chunk that starts at this position."""
         schedule, run = self.schedules[request], self._runs[request]
-        blending = run.blending.work() if run.blending and run.blending.left else None
+        blending = run.blending.work() if run.blending else None
         copies = run.copies if start == schedule.boundary else ()
         keys = run.id, run.context.id
         return PolicyWork(schedule, run.packed, run.survivors, blending, *keys, copies)

@@ -219,7 +219,6 @@ class PolicySet:
             recomputed=int(self.blend.ratio * blended) if self.blend else 0,
             interval=interval,
             kept=kept,
-            observed=observed,
             observed_prompt=observed_prompt,
         )
 

@@ -42,8 +42,7 @@ class PolicySchedule:
     recomputed: int = 0  # how many of those go through all layers again
     interval: int = 0  # between evictions after the boundary, or zero if there are none
     kept: tuple[int, ...] = ()  # with an interval: how many tokens each layer group keeps
-    observed: bool = False  # whether observers see its queries
-    observed_prompt: bool = False  # including those before the boundary
+    observed_prompt: bool = False  # whether observers see its queries before the boundary
     archive_blocks: int = 0  # in each layer group with full attention, for a retriever
     host_bytes: int = 0
     # Names all that the cache at the boundary depends on, if other requests may share that cache.
