@@ -8,6 +8,7 @@
 These also need the benchmarks/ folder of a checkout, next to this file:
 
     python bench.py latency --peer openvino      race another engine on the same token ids
+    python bench.py --gguf Q4_K_M --peer llama.cpp   race on a quantised file of the model
     python bench.py startup memory host          start-up time, memory and overhead per step
     python bench.py restart storing              what kv_cache_dir saves, and what it costs
     python bench.py policies perplexity          what lossy settings save, and what they lose
@@ -111,8 +112,9 @@ DEFAULT_WORKLOADS = ["throughput", "latency", "prefix", "long"]
 WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
     *("startup", "memory", "scheduler", "host", "decode", "perplexity", "policies"),
-    *("serving", "http", "stall", "soak", "restart", "storing", "index"),
+    *("serving", "http", "stall", "soak", "restart", "storing", "index", "loading", "divergence"),
 ]
+PEERS = ["transformers", "openvino", "llama.cpp"]
 
 
 def make_work(name: str, turn: int = 0) -> Work:
@@ -196,9 +198,9 @@ def start_nanoserve(who: Contestant) -> Generate:
 def start_once(who: Contestant) -> Generate:
     if who.engine == "nanoserve":
         return start_nanoserve(who)
-    from benchmarks.contestants import PEERS
+    from benchmarks import contestants
 
-    return PEERS[who.engine](who)
+    return contestants.PEERS[who.engine](who)
 
 
 def peak_memory_mb() -> float:
@@ -223,7 +225,7 @@ def run_workload(who: Contestant, name: str, work: Work) -> Figures:
     if counts != [count for _, count in work]:
         raise RuntimeError(f"the engine generated the wrong numbers of tokens: {counts}")
     rate = sum(counts) / seconds
-    return {"seconds": seconds, "tokens_per_s": rate, **figures, "peak_mb": peak_memory_mb()}
+    return {"seconds": seconds, "tokens_per_s": rate, "peak_mb": peak_memory_mb(), **figures}
 
 
 def chat_work(who: Contestant, name: str) -> Work:
@@ -377,7 +379,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
-    parser.add_argument("--model", default=MODEL, help="a Hugging Face id or a folder")
+    parser.add_argument("--model", default=MODEL, help="a Hugging Face id, a folder or a GGUF file")
     parser.add_argument("--shape", choices=SHAPES, help="use random weights of this shape instead")
     parser.add_argument("--options", type=json.loads, default={}, help="Engine keywords, as JSON")
     parser.add_argument("--speculate", metavar="MODEL", help="race a draft model, or ngram, too")
@@ -385,7 +387,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--baseline", type=checkout_folder, metavar="PATH", help="race another checkout too"
     )
-    parser.add_argument("--peer", action="append", default=[], choices=["transformers", "openvino"])
+    parser.add_argument("--gguf", metavar="TYPE", help="convert the model first, as to Q4_K_M")
+    parser.add_argument("--peer", action="append", default=[], choices=PEERS)
     parser.add_argument("--peer-python", help="an interpreter that has the peer installed")
     parser.add_argument("--rate", type=float, default=1, help="requests a second, for serving")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contestant")
@@ -398,7 +401,7 @@ def parse_arguments() -> argparse.Namespace:
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
     extras = [name for name in args.names if name in EXTRAS]
-    extras += [f"--{flag}" for flag in ("peer", "chart") if getattr(args, flag)]
+    extras += [f"--{flag}" for flag in ("peer", "chart", "gguf") if getattr(args, flag)]
     if extras and not IN_CHECKOUT:
         parser.error(f"{extras[0]} needs a checkout of nanoserve, with benchmarks/ beside bench.py")
     if args.baseline and not set(args.names) & set(WORKLOADS):
@@ -407,6 +410,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("the chat workloads need a model with a tokenizer, not --shape")
     if args.shape and "openvino" in args.peer:
         parser.error("--peer openvino needs real weights, not --shape")
+    if args.shape and (args.gguf or "llama.cpp" in args.peer):
+        parser.error("--gguf and --peer llama.cpp need real weights, not --shape")
     if args.repeats < 1 or not isinstance(args.options, dict):
         parser.error("--repeats must be at least 1, and --options a JSON object")
     if not args.rate > 0:
@@ -443,6 +448,10 @@ def main() -> None:
     if args.worker:
         return serve_calls(Contestant(**args.worker))
     ours = Contestant("nanoserve", args.model, "nanoserve", args.options)
+    if args.gguf:
+        from benchmarks.llama_cpp import converted
+
+        ours = replace(ours, model=str(converted(args.model, args.gguf, args.peer_python)))
     with tempfile.TemporaryDirectory() as folder:
         if args.shape:
             Path(folder, "config.json").write_text(json.dumps(SHAPES[args.shape]))

@@ -12,6 +12,7 @@ from typing import Any
 
 from bench import Contestant, Figures, Generate, Work, on_gpu, peak_memory_mb
 from benchmarks.internals import runner_of
+from benchmarks.llama_cpp import start_server
 
 
 def start_transformers(who: Contestant) -> Generate:
@@ -63,7 +64,7 @@ def start_openvino(who: Contestant) -> Generate:
     return generate
 
 
-PEERS = {"transformers": start_transformers, "openvino": start_openvino}
+PEERS = {"transformers": start_transformers, "openvino": start_openvino, "llama.cpp": start_server}
 
 
 def score_long_prompt(who: Contestant) -> Figures:

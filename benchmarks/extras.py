@@ -1,7 +1,7 @@
 """The measurements that are not races: which function each name runs, and how results print."""
 
 from bench import Contestant, Figures, print_table
-from benchmarks import costs, decode, restart, serving
+from benchmarks import costs, decode, quantized, restart, serving
 
 
 def soak_costs(who: Contestant, repeats: int) -> list[Figures]:
@@ -24,6 +24,8 @@ COSTS = {
     "soak": soak_costs,
     "restart": restart.restart_costs,
     "storing": restart.storing_costs,
+    "loading": quantized.loading_costs,
+    "divergence": quantized.divergence_costs,
 }
 SERVING_COLUMNS = {
     "workload": ("workload", "{}"),

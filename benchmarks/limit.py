@@ -114,18 +114,23 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
     return {"device": device, **{key: max(x, known.get(key, 0)) for key, x in ceilings.items()}}
 
 
+def checkpoint_of(who: Contestant) -> Any:
+    from nanoserve.builder import open_checkpoint
+
+    return open_checkpoint(who.model, who.options.get("revision"))
+
+
 def model_shape(who: Contestant) -> Any:
-    from nanoserve.loading.files import ModelFiles
-    from nanoserve.loading.loader import read_family
+    from nanoserve.families.registry import family_for
 
-    return read_family(ModelFiles(who.model, who.options.get("revision"))).config
+    return family_for(who.model, checkpoint_of(who).config).config
 
 
-def limit_seconds(shape: Any, work: Work, ceilings: Figures) -> float:
+def limit_seconds(shape: Any, work: Work, ceilings: Figures, width: float = 2) -> float:
     """The least time for one batch of requests.
 
     Prefill runs at the arithmetic ceiling, and a common prefix is computed once. Decode is bound by
-    arithmetic or by reading 16-bit weights and KV from memory, whichever is slower.
+    arithmetic or by reading KV and weights of `width` bytes from memory, whichever is slower.
     """
     head = shape.vocab_size * shape.hidden_size
     body = shape.num_parameters - head * (1 if shape.tied_head else 2)
@@ -139,7 +144,7 @@ def limit_seconds(shape: Any, work: Work, ceilings: Figures) -> float:
 
     prefill = flops(0, shared)
     decode = 0.0
-    traffic = steps * (2.0 * (body + head) + shared * kv_bytes)
+    traffic = steps * (width * (body + head) + shared * kv_bytes)
     for prompt, count in work:
         prefill += flops(shared, len(prompt)) + 2 * head
         decode += flops(len(prompt), len(prompt) + count - 1) + 2 * head * (count - 1)
@@ -151,5 +156,5 @@ def limit_seconds(shape: Any, work: Work, ceilings: Figures) -> float:
 def workload_limit(who: Contestant, name: str, work: Work, ceilings: Figures) -> float:
     """The least time for a workload. Chat requests run one at a time, and others in one batch."""
     batches = [[request] for request in work] if name in CHATS else [work]
-    shape = model_shape(who)
-    return sum(limit_seconds(shape, batch, ceilings) for batch in batches)
+    shape, width = model_shape(who), checkpoint_of(who).bytes_per_weight or 2
+    return sum(limit_seconds(shape, batch, ceilings, width) for batch in batches)

@@ -1,9 +1,10 @@
 """Puts an engine together, and imports each feature only if an option asks for it."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,11 @@ from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.config import EngineConfig
+from nanoserve.loading.checkpoint import Checkpoint, open_folder
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
-from nanoserve.loading.tokenizer import choose_tokenizer
+from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.processing.inputs import InputProcessor
 from nanoserve.runner.block_bytes import LocalBlockBytes
 from nanoserve.runner.executor import Executor
@@ -25,9 +27,12 @@ from nanoserve.scheduler import Scheduler
 from nanoserve.seams.host import HostMemory
 from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
+from nanoserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from nanoserve.parallel.feature import TensorParallel
+
+_GGUF_NAME = re.compile(r"(\.gguf|..:[\w.-]+)$", re.IGNORECASE)  # a file, or org/repo:Q4_K_M
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ def build(
     parallel: "TensorParallel | None" = None,  # passed in by a worker process
 ) -> Parts:
     order: EvictionOrder = LeastRecentlyUsed()
-    policies = speculation = offload = None
+    policies = speculation = offload = quantization = None
     if config.prefix_cache_eviction != "lru":
         from nanoserve.policies.eviction import eviction_order
 
@@ -62,12 +67,19 @@ def build(
         parallel = TensorParallel.join(config.tensor_parallel_size)
 
     with parallel.starting() if parallel else nullcontext(), explaining_out_of_memory():
-        files = ModelFiles(model, config.revision, config.download_dir)
-        tokenizer = choose_tokenizer(files, config)
+        checkpoint = open_checkpoint(model, config.revision, config.download_dir)
+        tokenizer = _choose_tokenizer(checkpoint, config)
+        if config.quantization and (checkpoint.quantization or config.quantization != "int8"):
+            from nanoserve.quantized.feature import Quantization
+
+            quantization = Quantization(checkpoint, config.quantization)
+            config = replace(config, quantization=quantization.rounding)
         if config.speculative_model is not None:
             from nanoserve.speculative.feature import Speculation
 
-            speculation = Speculation(config, tokenizer)
+            speculation = Speculation(
+                config, tokenizer, open_checkpoint, bool(checkpoint.bytes_per_weight)
+            )
         leads = not (parallel and parallel.rank.index)  # rank 0 alone drafts and offloads
         only_a_cap = policies and policies.uses_host and not config.enable_prefix_caching
         if leads and (config.kv_offloading_size or config.kv_cache_dir) and not only_a_cap:
@@ -77,14 +89,14 @@ def build(
         config = parallel.own_config(config) if parallel else config
         backend = select_backend(config)
         memory = MemoryBudget(backend.device, config, parallel.rank.local_size if parallel else 1)
-        plugins = [f.plugin for f in (parallel, policies, speculation, offload) if f]
-        loaders = [Loader(files, config, backend, memory.free, plugins)]
+        plugins = [f.plugin for f in (parallel, policies, speculation, offload, quantization) if f]
+        loaders = [Loader(checkpoint, config, backend, memory.free, plugins)]
         if speculation and leads:
             loaders += speculation.draft_loaders(loaders[0].resolved, memory.free)
 
         # Every check has passed. Now the slow part starts.
         if parallel:
-            parallel.start_workers(build, files, config, type(loaders[0].family))
+            parallel.start_workers(build, checkpoint.path, config, type(loaders[0].family))
         load_weights(loaders)
         count = partial(count_blocks, loaders, memory)
         blocks = parallel.agree_on(backend.device, count) if parallel else count()
@@ -106,7 +118,7 @@ def build(
         drafter=speculation.drafter(runners, manager.room, guard) if speculation else None,
         events=events,
     )
-    inputs = InputProcessor(files, tokenizer, limits, config, check_prompt)
+    inputs = InputProcessor(checkpoint, tokenizer, limits, config, check_prompt)
     executor: Executor = leader or runner
     closing = ExitStack()
     if leader:
@@ -116,3 +128,36 @@ def build(
         executor = offloading = offload.start(loaders[0], executor, kv, scheduler, host, events)
         closing.callback(offloading.tiers.close)
     return Parts(inputs, scheduler, executor, limits, host, closing.close)
+
+
+def open_checkpoint(
+    model: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
+) -> Checkpoint:
+    if _GGUF_NAME.search(str(model)) and not os.path.isdir(os.path.expanduser(model)):
+        from nanoserve.quantized.gguf.checkpoint import open_gguf
+
+        return open_gguf(os.fspath(model), revision, cache)
+    files = ModelFiles(model, revision, cache)
+    checkpoint = open_folder(files)
+    if checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization"):
+        from nanoserve.quantized.safetensors.checkpoint import open_quantized
+
+        return open_quantized(checkpoint, files)
+    return checkpoint
+
+
+def _choose_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer | None:
+    """The model's own, unless the options name another or want none."""
+    if config.skip_tokenizer_init:
+        return None
+    if (config.tokenizer or checkpoint.name) == checkpoint.name and not config.tokenizer_revision:
+        return checkpoint.read_tokenizer()
+    name, anchor = config.tokenizer or checkpoint.name, "tokenizer.json"
+    if _GGUF_NAME.search(name):
+        return open_checkpoint(
+            name, config.tokenizer_revision, config.download_dir
+        ).read_tokenizer()
+    files = ModelFiles(name, config.tokenizer_revision, config.download_dir, anchor)
+    if files.folder.absolute() != checkpoint.path:
+        files.require(anchor)
+    return load_tokenizer(files)

@@ -10,6 +10,17 @@ from nanoserve.support import checks
 from nanoserve.support.vllm_keywords import translate
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
+ROUNDINGS = ("int8", "int4")
+# A checkpoint states these itself. As in vLLM, `quantization` may repeat what it states.
+STORED_QUANTIZATIONS = (
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "compressed-tensors",
+    "fp8",
+    "gguf",
+)
 MAX_DRAFTS = 64
 _PATHS = ("download_dir", "tokenizer", "kv_cache_dir")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
@@ -65,9 +76,9 @@ class EngineConfig:
     kv_policy: Any = _option(
         None, str, "a lossy method for long contexts, such as snapkv:budget=512"
     )
-    quantization: str | None = _option(None, str, "int8 halves the weights' memory")
+    quantization: str | None = _option(None, str, "int8 or int4: round the weights as they load")
     tensor_parallel_size: int = _option(1, int, "GPUs or processes that share the model")
-    load_format: str = _option("auto", str, "auto, safetensors, or dummy for random weights")
+    load_format: str = _option("auto", str, "auto, safetensors, gguf, or dummy for random weights")
     seed: int = _option(0, int, "seeds the requests that have no seed of their own")
     revision: str | None = _option(None, str, "the branch, tag or commit on the hub")
     download_dir: str | None = _option(None, str, "a folder to keep hub downloads in")
@@ -108,9 +119,9 @@ class EngineConfig:
         return cls(**values)
 
     def __post_init__(self) -> None:
-        checks.one_of("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        checks.one_of("load_format", self.load_format, ("auto", "safetensors", "gguf", "dummy"))
         if self.quantization is not None:
-            checks.one_of("quantization", self.quantization, ["int8"])
+            checks.one_of("quantization", self.quantization, (*ROUNDINGS, *STORED_QUANTIZATIONS))
         if self.block_size not in (None, 4, 8, 16, 32, 64, 128, 256):
             raise ValueError(f"block_size must be a power of two, 4 to 256, not {self.block_size}")
         if self.num_blocks and self.kv_cache_memory_bytes:

@@ -31,6 +31,7 @@ INSTALLED_APART = {
     "nanoserve/backends/gpu/flash.py": {"flash_attn_interface"},  # flash-attn 3, built from source
     "tests/server/lm_eval_check.py": {"lm_eval"},  # it runs in an environment of its own
     "tests/policies/kvpress_check.py": {"kvpress"},  # so does this
+    "tests/quantized/real_gguf.py": {"sentencepiece"},  # for llama.cpp's converter
 }
 
 

@@ -38,5 +38,5 @@ def test_weights_take_little_over_half_of_bfloat16(make_engine, tmp_path):
 
 
 def test_another_method_is_refused(make_engine):
-    with pytest.raises(ValueError, match="quantization must be one of int8; not 'awq'"):
-        make_engine(quantization="awq")
+    with pytest.raises(ValueError, match=r"quantization must be one of int8, .*; not 'nf4'"):
+        make_engine(quantization="nf4")

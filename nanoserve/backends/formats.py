@@ -1,7 +1,7 @@
 """The formats in which a linear layer's weights are stored.
 
-A format slices, stacks and packs itself. So tensor parallelism can cut a layer, and the CPU back
-end can pack it, without knowing which format it has.
+A format slices and stacks itself, so tensor parallelism can cut a layer without knowing which it
+has. The back ends know the two formats here. Any other brings its own kernels.
 """
 
 from abc import ABC, abstractmethod
@@ -16,17 +16,23 @@ from torch import Tensor
 INT8_GROUP_SIZE = 32  # consecutive inputs of one output that share a scale
 INT8_BYTES_PER_WEIGHT = 1 + 2 / INT8_GROUP_SIZE
 
+Rows = slice | Tensor  # a range of outputs, or their indices
 
-@dataclass(frozen=True)
+
 class Matrix(ABC):
-    """A weight matrix in one storage format. Each of its tensors has a row for each output."""
+    """A weight matrix in one storage format."""
 
-    values: Tensor  # [outputs, inputs]
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """Its outputs and inputs."""
 
-    def map(self, function: Callable[..., Tensor], *others: "Matrix") -> "Matrix":
-        """Apply `function` to each of the tensors, along with the same tensor of the `others`."""
-        names = [name for name, value in vars(self).items() if isinstance(value, Tensor)]
-        return replace(self, **{n: function(*(vars(m)[n] for m in (self, *others))) for n in names})
+    @abstractmethod
+    def map(self, function: Callable[[Tensor], Any]) -> "Matrix":
+        """Apply `function` to each of its tensors."""
+
+    @abstractmethod
+    def take_outputs(self, rows: Rows) -> "Matrix": ...
 
     @abstractmethod
     def take_inputs(self, span: slice) -> "Matrix": ...
@@ -35,12 +41,46 @@ class Matrix(ABC):
     def dense(self) -> Tensor:
         """The weights as plain floats, [outputs, inputs]."""
 
+    def stack(self, *others: "Matrix") -> "Matrix":
+        """This matrix's outputs, and then those of the others. Floats can hold any mixture."""
+        return FloatMatrix(torch.cat([matrix.dense() for matrix in (self, *others)]))
+
+    def own_kernel(self, backend: str) -> Any:
+        """What multiplies by it on that back end, in the back end's terms; None if that knows."""
+        return None
+
+
+@dataclass(frozen=True)
+class BuiltInMatrix(Matrix):
+    """Each of its tensors has a row for each output."""
+
+    values: Tensor  # [outputs, inputs]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    def map(self, function: Callable[..., Any], *others: Matrix) -> "BuiltInMatrix":
+        """`function` also gets the same tensor of each of the `others`."""
+        names = [name for name, value in vars(self).items() if isinstance(value, Tensor)]
+        return replace(self, **{n: function(*(vars(m)[n] for m in (self, *others))) for n in names})
+
+    def take_outputs(self, rows: Rows) -> Matrix:
+        if isinstance(rows, slice):
+            return self.map(lambda tensor: tensor[rows])
+        return self.map(lambda tensor: F.embedding(rows, tensor))
+
+    def stack(self, *others: Matrix) -> Matrix:
+        if any(type(other) is not type(self) for other in others):
+            return super().stack(*others)
+        return self.map(lambda *tensors: torch.cat(tensors), *others)
+
     @abstractmethod
     def pack(self, arrange: Callable[..., Tensor], *others: Any) -> tuple[Tensor, Tensor, int]:
         """Values and scales, each laid out with those of `others`; and the inputs to a scale."""
 
 
-class FloatMatrix(Matrix):
+class FloatMatrix(BuiltInMatrix):
     def take_inputs(self, span: slice) -> Matrix:
         return FloatMatrix(self.values[:, span].contiguous())
 
@@ -53,7 +93,7 @@ class FloatMatrix(Matrix):
 
 
 @dataclass(frozen=True)
-class Int8Matrix(Matrix):
+class Int8Matrix(BuiltInMatrix):
     """8-bit codes. Each group of them has a scale, which maps its largest weight to 127."""
 
     scales: Tensor  # [outputs, groups] float16
@@ -107,22 +147,23 @@ class Affine:
             return FloatMatrix(self.weight)
         return Int8Matrix(self.weight, self.scales)
 
-    def map(self, function: Callable[..., Tensor], *others: "Affine") -> "Affine":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Affine":
         """As `Matrix.map`, with the bias as one more tensor."""
-        matrix = self.matrix.map(function, *(other.matrix for other in others))
-        bias = None if self.bias is None else function(self.bias, *(o.bias for o in others))
-        return Affine(matrix.values if isinstance(matrix, FloatMatrix) else matrix, bias)
+        bias = None if self.bias is None else function(self.bias)
+        return Affine(_unwrapped(self.matrix.map(function)), bias)
 
-    def take_outputs(self, span: slice) -> "Affine":
-        return self.map(lambda tensor: tensor[span])
+    def take_outputs(self, rows: Rows) -> "Affine":
+        bias = None if self.bias is None else self.bias[rows]
+        return Affine(_unwrapped(self.matrix.take_outputs(rows)), bias)
 
     def stack(self, *others: "Affine") -> "Affine":
         """One layer that has this layer's outputs, and then those of the others."""
-        layers = [self, *others]
-        if any(layer.bias is not None for layer in layers):
-            layers = [layer._with_bias() for layer in layers]
-        return layers[0].map(lambda *tensors: torch.cat(tensors), *layers[1:])
+        layers, weight = (self, *others), _unwrapped(self.matrix.stack(*(o.matrix for o in others)))
+        if (like := next((x.bias for x in layers if x.bias is not None), None)) is None:
+            return Affine(weight)
+        biases = [like.new_zeros(x.matrix.shape[0]) if x.bias is None else x.bias for x in layers]
+        return Affine(weight, torch.cat(biases))
 
-    def _with_bias(self) -> "Affine":
-        values = self.matrix.values
-        return replace(self, bias=values.new_zeros(len(values))) if self.bias is None else self
+
+def _unwrapped(matrix: Matrix) -> Tensor | Matrix:
+    return matrix.values if isinstance(matrix, FloatMatrix) else matrix

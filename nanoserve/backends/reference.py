@@ -26,7 +26,7 @@ def _project(x: Tensor, layer: Affine) -> Tensor:
 
 
 def embed(layer: Affine, ids: Tensor) -> Tensor:
-    return layer.matrix.map(partial(F.embedding, ids)).dense()
+    return layer.matrix.take_outputs(ids).dense()
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from torch import Tensor
+import torch
 
-from nanoserve.backends.formats import Affine
 from nanoserve.families.gpt2 import EarlyDecoder
 from nanoserve.models.config import ModelConfig, Settings
 from nanoserve.models.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
@@ -43,15 +42,11 @@ class Bloom(EarlyDecoder):
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
         name, hidden = f"h.{index}.self_attention", self.config.hidden_size
-
-        def regrouped(part: str, *inputs: int) -> Tensor:
-            stored = weights.tensor(f"{name}.query_key_value.{part}", 3 * hidden, *inputs)
-            by_head: Tensor = stored.unflatten(0, (self.config.layers[index].heads, 3, -1))
-            return by_head.transpose(0, 1).reshape(stored.shape)
-
+        stored = weights.affine(f"{name}.query_key_value", 3 * hidden, hidden, bias=True)
+        by_head = torch.arange(3 * hidden).view(self.config.layers[index].heads, 3, -1)
         return AttentionWeights(
             norm=self.norm(weights, f"h.{index}.input_layernorm"),
-            qkv=Affine(regrouped("weight", hidden), regrouped("bias")),
+            qkv=stored.take_outputs(by_head.transpose(0, 1).flatten()),
             out=weights.affine(f"{name}.dense", hidden, hidden, bias=True),
         )
 

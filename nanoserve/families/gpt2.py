@@ -92,5 +92,6 @@ class Gpt2(EarlyDecoder):
 
 
 def _transposed(weights: Weights, name: str, outputs: int, inputs: int) -> Affine:
-    weight = weights.tensor(f"{name}.weight", inputs, outputs).T.contiguous()
+    packed = weights.packed(f"{name}.weight", outputs, inputs)
+    weight = packed or weights.tensor(f"{name}.weight", inputs, outputs).T.contiguous()
     return Affine(weight, weights.tensor(f"{name}.bias", outputs))

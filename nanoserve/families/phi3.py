@@ -31,10 +31,10 @@ class Phi3(Llama):
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
         name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size
-        gate, up = weights.tensor(f"{name}.mlp.gate_up_proj.weight", 2 * inner, hidden).chunk(2)
+        both = weights.affine(f"{name}.mlp.gate_up_proj", 2 * inner, hidden)
         return MlpWeights(
             norm=self.norm(weights, f"{name}.post_attention_layernorm"),
-            gate=Affine(gate),
-            up=Affine(up),
+            gate=both.take_outputs(slice(inner)),
+            up=both.take_outputs(slice(inner, None)),
             down=weights.affine(f"{name}.mlp.down_proj", hidden, inner),
         )

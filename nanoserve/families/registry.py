@@ -33,11 +33,6 @@ def register_family(family: Family) -> Family:
 def family_for(model: str, raw: dict[str, Any]) -> Llama:
     """`raw` is the content of the model's config.json."""
     family = _choose(model, raw)
-    if raw.get("quantization_config") or raw.get("quantization"):
-        raise ValueError(
-            f"{model} is a quantised checkpoint (config.json has a quantization_config), "
-            "which is not supported; use one in bfloat16, float16 or float32"
-        )
     if raw.get("per_layer_config"):
         raise ValueError(f"config.json of {model} has a per_layer_config, which is not supported")
     try:

@@ -1,8 +1,10 @@
-"""Where a model's tensors come from: safetensors files, one tensor at a time, or random values."""
+"""Where a model comes from: safetensors files, read one tensor at a time, or random values."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,41 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nanoserve.loading.files import MERGE_FIRST, ModelFiles
+from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.models.weights import Weights
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
+from nanoserve.text.tokenizer import Tokenizer
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+Rename = Callable[[str], str | None]  # a family's name for a stored tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A model in any file format, described in transformers' terms."""
+
+    name: str
+    path: Path  # with which another process opens the same version
+    config: dict[str, Any]  # as config.json holds it
+    generation_config: dict[str, Any]
+    read_tokenizer: Callable[[], Tokenizer | None]
+    open_weights: Callable[[Rename], Weights]
+    quantization: str | None = None  # its method, in vLLM's words
+    bytes_per_weight: float | None = None  # if it is quantised
+
+
+def open_folder(files: ModelFiles) -> Checkpoint:
+    files.require("config.json")
+    return Checkpoint(
+        name=files.name,
+        path=files.folder.absolute(),
+        config=files.json("config.json"),
+        generation_config=files.json("generation_config.json"),
+        read_tokenizer=partial(load_tokenizer, files),
+        open_weights=partial(StoredWeights, files),
+    )
 
 
 class DummyWeights(Weights):
@@ -38,7 +70,7 @@ class DummyWeights(Weights):
 
 
 class StoredWeights(Weights):
-    def __init__(self, files: ModelFiles, rename: Callable[[str], str | None]) -> None:
+    def __init__(self, files: ModelFiles, rename: Rename) -> None:
         self.source = files.name
         adapters = ("adapter_model.safetensors", "adapter_model.bin")
         if files.find("adapter_config.json") and any(map(files.find, adapters)):
@@ -71,7 +103,8 @@ class StoredWeights(Weights):
         forms = (name, name.removeprefix("model."), f"model.{name}")
         return next((form for form in forms if form in self.homes), None)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def stored(self, name: str) -> Tensor:
+        """The tensor as the file has it."""
         if (found := self._find(name)) is None:
             similar = next((other for other in self.homes if other.endswith(f".{name}")), None)
             advice = f"it has {similar}, so save the model without its wrapper" if similar else None
@@ -82,17 +115,21 @@ class StoredWeights(Weights):
         path, stored = self.homes[found]
         with _opened(path) as shard:
             tensor: Tensor = shard.get_tensor(stored)
+        self.unread.discard(found)
+        return tensor
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = self.stored(name)
         if tensor.dtype not in FLOATS.values():
             raise ValueError(
                 f"{name} in {self.source} is {tensor.dtype}, and must be bfloat16, float16 or "
-                "float32. Quantised checkpoints are not supported"
+                "float32. Quantised tensors need a quantization_config that describes them"
             )
         if tensor.shape != shape:
             raise ValueError(
                 f"{name} in {self.source} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        self.unread.discard(found)
         return tensor.to(self.dtype or tensor.dtype)
 
 

@@ -14,7 +14,7 @@ MERGE_FIRST = (
     "An adapter does not run by itself: merge it into its base model with peft's "
     "merge_and_unload(), and save the result to a new folder"
 )
-_NOT_WEIGHTS = {"adapter_model.*": MERGE_FIRST, "*.gguf": "GGUF is not supported, only safetensors"}
+_NOT_WEIGHTS = {"adapter_model.*": MERGE_FIRST, "*.gguf": "To load a GGUF file, give its path"}
 # For a file that is missing: what a folder may hold in its place, and the fix.
 _INSTEAD = {
     "config.json": {**_NOT_WEIGHTS, "*/config.json": "Give the folder that holds that file"},
@@ -126,8 +126,8 @@ class ModelFiles:
             raise FileNotFoundError(f"{self.name} has no revision {revision!r}") from error
         except errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(
-                f"{self.name} has no {self._anchor}. It may hold GGUF files, which are not "
-                f"supported, or an adapter. {MERGE_FIRST}"
+                f"{self.name} has no {self._anchor}. If it holds GGUF files, name one, as in "
+                f"{self.name}:Q4_K_M. It may also hold an adapter. {MERGE_FIRST}"
             ) from error
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             raise FileNotFoundError(

@@ -7,11 +7,9 @@ import torch
 
 from nanoserve.backends.base import Backend
 from nanoserve.config import EngineConfig
-from nanoserve.families.llama import Llama
 from nanoserve.families.registry import family_for
-from nanoserve.loading.checkpoint import DummyWeights, StoredWeights
+from nanoserve.loading.checkpoint import Checkpoint, DummyWeights
 from nanoserve.loading.decoder import QuantizeInt8, WeightTransform, load_decoder
-from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.resolve import dtype_named, resolve
 from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.models.decoder import Decoder
@@ -32,37 +30,33 @@ class Plugin:
     wrap_weights: Callable[[Weights], Weights] | None = None  # to see each tensor that is read
 
 
-def read_family(files: ModelFiles) -> Llama:
-    files.require("config.json")
-    return family_for(files.name, files.json("config.json"))
-
-
 class Loader:
     """Making a loader checks all that can be checked before the weights are in memory."""
 
     def __init__(
         self,
-        files: ModelFiles,
+        checkpoint: Checkpoint,
         config: EngineConfig,
         backend: Backend,
         free_memory: int,
         plugins: Sequence[Plugin] = (),
     ) -> None:
-        self.name, self.plugins = files.name, plugins
-        self.family = read_family(files)
+        self.name, self.plugins = checkpoint.name, plugins
+        self.family = family_for(checkpoint.name, checkpoint.config)
         device, stated, needs = backend.device, self.family.config, [p.needs for p in plugins]
+        needs.append(Requirements(bytes_per_weight=checkpoint.bytes_per_weight))
         gpu = None if device.type == "cpu" else torch.cuda.get_device_capability(device)
         # First with the type that config.json states, so that a refusal comes before a download.
         expected, _ = resolve(config, stated, dtype_named(stated.dtype), backend, gpu, needs)
         if expected.weight_bytes > free_memory:
             raise MemoryError(
-                f"{files.name} needs {readable(expected.weight_bytes)} for its weights, and "
+                f"{self.name} needs {readable(expected.weight_bytes)} for its weights, and "
                 f"{readable(free_memory)} is free on {device}; use a smaller model or dtype"
             )
         self.weights = (
             DummyWeights(expected.stored_dtype, device)
             if config.load_format == "dummy"
-            else StoredWeights(files, self.family.rename)
+            else checkpoint.open_weights(self.family.rename)
         )
         stored = self.weights.stored_dtype
         self.resolved, notices = resolve(config, stated, stored, backend, gpu, needs)
@@ -75,7 +69,7 @@ class Loader:
         if r.gpu or r.config.dtype != "auto":
             self.weights.dtype = r.dtype
         transforms = [p.make_transform(r) for p in self.plugins if p.make_transform]
-        transforms += [QuantizeInt8(r.backend.device)] if r.config.quantization else []
+        transforms += [QuantizeInt8(r.backend.device)] if r.config.quantization == "int8" else []
         weights: Weights = self.weights
         for wrap in filter(None, (plugin.wrap_weights for plugin in self.plugins)):
             weights = wrap(weights)

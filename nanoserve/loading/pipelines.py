@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 Json = dict[str, Any]
 
-_QWEN_WORDS = (
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -23,7 +23,7 @@ class Pipeline(NamedTuple):
     named_tokens: dict[str, str]
 
 
-def _join_pieces(*more: decoders.Decoder) -> decoders.Decoder:
+def join_pieces(*more: decoders.Decoder) -> decoders.Decoder:
     spaces = decoders.Replace("▁", " ")
     return decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), *more])
 
@@ -34,13 +34,13 @@ def _llama(tokenizer: Tokenizer, config: Json) -> None:
     scheme = ("always" if config.get("legacy") else "first") if spaced else "never"
     tokenizer.normalizer = normalizers.Sequence([])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
-    tokenizer.decoder = _join_pieces(decoders.Strip(" ", 1)) if spaced else _join_pieces()
+    tokenizer.decoder = join_pieces(decoders.Strip(" ", 1)) if spaced else join_pieces()
 
 
 def _gemma(tokenizer: Tokenizer, config: Json) -> None:
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([])
-    tokenizer.decoder = _join_pieces()
+    tokenizer.decoder = join_pieces()
 
 
 def _gpt2(tokenizer: Tokenizer, config: Json) -> None:
@@ -52,7 +52,7 @@ def _qwen2(tokenizer: Tokenizer, config: Json) -> None:
     to_bytes = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=False)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes]
+        [pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated"), to_bytes]
     )
 
 

@@ -136,7 +136,9 @@ def resolve(
     places = zip(local.layers, layout.places, strict=True)
     layers = tuple(replace(spec, group=group) for spec, (group, _) in places)
     width = 2 if backend.traits.integers else dtype_named(config.dtype, stated.dtype).itemsize
-    weight_bytes = model.num_parameters * (INT8_BYTES_PER_WEIGHT if config.quantization else width)
+    widths = [INT8_BYTES_PER_WEIGHT if config.quantization == "int8" else None]
+    widths += [feature.bytes_per_weight for feature in needs]
+    weight_bytes = model.num_parameters * next(filter(None, widths), width)
     r = Resolved(
         config=config,
         backend=backend,

@@ -65,6 +65,7 @@ class Requirements:
     min_block_size: int = 0  # applies only if the user gives no block size
     min_token_budget: int = 1
     max_layers_per_block: int | None = None
+    bytes_per_weight: float | None = None  # if it keeps the weights in a format of its own
     float_cache: bool = False  # it reads the cache itself, and so needs floats there
     changes_kv: str = ""  # describes any change to the KV that it lets the prefix cache keep
     graph_chunk_sizes: tuple[int, ...] = ()

@@ -5,26 +5,12 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-from nanoserve.config import EngineConfig
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.pipelines import Json, choose_pipeline
 from nanoserve.text.tokenizer import Tokenizer
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MORE_TEMPLATES = "additional_chat_templates"
-
-
-def choose_tokenizer(model_files: ModelFiles, config: EngineConfig) -> Tokenizer | None:
-    """The model's own, unless the options name another or want none."""
-    if config.skip_tokenizer_init:
-        return None
-    if not config.tokenizer and not config.tokenizer_revision:
-        return load_tokenizer(model_files)
-    name, anchor = config.tokenizer or model_files.name, "tokenizer.json"
-    files = ModelFiles(name, config.tokenizer_revision, config.download_dir, anchor)
-    if files.folder != model_files.folder:
-        files.require(anchor)
-    return load_tokenizer(files)
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer | None:

@@ -81,16 +81,20 @@ def _longrope(frequencies: Tensor, settings: Stated) -> Rope:
     factor = _positive(settings, "factor", settings["max_position_embeddings"] / trained)
     scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
     scale = _positive(settings, "attention_factor", scale)
+    short, long = (_slowed(frequencies, settings, f"{kind}_factor") for kind in ("short", "long"))
+    return Rope(short, scale, beyond=(int(trained), Rope(long, scale)))
 
-    def slowed(name: str) -> Tensor:
-        factors = [checks.number(name, x, 1e-9) for x in checks.listed(name, settings.get(name))]
-        if len(factors) != len(frequencies):
-            raise ValueError(f"{name} must have {len(frequencies)} entries, not {len(factors)}")
-        return frequencies / torch.tensor(factors, dtype=torch.float32)
 
-    return Rope(
-        slowed("short_factor"), scale, beyond=(int(trained), Rope(slowed("long_factor"), scale))
-    )
+def _factors(frequencies: Tensor, settings: Stated) -> Rope:
+    """One factor for each frequency, which is how GGUF records llama3's stretching."""
+    return Rope(_slowed(frequencies, settings, "factors"))
+
+
+def _slowed(frequencies: Tensor, settings: Stated, name: str) -> Tensor:
+    factors = [checks.number(name, x, 1e-9) for x in checks.listed(name, settings.get(name))]
+    if len(factors) != len(frequencies):
+        raise ValueError(f"{name} must have {len(frequencies)} entries, not {len(factors)}")
+    return frequencies / torch.tensor(factors, dtype=torch.float32)
 
 
 ROPE_TYPES: dict[str, Callable[[Tensor, Stated], Rope]] = {
@@ -99,6 +103,7 @@ ROPE_TYPES: dict[str, Callable[[Tensor, Stated], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "factors": _factors,
 }
 _COMMON_KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor"),
@@ -112,6 +117,7 @@ _OWN_KEYS: dict[object, set[str]] = {
         *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
     },
     _longrope: {"factor", "attention_factor", "short_factor", "long_factor"},
+    _factors: {"factors"},
 }
 
 

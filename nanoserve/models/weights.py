@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine
+from nanoserve.backends.formats import Affine, Matrix
 
 
 class Weights(ABC):
@@ -24,8 +24,13 @@ class Weights(ABC):
     def warn_of_unread(self) -> None:  # noqa: B027
         """Call it once the model is built."""
 
+    def packed(self, name: str, outputs: int, inputs: int) -> Matrix | None:
+        """A linear layer's weight, if it is stored quantised. `tensor` gives it as floats."""
+        return None
+
     def affine(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Affine:
-        weight = self.tensor(f"{name}.weight", outputs, inputs)
+        shaped = f"{name}.weight", outputs, inputs
+        weight = self.packed(*shaped) or self.tensor(*shaped)
         return Affine(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
 
 

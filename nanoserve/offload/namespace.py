@@ -16,13 +16,23 @@ import torch
 import xxhash
 from torch import Tensor
 
+from nanoserve.backends.formats import Matrix
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.resolved import Resolved
 from nanoserve.models.weights import Weights
 from nanoserve.offload.block_file import FORMAT
 
 _PACKAGE = Path(__file__).parents[1]
-_COMPUTING = ("backends", "families", "loading", "models", "parallel", "policies", "runner")
+_COMPUTING = (
+    "backends",
+    "families",
+    "loading",
+    "models",
+    "parallel",
+    "policies",
+    "quantized",
+    "runner",
+)
 _LIBRARIES = ("torch", "numpy", "numba", "llvmlite", "triton", "flash-attn", "flash-attn-3")
 
 
@@ -38,9 +48,18 @@ class HashedWeights(Weights):
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self._inner.tensor(name, *shape)
-        self.checksum.update(f"{name} {shape} {tensor.dtype}".encode())
-        self.checksum.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+        self.checksum.update(f"{name} {_digest(tensor)}".encode())
         return tensor
+
+    def packed(self, name: str, outputs: int, inputs: int) -> Matrix | None:
+        if matrix := self._inner.packed(name, outputs, inputs):
+            self.checksum.update(f"{name} {matrix.map(_digest)}".encode())
+        return matrix
+
+
+def _digest(tensor: Tensor) -> str:
+    data = tensor.cpu().contiguous().view(torch.uint8).numpy().data
+    return f"{tensor.shape} {tensor.dtype} {xxhash.xxh3_128_hexdigest(data)}"
 
 
 def namespace(loader: Loader, weights: HashedWeights) -> bytes:

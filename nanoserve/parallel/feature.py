@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,6 @@ import torch.distributed as dist
 from nanoserve.backends.select import select_device
 from nanoserve.config import EngineConfig
 from nanoserve.families.registry import FAMILIES
-from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.loader import Plugin
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.parallel.executor import LeadExecutor, follow
@@ -100,7 +100,7 @@ class TensorParallel:
         return replace(config, device=str(device), num_threads=threads)
 
     def start_workers(
-        self, build: Callable[..., object], files: ModelFiles, config: EngineConfig, family: type
+        self, build: Callable[..., object], model: Path, config: EngineConfig, family: type
     ) -> None:
         """`config` is rank 0's. Under torchrun, the other ranks exist already."""
         if self._ranks is None:
@@ -110,7 +110,7 @@ class TensorParallel:
             theirs = replace(
                 config, speculative_model=drafting, prefix_cache_eviction="lru", revision=None
             )
-            startup_args = pickle_for_worker(build, files.folder.absolute(), theirs, family)
+            startup_args = pickle_for_worker(build, model, theirs, family)
             self._ranks, self._stop = start_workers(self.rank, startup_args)
         self._loading = True
 

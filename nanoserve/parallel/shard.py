@@ -54,7 +54,7 @@ class Sharding:
     ranks: Ranks
 
     def transform(self, layer: Affine, role: Role, index: int) -> Affine:
-        rank, (outputs, inputs) = self.ranks.rank, layer.matrix.values.shape
+        rank, (outputs, inputs) = self.ranks.rank, layer.matrix.shape
         if role == "up":
             return layer.take_outputs(_share(outputs, rank))
         if role in ("out", "down"):  # the bias must be added once, so rank 0 alone keeps it
@@ -72,7 +72,7 @@ class Sharding:
             part = layer.take_outputs(_share(count * rank.size, rank))
             # The last rank may have too few rows. Pad it with any, since their logits are
             # discarded.
-            return part.stack(layer.take_outputs(slice(count - len(part.matrix.values))))
+            return part.stack(layer.take_outputs(slice(count - part.matrix.shape[0])))
         return layer
 
     def wrap(self, linear: Linear, role: Role) -> Any:

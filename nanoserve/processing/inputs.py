@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
-from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.processing.request_group import Completion, RequestGroup
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
@@ -61,30 +61,30 @@ def _ids(name: str, value: Any) -> list[int]:
 class InputProcessor:
     def __init__(
         self,
-        files: ModelFiles,
+        checkpoint: Checkpoint,
         tokenizer: Tokenizer | None,
         limits: Limits,
         config: EngineConfig,
         check: PromptCheck | None,
     ) -> None:
-        self.model, self._tokenizer, self._limits = files.name, tokenizer, limits
+        self.model, self._tokenizer, self._limits = checkpoint.name, tokenizer, limits
         self._accept = check or (lambda *_: Accepted(limits.max_model_len))
         self._ids, self._seeds = count(), random.Random(str(config.seed))
         self._max_logprobs = min(config.max_logprobs or limits.vocab_size, limits.vocab_size)
         self._warned = config.skip_tokenizer_init  # that there is no tokenizer
         if tokenizer:  # cached, because all the prompts of a call have the same words
             self._read_words = lru_cache(8)(partial(BadWords, tokenizer, limits.vocab_size))
-        stated = files.json("generation_config.json")
+        stated = checkpoint.generation_config
         defaults = {name: stated[name] for name in _MODEL_DEFAULTS if stated.get(name) is not None}
         defaults["max_tokens"] = stated.get("max_new_tokens") or 256
         eos = stated.get("eos_token_id")
-        eos = files.json("config.json").get("eos_token_id") if eos is None else eos
+        eos = checkpoint.config.get("eos_token_id") if eos is None else eos
         eos = [*(eos if isinstance(eos, list) else [eos]), tokenizer and tokenizer.eos_token_id]
         try:
             self.defaults = SamplingParams(**defaults)
             ids = {checks.integer("eos_token_id", token) for token in eos if token is not None}
         except (TypeError, ValueError) as error:
-            raise ValueError(f"generation_config.json of {files.name}: {error}") from None
+            raise ValueError(f"generation_config.json of {self.model}: {error}") from None
         self._eos_ids = frozenset(token for token in ids if 0 <= token < limits.vocab_size)
 
     @property

@@ -7,10 +7,10 @@ from functools import partial
 
 from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
-from nanoserve.loading.files import ModelFiles
-from nanoserve.loading.loader import Loader, Plugin, read_family
+from nanoserve.families.registry import family_for
+from nanoserve.loading.checkpoint import Checkpoint
+from nanoserve.loading.loader import Loader, Plugin
 from nanoserve.loading.resolved import Requirements, Resolved
-from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.request import Request
 from nanoserve.runner.runner import Runner
 from nanoserve.speculative.draft_model import DraftModel
@@ -26,7 +26,7 @@ from nanoserve.text.tokenizer import Tokenizer
 
 # A step with this many rows costs about as much as a step with one row.
 CPU_FREE_ROWS, GPU_FREE_ROWS = 6, 192
-# On a GPU; well below the batch size at which int8 layers convert their weights for cuBLAS.
+# On a GPU; well below the batch size at which quantised layers convert their weights for cuBLAS.
 INT8_FREE_ROWS = 32
 # A draft model is quantised only if it has less than this share of the target's weights. So a model
 # that drafts for itself is not, and still agrees with itself.
@@ -36,18 +36,23 @@ CACHED_WEIGHTS = 16_000_000
 # The host's time for each step of a draft model, as a share of a step of the target.
 DRAFT_OVERHEAD = 0.02
 
+Open = Callable[[str | os.PathLike[str], str | None, str | None], Checkpoint]
+
 
 class Speculation:
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
-        self._config, self._files = config, _draft_files(config, tokenizer)
+    def __init__(
+        self, config: EngineConfig, tokenizer: Tokenizer | None, open_model: Open, packed: bool
+    ) -> None:
+        self._config, self._draft = config, _draft_checkpoint(config, tokenizer, open_model)
+        self._packed = packed  # whether the target's checkpoint is quantised
         most = config.num_speculative_tokens or MOST_ADAPTIVE_DRAFTS
         self.plugin = Plugin(Requirements(graph_chunk_sizes=(1 + most // 2, 1 + most)))
 
     def draft_loaders(self, target: Resolved, free_memory: int) -> list[Loader]:
         """The draft model's loader, if there is one. It uses the target's options, on one rank."""
-        if self._files is None:
+        if self._draft is None:
             return []
-        draft = read_family(self._files).config
+        draft = family_for(self._draft.name, self._draft.config).config
         config = replace(
             target.config,
             max_model_len=min(target.local_model.max_length, draft.max_length),
@@ -59,12 +64,13 @@ class Speculation:
         # A draft model's time goes to reading its weights, so int8 makes it faster. Rounding can
         # change the drafts, but never the output.
         most = target.checkpoint_model.num_parameters * SMALL_DRAFT
-        if target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most:
-            config = replace(config, quantization="int8")
+        small = target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most
+        rounded = (small or config.quantization) and not self._draft.bytes_per_weight
+        config = replace(config, quantization="int8" if rounded else None)
         # After a step in which all drafts were accepted, the draft model has two tokens to compute.
         plugin = Plugin(Requirements(graph_chunk_sizes=(2,)))
         free_memory -= target.weight_bytes
-        return [Loader(self._files, config, target.backend, free_memory, [plugin])]
+        return [Loader(self._draft, config, target.backend, free_memory, [plugin])]
 
     def drafter(
         self, runners: Sequence[tuple[Runner, Limits]], room: Callable[[Request], int], guard: Guard
@@ -72,7 +78,7 @@ class Speculation:
         (target, limits), *drafts = runners
         config, proposer = self._config, self._config.speculative_model
         free_rows = CPU_FREE_ROWS if target.backend.device.type == "cpu" else GPU_FREE_ROWS
-        if config.quantization:
+        if config.quantization or self._packed:
             free_rows = min(free_rows, INT8_FREE_ROWS)
         costs = Costs(free_rows=free_rows, draft_step=0)
         if drafts:
@@ -103,8 +109,10 @@ class Speculation:
         )
 
 
-def _draft_files(config: EngineConfig, tokenizer: Tokenizer | None) -> ModelFiles | None:
-    """The draft model's files, if there is one. Checks the option before any weights load."""
+def _draft_checkpoint(
+    config: EngineConfig, tokenizer: Tokenizer | None, open_model: Open
+) -> Checkpoint | None:
+    """The draft model, if there is one. Checks the option before any weights load."""
     choice = config.speculative_model
     if (
         choice is None
@@ -118,22 +126,23 @@ def _draft_files(config: EngineConfig, tokenizer: Tokenizer | None) -> ModelFile
             f"methods; not {brief(choice)}"
         )
     try:
-        files = ModelFiles(choice, cache=config.download_dir)
+        draft = open_model(choice, None, config.download_dir)
     except (FileNotFoundError, TypeError) as error:
         raise type(error)(f"speculative_model is neither 'ngram' nor a model: {error}") from error
-    theirs = load_tokenizer(files)
+    theirs = draft.read_tokenizer()
     if tokenizer and not (theirs and _vocabulary(tokenizer) == _vocabulary(theirs)):
         fault = "another tokenizer than" if theirs else "no tokenizer.json to compare with"
         raise ValueError(
-            f"the draft model {files.name} has {fault} the target's; "
+            f"the draft model {draft.name} has {fault} the target's; "
             "choose a smaller model of the same family, or speculative_model='ngram'"
         )
-    return files
+    return draft
 
 
 def _vocabulary(tokenizer: Tokenizer) -> dict[str, int]:
     """The vocabulary without added tokens, whose names differ between models of one family."""
-    return dict(tokenizer._inner.get_vocab(False))
+    added = tokenizer._inner.get_added_tokens_decoder()
+    return {text: i for text, i in tokenizer._inner.get_vocab(False).items() if i not in added}
 
 
 def _compute(runner: Runner, plan: StepPlan) -> StepResult:

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 TESTS = [f"tests/backends/test_{name}.py" for name in ("contract", "integers", "layers")]
-TESTS += ["tests/test_int8.py"]
+TESTS += ["tests/test_int8.py", "tests/quantized/test_products.py"]
 RUN = {"generic": "", "haswell": "+avx,+avx2,+fma,+f16c"}
 AVX512 = "+avx,+avx2,+f16c,+avx512f,+avx512bw"
 COMPILE = {  # a processor; its machine and features; and the integer multiply to look for

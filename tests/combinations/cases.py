@@ -49,7 +49,7 @@ DIMENSIONS = {
     "overlap": [False, True],
     "proposer": ["none", "ngram", "itself", "scripted"],
     "kv": ["float16", "float32", "fp8"],
-    "weights": ["plain", "int8"],
+    "weights": ["plain", "int8", "int4"],
     "sampling": list(SAMPLING),
     "n": [1, 2],
 }

@@ -161,7 +161,7 @@ def build(models, case, backend=None, **options):
         dtype="float16" if case["backend"] in FLASH else "auto",
         kv_cache_dtype="auto" if (backend, case["kv"]) == ("cpu", "float16") else case["kv"],
         kv_policy=policies or None,
-        quantization="int8" if case["weights"] == "int8" else None,
+        quantization=None if case["weights"] == "plain" else case["weights"],
         enforce_eager=True,
         **{"device": device, "num_blocks": 256, "num_threads": 1} | options,
     )

@@ -31,6 +31,7 @@ from nanoserve.runner.batch import build_batch
 from tests.gpu.cases import PARAMS, PROMPTS, shuffled_chunks
 from tests.gpu.fake_card import META, FakeGpu
 from tests.helpers import greedy, random_ids, run
+from tests.quantized import forms
 
 
 def exercise_engine(shape, folder, compiled):
@@ -82,6 +83,9 @@ def exercise_variants():
     backend.norm(layer_norm)(x, x)
     int8 = backend.linear(Affine(Int8Matrix.quantize(x.new_empty((4096, 768)), META)))
     int8(x), int8(x.new_empty((99, 768)))
+    for name in ("Q4_K", "Q6_K", "IQ4_NL", "fp8"):
+        quantized = backend.linear(Affine(forms.matrix(name, 32, 768)))
+        quantized(x), quantized(x.new_empty((99, 768)))
     backend.linear(Affine(torch.ones(8, 768).half()), activation="gelu_tanh")(x)
 
 

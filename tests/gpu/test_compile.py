@@ -37,7 +37,7 @@ def kernels():
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_within_shared_memory(kernels, capability):
     names = {"_attend", "_merge", "_norm", "_activate", "_rotate_and_store", "_sample"}
-    names |= {"_product", "_widen"} if capability == 89 else set()
+    names |= {"_product", "_widen", "_quantized_product"} if capability == 89 else set()
     assert {kernel["name"] for kernel in kernels[capability]} == names
     assert max(kernel["shared"] for kernel in kernels[capability]) <= SHARED_MEMORY[capability]
 

@@ -32,7 +32,7 @@ def build(tiny_copy):
     )
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_no_tensor_is_left_on_the_cpu_and_no_step_blocks(build, caplog, quantization):
     with card() as gpu, caplog.at_level(logging.INFO):
         engine = build(max_num_batched_tokens=8, quantization=quantization)

@@ -1,15 +1,17 @@
 """Downloads, against a stand-in for the hub on loopback."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_api, hf_hub_download
 
 from nanoserve import Engine
 from tests.checkpoints import edit_json
 from tests.helpers import answer, greedy, run
+from tests.quantized import gguf_files
 
 
 @pytest.fixture
@@ -50,6 +52,12 @@ def hub(statuses, tiny_copy, tmp_path, monkeypatch):
         def do_GET(self):
             if "/resolve/" in self.path:
                 self.wfile.write(self.do_HEAD())
+            elif self.path.startswith("/api/models/acme/tiny/tree/main"):
+                names = [p.relative_to(tiny_copy).as_posix() for p in tiny_copy.rglob("*.*")]
+                listing = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in names]
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(json.dumps(listing).encode())
             else:
                 self.send_error(404)
 
@@ -62,6 +70,7 @@ def hub(statuses, tiny_copy, tmp_path, monkeypatch):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -149,3 +158,19 @@ def test_a_tokenizer_may_come_from_a_repository_without_a_model(hub, statuses, t
     (tmp_path / "empty").mkdir()
     with pytest.raises(FileNotFoundError, match=r"empty has no tokenizer\.json"):
         Engine(tiny, tokenizer=tmp_path / "empty")
+
+
+def test_a_tag_fetches_one_ggufs_parts_which_then_work_offline(
+    hub, tiny_copy, make_engine, monkeypatch
+):
+    (tiny_copy / "Q8_0").mkdir()
+    first = gguf_files.write(tiny_copy, tiny_copy / "Q8_0" / "tiny-Q8_0.gguf", parts=2)
+    for other in ("tiny-Q8_0_L.gguf", "mmproj-Q8_0.gguf"):
+        (tiny_copy / other).touch()
+    expected = answer(run(make_engine(first), "abc", greedy())[0])
+    assert answer(run(make_engine("acme/tiny:q8_0"), "abc", greedy())[0]) == expected
+    assert set(hub) == {f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)}
+    with pytest.raises(FileNotFoundError, match="no GGUF file for Q2_K; it has Q8_0, Q8_0_L"):
+        make_engine("acme/tiny:Q2_K")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert answer(run(make_engine("acme/tiny:Q8_0"), "abc", greedy())[0]) == expected

@@ -12,7 +12,7 @@ from torch import Tensor
 from nanoserve.backends import base
 from nanoserve.backends.base import Activation, AttentionContext, Batch, LayerOps, Norm, Source
 from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, stages, store
-from nanoserve.backends.cpu.packing import NOTHING, floats, norm_rows, pack
+from nanoserve.backends.cpu.packing import NOTHING, OwnKernel, floats, norm_rows, pack
 from nanoserve.backends.cpu.rounding import attention_balance
 from nanoserve.backends.cpu.rows import Array, normalize_rows, padded, raw, soft_cap_rows
 from nanoserve.backends.cpu.segments import score_rule
@@ -28,8 +28,10 @@ def _floats(*shape: int) -> Array:
 
 
 class CpuLinear:
-    def __init__(self, packed: linear.Packed, shape: torch.Size, threads: int) -> None:
-        self.packed, (self.width, self.depth), self.threads = packed, shape, threads
+    def __init__(
+        self, packed: linear.Packed, own: OwnKernel | None, shape: tuple[int, int], threads: int
+    ) -> None:
+        self.packed, self.own, (self.width, self.depth), self.threads = packed, own, shape, threads
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = _floats(x.shape[0], self.width)
@@ -39,7 +41,10 @@ class CpuLinear:
 
     def rows(self, ids: Tensor) -> Tensor:
         out = _floats(len(ids), self.depth)
-        linear.weight_rows(self.packed.weights, ids.numpy(), out)
+        if self.own:
+            self.own.read_rows(ids.numpy(), out)
+        else:
+            linear.weight_rows(self.packed.weights, ids.numpy(), out)
         return torch.from_numpy(out)
 
 
@@ -166,14 +171,15 @@ class CpuBackend:
         gate: Affine | None = None,
         activation: Activation | None = None,
     ) -> CpuLinear:
+        weights, own = pack([gate, layer] if gate else [layer], self.traits.integers, self.empty)
         packed = linear.Packed(
-            pack([gate, layer] if gate else [layer], self.traits.integers, self.empty),
+            weights,
             gate is not None,
             norm_rows(norm),
             float(norm.eps) if norm else 0.0,
             *(base.SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
         )
-        return CpuLinear(packed, layer.matrix.values.shape, self.threads)
+        return CpuLinear(packed, own, layer.matrix.shape, self.threads)
 
     def fuse(self, layers: Sequence[LayerOps]) -> CpuLayers | None:
         """One kernel is compiled for one type of weights, and has room for one shape of layer."""
@@ -183,7 +189,7 @@ class CpuBackend:
             panels = [p.packed.weights.panels for p in products if isinstance(p, CpuLinear)]
             if len(panels) < len(products):
                 return None
-            shapes.add(tuple(p.shape for p in panels))
+            shapes.add(tuple((p.width, p.depth) for p in products if isinstance(p, CpuLinear)))
             dtypes.update(p.dtype for p in panels)
         return CpuLayers(layers, self.threads) if len(shapes) == len(dtypes) == 1 else None
 

@@ -51,7 +51,7 @@ def _at(e: Emitter, argument: int, array: Any, offset: Any, unit: ir.Type, point
     return e.builder.bitcast(at, pointee.as_pointer())
 
 
-def _dot(e: Emitter, total: Any, pair: Any, pairs: Any) -> Any:
+def dot(e: Emitter, total: Any, pair: Any, pairs: Any) -> Any:
     """total + the dot product of one pair with each of sixteen."""
     b, halves = e.builder, (list(range(first, 2 * LANES, 2)) for first in (0, 1))
     if simd.ARM:  # this form becomes smlal
@@ -77,7 +77,7 @@ def add_dots(e: Emitter, tile: Any, x: Any, column: Any, array: Any, at: Any, of
     for row in range(len(e.kinds[0]) // WIDTH):
         pair = b.load(e.address(e.kinds[1], x, [_WORD(row), column], I32))
         for i, pairs in enumerate(operands, row * WIDTH):
-            tile = b.insert_value(tile, _dot(e, b.extract_value(tile, i), pair, pairs), i)
+            tile = b.insert_value(tile, dot(e, b.extract_value(tile, i), pair, pairs), i)
         e.barrier()
     return tile
 

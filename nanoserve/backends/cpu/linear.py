@@ -32,7 +32,7 @@ class Packed(NamedTuple):
 class Scratch(NamedTuple):
     inputs: Array  # [row, input], and then a vector of room for the row's scale
     sums: Array  # [thread, panel, row, 16]
-    line: Array  # [thread, input], for other stages
+    line: Array  # [thread, input], spare
 
 
 @allocating
@@ -82,13 +82,14 @@ def stage(
             break
         for row in range(top, min(top + 4, len(x))):
             normalize(x[row], layer.norm, layer.eps, room.inputs[row])
-            products.prepare(panels, weights, room.inputs[row])
+            products.prepare(weights, room.inputs[row], room.line[thread])
             done += 1
     team.finish(counters[0], done, len(x))
 
     # A job is a band of rows times a run of units: memory is faster in long runs. If there are rows
     # enough, two jobs may share a unit by its rows, so that all are of one size.
-    runs = panels.size * panels.itemsize // (threads * RUN)
+    size = units * MAX_PANELS * LANES * weights.own.depth + panels.size * panels.itemsize
+    runs = size // (threads * RUN)
     slices = 2 if len(x) >= 2 * TILE_ROWS else 1
     shares = min(units * slices, threads * min(max(runs, 1), 9))
     done, sums = 0, room.sums[thread]
@@ -102,7 +103,7 @@ def stage(
             top = len(x) * (band * slices + max(first - unit * slices, 0)) // (bands * slices)
             bottom = len(x) * (band * slices + min(end - unit * slices, slices)) // (bands * slices)
             inputs = room.inputs[top:bottom]
-            products.multiply(panels, weights, unit, inputs, sums)
+            products.multiply(weights, unit, inputs, sums)
             _write(sums, layer, unit, inputs, residual[top:bottom], y[top:bottom])
         done += 1
     team.finish(counters[1], done, bands * shares)
@@ -115,7 +116,8 @@ _together = team.together(stage)
 def linear(x: Array, layer: Packed, residual: Array, y: Array, threads: int) -> None:
     """An empty `residual` is skipped."""
     counters = np.zeros((2, team.COUNTER_WORDS), np.intp)
-    _together(threads, x, layer, residual, y, scratch(len(x), x.shape[1], threads), counters)
+    room = scratch(len(x), max(x.shape[1], layer.weights.own.depth), threads)
+    _together(threads, x, layer, residual, y, room, counters)
 
 
 @kernel

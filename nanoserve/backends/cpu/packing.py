@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,14 +12,27 @@ from torch import Tensor
 
 from nanoserve.backends.base import Norm
 from nanoserve.backends.cpu.integer import WIDTH
-from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, Weights
+from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, OwnProduct, Weights
 from nanoserve.backends.cpu.rounding import round_weights
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.backends.formats import Affine, Int8Matrix
+from nanoserve.backends.formats import Affine, BuiltInMatrix, FloatMatrix, Int8Matrix
 
 NOTHING = np.empty((0, 0), np.float32)
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+_NO_PRODUCT = OwnProduct(0, 0, np.empty(0, np.uint8), 0)
+
+
+class OwnKernel(Protocol):
+    """What `Matrix.own_kernel("cpu")(layers, integers, allocate)` makes of a gate and its layer.
+
+    It may also get a layer alone, and may return None to have them packed as floats.
+    """
+
+    product: OwnProduct
+
+    def read_rows(self, ids: Array, out: Array) -> None:
+        """out = weight[ids]."""
 
 
 def floats(*rows: Tensor | None) -> Array:
@@ -39,10 +53,13 @@ def _fill(panels: Tensor, weight: Tensor) -> None:
     panels.unflatten(-1, (-1, pairs)).copy_(source.transpose(-1, -3))
 
 
-def pack(layers: list[Affine], integers: bool, allocate: Allocate) -> Weights:
-    """One layer, or a gate and its layer."""
-    matrices = [layer.matrix for layer in layers]
-    (outputs, inputs), per_unit = matrices[0].values.shape, MAX_PANELS if integers else 2
+def pack(
+    layers: list[Affine], integers: bool, allocate: Allocate
+) -> tuple[Weights, OwnKernel | None]:
+    """One layer, or a gate and its layer. The kernel, if there is one, must be kept alive."""
+    given, make_kernel = [layer.matrix for layer in layers], layers[0].matrix.own_kernel("cpu")
+    own: OwnKernel | None = make_kernel(given, integers, allocate) if make_kernel else None
+    (outputs, inputs), per_unit = given[0].shape, MAX_PANELS if integers or own else 2
 
     def in_panels(*parts: Tensor, across: int = WIDTH if integers else 1) -> Tensor:
         """From [outputs, n] to [unit, strip, n, 16 * across], with the parts' panels in turn."""
@@ -54,6 +71,14 @@ def pack(layers: list[Affine], integers: bool, allocate: Allocate) -> Weights:
             _fill(panels[:, :, i::count] if across > 1 else panels[:, i::count], part.to(dtype))
         return out.flatten(3)
 
+    biases = [(torch.zeros(outputs) if x.bias is None else x.bias.float())[:, None] for x in layers]
+    bias = in_panels(*biases, across=1)[:, :, 0].numpy()
+    if own:  # these have the usual types, so that the kernels need not be compiled again
+        empty = np.empty((len(bias), 0, 0, 0), np.float32)
+        no_panels = empty.view(np.int32) if integers else empty
+        no_scales = empty if integers else empty.astype(np.int16)
+        return Weights(no_panels, no_scales, 0, bias, empty.ravel(), own.product), own
+    matrices = [m if isinstance(m, BuiltInMatrix) else FloatMatrix(m.dense()) for m in given]
     balance = np.ones(inputs if integers else 0, np.float32)
     if not integers:
         panels, scales, group_size = matrices[0].pack(in_panels, *matrices[1:])
@@ -66,11 +91,5 @@ def pack(layers: list[Affine], integers: bool, allocate: Allocate) -> Weights:
     else:
         pairs, own_scales, balance = round_weights([matrix.dense() for matrix in matrices])
         panels, scales, group_size = in_panels(*pairs), in_panels(*own_scales), DEPTH_BLOCK
-    biases = [(torch.zeros(outputs) if x.bias is None else x.bias.float())[:, None] for x in layers]
-    return Weights(
-        raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels),
-        raw(scales),
-        group_size,
-        in_panels(*biases, across=1)[:, :, 0].numpy(),
-        balance,
-    )
+    stored = raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels)
+    return Weights(stored, raw(scales), group_size, bias, balance, _NO_PRODUCT), None

@@ -2,11 +2,15 @@
 
 In float32, weights keep their stored width, are widened in registers, and are summed in input
 order. In integers (see `integer.py`), weights are int16 or int8, and each input row is rounded.
+A format that is not built in brings an `OwnProduct`.
 """
 
 from typing import Any, NamedTuple
 
+from numba import types
+
 from nanoserve.backends.cpu import integer, simd
+from nanoserve.backends.cpu.callbacks import callback
 from nanoserve.backends.cpu.integer import WIDTH
 from nanoserve.backends.cpu.jit import helper
 from nanoserve.backends.cpu.rows import Array, ceil_div
@@ -20,6 +24,21 @@ STREAM_AHEAD = 256  # pairs to prefetch ahead, for each row of a single integer 
 DEPTH_BLOCK = 512  # pairs of inputs whose weights stay in the L2 cache while all rows pass them
 
 
+bind_prepare, _call_prepare = callback(types.float32[::1], types.float32[::1])
+bind_multiply, _call_multiply = callback(
+    types.intp, types.float32[:, ::1], types.float32[:, :, ::1]
+)
+
+
+class OwnProduct(NamedTuple):
+    """The addresses of two callbacks, or zeros."""
+
+    prepare: int  # f(record, row, spare row) may rewrite an input row in place
+    multiply: int  # f(record, unit, rows, sums) adds a unit's products to sums[panel, row]
+    record: Array
+    depth: int  # floats that it needs in each of those rows
+
+
 class Weights(NamedTuple):
     """A strip is one panel of floats, or the WIDTH panels that an integer tile reads at once."""
 
@@ -28,6 +47,7 @@ class Weights(NamedTuple):
     group_size: int  # inputs, or pairs, that share a scale
     bias: Array  # [unit, panel, 16]
     balance: Array  # [input]: integer weights were divided by this, so inputs are multiplied by it
+    own: OwnProduct  # if there is one, the panels, scales and balance are empty
 
 
 @simd.tiled(TILE_ROWS)
@@ -60,11 +80,16 @@ def _two_panels(zeros: Tile, x: Array, unit: Array, scales: Array, size: int, su
 
 
 @helper
+def _start_with_bias(weights: Weights, unit: int, rows: int, sums: Array) -> None:
+    for panel in range(weights.bias.shape[1]):
+        for row in range(rows):
+            simd.store(simd.load(weights.bias, unit, panel, 0), sums, panel, row, 0)
+
+
+@helper
 def _multiply_floats(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
     panels, scales, size = weights.panels[unit], weights.scales[unit], weights.group_size
-    for part in range(2):
-        for row in range(len(x)):
-            simd.store(simd.load(weights.bias, unit, part, 0), sums, part, row, 0)
+    _start_with_bias(weights, unit, len(x), sums)
     if len(x) <= (FEW_ROWS if panels.itemsize == 1 else 1):  # wider weights stream better singly
         _two_panels(len(x), x, panels, scales, size, sums)
         return
@@ -152,6 +177,25 @@ def _read_integers(panels: Array, weights: Weights, output: int, lanes: Array, o
         out[k] = number * lanes[0, 0, column % LANES] * weights.balance[k]
 
 
-prepare = integer.either(_round_input, _keep_input)  # an input row, in place
-multiply = integer.either(_multiply_integers, _multiply_floats)  # x @ unit, for `result`
+_prepare = integer.either(_round_input, _keep_input)
+_multiply = integer.either(_multiply_integers, _multiply_floats)
 read_row = integer.either(_read_integers, _read_floats)  # one output's weights
+
+
+@helper
+def prepare(weights: Weights, row: Array, spare: Array) -> None:
+    """Get an input row ready, in place."""
+    if weights.own.prepare:
+        _call_prepare(weights.own.prepare, weights.own.record, row, spare)
+    else:
+        _prepare(weights.panels, weights, row)
+
+
+@helper
+def multiply(weights: Weights, unit: int, x: Array, sums: Array) -> None:
+    """x @ unit, for `result`."""
+    if weights.own.multiply:
+        _start_with_bias(weights, unit, len(x), sums)
+        _call_multiply(weights.own.multiply, weights.own.record, unit, x, sums)
+    else:
+        _multiply(weights.panels, weights, unit, x, sums)

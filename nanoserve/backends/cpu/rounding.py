@@ -93,10 +93,14 @@ def attention_balance(
     How large a channel is, is estimated from the weights that make it.
     """
     kv_heads, size, pairs, bias = spec.kv_heads, spec.head_size, source.rope_pairs, source.qkv.bias
-    weight = source.qkv.matrix.dense().float().numpy()
-    gains = source.norm.weight.float().numpy() ** 2
-    squares = np.einsum("oi,oi,i->o", weight, weight, gains).astype(np.float64) + 1e-20
-    offset = 0 if source.norm.bias is None else weight @ source.norm.bias.float().numpy()
+    (outputs, inputs), gains = source.qkv.matrix.shape, source.norm.weight.float().numpy() ** 2
+    squares, offset = np.full(outputs, 1e-20), np.zeros(outputs)
+    step = max(4 * AT_A_TIME // inputs, 1)
+    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+        weight = source.qkv.matrix.take_outputs(rows).dense().float().numpy()
+        squares[rows] += np.einsum("oi,oi,i->o", weight, weight, gains)
+        if source.norm.bias is not None:
+            offset[rows] = weight @ source.norm.bias.float().numpy()
     squares += np.square(offset + (0 if bias is None else bias.double().numpy()))
     q, k, v = np.split(squares.reshape(-1, size), [spec.heads, spec.heads + kv_heads])
     for x, norm in zip((q, k), qk_norms or (), strict=False):

@@ -106,11 +106,8 @@ class Emitter:
         narrow = BYTES if dtype.bitwidth == 8 else SHORTS
         stored = {types.float32: FLOATS, types.uint32: PAIRS}.get(dtype, narrow)
         raw = b.load(self.address(kind, array, index, stored), align=1)
-        if (
-            dtype == types.uint8
-        ):  # with a zero bit after the sign, it is a float16 256 times too small
-            half = b.and_(b.shl(b.sext(raw, SHORTS), SHORTS(7)), SHORTS(~0x4000))
-            return b.fmul(_widen_half(b, half), FLOATS(256.0))
+        if dtype == types.uint8:
+            return self.widen_fp8(raw)
         if dtype == types.int8:
             return b.sitofp(raw, FLOATS)
         if dtype == types.int16:
@@ -120,6 +117,12 @@ class Emitter:
         elif dtype == types.uint32:
             raw = self.shuffle(b.shl(raw, PAIRS(16)), b.and_(raw, PAIRS(-65536)), [*range(LANES)])
         return b.bitcast(raw, FLOATS)
+
+    def widen_fp8(self, raw: Any) -> Any:
+        """With a zero bit after the sign, it is a float16 that is 256 times too small."""
+        b = self.builder
+        half = b.and_(b.shl(b.sext(raw, SHORTS), SHORTS(7)), SHORTS(~0x4000))
+        return b.fmul(_widen_half(b, half), FLOATS(256.0))
 
     def prefetch(self, at: Any, cache_level: int) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(4 - cache_level), I32(1))

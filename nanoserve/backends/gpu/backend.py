@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanoserve.backends import base
 from nanoserve.backends.base import Activation, AttentionContext, Linear, Norm, RowMap
-from nanoserve.backends.formats import Affine, Int8Matrix
+from nanoserve.backends.formats import Affine, FloatMatrix, Int8Matrix
 from nanoserve.backends.gpu import attention, elementwise, int8, sampling
 from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.backends.reference import ReferenceBackend, embed
@@ -30,6 +30,8 @@ class TritonLinear:
             x = elementwise.normalize(x, self.norm)
         if isinstance(matrix, Int8Matrix):
             y = int8.product(x, matrix, bias)
+        elif not isinstance(matrix, FloatMatrix):
+            y = matrix.own_kernel("triton")(x, matrix, bias)
         elif residual is None:
             y = F.linear(x, matrix.values, bias)
         else:  # cuBLAS adds the product to the residual in place, which saves a kernel

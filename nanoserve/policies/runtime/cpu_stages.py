@@ -10,6 +10,7 @@ from torch import Tensor
 from nanoserve.backends.base import Batch
 from nanoserve.backends.cpu import stages
 from nanoserve.backends.cpu.backend import CpuBackend
+from nanoserve.backends.cpu.callbacks import RECORD_BYTES
 from nanoserve.backends.cpu.rows import raw
 from nanoserve.backends.cpu.segments import SEGMENT, score_rule
 from nanoserve.loading.resolved import Resolved
@@ -53,7 +54,7 @@ class CpuStages:
 
     def bind(self, batch: Batch, chunks: Sequence[tuple[Tables, list[int]]]) -> Bound:
         """For each of the batch's chunks: its packed blocks, and how many slots are in them."""
-        room = np.empty(stages.RECORD_BYTES, np.uint8)
+        room = np.empty(RECORD_BYTES, np.uint8)
         if self._quest:
             tokens = self._tokens(
                 batch, -(-min(self._quest.budget, batch.longest_context) // SEGMENT)

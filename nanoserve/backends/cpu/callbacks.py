@@ -1,0 +1,55 @@
+"""Lets the core's kernels call a feature's helper by its address.
+
+Neither is then compiled again for the other. The helper's first argument is a *record*: a named
+tuple of the feature's choice, which the core holds as bytes. The feature keeps its arrays alive.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from nanoserve.backends.cpu.simd import Emitter, operation
+
+RECORD_BYTES = 4096
+_WORD = cgutils.intp_t
+_ENTRY = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])  # takes the addresses of two structs
+
+
+def callback(*kinds: Any) -> tuple[Callable[[Any], Any], Any]:
+    """For helpers whose other arguments have these types: `binder`, and `call` for kernels.
+
+    `binder(helper)` makes `bind(record, bytes)`, which stores the record and returns an address.
+    `call(address, bytes, *arguments)` then runs the helper.
+    """
+
+    def binder(function: Any) -> Any:
+        def bind(e: Emitter, record: Any, room: Any) -> Any:
+            assert e.context.get_abi_sizeof(record.type) <= RECORD_BYTES
+            e.builder.store(record, e.address(e.kinds[1], room, [_WORD(0)], record.type), align=1)
+            entry = ir.Function(e.builder.module, _ENTRY, e.builder.module.get_unique_name("entry"))
+            entry.linkage = "internal"
+            b = ir.IRBuilder(entry.append_basic_block())
+            rest = ir.LiteralStructType(list(map(e.context.get_value_type, kinds)))
+            own, given = (
+                b.load(b.inttoptr(address, kind.as_pointer()), align=1)
+                for address, kind in zip(entry.args, (record.type, rest), strict=True)
+            )
+            values = cgutils.unpack_tuple(b, given, len(kinds))
+            callee = function.translate((e.kinds[0], *kinds))
+            Emitter(e.context, b, ()).call_compiled(callee, own, *values)
+            b.ret_void()
+            return e.builder.ptrtoint(entry, _WORD)
+
+        return operation(types.intp)(bind)
+
+    def call(e: Emitter, function: Any, record: Any, *values: Any) -> None:
+        assert e.kinds[2:] == kinds
+        b = e.builder
+        given = cgutils.alloca_once_value(b, cgutils.make_anonymous_struct(b, values))
+        addresses = e.address(e.kinds[1], record, [_WORD(0)], _WORD), given
+        b.call(b.inttoptr(function, _ENTRY.as_pointer()), [b.ptrtoint(a, _WORD) for a in addresses])
+
+    return binder, operation(types.void)(call)

@@ -1,0 +1,5 @@
+"""Quantised weights, which stay packed in memory.
+
+`gguf/` and `safetensors/` decode each file format into `codes.py`'s one form, without loss.
+`matrix.py` slices and stacks that form, and `cpu/` and `gpu.py` multiply by it.
+"""

@@ -1,0 +1,262 @@
+"""Multiplies some input rows by one unit of quantised weights, for `backends/cpu/linear.py`.
+
+A slice of the unit is unpacked into the L1 cache, and then all rows pass over it. Only unpacking
+knows the weights' form, so one product serves them all. In integers, each group's sum is exact, and
+the groups are added in order: an output's bits depend on its own row alone.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nanoserve.backends.cpu import integer, products, simd
+from nanoserve.backends.cpu.integer import WIDTH
+from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.products import MAX_PANELS
+from nanoserve.backends.cpu.rows import Array, ceil_div
+from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
+from nanoserve.quantized.codes import MAX_BLOCK, RUN
+from nanoserve.quantized.cpu import vectors
+from nanoserve.quantized.cpu.vectors import FOOTER, STEPS, VECTOR_BYTES
+
+HALF, BFLOAT, FLOAT = range(3)  # the types of scales and offsets
+ABSENT = -1
+# How one panel's chunk of MAX_BLOCK inputs is stored. Places count bytes from the chunk's start.
+FORM = np.dtype(
+    [
+        *(
+            (name, np.intp)
+            for name in ("scales", "group_scales", "offsets", "group_offsets", "words")
+        ),
+        *((name, np.intp) for name in ("float_type", "block_log", "group_log", "kind", "bits")),
+        ("middle", np.intp),  # the code that is unpacked as the level zero
+    ]
+)
+
+
+class Memory(NamedTuple):
+    """The same bytes, under each type that `simd.load` reads."""
+
+    integers: Array
+    halves: Array
+    bfloats: Array
+    floats: Array
+
+
+class Layer(NamedTuple):
+    memory: Memory
+    chunks: Array  # [unit, chunk of inputs, panel]: where each starts, in bytes
+    form_of: Array  # [unit, panel]
+    forms: Array
+    tables: Array  # [form, 64]
+    order: Array  # as `QuantizedMatrix` has it, or empty
+    inputs: int
+    depth: int
+    like: Array  # its type is that of unpacked levels, which chooses the arithmetic
+    group: int  # inputs that share one sum of integers
+    centre: int
+    run_bytes: int  # of one run of inputs in a whole unit, on average
+
+
+@helper
+def _factor(memory: Memory, form: Any, chunk: int, by_block: int, by_group: int, k: int) -> Any:
+    """The scales or the offsets of a panel, at input `k` of its chunk."""
+    at, index = chunk + by_block, (k >> form.block_log) * LANES
+    if form.float_type == HALF:
+        factor = simd.load(memory.halves, (at >> 1) + index)
+    elif form.float_type == BFLOAT:
+        factor = simd.load(memory.bfloats, (at >> 1) + index)
+    else:
+        factor = simd.load(memory.floats, (at >> 2) + index)
+    if by_group != ABSENT:
+        at = chunk + by_group + (k >> form.group_log) * LANES
+        factor = factor * simd.load(memory.integers, at)
+    return factor
+
+
+@helper
+def _unpack(
+    layer: Layer, unit: int, panel: int, first: int, count: int, levels: Array, factors: Array
+) -> None:
+    """levels[step, panel] and factors[group, panel, scale or offset], for some of the inputs."""
+    number, k = layer.form_of[unit, panel], first & MAX_BLOCK - 1
+    form, memory = layer.forms[number], layer.memory
+    chunk = layer.chunks[unit, first // MAX_BLOCK, panel]
+    at, middle = 2 * panel * LANES, simd.splat(form.middle)
+    for start in range(k, k + count, layer.group):
+        scale, offset = (
+            _factor(memory, form, chunk, form.scales, form.group_scales, start),
+            simd.splat(0),
+        )
+        if form.offsets != ABSENT:
+            offset = _factor(memory, form, chunk, form.offsets, form.group_offsets, start)
+            offset = simd.fma(scale, middle, offset)
+        simd.store(scale, factors, at)
+        simd.store(offset, factors, at + LANES)
+        at += 2 * MAX_PANELS * LANES
+    words, shift = (
+        (chunk + form.words) // VECTOR_BYTES + k // RUN * form.bits,
+        layer.centre - form.middle,
+    )
+    vectors.unpack(
+        memory.integers, words, count // RUN, form.kind, layer.tables[number], shift, levels, panel
+    )
+
+
+@helper
+def _unpack_floats(
+    layer: Layer, unit: int, panel: int, first: int, count: int, weights: Array, factors: Array
+) -> None:
+    _unpack(layer, unit, panel, first, count, weights, factors)
+    for k in range(count):
+        at, own = (
+            (k * MAX_PANELS + panel) * LANES,
+            (k // layer.group * MAX_PANELS + panel) * 2 * LANES,
+        )
+        scale, offset = simd.load(factors, own), simd.load(factors, own + LANES)
+        simd.store(simd.fma(simd.load(weights, at), scale, offset), weights, at)
+
+
+@helper
+def _prefetch(memory: Array, start: int, size: int) -> None:
+    for at in range(start, start + size, VECTOR_BYTES):
+        simd.prefetch_far(memory, at)
+
+
+@integer.tiled
+@helper
+def _integer_tile(
+    zeros: Tile, x: Array, column: int, levels: Array, factors: Array, panel: int, groups: int,
+    steps: int, memory: Array, fetch: int, pace: int, sums: Array,
+) -> None:  # fmt: skip
+    """Meanwhile it prefetches `pace` bytes for each group, from the byte `fetch` on."""
+    at = panel
+    for g in range(groups):
+        _prefetch(memory, fetch + g * pace, pace)
+        tile = vectors.start_sums(zeros, x, column + steps, levels)
+        for word in range(column, column + steps):
+            tile = vectors.add_products(tile, x, word, levels, at)
+            at += MAX_PANELS
+        column += steps
+        vectors.add_group(tile, x, column, levels, factors, 2 * (g * MAX_PANELS + panel), sums)
+        column += FOOTER
+
+
+@helper
+def _multiply_integers(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+    levels, factors = vectors.stack_array(layer.like), vectors.stack_array(layer.memory.floats)
+    per_step, tiles = 4 if levels.itemsize == 1 else 2, ceil_div(len(x), integer.ROWS)
+    steps, column = layer.group // per_step, 0
+    # While the rows pass over one slice, the tiles share the fetching of the next chunk.
+    ahead = layer.chunks[unit, 0, 0] + MAX_BLOCK // RUN * layer.run_bytes
+    pace = ceil_div(layer.run_bytes * layer.group * WIDTH, RUN * tiles * MAX_PANELS)
+    for first in range(0, layer.depth, STEPS * per_step):
+        count = min(STEPS * per_step, layer.depth - first)
+        for panel in range(MAX_PANELS):
+            _unpack(layer, unit, panel, first, count, levels, factors)
+        groups, fetch = count // layer.group, ahead + first // RUN * layer.run_bytes
+        for panel in range(0, MAX_PANELS, WIDTH):
+            top = 0
+            for tiles_left in range(tiles, 0, -1):
+                rows = ceil_div(len(x) - top, tiles_left)
+                _integer_tile(
+                    rows, x[top:], column, levels, factors, panel, groups, steps,
+                    layer.memory.integers, fetch, pace, sums[panel:, top:],
+                )  # fmt: skip
+                top, fetch = top + rows, fetch + groups * pace
+        column += groups * (steps + FOOTER)
+
+
+@simd.tiled(TILE_ROWS)
+@helper
+def _float_tile(tile: Tile, x: Array, first: int, count: int, weights: Array, sums: Array) -> None:
+    for k in range(count):
+        tile = simd.add_outer(tile, x, first + k, simd.load(weights, k * MAX_PANELS * LANES))
+    simd.add_tile(tile, simd.splat(1), sums)
+
+
+@helper
+def _multiply_floats(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+    weights, factors = vectors.stack_array(layer.like), vectors.stack_array(layer.like)
+    ahead, share = (
+        layer.chunks[unit, 0, 0] + MAX_BLOCK // RUN * layer.run_bytes,
+        STEPS // RUN * layer.run_bytes // MAX_PANELS,
+    )
+    for first in range(0, layer.depth, STEPS):
+        count = min(STEPS, layer.depth - first)
+        for panel in range(MAX_PANELS):
+            _prefetch(layer.memory.integers, ahead, share)
+            _unpack_floats(layer, unit, panel, first, count, weights, factors)
+            ahead, top = ahead + share, 0
+            for tiles_left in range(ceil_div(len(x), TILE_ROWS), 0, -1):
+                rows = ceil_div(len(x) - top, tiles_left)
+                _float_tile(
+                    rows, x[top:], first, count, weights[panel * LANES :], sums[panel, top:]
+                )
+                top += rows
+
+
+@helper
+def _gather(layer: Layer, row: Array, out: Array) -> None:
+    """The inputs in the order of the stored columns, with zeros for idle ones."""
+    for i in range(len(layer.order)):
+        out[i] = row[layer.order[i]] if layer.order[i] < layer.inputs else 0
+    for i in range(0, 0 if len(layer.order) else layer.depth, LANES):
+        simd.store(simd.load_within(row, i, layer.inputs, simd.splat(0)), out, i)
+
+
+@helper
+def _prepare_floats(layer: Layer, row: Array, spare: Array) -> None:
+    _gather(layer, row, spare)
+    for i in range(0, layer.depth, LANES):
+        simd.store(simd.load(spare, i), row, i)
+
+
+@helper
+def _prepare_integers(layer: Layer, row: Array, spare: Array) -> None:
+    """Each group is scaled so that its largest input becomes the largest integer."""
+    _gather(layer, row, spare)
+    words, largest = (4, np.float32(127.4)) if layer.like.itemsize == 1 else (8, np.float32(32767))
+    column, zero = 0, simd.splat(0)
+    for first in range(0, layer.depth, layer.group):
+        peak = rounded = zero
+        for i in range(first, first + layer.group, LANES):
+            peak = simd.maximum(simd.maximum(simd.load(spare, i), zero - simd.load(spare, i)), peak)
+        inverse = largest / (simd.lane_max(peak) + np.float32(1e-30))
+        for i in range(first, first + layer.group, LANES):
+            scaled = simd.load(spare, i) * simd.splat(inverse)
+            rounded = rounded + vectors.round_into(scaled, layer.like, row, column)
+            column += words
+        vectors.store_footer(rounded, np.float32(1) / inverse, layer.centre, row, column)
+        column += FOOTER
+
+
+_bind_rounding = products.bind_prepare(_prepare_integers)
+_bind_integer_product = products.bind_multiply(_multiply_integers)
+_bind_gather = products.bind_prepare(_prepare_floats)
+_bind_float_product = products.bind_multiply(_multiply_floats)
+
+
+@kernel
+def bind_integers(layer: Layer, record: Array) -> tuple[int, int]:
+    return _bind_rounding(layer, record), _bind_integer_product(layer, record)
+
+
+@kernel
+def bind_floats(layer: Layer, record: Array) -> tuple[int, int]:
+    return _bind_gather(layer, record), _bind_float_product(layer, record)
+
+
+@kernel
+def read_rows(layer: Layer, ids: Array, out: Array) -> None:
+    """out = weight[ids]. The layer must be set up for floats."""
+    weights, factors = vectors.stack_array(layer.like), vectors.stack_array(layer.like)
+    for row in range(len(ids)):
+        unit, column = divmod(int(ids[row]), MAX_PANELS * LANES)
+        for first in range(0, layer.depth, STEPS):
+            count = min(STEPS, layer.depth - first)
+            _unpack_floats(layer, unit, column // LANES, first, count, weights, factors)
+            for k in range(first, first + count):
+                place = np.intp(layer.order[k]) if len(layer.order) else k
+                if place < layer.inputs:
+                    out[row, place] = weights[(k - first) * MAX_PANELS * LANES + column]

@@ -1,0 +1,1 @@
+"""Safetensors whose config.json has a `quantization_config`. One file reads each method."""

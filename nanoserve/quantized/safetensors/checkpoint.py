@@ -1,0 +1,84 @@
+"""Opens quantised safetensors. A layer that the method left alone is read as floats."""
+
+import re
+from dataclasses import replace
+
+from torch import Tensor
+
+from nanoserve.backends.formats import Matrix
+from nanoserve.loading.checkpoint import Checkpoint, StoredWeights
+from nanoserve.loading.files import ModelFiles
+from nanoserve.models.config import Settings
+from nanoserve.models.weights import Weights
+from nanoserve.quantized.safetensors.awq import Awq
+from nanoserve.quantized.safetensors.compressed_tensors import CompressedTensors
+from nanoserve.quantized.safetensors.fp8 import Fp8
+from nanoserve.quantized.safetensors.gptq import Gptq
+from nanoserve.quantized.safetensors.layer import Method, StoredLayer
+from nanoserve.support import checks
+
+METHODS: dict[str, type[Method]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+}
+# For rounding activations and KV, which is not done the checkpoint's way; and a record of a shape.
+_NOT_NEEDED = re.compile(r".*\.((input|output|[qkv]|kv)_(scale|zero_point)|weight_shape)")
+
+
+def open_quantized(checkpoint: Checkpoint, files: ModelFiles) -> Checkpoint:
+    try:
+        settings = Settings(checkpoint.config.get("quantization_config") or {})
+        name = checks.one_of("quant_method", str(settings.get("quant_method")).lower(), METHODS)
+        method = METHODS[name](settings)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ValueError(
+            f"{checkpoint.name} is quantised in a way that is not supported. In config.json's "
+            f"quantization_config: {error}"
+        ) from error
+    return replace(
+        checkpoint,
+        open_weights=lambda rename: QuantizedWeights(StoredWeights(files, rename), method),
+        quantization=name,
+        bytes_per_weight=(method.bits + 0.5) / 8,
+    )
+
+
+class QuantizedWeights(Weights):
+    def __init__(self, stored: StoredWeights, method: Method) -> None:
+        self._stored, self._method, self.stored_dtype = stored, method, stored.stored_dtype
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored or self._is_packed(name)
+
+    def _is_packed(self, name: str) -> bool:
+        layer, _, part = name.rpartition(".")
+        return part == "weight" and any(
+            f"{layer}.{m}" in self._stored for m in self._method.markers
+        )
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        self._stored.dtype = self.dtype
+        if len(shape) == 2 and (matrix := self.packed(name, *shape)):
+            return matrix.dense().to(self.dtype or self.stored_dtype)
+        return self._stored.tensor(name, *shape)
+
+    def packed(self, name: str, outputs: int, inputs: int) -> Matrix | None:
+        if not self._is_packed(name):
+            return None
+        self._stored.dtype = self.dtype
+        layer = StoredLayer(self._stored, name.removesuffix(".weight"), outputs, inputs)
+        try:
+            return self._method.read(layer)
+        except ValueError as error:
+            raise ValueError(f"the layer {layer.name} of {self._stored.source}: {error}") from error
+
+    def warn_of_unread(self) -> None:
+        """GPTQ's tools store a bias of zeros for a layer that has none."""
+        for name in list(self._stored.unread):
+            if _NOT_NEEDED.fullmatch(name) or (
+                name.endswith(".bias") and not self._stored.stored(name).any()
+            ):
+                self._stored.unread.discard(name)
+        self._stored.warn_of_unread()
