@@ -4,13 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nanoserve.cache.eviction import CachedBlock, EvictionOrder
-from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput
+from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from nanoserve.processing.prompts import TextPrompt, TokensPrompt
 from nanoserve.report.step_report import StepReport
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support.startup import collector_paused
+from nanoserve.text.structured_params import StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from nanoserve.asynchronous.engine import AsyncEngine
     from nanoserve.engine import Engine
     from nanoserve.speculative.proposer import DraftRequest, Proposer
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngine",
     "CachedBlock",
     "CompletionOutput",
     "DraftRequest",
@@ -29,8 +32,10 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StepReport",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "ToolCall",
 ]
 
 
@@ -38,6 +43,9 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, since torch takes seconds to import and features are optional."""
     if name in ("DraftRequest", "Proposer"):
         return getattr(import_module("nanoserve.speculative.proposer"), name)
+    if name == "AsyncEngine":
+        with collector_paused():
+            return import_module("nanoserve.asynchronous.engine").AsyncEngine
     if name not in ("Engine", "LLM"):
         raise AttributeError(f"module 'nanoserve' has no attribute {name!r}")
     with collector_paused():

@@ -25,8 +25,10 @@ from nanoserve.runner.executor import Executor
 from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
 from nanoserve.seams.host import HostMemory
+from nanoserve.seams.replies import Structure
 from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
+from nanoserve.support.startup import once
 from nanoserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -61,6 +63,10 @@ def build(
         from nanoserve.policies.runtime.feature import KVPolicies
 
         policies = KVPolicies(config.kv_policy)
+    if config.tool_call_parser or config.reasoning_parser:
+        from nanoserve.structured.formats import check_overrides
+
+        check_overrides(config)
     if config.tensor_parallel_size > 1 and parallel is None:
         from nanoserve.parallel.feature import TensorParallel
 
@@ -118,7 +124,15 @@ def build(
         drafter=speculation.drafter(runners, manager.room, guard) if speculation else None,
         events=events,
     )
-    inputs = InputProcessor(checkpoint, tokenizer, limits, config, check_prompt)
+
+    @once
+    def structure() -> Structure:  # requests ask for this feature, and options need not
+        from nanoserve.structured.feature import Structured
+
+        assert tokenizer
+        return Structured(tokenizer, limits.vocab_size, config, scheduler)
+
+    inputs = InputProcessor(checkpoint, tokenizer, limits, config, check_prompt, structure)
     executor: Executor = leader or runner
     closing = ExitStack()
     if leader:

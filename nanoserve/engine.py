@@ -95,6 +95,8 @@ class Engine:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template."""
@@ -107,6 +109,8 @@ class Engine:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
         )
         return self._complete(groups, use_tqdm)
 
@@ -236,8 +240,7 @@ class Engine:
                         self._advance()
                     deltas, finished = group.take_deltas(), group.finished
                 yield from (delta.text for delta in deltas if delta.text)
-        if group.error:
-            raise RuntimeError(group.error)
+        group.end_stream()
 
     @contextmanager
     def _queued(self, groups: Sequence[RequestGroup]) -> Iterator[None]:

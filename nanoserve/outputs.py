@@ -1,9 +1,9 @@
 """What users get back. These are plain data, and hold no reference to an engine."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from nanoserve.support.pickles import set_state
+from nanoserve.support.pickles import set_frozen_state, set_state
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -21,6 +21,13 @@ Logprobs = dict[int, Logprob]  # one position's, by token id: the actual token, 
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, as the model wrote it. It is unfinished if the completion was cut
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CompletionOutput:
     index: int
     text: str
@@ -29,6 +36,34 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: int | str | None  # the stop string or token id, or the error; None for EOS
+    # In a chat, `text` is divided into these two and the `content`.
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    _content: str | None = field(default=None, repr=False)
+
+    @property
+    def content(self) -> str:
+        return self.text if self._content is None else self._content
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, in OpenAI's form, to continue the conversation with."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning"] = message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": c.id,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": c.arguments},
+                }
+                for c in self.tool_calls
+            ]
+        return message
+
+
+CompletionOutput.__setstate__ = set_frozen_state  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,6 +112,14 @@ class RequestOutput:
         return self.outputs[0].finish_reason
 
 
+class Part(NamedTuple):
+    """A piece of a reply. A `call` has a tool's name as its text, and its `arguments` follow."""
+
+    kind: Literal["reasoning", "content", "call", "arguments"]
+    text: str
+    call_id: str = ""
+
+
 @dataclass(slots=True, kw_only=True)  # made for every token, and frozen ones are slower to make
 class Delta:
     """What one completion gained since the last report."""
@@ -87,6 +130,9 @@ class Delta:
     token_ids: list[int]
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None
+    _parts: list[Part] | None = field(default=None, repr=False)  # if it may be more than content
+
+    __setstate__ = set_state
 
 
 @dataclass(slots=True, kw_only=True)
@@ -100,6 +146,7 @@ class Stats:
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    forced_tokens: int = 0  # accepted drafts that a grammar supplied
     failed_requests: int = 0
     host_hit_tokens: int = 0
     disk_hit_tokens: int = 0

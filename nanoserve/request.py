@@ -18,6 +18,7 @@ import xxhash
 
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.seams.replies import Grammar
 from nanoserve.step import SampleRequest, Scoring, Tables, TokenMask
 from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
@@ -34,6 +35,7 @@ class Request:
     cache_salt: str = ""
     stop_ids: frozenset[int] = frozenset()
     bad_words: BadWords | None = None
+    grammar: Grammar | None = None
     detokenizer: Detokenizer | None = None
 
     prompt_length: int = field(init=False)
@@ -96,6 +98,7 @@ class Request:
             banned = [*banned, *self.bad_words.banned_after([*self.tokens[split:], *drafts])]
         if banned or params.allowed_token_ids:
             mask = TokenMask(params.allowed_token_ids or (), banned)
+        mask = self.grammar.mask(drafts, mask) if self.grammar else mask
         if not params.penalizes:
             return SampleRequest(params, key, mask)
         self.token_array.extend(self.tokens[len(self.token_array) :])
@@ -113,7 +116,7 @@ class Request:
         return Scoring(start, targets, self.params.prompt_logprobs or 0) if targets else None
 
     def append(self, token: int) -> bool:
-        """Take a sampled token. Returns True if it is a stop token, or completes a stop string."""
+        """Take a sampled token. True if it is a stop token, or ends a stop string or a grammar."""
         self.tokens.append(token)
         if self.first_token_time is None:
             self.first_token_time = time.perf_counter()
@@ -125,4 +128,4 @@ class Request:
         if self.detokenizer is not None:
             may_stop = self.output_length > self.params.min_tokens
             self.stop_reason = self.detokenizer.add(token, may_stop=may_stop)
-        return self.stop_reason is not None
+        return self.stop_reason is not None or bool(self.grammar and self.grammar.advance(token))

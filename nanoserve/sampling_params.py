@@ -8,6 +8,7 @@ from typing import Any
 from nanoserve.support import checks
 from nanoserve.support.pickles import set_state
 from nanoserve.support.vllm_keywords import FIXED_IN_SAMPLING, without_fixed
+from nanoserve.text.structured_params import StructuredOutputsParams
 
 MAX_COMPLETIONS = 16384
 _FLAGS = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "detokenize")
@@ -43,6 +44,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     detokenize: bool = True
     truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     __setstate__ = set_state
 
@@ -73,6 +75,8 @@ class SamplingParams:
         for name in _FLAGS:
             checks.flag(name, getattr(self, name))
         self._copy_collections()
+        if self.structured_outputs is not None:
+            self.structured_outputs = StructuredOutputsParams.of(self.structured_outputs)
         if self.stop and not self.detokenize:
             raise ValueError("stop strings are found in the text, so they need detokenize=True")
 

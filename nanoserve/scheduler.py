@@ -62,7 +62,7 @@ class Scheduler:
 
     def can_plan_ahead(self) -> bool:
         """Whether `schedule` can run, without preempting, before the last plan is committed."""
-        if any(request.bad_words for request in self.running.values()):
+        if any(request.bad_words or request.grammar for request in self.running.values()):
             return False  # what they ban depends on the newest token
         parts = self.drafter, self.hooks, self.blocks
         return all(part.can_plan_ahead(self.running.values()) for part in parts)
@@ -212,7 +212,7 @@ class Scheduler:
             request.prompt_logprobs += result.prompt_logprobs
         self.stats.generated_tokens += taken
         if failed and not stopped:
-            return self.fail(request, NOT_FINITE)
+            return self.fail(request, (request.grammar and request.grammar.error) or NOT_FINITE)
 
         unused = len(chunk.samples) - taken  # positions that hold a rejected draft
         if released := self.blocks.commit(request, chunk.start + chunk.size - unused):

@@ -21,6 +21,7 @@ NO_TOKEN = -1  # in place of a sampled token, if the logits were not finite
 class TokenMask(NamedTuple):
     allowed: Collection[int]  # if there are any, only these tokens may be sampled
     banned: Collection[int]
+    bits: bytes = b""  # if there are any, a token whose bit is 0 is banned too
 
 
 class SampleRequest(NamedTuple):

@@ -20,8 +20,8 @@ from nanoserve.step import StepPlan
 from tests.helpers import greedy, run
 
 PACKAGE = Path(nanoserve.__file__).parent
-FEATURES = {"speculative", "policies", "parallel", "offload", "quantized"}
-FRONT_ENDS = {"server", "trace", "cli", "ray_data", "__main__"}
+FEATURES = {"speculative", "policies", "parallel", "offload", "quantized", "structured"}
+FRONT_ENDS = {"asynchronous", "server", "trace", "cli", "ray_data", "__main__"}
 FACADE = "__init__"  # `nanoserve` itself, which exports names from everywhere
 
 
@@ -90,7 +90,10 @@ def test_an_import_for_type_checking_would_count_towards_a_circle():
 def test_only_the_builder_names_features_and_no_feature_imports_another():
     naming = {name for name, targets in PARTS.items() if targets & FEATURES} - FRONT_ENDS
     assert naming == {"builder", FACADE}
-    assert {name for name, targets in PARTS.items() if targets & FRONT_ENDS} <= FRONT_ENDS
+    assert {name for name, targets in PARTS.items() if targets & FRONT_ENDS} <= {
+        *FRONT_ENDS,
+        FACADE,
+    }
 
 
 def test_control_and_compute_do_not_import_each_other():

@@ -34,6 +34,13 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "repetition_penalty": {"type": float, "help": "above 1, repeats are less likely"},
     "stop": {"action": "append", "help": "end before this text; may be given several times"},
 }
+_FORM_FLAGS: dict[str, dict[str, Any]] = {
+    "json": {"metavar": "SCHEMA", "help": "JSON that fits this JSON Schema"},
+    "json_object": {"action": "store_const", "const": True, "help": "any JSON object"},
+    "regex": {"help": "a text that matches this"},
+    "choice": {"action": "append", "help": "one of these texts; give it once for each"},
+    "grammar": {"help": "a text in this Lark or GBNF grammar"},
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     sampling = shared.add_argument_group("sampling (defaults are the model's)")
     for name, settings in _SAMPLING_FLAGS.items():
         sampling.add_argument(flag(name), **settings)
+    forms = shared.add_argument_group("structured output").add_mutually_exclusive_group()
+    for name, settings in _FORM_FLAGS.items():
+        forms.add_argument(flag(name), **settings)
     add_engine_flags(shared)
 
     parser = argparse.ArgumentParser(prog="nanoserve", description="Run a language model.")
@@ -66,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _start(args: argparse.Namespace, **defaults: Any) -> tuple["Engine", nanoserve.SamplingParams]:
     sampling = defaults | given(args, _SAMPLING_FLAGS)
+    sampling["structured_outputs"] = given(args, _FORM_FLAGS) or None
     nanoserve.SamplingParams(**sampling)  # refuse nonsense before the model loads
     engine = nanoserve.Engine(args.model, **engine_options(args))
     return engine, replace(engine.get_default_sampling_params(), **sampling)

@@ -2,7 +2,9 @@
 
 import argparse
 import gc
+import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -44,6 +46,17 @@ def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     serve.add_argument(
         "--max-queue", type=int, default=1024, help="open choices before 429 (default: %(default)s)"
     )
+    serve.add_argument(
+        "--allowed-origins",
+        type=_origins,
+        action="extend",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages from this origin, or * for any, call the server (CORS); repeatable",
+    )
+    serve.add_argument(
+        "--enable-auto-tool-choice", action="store_true", help="as in vLLM; it is always on here"
+    )
     for name, meaning in _TIMEOUTS.items():
         serve.add_argument(
             f"--{name}-timeout",
@@ -54,6 +67,14 @@ def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
         )
     add_engine_flags(serve)
     serve.set_defaults(run=_serve)
+
+
+def _origins(text: str) -> list[str]:
+    """One origin, or a JSON list of them as vLLM takes. A browser sends no slash at the end."""
+    origins = [str(x).rstrip("/") for x in (json.loads(text) if text.startswith("[") else [text])]
+    if not all(re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin) for origin in origins):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like https://example.org, or *")
+    return origins
 
 
 def _serve(args: argparse.Namespace) -> int:
@@ -75,7 +96,12 @@ def _serve(args: argparse.Namespace) -> int:
         engine = _start_engine(model, engine_options(args))
         name = args.served_model_name or model
         server = Server(
-            engine, model=name, api_key=key, max_queue=args.max_queue, timeouts=timeouts
+            engine,
+            model=name,
+            api_key=key,
+            max_queue=args.max_queue,
+            timeouts=timeouts,
+            allowed_origins=args.allowed_origins,
         )
 
         def stop(number: int, _: object) -> None:

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
 from nanoserve.loading.checkpoint import Checkpoint
+from nanoserve.processing.chats import CHAT_OPTIONS, RenderedChat, render_chat
 from nanoserve.processing.request_group import Completion, RequestGroup
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.seams.replies import Grammar, ReplyFormat, Structure
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 from nanoserve.text.bad_words import BadWords
-from nanoserve.text.chat_template import with_end_of_context
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer, encode_end, encode_within
 
@@ -36,11 +37,13 @@ class TokenizedPrompt:
     cache_salt: str = ""
     kv_boundary: int | None = None
     chunk_ends: tuple[int, ...] = ()  # of all its `chunks` but the last
+    reply: ReplyFormat | None = None  # of a chat in which the model may reason or call tools
 
 
 class Accepted(NamedTuple):
     max_length: int  # that a request for this prompt can reach
     register: Callable[[Request], None] = lambda _: None  # is called with each such request
+    new_grammar: Callable[[], Grammar] | None = None
 
 
 Prompt = str | Sequence[int] | Mapping[str, Any] | TokenizedPrompt
@@ -66,7 +69,9 @@ class InputProcessor:
         limits: Limits,
         config: EngineConfig,
         check: PromptCheck | None,
+        structure: Callable[[], Structure],  # is called only if a request needs it
     ) -> None:
+        self.structure, self._reasons = structure, bool(config.reasoning_parser)
         self.model, self._tokenizer, self._limits = checkpoint.name, tokenizer, limits
         self._accept = check or (lambda *_: Accepted(limits.max_model_len))
         self._ids, self._seeds = count(), random.Random(str(config.seed))
@@ -116,7 +121,7 @@ class InputProcessor:
 
     def stream_group(self, prompt: Any, params: Any, chat_options: dict[str, Any]) -> RequestGroup:
         """For one prompt or one conversation, whose output is one text."""
-        checks.known_names("keyword", chat_options, self.tokenize_chat.__kwdefaults__ or {})
+        checks.known_names("keyword", chat_options, CHAT_OPTIONS)
         self.tokenizer  # noqa: B018 (it raises if there is none, and so no text to stream)
         if isinstance(params, SamplingParams) and params.n != 1:
             raise ValueError("a stream is one completion; for n > 1 use generate() or step()")
@@ -155,39 +160,17 @@ class InputProcessor:
             read = TokenizedPrompt(None, ids[-keep:] if keep else ids)
         return replace(read, cache_salt=salt, kv_boundary=prompt.get("kv_boundary"))
 
+    def render_chat(self, conversation: Any, **options: Any) -> RenderedChat:
+        return render_chat(self.tokenizer, self.structure, self._reasons, conversation, **options)
+
     def tokenize_chat(
-        self,
-        conversation: Any,
-        params: SamplingParams | None = None,
-        *,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        tools: Any = None,
+        self, conversation: Any, params: SamplingParams | None = None, **options: Any
     ) -> TokenizedPrompt:
-        if add_generation_prompt is None:
-            add_generation_prompt = not continue_final_message
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise TypeError("chat_template_kwargs must be a dict")
-        messages = checks.listed("a conversation", conversation)
-        marked = with_end_of_context(messages)
-        text, *probe = self.tokenizer.apply_chat_template(
-            [messages, marked] if marked else [messages],
-            tokenize=False,
-            chat_template=chat_template,
-            add_generation_prompt=checks.flag("add_generation_prompt", add_generation_prompt),
-            continue_final_message=checks.flag("continue_final_message", continue_final_message),
-            **{"tools": tools and checks.listed("tools", tools), **(chat_template_kwargs or {})},
-        )
-        keep = self._tokens_to_keep(params, has_boundary=bool(marked))
+        text, context, reply = self.render_chat(conversation, **options)
+        keep = self._tokens_to_keep(params, has_boundary=context is not None)
         ids = self._encode(text, keep, add_special_tokens=False)
-        if not marked:
-            return TokenizedPrompt(text, ids)
-        if probe == [text]:
-            raise ValueError("the chat template drops the message that has kv_boundary")
-        context = self._encode(commonprefix([text, *probe]), add_special_tokens=False)
-        return TokenizedPrompt(text, ids, kv_boundary=len(commonprefix([ids, context])) or None)
+        shared = commonprefix([ids, self._encode(context or "", add_special_tokens=False)])
+        return TokenizedPrompt(text, ids, kv_boundary=len(shared) or None, reply=reply)
 
     def check_length(self, prompt: TokenizedPrompt, params: SamplingParams) -> None:
         if len(prompt.ids) + (params.max_tokens != 0) > self._limits.max_model_len:
@@ -264,7 +247,11 @@ class InputProcessor:
         self._check_ids("it", prompt.ids)
         if prompt.kv_boundary is not None:
             checks.integer("kv_boundary", prompt.kv_boundary, 1, len(prompt.ids))
-        return self._accept(prompt, params)
+        accepted = self._accept(prompt, params)
+        if not (params.structured_outputs or prompt.reply):
+            return accepted
+        grammars = self.structure().grammars(params, prompt.reply, self._stop_ids(params))
+        return accepted._replace(new_grammar=grammars)
 
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
@@ -281,9 +268,10 @@ class InputProcessor:
             self._check_ids(name, list(getattr(params, name) or ()))
         for name in ("logprobs", "prompt_logprobs"):
             checks.integer(name, getattr(params, name) or 0, 0, self._max_logprobs)
-        if (params.stop or params.bad_words) and self._tokenizer is None:
-            needy = "stop strings" if params.stop else "bad_words"
-            raise ValueError(f"{needy} need a tokenizer, and {self.model} has none")
+        for name in ("stop", "bad_words", "structured_outputs"):
+            if getattr(params, name) and self._tokenizer is None:
+                needy = "stop strings" if name == "stop" else name
+                raise ValueError(f"{needy} need a tokenizer, and {self.model} has none")
         allowed = params.allowed_token_ids or range(self._limits.vocab_size)
         if params.min_tokens and self._stop_ids(params).issuperset(allowed):
             raise ValueError("min_tokens cannot be met: every allowed token is a stop token")
@@ -309,6 +297,7 @@ class InputProcessor:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         most = accepted.max_length if params.max_tokens is None else params.max_tokens
         completions, bad_words = [], self._bad_words(params)
+        markers = prompt.reply.markers if prompt.reply else ()
         for index in range(params.n):
             request = Request(
                 id=f"{group_id}.{index}" if index else group_id,
@@ -320,8 +309,12 @@ class InputProcessor:
                 cache_salt=prompt.cache_salt,
                 stop_ids=self._stop_ids(params),
                 bad_words=bad_words,
-                detokenizer=Detokenizer(tokenizer, prompt.ids, params) if tokenizer else None,
+                grammar=accepted.new_grammar() if accepted.new_grammar else None,
+                detokenizer=Detokenizer(tokenizer, prompt.ids, params, markers)
+                if tokenizer
+                else None,
             )
             accepted.register(request)
-            completions.append(Completion(request))
+            parser = prompt.reply.parser(prompt.ids, index) if prompt.reply else None
+            completions.append(Completion(request, parser))
         return RequestGroup(group_id, prompt.text, completions, tokenizer, self._limits.block_bytes)

@@ -1,11 +1,23 @@
 """One prompt as its user sees it: a request for each of its `n` completions, and one output."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from nanoserve.outputs import CompletionOutput, Delta, Logprobs, RequestMetrics, RequestOutput
+from nanoserve.outputs import (
+    CompletionOutput,
+    Delta,
+    Logprobs,
+    Part,
+    RequestMetrics,
+    RequestOutput,
+    ToolCall,
+)
 from nanoserve.request import Request
+from nanoserve.seams.replies import ReplyParser
+from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer
 
 
@@ -14,8 +26,11 @@ class Completion:
     """A request, and how much of its output has been reported."""
 
     request: Request
+    parser: ReplyParser | None = None
+    parts: list[Part] = field(default_factory=list)  # what the parser has found so far
     tokens_reported: int = 0
     pieces_reported: int = 0
+    pieces_parsed: int = 0
     end_reported: bool = False
 
     @property
@@ -25,6 +40,30 @@ class Completion:
         if self.request.finish_reason:
             detokenizer.finish()
         return detokenizer.pieces
+
+    def parse(self) -> list[Part]:
+        """The parts of the reply that the text has gained since the last call."""
+        assert self.parser
+        first, self.pieces_parsed = self.pieces_parsed, len(self.pieces)
+        parts = self.parser.feed("".join(self.pieces[first:]), self.request.finish_reason)
+        self.parts += parts
+        return parts
+
+    def divided_text(self) -> dict[str, Any]:
+        """The fields of `CompletionOutput` for reasoning, tool calls and content."""
+        if self.parser is None:
+            return {}
+        self.parse()
+        texts = defaultdict[tuple[str, str], list[str]](list)
+        for part in self.parts:
+            texts[part.kind, part.call_id].append(part.text)
+        calls = [
+            ToolCall(id=call_id, name=name, arguments="".join(texts["arguments", call_id]))
+            for kind, name, call_id in self.parts
+            if kind == "call"
+        ]
+        reasoning, content = ("".join(texts[kind, ""]) for kind in ("reasoning", "content"))
+        return {"reasoning": reasoning or None, "tool_calls": calls, "_content": content}
 
 
 @dataclass(eq=False, slots=True)
@@ -80,11 +119,19 @@ class RequestGroup:
                     token_ids=tokens,
                     logprobs=self._logprobs(request, first),
                     finish_reason=request.finish_reason,
+                    _parts=c.parse() if c.parser else None,
                 )
                 deltas.append(delta)
                 c.tokens_reported, c.pieces_reported = first + len(tokens), len(pieces)
                 c.end_reported = request.finish_reason is not None
         return deltas
+
+    def end_stream(self) -> None:
+        """A stream is only text, so it has to say in other ways that it did not end well."""
+        if self.error:
+            raise RuntimeError(self.error)
+        if any(r.grammar and r.finish_reason == "length" for r in self.requests):
+            logger.warning("The structured output is unfinished, as it reached its length limit.")
 
     def output(self) -> RequestOutput:
         requests, first = self.requests, self.completions[0].request
@@ -119,6 +166,7 @@ class RequestGroup:
             cumulative_logprob=None if logprobs is None else sum(chosen, 0.0),
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,
+            **completion.divided_text(),
         )
 
     def _logprobs(self, request: Request, first: int) -> list[Logprobs] | None:

@@ -7,9 +7,11 @@ host wait for the device.
 
 from array import array
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.base import Backend, SamplingBatch
@@ -53,6 +55,21 @@ def _apply_masks(logits: Tensor, masks: Sequence[TokenMask]) -> None:
         logits[upload(logits.device, np.int64, limited)[0]] -= torch.inf
         flat[allowed] = kept
     flat[_flat(logits, [mask.banned for mask in masks])] -= torch.inf
+    if any(mask.bits for mask in masks):
+        size = -(-logits.shape[1] // 8)  # a draft model's vocabulary may have another size
+        rows = (
+            mask.bits.ljust(size, b"\0")[:size] if mask.bits else b"\xff" * size for mask in masks
+        )
+        (octets,) = upload(logits.device, np.int32, np.frombuffer(b"".join(rows), np.uint8))
+        biases = F.embedding(octets, _biases_of_bits(logits.device))
+        logits += biases.view(len(masks), -1)[:, : logits.shape[1]]
+
+
+@cache
+def _biases_of_bits(device: torch.device) -> Tensor:
+    """[256, 8]: what each byte of a mask adds to the logits of its eight tokens."""
+    bits = np.arange(256)[:, None] >> np.arange(8) & 1
+    return upload(device, np.float32, np.where(bits, 0, -np.inf))[0]
 
 
 def _flat(logits: Tensor, tokens: Sequence[Collection[int]]) -> Tensor:

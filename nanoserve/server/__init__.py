@@ -1,1 +1,1 @@
-"""OpenAI's API over HTTP and in batch files. Read protocol, tracker, driver, replies, then app."""
+"""OpenAI's and Anthropic's APIs over HTTP, and batch files. Read protocol, replies, then app."""

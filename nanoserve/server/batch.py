@@ -16,14 +16,14 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import nanoserve
+from nanoserve.asynchronous.tracker import Job, RequestTracker
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
 from nanoserve.server import batch_input, batch_output
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json
-from nanoserve.server.protocol import ApiRequest, parse_request
+from nanoserve.server.protocol import ApiRequest, parse_request, prepare
 from nanoserve.server.replies import Reply
-from nanoserve.server.tracker import RequestTracker, prepare
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -37,8 +37,8 @@ class _OpenLine:
 
     record: Json  # the ids of its result
     request: ApiRequest
-    parts: list[ApiRequest]  # one for each prompt, so that each can have its own seed
-    outputs: dict[ApiRequest, RequestOutput] = field(default_factory=dict)  # of the finished parts
+    parts: list[Job]  # one for each prompt, so that each can have its own seed
+    outputs: dict[Job, RequestOutput] = field(default_factory=dict)  # of the finished parts
 
 
 def run_batch(
@@ -98,7 +98,7 @@ def _results(
 ) -> Iterator[Json]:
     """Yield results as they finish. Lines are read only when the engine has room for them."""
     tracker, load, warned = RequestTracker(engine, fair=False), 0, False
-    owners: dict[ApiRequest, _OpenLine] = {}  # by unfinished part
+    owners: dict[Job, _OpenLine] = {}  # by unfinished part
     while True:
         while load < 2 * config.max_num_seqs and (numbered := next(lines, None)):
             number, text = numbered
@@ -110,10 +110,9 @@ def _results(
                     asked = f"Line {number} asks for the model {brief(body['model'])}"
                     logger.warning(f"{asked}. {model} answers every line; --model sets another.")
                 request = parse_request(engine, body, chat=chat)
-                parts = _seeded_parts(request, f"{config.seed} {number}")
-                _add_all(engine, tracker, parts)
+                parts = _add_all(engine, tracker, _seeded_parts(request, f"{config.seed} {number}"))
                 owners |= dict.fromkeys(parts, _OpenLine(record, request, parts))
-                load += request.size
+                load += sum(part.size for part in parts)
             except ApiError as error:
                 yield _error(record, error.code or "invalid_request", str(error))
         if not owners:
@@ -143,7 +142,7 @@ def _seeded_parts(request: ApiRequest, place: str) -> list[ApiRequest]:
     return parts
 
 
-def _add_all(engine: "Engine", tracker: RequestTracker, parts: list[ApiRequest]) -> None:
+def _add_all(engine: "Engine", tracker: RequestTracker, parts: list[ApiRequest]) -> list[Job]:
     """If one part is refused, none is queued, and the error has its number in the line."""
     prepared = []
     for index, part in enumerate(parts):
@@ -152,8 +151,9 @@ def _add_all(engine: "Engine", tracker: RequestTracker, parts: list[ApiRequest])
         except ApiError as error:
             message = str(error).replace("prompt 0", f"prompt {index}", 1)
             raise ApiError(error.status, message, code=error.code) from None
-    for part, groups in zip(parts, prepared, strict=True):
-        tracker.add(part, groups)
+    for job in prepared:
+        tracker.add(job)
+    return prepared
 
 
 def _result(engine: "Engine", model: str, line: _OpenLine) -> Json:

@@ -8,6 +8,7 @@ from nanoserve.server.json_text import Json, check_parts, present, read_json
 from nanoserve.support import checks
 
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
+_TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 # Clients may not set these as variables; a chat template in particular is executable code.
 _RESERVED_VARIABLES = {"messages", "conversation", "self", "tokenize", "chat_template", *_SWITCHES}
 
@@ -39,7 +40,7 @@ def template_options(body: Json) -> Json:
         variables["reasoning_effort"] = checks.text("reasoning_effort", body["reasoning_effort"])
         if body["reasoning_effort"] == "none":
             variables["enable_thinking"] = False  # the name that Qwen3's template reads
-    switches = {name: body[name] for name in _SWITCHES if name in body}
+    switches = {name: body[name] for name in (*_SWITCHES, *_TOOL_OPTIONS) if name in body}
     return {"chat_template_kwargs": variables | given, **switches}
 
 

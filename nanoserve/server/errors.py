@@ -1,5 +1,9 @@
 """A refusal or a failure, in the form that OpenAI's clients expect."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nanoserve.asynchronous.driver import BacklogError, CancelledJobError, JobEndedError
 from nanoserve.support.checks import brief
 
 
@@ -12,8 +16,23 @@ class ApiError(Exception):
         self.status, self.code = status, code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
+    @classmethod
+    def of(cls, error: "ApiError | JobEndedError") -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        return cls({BacklogError: 408, CancelledJobError: 499}.get(type(error), 503), str(error))
+
 
 def unsupported(name: str, within: str | None = None, fix: str = "leave it out") -> ApiError:
     field = brief(name) + (f" in {within}" if within else "")
     message = f"the field {field} is not supported; {fix}"
     return ApiError(400, message, code="unsupported_parameter", param=within or name)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Turns the errors that checks of input raise into a 400."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ApiError(400, str(error)) from None

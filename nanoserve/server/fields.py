@@ -13,12 +13,21 @@ from nanoserve.server.limits import MAX_CHARACTERS, MAX_ITEMS
 
 _PYTHON_ONLY = {"logprobs", "prompt_logprobs", "detokenize"}  # the API has its own `logprobs`
 SAMPLING = {field.name for field in fields(SamplingParams)} - _PYTHON_ONLY
-_SHARED = {*SAMPLING, "model", "logprobs", "stream", "stream_options", "cache_salt"}
+_SHARED = {
+    *SAMPLING,
+    "model",
+    "logprobs",
+    "stream",
+    "stream_options",
+    "cache_salt",
+    "response_format",
+}
 _TEXT = {*_SHARED, "prompt", "echo", "add_special_tokens", "kv_boundary"}
 _CHAT = {
     *_SHARED,
     *("messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message", "reasoning_effort", "documents"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
 }
 # Labels and hints, which no answer has to follow.
 _HARMLESS = {
@@ -29,11 +38,10 @@ _HARMLESS = {
 }
 # Unsupported fields, and the values that are accepted because they have no effect.
 _NEUTRAL: dict[str, list[Any]] = {
-    "tools": [[]],
+    "tools": [[]],  # this and `tool_choice` are supported in a chat
     "functions": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "suffix": [""],
     "echo": [False],
@@ -70,10 +78,12 @@ def check_fields(body: Json, chat: bool) -> None:
                 raise unsupported(
                     name, fix="in a chat, set it to true on the context's last message"
                 )
+            if name.startswith("guided_"):
+                raise unsupported(name, fix="use structured_outputs")
             if name not in _TOOL_CHOICES:
                 raise unsupported(name)
             if body.get(choice := _TOOL_CHOICES[name]) != "none":
-                raise unsupported(name, fix=f"leave it out, or set {choice} to 'none'")
+                raise unsupported(name, fix=f"use tools in a chat, or set {choice} to 'none'")
 
 
 def _check_size(name: str, value: Any) -> None:

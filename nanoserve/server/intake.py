@@ -27,7 +27,7 @@ class Intake:
         self.workers = *self._small.values(), *self._large.values()
         self._open_bytes = 0
 
-    async def take(self, request: Request, parse: Callable[[bytes, bool], T], *, chat: bool) -> T:
+    async def take(self, request: Request, parse: Callable[[bytes], T], *, chat: bool) -> T:
         _check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         try:
@@ -40,7 +40,7 @@ class Intake:
                     raise ApiError(429, message, code="rate_limit_exceeded")
             self._check_room()  # before the cost of tokenising
             workers = self._large if len(data) > _LARGE else self._small
-            return await workers[chat].run(lambda: parse(bytes(data), chat))
+            return await workers[chat].run(lambda: parse(bytes(data)))
         finally:
             self._open_bytes -= len(data)
 

@@ -69,6 +69,11 @@ def check_parts(text: str, name: str) -> None:
         raise ApiError(400, f"{name} is over {limit}")
 
 
+def event(content: Json, *, named: bool = False) -> str:
+    """A server-sent event. It is all ASCII, so that no text can end its line."""
+    return (f"event: {content['type']}\n" if named else "") + f"data: {to_json(content)}\n\n"
+
+
 def json_pieces(value: Any) -> Iterator[str]:
     """The text of `to_json(value)`, with little of it in memory at any time."""
     if isinstance(value, dict):

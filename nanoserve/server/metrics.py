@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from nanoserve.asynchronous.driver import Driver
 from nanoserve.outputs import RequestOutput
-from nanoserve.server.driver import Driver
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -24,6 +24,7 @@ _COUNTERS = {
     "preemptions": "Requests preempted",
     "draft_tokens": "Drafts proposed",
     "accepted_tokens": "Drafts accepted",
+    "forced_tokens": "Accepted drafts that a grammar supplied",
 }
 
 

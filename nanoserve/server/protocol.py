@@ -6,10 +6,12 @@ This is the slow part of accepting a request, and it needs no lock, so any threa
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from nanoserve.asynchronous.tracker import Job
 from nanoserve.processing.inputs import PromptTooLongError, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.seams.replies import ReplyFormat
 from nanoserve.server.conversation import read_messages, template_options
-from nanoserve.server.errors import ApiError
+from nanoserve.server.errors import ApiError, refusing
 from nanoserve.server.fields import SAMPLING, check_fields
 from nanoserve.server.json_text import Json, present
 from nanoserve.server.limits import MAX_CHOICES, MAX_TOP_LOGPROBS, fit_reply
@@ -28,19 +30,16 @@ class ApiRequest:
     boundaries: list[int | None]  # each prompt's `kv_boundary`
     echoes: list[str] | None  # each prompt's text, if the answer starts with it
     params: SamplingParams
+    reply: ReplyFormat | None
     cache_salt: str | None
     stream: bool
     stream_usage: bool
-
-    @property
-    def size(self) -> int:
-        return len(self.prompts) * self.params.n
 
 
 def parse_request(engine: "Engine", body: Json, *, chat: bool) -> ApiRequest:
     check_fields(body, chat)
     body = {name: _whole(value) for name, value in body.items()}
-    try:
+    with refusing():
         params = _sampling(engine.get_default_sampling_params(), body, chat)
         given = [read_messages(body)] if chat else _prompts(body["prompt"])
         if len(given) * params.n > MAX_CHOICES:
@@ -59,12 +58,34 @@ def parse_request(engine: "Engine", body: Json, *, chat: bool) -> ApiRequest:
             boundaries=[prompt.kv_boundary for prompt in prompts],
             echoes=[_text(engine, prompt, params) for prompt in prompts] if echo else None,
             params=params,
+            reply=prompts[0].reply,
             cache_salt=body.get("cache_salt"),
             stream=checks.flag("stream", body.get("stream", False)),
             stream_usage=checks.flag("include_usage", options.get("include_usage", False)),
         )
-    except (TypeError, ValueError) as error:
-        raise ApiError(400, str(error)) from None
+
+
+def prepare(engine: "Engine", request: ApiRequest) -> Job:
+    """Check all the prompts, compile any grammar, and build the engine's requests."""
+    with refusing():
+        salt = checks.text("cache_salt", "" if request.cache_salt is None else request.cache_salt)
+        prompts = [
+            TokenizedPrompt(None, ids, salt, boundary, reply=request.reply)
+            for ids, boundary in zip(request.prompts, request.boundaries, strict=True)
+        ]
+        groups = engine._inputs.prompt_groups(prompts, request.params)
+    for group in groups:
+        # A reply names its tokens itself. With a tokenizer, the group would decode every token of
+        # its log-probabilities on the engine's thread, and all other requests would wait.
+        group.tokenizer = None
+    return Job(groups, request.stream)
+
+
+def count_tokens(engine: "Engine", body: Json) -> int:
+    """The length of a chat's prompt, even if that is too long to be answered."""
+    check_fields(body, chat=True)
+    text, _, _ = engine._inputs.render_chat(read_messages(body), **template_options(body))
+    return len(engine.get_tokenizer().encode(text, add_special_tokens=False))
 
 
 def _whole(value: Any) -> Any:
@@ -75,6 +96,12 @@ def _whole(value: Any) -> Any:
 
 def _sampling(defaults: SamplingParams, body: Json, chat: bool) -> SamplingParams:
     given = {name: body[name] for name in SAMPLING if name in body}
+    if "structured_outputs" in given:
+        given["structured_outputs"] = present(body["structured_outputs"], "structured_outputs")
+    if form := _response_format(body.get("response_format", {"type": "text"})):
+        if "structured_outputs" in given:
+            raise ValueError("response_format and structured_outputs both give a form; send one")
+        given["structured_outputs"] = form
     if "logit_bias" in given:
         biases = present(given["logit_bias"], "logit_bias").items()
         given["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases}
@@ -94,6 +121,15 @@ def _sampling(defaults: SamplingParams, body: Json, chat: bool) -> SamplingParam
     if checks.number("top_p", given.get("top_p", 1), 0, 1) == 0:  # OpenAI allows it
         given["top_p"] = 1e-9  # which keeps only the likeliest token
     return replace(defaults, **given)
+
+
+def _response_format(value: Any) -> Json | None:
+    form, kinds = present(value, "response_format"), ("text", "json_object", "json_schema")
+    if checks.one_of("the type of response_format", form.get("type"), kinds) != "json_schema":
+        return {"json_object": True} if form["type"] == "json_object" else None
+    if "schema" not in (stated := present(form.get("json_schema"), "response_format.json_schema")):
+        raise ValueError("response_format.json_schema needs a schema")
+    return {"json": stated["schema"]}
 
 
 def _prompts(prompt: Any) -> list[Any]:

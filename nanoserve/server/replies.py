@@ -7,19 +7,23 @@ into text a piece at a time.
 import json
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from nanoserve.outputs import CompletionOutput, Delta, Logprobs, RequestOutput
+from nanoserve.asynchronous.tracker import Progress, failure
+from nanoserve.outputs import CompletionOutput, Delta, Logprobs, Part, RequestOutput
 from nanoserve.server.errors import ApiError
-from nanoserve.server.json_text import Json, json_pieces
+from nanoserve.server.json_text import Json, event, json_pieces
 from nanoserve.server.logprobs import LogprobFormat
 from nanoserve.server.protocol import ApiRequest
-from nanoserve.server.tracker import Progress, failure
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
+
+_DONE = "data: [DONE]\n\n"
 
 
 class Reply:
@@ -34,6 +38,7 @@ class Reply:
             "model": model,
         }
         self._begun: set[int] = set()  # the numbers of the choices whose first part has been sent
+        self._calls = defaultdict[int, list[str]](list)  # the ids that each choice has sent
         scored = request.params.logprobs is not None
         self._logprobs = LogprobFormat(engine.get_tokenizer(), request) if scored else None
 
@@ -43,13 +48,13 @@ class Reply:
 
     def pieces(self, outputs: Sequence[RequestOutput]) -> Iterator[str]:
         """The body as JSON text."""
-        _check(outputs)
+        check_outputs(outputs)
         choices = self._choices(outputs, "message")
         yield from json_pieces({**self._head, "choices": choices, "usage": usage(outputs)})
 
     def chunks(self, progress: Progress) -> Iterator[Json]:
         """Write each chunk, with `to_json` or `json_pieces`, before taking the next."""
-        _check(progress.outputs)
+        check_outputs(progress.outputs)
         request, head = self._request, dict(self._head)
         if request.chat:
             head["object"] = "chat.completion.chunk"
@@ -71,7 +76,9 @@ class Reply:
         OpenAI's client would count log-probabilities twice if they came in the first chunk.
         """
         if self._request.chat and delta.index not in self._begun:
-            nothing = replace(delta, text="", token_ids=[], logprobs=None, finish_reason=None)
+            nothing = replace(
+                delta, text="", token_ids=[], logprobs=None, finish_reason=None, _parts=None
+            )
             yield self._choice(delta.index, nothing, "delta")
         yield self._choice(delta.index, delta, "delta")
 
@@ -92,7 +99,10 @@ class Reply:
         choice: Json = {"index": index, "finish_reason": part.finish_reason, "logprobs": None}
         if request.chat:
             choice[key] = {"role": "assistant"} if first else {}
-            choice[key]["content"] = part.text
+            choice[key] |= self._delta(part) if isinstance(part, Delta) else _message(part)
+            called = self._calls[index] if isinstance(part, Delta) else part.tool_calls
+            if called and part.finish_reason == "stop":
+                choice["finish_reason"] = "tool_calls"
         else:
             echo = request.echoes[index // request.params.n] if request.echoes and first else ""
             choice["text"] = echo + part.text
@@ -102,8 +112,51 @@ class Reply:
             )
         return choice
 
+    def _delta(self, delta: Delta) -> Json:
+        fields: Json = {"content": ""}
+        ids, calls = self._calls[delta.index], dict[str, Json]()
+        for kind, text, call_id in parts_of(delta):
+            if kind == "call":
+                ids.append(call_id)
+                function = {"name": text, "arguments": ""}
+                calls[call_id] = {"id": call_id, "type": "function", "function": function}
+            elif kind == "arguments":
+                call = calls.setdefault(call_id, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+            else:
+                fields[kind] = fields.get(kind, "") + text
+        if "reasoning" in fields:
+            fields["reasoning_content"] = fields["reasoning"]
+        if calls:
+            fields["tool_calls"] = [{"index": ids.index(i), **call} for i, call in calls.items()]
+        return fields
 
-def _check(outputs: Sequence[RequestOutput]) -> None:
+    def events(self, progress: Progress) -> Iterator[str]:
+        for chunk in self.chunks(progress):
+            if self._request.params.prompt_logprobs is None:
+                yield event(chunk)
+            else:  # it holds a whole choice
+                yield from chain(["data: "], json_pieces(chunk), ["\n\n"])
+        yield _DONE if progress.outputs else ""
+
+    def error_events(self, error: ApiError) -> str:
+        return event(error.body) + _DONE
+
+
+def _message(completion: CompletionOutput) -> Json:
+    message = completion.message
+    return (
+        message | {"content": None} if completion.tool_calls and not completion.content else message
+    )
+
+
+def parts_of(delta: Delta) -> list[Part]:
+    if delta._parts is not None:
+        return delta._parts
+    return [Part("content", delta.text)] if delta.text else []
+
+
+def check_outputs(outputs: Sequence[RequestOutput]) -> None:
     for output in outputs:
         if cause := failure(output):
             raise ApiError(500, cause, code="server_error")

@@ -1,12 +1,18 @@
-"""A quicker start: importing torch and Numba makes a million objects, and almost no garbage."""
+"""A quicker start, by putting off work until it is needed."""
 
 import gc
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
+    """Importing torch and Numba makes a million objects, and almost no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -14,3 +20,14 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    """Like `functools.cache`, but threads that come together do not each make their own."""
+    lock, cached = threading.Lock(), cache(make)
+
+    def get() -> T:
+        with lock:
+            return cached()
+
+    return get

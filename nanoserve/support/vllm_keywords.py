@@ -12,6 +12,7 @@ _IGNORED = {
     *("disable_log_stats", "disable_custom_all_reduce", "disable_async_output_proc"),
     *("swap_space", "max_seq_len_to_capture", "use_tqdm_on_load"),
     *("enable_chunked_prefill", "compilation_config", "limit_mm_per_prompt"),
+    *("enable_auto_tool_choice", "guided_decoding_backend"),
 }
 # The values that describe what nanoserve does anyway, and why it can honour no other.
 Fixed = dict[str, tuple[tuple[object, ...], str]]
@@ -38,7 +39,7 @@ FIXED_IN_SAMPLING: Fixed = {
     "best_of": ((1,), "use n, and choose by cumulative_logprob"),
     "spaces_between_special_tokens": ((True, False), "it must be True or False"),  # no effect
     "logits_processors": (([],), "use logit_bias, allowed_token_ids or bad_words"),
-    "guided_decoding": ((), "there is no structured output"),
+    "guided_decoding": ((), "use structured_outputs=StructuredOutputsParams(...)"),
 }
 _SPECULATION = ("model", "method", "num_speculative_tokens")
 # These change how drafts are made, and no output.

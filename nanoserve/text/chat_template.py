@@ -13,7 +13,7 @@ _END_MARK = "nanoserve-end-of-message "  # its space shows whether the template 
 _CALLS = ("tool_calls", "function_call")
 
 
-def _read_message(message: Any, name: str) -> dict[str, Any]:
+def read_message(message: Any, name: str) -> dict[str, Any]:
     """A copy whose content is one string. A message that only calls tools may have none."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise TypeError(f"{name} must be a dict with role and content, not {checks.brief(message)}")
@@ -46,7 +46,7 @@ def with_end_of_context(conversation: list[Any]) -> list[Any] | None:
         parts = content if isinstance(content, list | tuple) else []
         ends = list(islice((j + 1 for j, part in enumerate(parts) if marked(part)), 2))
         for start in [*(parts[:end] for end in ends), *([content] if marked(message) else [])]:
-            copy = _read_message({**message, "content": start}, f"message {i}")
+            copy = read_message({**message, "content": start}, f"message {i}")
             copy["content"] += "\U0010fffd"
             copies.append([*conversation[:i], copy, *conversation[i + 1 :]])
         if len(copies) > 1:
@@ -58,7 +58,7 @@ def render(
     source: str, conversation: Any, variables: Mapping[str, Any], *, continue_final_message: bool
 ) -> str:
     listed = checks.listed("a conversation", conversation)
-    messages = [_read_message(message, f"message {i}") for i, message in enumerate(listed)]
+    messages = [read_message(message, f"message {i}") for i, message in enumerate(listed)]
     if not messages:
         raise ValueError("the conversation is empty")
     if continue_final_message:

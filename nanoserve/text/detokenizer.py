@@ -5,7 +5,7 @@ dropped at the start of a text. So a short window of recent tokens is decoded, a
 the new text. Text is released only once no later token can take it back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 from os.path import commonprefix
 
@@ -19,7 +19,14 @@ _FIRST_MARK = 0xD800
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        kept: Collection[int] = (),  # special tokens that are never skipped
+    ) -> None:
+        self._kept = kept
         self.pieces: list[str] = []  # the released text
         self._tokenizer, self._skip = tokenizer, params.skip_special_tokens
         self._keep_stop = params.include_stop_str_in_output
@@ -75,8 +82,9 @@ class Detokenizer:
         for given in list(self._stops):
             marked = given
             for token, spelling in special_tokens_in(self._tokenizer, given):
-                mark = self._marks.setdefault(token, chr(_FIRST_MARK + len(self._marks)))
-                marked = marked.replace(spelling, mark)
+                if token not in self._kept:
+                    mark = self._marks.setdefault(token, chr(_FIRST_MARK + len(self._marks)))
+                    marked = marked.replace(spelling, mark)
             self._stops[marked] = given
 
     def _append(self, text: str) -> None:
@@ -91,7 +99,8 @@ class Detokenizer:
         return self._seen + self._tokenizer.decode(self._window[self._settled :])
 
     def _is_shown(self, token: int) -> bool:
-        return is_shown(self._tokenizer, token, skip_special_tokens=self._skip)
+        skip = self._skip and token not in self._kept
+        return is_shown(self._tokenizer, token, skip_special_tokens=skip)
 
     def _slide(self, tokens: list[int]) -> None:
         """Keep the fewest last tokens that start with a whole character."""
@@ -119,13 +128,13 @@ class Detokenizer:
             self._append(text[: start + length if self._keep_stop else start])
             self._stopped = True
             return self._stops[stop]
-        end = min(_unfinished_match(text, stop) for stop in self._stops)
+        end = min(unfinished_match(text, stop) for stop in self._stops)
         self._append(text[:end])
         self._held = text[end:]
         return None
 
 
-def _unfinished_match(text: str, stop: str) -> int:
+def unfinished_match(text: str, stop: str) -> int:
     """Where the longest end of `text` begins that more text could complete to `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

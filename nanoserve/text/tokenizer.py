@@ -161,18 +161,9 @@ class Tokenizer:
         for option in _BATCHING_OPTIONS:
             if variables.get(option):
                 raise TypeError(f"{option} is not supported: the result is a string or a list")
-        if chat_template is None:
-            tool_use = variables.get("tools") is not None and "tool_use" in self._templates
-            chat_template = self._templates["tool_use"] if tool_use else self.chat_template
-        if chat_template is None:
-            raise ValueError(
-                "this model has no chat template; pass chat_template, or a plain prompt"
-            )
-        source = self._templates.get(checks.text("chat_template", chat_template), chat_template)
+        source = template_source(self, chat_template, variables.get("tools") is not None)
         variables = {"tools": None, "documents": None, **self._named, **variables}
         variables["add_generation_prompt"] = add_generation_prompt
-        if "{{" not in source and "{%" not in source:
-            raise ValueError(f"chat_template must be Jinja source, not {checks.brief(source)}")
 
         def apply(messages: Any) -> str | list[int]:
             text = render(
@@ -191,6 +182,19 @@ class Tokenizer:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self._inner.get_vocab()))
+
+
+def template_source(tokenizer: Tokenizer, chosen: str | None, has_tools: bool) -> str:
+    """`chosen` is the name of one of the model's templates, or Jinja source."""
+    if chosen is None:
+        tool_use = has_tools and "tool_use" in tokenizer._templates
+        chosen = "tool_use" if tool_use else tokenizer.chat_template
+    if chosen is None:
+        raise ValueError("this model has no chat template; pass chat_template, or a plain prompt")
+    source = tokenizer._templates.get(checks.text("chat_template", chosen), chosen)
+    if "{{" not in source and "{%" not in source:
+        raise ValueError(f"chat_template must be Jinja source, not {checks.brief(source)}")
+    return source
 
 
 def is_shown(tokenizer: Tokenizer, token: int, *, skip_special_tokens: bool) -> bool:

@@ -94,6 +94,8 @@ def save_with_tokenizer(folder, family, work, **settings):
         save(folder, family, vocab_size=49152, **settings)
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(ModelFiles(checkpoints.REAL).require(name), folder)
+        generic = {"tokenizer_class": "PreTrainedTokenizerFast"}  # Qwen's would split otherwise
+        checkpoints.edit_json(folder / "tokenizer_config.json", **generic)
         return checkpoints.edit_json(folder / "config.json", n_ctx=1024)
     save(folder, family, vocab_size=1000, **settings)
     sentencepiece.SentencePieceTrainer.train(

@@ -73,9 +73,16 @@ class Served:
 
 
 @contextmanager
-def serve(engine, api_key=KEY, max_queue=1024, **seconds):
+def serve(engine, api_key=KEY, max_queue=1024, origins=(), **seconds):
     timeouts = Timeouts(**seconds)
-    server = Server(engine, model=MODEL, api_key=api_key, max_queue=max_queue, timeouts=timeouts)
+    server = Server(
+        engine,
+        model=MODEL,
+        api_key=api_key,
+        max_queue=max_queue,
+        timeouts=timeouts,
+        allowed_origins=origins,
+    )
     with engine, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # a slow reader soon shows
         served = Served(engine, listener.getsockname()[1], server)

@@ -8,8 +8,8 @@ from filelock import FileLock
 
 import nanoserve
 from nanoserve import SamplingParams, cli
+from nanoserve.asynchronous.tracker import RequestTracker
 from nanoserve.server import batch_input
-from nanoserve.server.tracker import RequestTracker
 from tests.helpers import run
 from tests.server.serving import HELLO
 from tests.test_not_finite import CURSED, spoil

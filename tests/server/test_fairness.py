@@ -2,17 +2,16 @@
 
 import pytest
 
-from nanoserve.server.protocol import parse_request
-from nanoserve.server.tracker import RequestTracker, failure, prepare
+from nanoserve.asynchronous.tracker import RequestTracker, failure
+from nanoserve.server.protocol import parse_request, prepare
 from tests.helpers import assert_idle
 from tests.server.serving import ENDLESS, SHORT
 from tests.test_not_finite import CURSED, spoil
 
 
 def start(engine, tracker, body):
-    request = parse_request(engine, body, chat=False)
-    tracker.add(request, prepare(engine, request))
-    return request
+    tracker.add(job := prepare(engine, parse_request(engine, body, chat=False)))
+    return job
 
 
 def finish(tracker, request, within):

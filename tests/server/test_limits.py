@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nanoserve import Engine, SamplingParams
-from nanoserve.server import driver, intake, protocol
+from nanoserve.asynchronous.tracker import RequestTracker
+from nanoserve.server import intake, protocol
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Rows, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BODY, MAX_JSON_PARTS, MAX_LOGPROBS, MAX_TOKENS, fit_reply
 from nanoserve.server.logprobs import LogprobFormat
-from nanoserve.server.tracker import RequestTracker
 from nanoserve.text import sandbox
 from tests.checkpoints import edit_json
 from tests.helpers import assert_idle, random_ids
@@ -178,7 +178,7 @@ def test_large_bodies_wait_for_each_other_and_are_limited_in_total(served, monke
 
 
 def test_a_stream_whose_reader_falls_too_far_behind_is_ended(served, monkeypatch):
-    monkeypatch.setattr(driver, "MAX_BACKLOG", 100)
+    monkeypatch.setattr(served.server._driver, "_max_backlog", 100)
     body, before = ENDLESS | {"stream": True, "logprobs": 20, "n": 4}, served.engine.stats
     with within(), served.connect(post(body, headers="Connection: close\r\n")) as slow:
         wait_for(lambda: served.engine.stats.generated_tokens > before.generated_tokens + 100)

@@ -19,11 +19,9 @@ from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.quantized.codes import MAX_BLOCK, MIN_GROUP, RUN, Codes
 from nanoserve.quantized.cpu import product, vectors
-from nanoserve.quantized.cpu.vectors import VECTOR_BYTES
+from nanoserve.quantized.cpu.vectors import BYTE_LIMIT, VECTOR_BYTES
 from nanoserve.quantized.matrix import QuantizedMatrix
 
-# The largest level times the inputs in a group, for which half of a group's sum fits an int16.
-BYTE_LIMIT = 512
 _FLOAT_TYPES = {
     torch.float16: product.HALF,
     torch.bfloat16: product.BFLOAT,
@@ -34,11 +32,11 @@ _FLOATS = np.empty(0, np.float32)
 
 
 class Kernel:
-    def __init__(self, layer: product.Layer) -> None:
+    def __init__(self, layer: product.Layer, float_forms: Array) -> None:
         self.layer, record = layer, np.empty(RECORD_BYTES, np.uint8)
         bind = product.bind_floats if layer.like is _FLOATS else product.bind_integers
         self.product = OwnProduct(*bind(layer, record), record, layer.depth)
-        self._as_floats = layer._replace(like=_FLOATS, centre=0)
+        self._as_floats = layer._replace(like=_FLOATS, forms=float_forms)
 
     def read_rows(self, ids: Array, out: Array) -> None:
         product.read_rows(self._as_floats, ids, out)
@@ -60,7 +58,9 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel 
     form_of = np.zeros(MAX_PANELS * (panels_of[-1][-1] // MAX_PANELS + 1), np.intp)
     for number, panels in enumerate(panels_of):
         form_of[panels] = number
-    forms, form_of = np.array(list(map(_form, parts))), form_of.reshape(-1, MAX_PANELS)
+    like, group, centre = _arithmetic(parts, integers)
+    forms = np.array([_form(part, centre) for part in parts])
+    form_of = form_of.reshape(-1, MAX_PANELS)
 
     runs = np.diff([*range(0, first.depth, MAX_BLOCK), first.depth])[:, None] // RUN
     sizes = forms["words"][form_of][:, None] + forms["bits"][form_of][:, None] * runs * VECTOR_BYTES
@@ -84,9 +84,12 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel 
             np.empty(0, np.int32) if first.order is None else first.order.numpy(),
             first.inputs,
             first.depth,
-            *_arithmetic(parts, integers),
+            like,
+            group,
+            centre,
             len(memory) * RUN // (len(form_of) * first.depth),
-        )
+        ),
+        np.array([_form(part, 0) for part in parts]),
     )
 
 
@@ -96,7 +99,7 @@ def _arithmetic(parts: Sequence[Codes], integers: bool) -> tuple[Array, int, int
     if not integers or any(part.fp8 for part in parts):
         return _FLOATS, group, 0
     largest = max(1 << p.bits - 1 if p.table is None else int(p.table.abs().max()) for p in parts)
-    if vectors.MULTIPLIES_BYTES and largest * MIN_GROUP <= BYTE_LIMIT:
+    if largest * MIN_GROUP <= BYTE_LIMIT:
         return np.empty(0, np.uint8), group if largest * group <= BYTE_LIMIT else MIN_GROUP, largest
     return np.empty(0, np.int32), group, 0
 
@@ -108,7 +111,7 @@ def _per_chunk(part: Codes, name: str) -> int:
     return MAX_BLOCK // (part.group if name.startswith("group") else part.block)
 
 
-def _form(part: Codes) -> Array:
+def _form(part: Codes, centre: int) -> Array:
     form, size = np.zeros((), product.FORM), 0
     for name in ("scales", "offsets", "group_scales", "group_offsets"):
         tensor = part.by_row().get(name)
@@ -118,7 +121,11 @@ def _form(part: Codes) -> Array:
     form["float_type"] = _FLOAT_TYPES[part.scales.dtype]
     form["block_log"], form["group_log"] = part.block.bit_length() - 1, part.group.bit_length() - 1
     form["kind"] = vectors.FP8 if part.fp8 else part.bits if part.table is None else vectors.TABLE
-    form["middle"] = 1 << part.bits - 1 if form["kind"] == part.bits else 0
+    middle = 1 << part.bits - 1 if form["kind"] == part.bits else 0
+    form["shift"], form["bias"] = centre - middle, middle - part.zero
+    if centre and vectors.PLAIN_CODES:
+        form["shift"] = 0 if part.table is None else centre
+        form["bias"] = -part.zero - form["shift"]
     return form
 
 

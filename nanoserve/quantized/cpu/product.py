@@ -21,6 +21,7 @@ from nanoserve.quantized.cpu.vectors import FOOTER, STEPS, VECTOR_BYTES
 
 HALF, BFLOAT, FLOAT = range(3)  # the types of scales and offsets
 ABSENT = -1
+FEW_ROWS = 4
 # How one panel's chunk of MAX_BLOCK inputs is stored. Places count bytes from the chunk's start.
 FORM = np.dtype(
     [
@@ -29,7 +30,8 @@ FORM = np.dtype(
             for name in ("scales", "group_scales", "offsets", "group_offsets", "words")
         ),
         *((name, np.intp) for name in ("float_type", "block_log", "group_log", "kind", "bits")),
-        ("middle", np.intp),  # the code that is unpacked as the level zero
+        ("shift", np.intp),  # is added to each level as it is unpacked
+        ("bias", np.intp),  # this many times its scale is added to each offset
     ]
 )
 
@@ -59,19 +61,38 @@ class Layer(NamedTuple):
 
 
 @helper
-def _factor(memory: Memory, form: Any, chunk: int, by_block: int, by_group: int, k: int) -> Any:
-    """The scales or the offsets of a panel, at input `k` of its chunk."""
-    at, index = chunk + by_block, (k >> form.block_log) * LANES
-    if form.float_type == HALF:
-        factor = simd.load(memory.halves, (at >> 1) + index)
-    elif form.float_type == BFLOAT:
-        factor = simd.load(memory.bfloats, (at >> 1) + index)
-    else:
-        factor = simd.load(memory.floats, (at >> 2) + index)
-    if by_group != ABSENT:
-        at = chunk + by_group + (k >> form.group_log) * LANES
-        factor = factor * simd.load(memory.integers, at)
-    return factor
+def _floats_at(memory: Memory, float_type: int, at: int, index: int) -> Any:
+    if float_type == HALF:
+        return simd.load(memory.halves, (at >> 1) + index * LANES)
+    if float_type == BFLOAT:
+        return simd.load(memory.bfloats, (at >> 1) + index * LANES)
+    return simd.load(memory.floats, (at >> 2) + index * LANES)
+
+
+@helper
+def _read_factors(
+    memory: Memory, form: Any, chunk: int, first: int, count: int, group: int, out: Array
+) -> None:
+    """out[group, 0, scale or offset], for some of the inputs of a panel's chunk."""
+    scales, group_scales = form.scales, form.group_scales
+    offsets, group_offsets = form.offsets, form.group_offsets
+    float_type, block_log, group_log = form.float_type, form.block_log, form.group_log
+    bias, block, at, k = simd.splat(form.bias), -1, 0, first
+    block_scale = block_offset = simd.splat(0)
+    while k < first + count:
+        if k >> block_log != block:
+            block = k >> block_log
+            block_scale = _floats_at(memory, float_type, chunk + scales, block)
+            if offsets != ABSENT:
+                block_offset = _floats_at(memory, float_type, chunk + offsets, block)
+        scale, offset, own = block_scale, block_offset, chunk + (k >> group_log) * LANES
+        if group_scales != ABSENT:
+            scale = scale * simd.load(memory.integers, own + group_scales)
+        if group_offsets != ABSENT:
+            offset = offset * simd.load(memory.integers, own + group_offsets)
+        simd.store(scale, out, at)
+        simd.store(simd.fma(scale, bias, offset), out, at + LANES)
+        at, k = at + 2 * MAX_PANELS * LANES, k + group
 
 
 @helper
@@ -80,27 +101,13 @@ def _unpack(
 ) -> None:
     """levels[step, panel] and factors[group, panel, scale or offset], for some of the inputs."""
     number, k = layer.form_of[unit, panel], first & MAX_BLOCK - 1
-    form, memory = layer.forms[number], layer.memory
-    chunk = layer.chunks[unit, first // MAX_BLOCK, panel]
-    at, middle = 2 * panel * LANES, simd.splat(form.middle)
-    for start in range(k, k + count, layer.group):
-        scale, offset = (
-            _factor(memory, form, chunk, form.scales, form.group_scales, start),
-            simd.splat(0),
-        )
-        if form.offsets != ABSENT:
-            offset = _factor(memory, form, chunk, form.offsets, form.group_offsets, start)
-            offset = simd.fma(scale, middle, offset)
-        simd.store(scale, factors, at)
-        simd.store(offset, factors, at + LANES)
-        at += 2 * MAX_PANELS * LANES
-    words, shift = (
-        (chunk + form.words) // VECTOR_BYTES + k // RUN * form.bits,
-        layer.centre - form.middle,
-    )
+    form, chunk = layer.forms[number], layer.chunks[unit, first // MAX_BLOCK, panel]
+    _read_factors(layer.memory, form, chunk, k, count, layer.group, factors[2 * panel * LANES :])
+    words = (chunk + form.words) // VECTOR_BYTES + k // RUN * form.bits
     vectors.unpack(
-        memory.integers, words, count // RUN, form.kind, layer.tables[number], shift, levels, panel
-    )
+        layer.memory.integers, words, count // RUN, form.kind, layer.tables[number],
+        form.shift, levels, panel,
+    )  # fmt: skip
 
 
 @helper
@@ -143,7 +150,37 @@ def _integer_tile(
 
 
 @helper
+def _stream(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+    """For so few rows that unpacking for each is quicker than keeping the levels."""
+    factors, memory = vectors.stack_array(layer.memory.floats), layer.memory
+    words = layer.group // (4 if layer.like.itemsize == 1 else 2) + FOOTER
+    for index in range(layer.chunks.shape[1]):
+        count = min(MAX_BLOCK, layer.depth - index * MAX_BLOCK)
+        column = index * (MAX_BLOCK // layer.group) * words
+        for panel in range(MAX_PANELS):
+            number, chunk = layer.form_of[unit, panel], layer.chunks[unit, index, panel]
+            form = layer.forms[number]
+            _prefetch(memory.integers, chunk + vectors.STREAM_AHEAD * VECTOR_BYTES, form.words)
+            _read_factors(memory, form, chunk, 0, count, layer.group, factors)
+            for row in range(len(x)):
+                total = vectors.add_runs(
+                    simd.load(sums, panel, row, 0), x[row:], column, layer.like, factors,
+                    layer.group, memory.integers, (chunk + form.words) // VECTOR_BYTES,
+                    count // RUN, form.kind, layer.tables[number], form.shift,
+                )  # fmt: skip
+                simd.store(total, sums, panel, row, 0)
+
+
+@helper
 def _multiply_integers(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+    if len(x) <= FEW_ROWS:
+        _stream(layer, unit, x, sums)
+    else:
+        _multiply_tiles(layer, unit, x, sums)
+
+
+@helper
+def _multiply_tiles(layer: Layer, unit: int, x: Array, sums: Array) -> None:
     levels, factors = vectors.stack_array(layer.like), vectors.stack_array(layer.memory.floats)
     per_step, tiles = 4 if levels.itemsize == 1 else 2, ceil_div(len(x), integer.ROWS)
     steps, column = layer.group // per_step, 0

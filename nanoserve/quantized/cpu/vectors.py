@@ -2,15 +2,18 @@
 
 The type of the array of unpacked levels says which arithmetic is in use, and so what a lane holds:
 
-    uint8    four levels, raised by a `centre` to make them unsigned. Inputs are int8
+    uint8    four levels, raised to make them unsigned. Inputs are int8
     int32    a pair of int16 levels. Inputs are int16
     float32  one level. Inputs stay as they are
 
 A rounded input row is a series of groups. Each has its integers, and then `FOOTER` words: the value
-that its sums start from, which cancels the centre; the sum of its integers; and its scale.
+that its sums start from; the sum of its integers; and its scale. Where sums have only 16 bits, the
+levels of a layer are all raised by one `centre`, which that start cancels. Where they have 32, the
+codes are used as they are, and their offset makes up for it.
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -32,14 +35,16 @@ from nanoserve.backends.cpu.simd import (
     Emitter,
     operation,
 )
-from nanoserve.quantized.codes import low_bits, planes
+from nanoserve.quantized.codes import MIN_GROUP, RUN, low_bits, planes
 
 VECTOR_BYTES = 4 * LANES
 FOOTER = 3
 STEPS = 64  # vectors of each panel that are unpacked at a time, which fill half of an L1 cache
+STREAM_AHEAD = 64  # vectors that `add_runs` prefetches ahead
 TABLE, FP8 = 9, 10  # kinds of code. The others are numbered by their bits
 
 _I8, _I16, _WORD = ir.IntType(8), ir.IntType(16), cgutils.intp_t
+_PER_LANE = {types.uint8: 4, types.int32: 2, types.float32: 1}
 _BYTES, _SHORTS = ir.VectorType(_I8, 4 * LANES), ir.VectorType(_I16, 2 * LANES)
 
 # The widest registers that hold bytes, and the instructions for them.
@@ -54,7 +59,10 @@ elif ARM and "+dotprod" in FEATURES:
     _DOT = "aarch64.neon.sdot.v4i32.v16i8"
 # Without it, this one adds two products into an int16. Sums then stay in 16 bits for a whole group.
 _HALF_DOT = {512: "x86.avx512.pmaddubs.w.512", 256: "x86.avx2.pmadd.ub.sw"}.get(_BITS)
-MULTIPLIES_BYTES = bool(_DOT or _HALF_DOT)
+PLAIN_CODES = bool(_DOT) and not ARM  # it takes unsigned bytes of any size
+# The most that the largest level times the inputs in a group may be, for products of bytes. With
+# more, half of a group's sum would overflow an int16, or a raised level would look negative.
+BYTE_LIMIT = 128 * RUN if PLAIN_CODES else 512 if _DOT or _HALF_DOT else 0
 
 
 def _native(e: Emitter, name: str | None, result: ir.VectorType, *operands: Any) -> Any:
@@ -138,6 +146,29 @@ def _widen(e: Emitter, levels: Any, dtype: Any, fp8: bool) -> list[Any]:
     return [b.sitofp(b.ashr(b.shl(quads, INTS(24 - 8 * j)), INTS(24)), FLOATS) for j in range(4)]
 
 
+def _each_run(
+    e: Emitter, dtype: Any, words: Any, runs: Any, kind: Any, table: Any, shift: Any
+) -> Iterator[tuple[Any, Any, int, Iterator[Any]]]:
+    """Emits a loop for each kind. In it, yields the run's number, words, bits and levels."""
+    b = e.builder
+    cases = {bits: bits for bits in (2, 3, 4, 5, 6, 8)} | {TABLE: 4}
+    cases |= {FP8: 8} if dtype == types.float32 else {}
+    shifts = e.splat(b.mul(b.and_(b.trunc(shift, I32), I32(255)), I32(0x01010101)))
+
+    def levels(own: Any, case: int) -> Iterator[Any]:
+        for codes in _codes(e, own, cases[case]):
+            codes = _look_up(e, b.load(table, align=1), codes) if case == TABLE else codes
+            if case == TABLE or not (PLAIN_CODES and dtype == types.uint8):
+                codes = b.add(codes, b.bitcast(shifts, _BYTES))
+            yield from _widen(e, codes, dtype, case == FP8)
+
+    for case, bits in cases.items():
+        chosen = b.icmp_signed("==", kind, kind.type(case))
+        with b.if_then(chosen), cgutils.for_range(b, runs) as loop:
+            own = b.gep(words, [b.mul(loop.index, _WORD(bits))])
+            yield loop.index, own, bits, levels(own, case)
+
+
 @operation(types.void)
 def unpack(
     e: Emitter, memory: Any, first: Any, runs: Any, kind: Any, table: Any, shift: Any, out: Any,
@@ -145,28 +176,12 @@ def unpack(
 ) -> None:  # fmt: skip
     """Some runs from the vector `first` on: out[step, panel] = code + shift."""
     b, dtype = e.builder, e.kinds[6].dtype
-    cases = {bits: bits for bits in (2, 3, 4, 5, 6, 8)} | {TABLE: 4}
-    cases |= {FP8: 8} if dtype == types.float32 else {}
-    shifts = b.bitcast(
-        e.splat(b.mul(b.and_(b.trunc(shift, I32), I32(255)), I32(0x01010101))), _BYTES
-    )
-    for case, bits in cases.items():
-        with (
-            b.if_then(b.icmp_signed("==", kind, kind.type(case))),
-            cgutils.for_range(b, runs) as loop,
-        ):
-            words, step = _vector_at(e, 0, memory, b.add(first, b.mul(loop.index, _WORD(bits)))), 0
-            for codes in _codes(e, words, bits):
-                if case == TABLE:
-                    codes = _look_up(
-                        e, b.load(_vector_at(e, 4, table, _WORD(0), _BYTES), align=1), codes
-                    )
-                vectors = _widen(e, b.add(codes, shifts), dtype, case == FP8)
-                for vector in vectors:
-                    place = b.add(b.mul(loop.index, _WORD(8 * len(vectors))), _WORD(step))
-                    place = b.add(b.mul(place, _WORD(MAX_PANELS)), panel)
-                    b.store(vector, _vector_at(e, 6, out, place, vector.type), align=4)
-                    step += 1
+    words, table = _vector_at(e, 0, memory, first), _vector_at(e, 4, table, _WORD(0), _BYTES)
+    for run, _, _, levels in _each_run(e, dtype, words, runs, kind, table, shift):
+        for step, vector in enumerate(levels):
+            place = b.add(b.mul(run, _WORD(RUN // _PER_LANE[dtype])), _WORD(step))
+            place = b.add(b.mul(place, _WORD(MAX_PANELS)), panel)
+            b.store(vector, _vector_at(e, 6, out, place, vector.type), align=4)
 
 
 @operation(VECTOR)
@@ -199,22 +214,47 @@ def store_footer(e: Emitter, rounded: Any, scale: Any, centre: Any, row: Any, co
         b.store(word, e.address(e.kinds[3], row, [b.add(column, _WORD(offset))], word.type))
 
 
+def _has_start(e: Emitter) -> bool:
+    return bool(e.kinds[3].dtype == types.uint8 and not PLAIN_CODES)
+
+
 @operation(lambda tile, *_: tile)
 def start_sums(e: Emitter, tile: Any, x: Any, footer: Any, levels: Any) -> Any:
-    for i in range(len(e.kinds[0]) if e.kinds[3].dtype == types.uint8 else 0):
+    for i in range(len(e.kinds[0]) if _has_start(e) else 0):
         tile = e.builder.insert_value(tile, _word_at(e, x, i // WIDTH, footer, 0, I32), i)
     return tile
 
 
-def _add_quads(e: Emitter, total: Any, inputs: Any, levels: Any) -> Any:
+def _add_products(e: Emitter, total: Any, word: Any, levels: Any) -> Any:
+    """total + the inputs in one word times a vector of levels."""
     b = e.builder
-    if _DOT and not ARM:
-        return _native(e, _DOT, INTS, total, levels, inputs)
-    levels, inputs = b.bitcast(levels, _BYTES), b.bitcast(inputs, _BYTES)
+    if e.kinds[3].dtype != types.uint8:
+        return integer.dot(e, total, word, b.bitcast(levels, _SHORTS))
+    if PLAIN_CODES:
+        return _native(e, _DOT, INTS, total, b.bitcast(levels, INTS), e.splat(word))
+    levels, inputs = b.bitcast(levels, _BYTES), b.bitcast(e.splat(word), _BYTES)
     if _DOT:  # raised levels are under 128, so they may as well be signed
         return _native(e, _DOT, INTS, total, levels, inputs)
     products = _native(e, _HALF_DOT, _SHORTS, levels, inputs)
     return b.bitcast(b.add(b.bitcast(total, _SHORTS), products), INTS)
+
+
+def _add_scaled(
+    e: Emitter, at: Any, total: Any, x: Any, row: int, footer: Any, factors: Any
+) -> None:
+    """at += (total * scale + sum of inputs * offset) * the inputs' scale."""
+    b, (scale, offset) = e.builder, factors
+    if e.kinds[3].dtype == types.uint8 and not _DOT:
+        total = integer.dot(e, INTS(0), I32(0x10001), b.bitcast(total, _SHORTS))
+    count, step = (_word_at(e, x, row, footer, n, FLOATS.element) for n in (1, 2))
+    value = e.fma(b.sitofp(total, FLOATS), scale, b.fmul(count, offset))
+    b.store(e.fma(value, step, b.load(at, align=4)), at, align=4)
+
+
+def _factors_at(e: Emitter, factors: Any, first: Any) -> list[Any]:
+    """A scale and an offset from `factors`, which are the operation's fifth argument."""
+    places = (_vector_at(e, 4, factors, e.builder.add(first, _WORD(n)), FLOATS) for n in (0, 1))
+    return [e.builder.load(place, align=4) for place in places]
 
 
 @operation(lambda tile, *_: tile)
@@ -226,11 +266,7 @@ def add_products(e: Emitter, tile: Any, x: Any, column: Any, levels: Any, first:
     for row in range(len(e.kinds[0]) // WIDTH):
         word = b.load(e.address(e.kinds[1], x, [_WORD(row), column], I32))
         for i, vector in enumerate(vectors, row * WIDTH):
-            total = b.extract_value(tile, i)
-            if e.kinds[3].dtype == types.uint8:
-                total = _add_quads(e, total, e.splat(word), vector)
-            else:
-                total = integer.dot(e, total, word, b.bitcast(vector, _SHORTS))
+            total = _add_products(e, b.extract_value(tile, i), word, vector)
             tile = b.insert_value(tile, total, i)
         e.barrier()
     return tile
@@ -240,20 +276,39 @@ def add_products(e: Emitter, tile: Any, x: Any, column: Any, levels: Any, first:
 def add_group(
     e: Emitter, tile: Any, x: Any, footer: Any, levels: Any, factors: Any, first: Any, sums: Any
 ) -> None:
-    """sums[j, i] += (tile[i, j] * scale + sum of inputs * offset) * the inputs' scale.
-
-    The scale and the offset for j are the vectors `first + 2 * j` and the next of `factors`.
-    """
-    b, in_halves = e.builder, e.kinds[3].dtype == types.uint8 and not _DOT
+    """Add tile[i, j] to sums[j, i], with the factors from the vector `first + 2 * j` on."""
     for j in range(WIDTH):
-        places = (_vector_at(e, 4, factors, b.add(first, _WORD(2 * j + n)), FLOATS) for n in (0, 1))
-        scale, offset = (b.load(place, align=4) for place in places)
+        own = _factors_at(e, factors, e.builder.add(first, _WORD(2 * j)))
         for i in range(len(e.kinds[0]) // WIDTH):
-            total = b.extract_value(tile, i * WIDTH + j)
-            if in_halves:
-                total = integer.dot(e, INTS(0), I32(0x10001), b.bitcast(total, _SHORTS))
-            count, step = (_word_at(e, x, i, footer, n, FLOATS.element) for n in (1, 2))
-            value = e.fma(b.sitofp(total, FLOATS), scale, b.fmul(count, offset))
             at = e.address(e.kinds[6], sums, [_WORD(j), _WORD(i), _WORD(0)], FLOATS)
-            b.store(e.fma(value, step, b.load(at, align=4)), at, align=4)
+            _add_scaled(e, at, e.builder.extract_value(tile, i * WIDTH + j), x, i, footer, own)
         e.barrier()
+
+
+@operation(VECTOR)
+def add_runs(
+    e: Emitter, sums: Any, x: Any, column: Any, like: Any, factors: Any, group: Any, memory: Any,
+    first: Any, runs: Any, kind: Any, table: Any, shift: Any,
+) -> Any:  # fmt: skip
+    """`unpack`, `add_products` and `add_group` in one, for the first row of x and one panel."""
+    b, dtype, at = e.builder, e.kinds[3].dtype, cgutils.alloca_once_value(e.builder, sums)
+    words, table = _vector_at(e, 6, memory, first), _vector_at(e, 10, table, _WORD(0), _BYTES)
+    for size in (MIN_GROUP, RUN):
+        with b.if_then(b.icmp_signed("==", group, group.type(size))):
+            steps = size // _PER_LANE[dtype]
+            for run, own, bits, levels in _each_run(e, dtype, words, runs, kind, table, shift):
+                for line in range(bits):
+                    e.prefetch(b.gep(own, [_WORD(STREAM_AHEAD + line)]), 2)
+                for half in range(RUN // size):
+                    number = b.add(b.mul(run, _WORD(RUN // size)), _WORD(half))
+                    start = b.add(column, b.mul(number, _WORD(steps + FOOTER)))
+                    footer = b.add(start, _WORD(steps))
+                    totals = [_word_at(e, x, 0, footer, 0, I32) if _has_start(e) else INTS(0)]
+                    totals += [INTS(0)] * PLAIN_CODES  # two short chains of dependent instructions
+                    for step in range(steps):
+                        word = e.address(e.kinds[1], x, [_WORD(0), b.add(start, _WORD(step))], I32)
+                        totals.append(_add_products(e, totals.pop(0), b.load(word), next(levels)))
+                    total = reduce(b.add, totals)
+                    place = b.mul(number, _WORD(2 * MAX_PANELS))
+                    _add_scaled(e, at, total, x, 0, footer, _factors_at(e, factors, place))
+    return b.load(at)

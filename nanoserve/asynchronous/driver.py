@@ -1,0 +1,141 @@
+"""The one thread that steps the engine, and the queues between it and event loops.
+
+Commands to add or abort a job go in through one queue, and run between steps. Updates come out
+through one queue for each job. The engine never waits for a slow reader: its updates pile up, and
+if they pass a limit, its job is aborted.
+"""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from nanoserve.asynchronous.tracker import Job, Progress, RequestTracker
+from nanoserve.support.log import logger
+
+if TYPE_CHECKING:
+    from nanoserve.engine import Engine
+
+
+class JobEndedError(RuntimeError):
+    """A job was ended, or refused, for a reason that is not in the job itself."""
+
+
+class CancelledJobError(JobEndedError):
+    pass
+
+
+class BacklogError(JobEndedError):
+    pass
+
+
+class Updates:
+    """One job's updates. Use them on the event loop that submitted it."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.queue: asyncio.Queue[Progress | JobEndedError] = asyncio.Queue()
+
+    async def next(self) -> Progress:
+        if not self.queue.empty():  # `get` would not wait, so other tasks would get no turn
+            await asyncio.sleep(0)
+        if isinstance(update := await self.queue.get(), JobEndedError):
+            raise update
+        return update
+
+
+class Driver:
+    def __init__(self, engine: "Engine", max_backlog: float = math.inf) -> None:
+        """`max_backlog` is how many tokens the reader of a stream may fall behind."""
+        self._engine, self._tracker = engine, RequestTracker(engine, fair=True)
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._open: dict[Job, Updates] = {}
+        self._refusal: str | None = None  # why it takes no more jobs
+        self._max_backlog, self.failed = max_backlog, False
+        self._last_turn = time.monotonic()  # when the engine's thread last went round its loop
+        if engine._inputs._tokenizer:
+            # This holds the GIL for up to a second, which would stall any stream that had begun.
+            with suppress(ValueError):  # only a request for structured output needs to know
+                engine._inputs.structure().warm_up()
+
+    # ---- On other threads ------------------------------------------------------------------------
+
+    @property
+    def stalled_for(self) -> float:
+        """For how many seconds the engine's thread has been busy with one step."""
+        return time.monotonic() - self._last_turn
+
+    @property
+    def open_choices(self) -> int:
+        return sum(job.size for job in list(self._open))
+
+    def check_alive(self) -> None:
+        if self._refusal:
+            raise JobEndedError(self._refusal)
+
+    def stop(self, reason: str) -> None:
+        """End the open jobs with an error, and refuse all others."""
+        self._refusal = self._refusal or reason
+        self._post({job: JobEndedError(self._refusal) for job in list(self._open)})
+        self._commands.put(lambda: None)  # which wakes the engine's thread
+
+    def submit(self, job: Job) -> Updates:
+        """Start a job. The caller must `release` it in the end."""
+        self._open[job] = updates = Updates()  # before the check, so that no `stop` can miss it
+        if self._refusal:
+            del self._open[job]
+            self.check_alive()
+        self._commands.put(lambda: self._tracker.add(job))
+        return updates
+
+    def release(self, job: Job) -> None:
+        """Forget a job, and abort it if it is unfinished."""
+        self._commands.put(lambda: self._tracker.remove(job))
+        self._open.pop(job).queue.put_nowait(CancelledJobError("the request was cancelled"))
+
+    def _deliver(self, updates: Mapping[Job, Progress | JobEndedError]) -> None:
+        for job, update in updates.items():
+            if job in self._open:
+                queue = self._open[job].queue
+                queue.put_nowait(update)
+                if queue.qsize() * job.size > self._max_backlog:
+                    self._commands.put(lambda job=job: self._tracker.remove(job))  # type: ignore[misc]
+                    while not queue.empty():
+                        queue.get_nowait()
+                    behind = f"by more than {self._max_backlog:,} tokens"
+                    queue.put_nowait(BacklogError(f"the client fell behind the stream {behind}"))
+
+    # ---- On the engine's thread ------------------------------------------------------------------
+
+    def run(self, serving: Callable[[], bool]) -> None:
+        """Step the engine for as long as it is wanted. Returns early if the engine fails."""
+        try:
+            while serving():
+                self._last_turn = time.monotonic()
+                # Commands that arrive meanwhile wait until after the next step.
+                for _ in range(self._commands.qsize()):
+                    self._commands.get()()
+                if self._engine.has_unfinished_requests():
+                    self._post(self._tracker.step())
+                else:
+                    # The engine keeps aborted requests until a step reports them.
+                    self._tracker.step()
+                    with suppress(Empty):
+                        self._commands.get(timeout=0.1)()
+        except Exception:
+            logger.exception("The engine failed. From now on, every request is refused.")
+            self.failed = True
+            self.stop("the engine has failed; see its log, and restart it")
+
+    def _post(self, updates: Mapping[Job, Progress | JobEndedError]) -> None:
+        by_loop = defaultdict[asyncio.AbstractEventLoop, dict[Job, Progress | JobEndedError]](dict)
+        for job, update in updates.items():
+            if reader := self._open.get(job):
+                by_loop[reader.loop][job] = update
+        for loop, own in by_loop.items():
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._deliver, own)

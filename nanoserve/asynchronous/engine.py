@@ -1,0 +1,147 @@
+"""`AsyncEngine`: `Engine`'s calls as coroutines. Calls that overlap in time share their steps."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from nanoserve.asynchronous.driver import Driver
+from nanoserve.asynchronous.tracker import Job, failure
+from nanoserve.config import engine_signature
+from nanoserve.engine import Engine
+from nanoserve.outputs import RequestOutput, Stats
+from nanoserve.processing.chats import CHAT_OPTIONS
+from nanoserve.processing.inputs import OneOrEach, Prompt
+from nanoserve.processing.request_group import RequestGroup
+from nanoserve.sampling_params import SamplingParams
+from nanoserve.support import vllm_keywords
+from nanoserve.text.chat_template import Message
+from nanoserve.text.tokenizer import Tokenizer
+
+
+class AsyncEngine:
+    """It takes `Engine`'s options, and returns when the model has loaded."""
+
+    __signature__ = engine_signature()
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        started, closing = Future[tuple[Engine, Driver]](), threading.Event()
+        work = partial(_build_and_drive, partial(Engine, model, **options), started, closing)
+        (thread := threading.Thread(target=work, name="nanoserve", daemon=True)).start()
+        try:
+            self._engine, self._driver = started.result()
+        except BaseException:  # after Ctrl-C, the thread must not go on to serve
+            closing.set()
+            raise
+        self._shut_down = weakref.finalize(self, _shut_down, self._driver, closing, thread)
+
+    async def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: OneOrEach = None,
+        *,
+        use_tqdm: bool = False,  # it has no effect: one bar could not show several calls
+        **vllm_options: Any,
+    ) -> list[RequestOutput]:
+        vllm_keywords.check_call(self.generate, vllm_options)
+        read = self._engine._inputs.prompt_groups
+        return await self._complete(await asyncio.to_thread(read, prompts, sampling_params))
+
+    async def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: OneOrEach = None,
+        *,
+        use_tqdm: bool = False,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """The `options` are those of `Engine.chat`."""
+        inputs = self._engine._inputs
+        own = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
+        vllm_keywords.check_call(self._engine.chat, options)
+        read = partial(inputs.chat_groups, messages, sampling_params, **own)
+        return await self._complete(await asyncio.to_thread(read))
+
+    async def stream(
+        self,
+        prompt: Prompt | Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        **chat_options: Any,
+    ) -> AsyncGenerator[str, None]:
+        """Yield one completion in pieces. Closing or dropping the stream cancels it."""
+        read = self._engine._inputs.stream_group
+        group = await asyncio.to_thread(read, prompt, sampling_params, chat_options)
+        updates, finished = self._driver.submit(job := Job([group], stream=True)), False
+        try:
+            while not finished:
+                progress = await updates.next()
+                finished = bool(progress.outputs)
+                for delta in filter(lambda delta: delta.text, progress.deltas):
+                    yield delta.text
+        finally:
+            self._driver.release(job)
+        group.end_stream()
+
+    async def reset_prefix_cache(self) -> None:
+        await asyncio.to_thread(self._engine.reset_prefix_cache)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._engine.get_default_sampling_params()
+
+    @property
+    def max_model_len(self) -> int:
+        return self._engine.max_model_len
+
+    @property
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    async def close(self) -> None:
+        """Calls that are still open raise a `RuntimeError`."""
+        await asyncio.to_thread(self._shut_down)
+
+    async def __aenter__(self) -> "AsyncEngine":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _complete(self, groups: list[RequestGroup]) -> list[RequestOutput]:
+        if not groups:
+            return []
+        updates = self._driver.submit(job := Job(groups, fails_as_one=False))
+        try:
+            outputs = (await updates.next()).outputs
+        finally:
+            self._driver.release(job)
+        if all(map(failure, outputs)):  # otherwise, the others' work is kept
+            raise RuntimeError(failure(outputs[0]))
+        return outputs
+
+
+def _build_and_drive(
+    build: Callable[[], Engine], started: Future[tuple[Engine, Driver]], closing: threading.Event
+) -> None:
+    """One thread does both, since each thread that launches kernels gets its own OpenMP workers."""
+    try:
+        engine = build()
+        driver = Driver(engine)
+    except BaseException as error:
+        return started.set_exception(error)
+    with engine:
+        started.set_result((engine, driver))
+        driver.run(serving=lambda: not closing.is_set())
+
+
+def _shut_down(driver: Driver, closing: threading.Event, thread: threading.Thread) -> None:
+    closing.set()
+    driver.stop("this engine is closed")
+    if thread is not threading.current_thread():  # the garbage collector may run on any thread
+        thread.join()

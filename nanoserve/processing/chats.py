@@ -1,0 +1,65 @@
+"""Turns a conversation into the text of a prompt."""
+
+from collections.abc import Callable, Mapping
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from nanoserve.seams.replies import Conversation, ReplyFormat, Structure
+from nanoserve.support import checks
+from nanoserve.text.chat_template import with_end_of_context
+from nanoserve.text.tokenizer import Tokenizer, template_source
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    context: str | None  # the start of the text, up to any `kv_boundary`
+    reply: ReplyFormat | None
+
+
+def render_chat(
+    tokenizer: Tokenizer,
+    structure: Callable[[], Structure],
+    may_reason: bool,  # even if the template does not say so
+    conversation: Any,
+    *,
+    chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    add_generation_prompt: bool | None = None,
+    continue_final_message: bool = False,
+    tools: Any = None,
+    tool_choice: Any = None,
+    parallel_tool_calls: bool = True,
+) -> RenderedChat:
+    if add_generation_prompt is None:
+        add_generation_prompt = not continue_final_message
+    if not isinstance(chat_template_kwargs, Mapping | None):
+        raise TypeError("chat_template_kwargs must be a dict")
+    variables = {"tools": tools, **(chat_template_kwargs or {})}
+    tools = variables.pop("tools")
+    tools = None if tool_choice == "none" or tools is None else checks.listed("tools", tools)
+    chat = Conversation(
+        messages=checks.listed("a conversation", conversation),
+        template=template_source(tokenizer, chat_template, tools is not None),
+        tools=tools,
+        tool_choice=tool_choice,
+        parallel_tool_calls=checks.flag("parallel_tool_calls", parallel_tool_calls),
+    )
+    called = any(isinstance(m, Mapping) and m.get("tool_calls") for m in chat.messages)
+    has_parts = tools or tool_choice or called or may_reason or "think" in chat.template.lower()
+    chat, format_of = structure().chat(chat) if has_parts else (chat, lambda _: None)
+    marked = with_end_of_context(chat.messages)
+    text, *probe = tokenizer.apply_chat_template(
+        [chat.messages, marked] if marked else [chat.messages],
+        tokenize=False,
+        chat_template=chat.template,
+        add_generation_prompt=checks.flag("add_generation_prompt", add_generation_prompt),
+        continue_final_message=checks.flag("continue_final_message", continue_final_message),
+        tools=chat.tools,
+        **variables,
+    )
+    if probe == [text]:
+        raise ValueError("the chat template drops the message that has kv_boundary")
+    return RenderedChat(text, commonprefix([text, *probe]) if marked else None, format_of(text))
+
+
+CHAT_OPTIONS = tuple(render_chat.__kwdefaults__ or ())

@@ -1,0 +1,65 @@
+"""The seam for a feature that gives replies a form: it limits their tokens, and reads them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from nanoserve.outputs import Part
+from nanoserve.sampling_params import SamplingParams
+from nanoserve.step import TokenMask
+
+
+class Grammar(Protocol):
+    """Follows one completion, and says which tokens may come next."""
+
+    @property
+    def error(self) -> str | None:
+        """Why no token can come next, if none can."""
+
+    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
+        """For the token that follows the output and these drafts. It includes the `usual` mask."""
+
+    def advance(self, token: int) -> bool:
+        """Add a token to the output. Returns True if nothing can follow it."""
+
+
+class ReplyParser(Protocol):
+    def feed(self, text: str, finish_reason: str | None) -> list[Part]:
+        """Take the next piece of a completion's text. Where the text is cut makes no difference."""
+
+
+class ReplyFormat(Protocol):
+    """How the replies to one conversation mark their reasoning and their tool calls."""
+
+    @property
+    def markers(self) -> frozenset[int]:
+        """Special tokens that must stay in the text."""
+
+    def parser(self, prompt: Sequence[int], index: int) -> ReplyParser:
+        """The arguments, of which `index` is the completion's, make the ids of calls unique."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """What a chat template is given."""
+
+    messages: list[Any]
+    template: str  # its source
+    tools: Sequence[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+
+
+class Structure(Protocol):
+    """Any thread may call these, and all of them refuse bad input."""
+
+    def chat(self, given: Conversation) -> tuple[Conversation, Callable[[str], ReplyFormat | None]]:
+        """What to render; and a function that gives the replies' format, from the rendered text."""
+
+    def grammars(
+        self, params: SamplingParams, reply: Any, stop_ids: frozenset[int]
+    ) -> Callable[[], Grammar] | None:
+        """Compile what the parameters and a `ReplyFormat` demand. Each completion gets a copy."""
+
+    def warm_up(self) -> None:
+        """Do now what the first grammar would have to wait for."""

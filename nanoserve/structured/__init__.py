@@ -1,0 +1,5 @@
+"""Replies with a form: structured output, tool calls and reasoning.
+
+`grammars.py` states a form in llguidance's terms, and `matcher.py` holds a completion to it.
+`formats.py` describes how models mark calls and reasoning, and `parser.py` reads those marks.
+"""

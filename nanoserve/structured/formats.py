@@ -1,0 +1,91 @@
+"""How each family of models writes tool calls and reasoning. A format is a record of markers."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from nanoserve.config import EngineConfig
+from nanoserve.support import checks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """Unless `name_end` or `tags` is set, a call is a JSON object with a name and arguments."""
+
+    opener: str  # without one, a call can only be the start of the reply
+    closer: str = ""
+    padding: str = ""  # inside those two, and between calls
+    listed: bool = False  # one opener has all calls, as a JSON list
+    arguments_key: str = "arguments"
+    lead: str = ""  # a special token that may come before a call, and means nothing
+    name_end: str = ""  # the name is plain text up to this marker, and the arguments follow
+    id_start: str = ""  # between the name and `name_end` stands this marker, and an id
+    tags: bool = False  # the name and each argument have a tag, and strings have no quotes
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opener, self.closer, self.name_end, self.id_start
+
+    def write(self, calls: list[tuple[str, str, Any]]) -> str:
+        """As a model would write these calls. Each has an id, a name and arguments."""
+        texts = [self._write_one(*call) for call in calls]
+        texts = [f"[{', '.join(texts)}]"] if self.listed else texts
+        pad = self.padding
+        return pad.join(f"{self.opener}{pad}{text}{pad}{self.closer}" for text in texts)
+
+    def _write_one(self, call_id: str, name: str, arguments: Any) -> str:
+        if self.tags:
+            pairs = arguments.items() if isinstance(arguments, dict) else ()
+            values = ((key, x if isinstance(x, str) else to_json(x)) for key, x in pairs)
+            lines = "".join(f"{PARAMETER}{key}>\n{x}\n{END_PARAMETER}\n" for key, x in values)
+            return f"{FUNCTION}{name}>\n{lines}{END_FUNCTION}"
+        if self.name_end:
+            marked_id = self.id_start and self.id_start + call_id
+            return f"{name}{marked_id}{self.name_end}{to_json(arguments)}"
+        return to_json({"name": name, self.arguments_key: arguments})
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opener: str
+    closer: str
+
+
+to_json = json.JSONEncoder(ensure_ascii=False).encode
+FUNCTION, END_FUNCTION = "<function=", "</function>"
+PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+
+HERMES = ToolFormat(opener="<tool_call>", closer="</tool_call>", padding="\n")
+_TAGGED = ToolFormat(opener="<tool_call>", closer="</tool_call>", padding="\n", tags=True)
+_LLAMA = ToolFormat(opener="", arguments_key="parameters", lead="<|python_tag|>")
+# By vLLM's names. Where a name has several formats, the chat template chooses among them.
+TOOL_FORMATS = {
+    "hermes": (HERMES,),
+    "qwen3_coder": (_TAGGED,),
+    "qwen3_xml": (_TAGGED,),
+    "mistral": (
+        ToolFormat(opener="[TOOL_CALLS]", listed=True),
+        ToolFormat(opener="[TOOL_CALLS]", name_end="[ARGS]"),
+        ToolFormat(opener="[TOOL_CALLS]", name_end="[ARGS]", id_start="[CALL_ID]"),
+    ),
+    "granite": (ToolFormat(opener="<|tool_call|>", listed=True),),
+    "granite4": (HERMES,),
+    "llama3_json": (_LLAMA,),
+}
+_THINK = ReasoningFormat("<think>", "</think>")
+REASONING_FORMATS = {
+    "qwen3": _THINK,
+    "deepseek_r1": _THINK,
+    "olmo3": _THINK,
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "none": None,
+}
+
+
+def check_overrides(config: EngineConfig) -> None:
+    for option, known in (
+        ("tool_call_parser", TOOL_FORMATS),
+        ("reasoning_parser", REASONING_FORMATS),
+    ):
+        if (name := getattr(config, option)) is not None:
+            checks.one_of(option, name, known)

@@ -1,0 +1,110 @@
+import asyncio
+import gc
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from nanoserve import AsyncEngine, SamplingParams
+from nanoserve.runner.runner import Runner
+from tests.helpers import greedy, run
+from tests.server.serving import HELLO, OPTIONS, wait_for
+from tests.test_not_finite import CURSED, spoil
+
+ENDLESS = SamplingParams(max_tokens=1000, ignore_eos=True)
+
+
+@pytest.fixture
+def engine(tiny):
+    yield (engine := AsyncEngine(tiny, **OPTIONS))
+    asyncio.run(engine.close())
+
+
+async def started(engine, call):
+    task = asyncio.create_task(call)
+    while not engine.stats.generated_tokens:
+        await asyncio.sleep(0)
+    return task
+
+
+def test_calls_share_steps_and_give_the_answers_of_an_engine(engine, make_engine):
+    params, plain = (
+        SamplingParams(seed=1, max_tokens=40, ignore_eos=True, logprobs=1),
+        make_engine(),
+    )
+    prompts = [f"prompt {i}" for i in range(8)]
+
+    async def streamed():
+        return "".join([piece async for piece in engine.stream(HELLO, params)])
+
+    async def everything():
+        singles = (engine.generate(prompt, params) for prompt in prompts)
+        many = engine.generate(prompts, params), engine.generate([])
+        return await asyncio.gather(streamed(), engine.chat(HELLO, params), *many, *singles)
+
+    text, (chat,), many, none, *singles = asyncio.run(everything())
+    expected = [output.outputs for output in run(plain, prompts, params)]
+    assert [o.outputs for o in many] == [o.outputs for (o,) in singles] == expected and none == []
+    assert (
+        chat.outputs == plain.chat(HELLO, params, use_tqdm=False)[0].outputs and text == chat.text
+    )
+    assert engine.stats.steps < engine.stats.generated_tokens / 2
+
+
+@pytest.mark.parametrize("how", ["cancel", "close the stream", "drop the stream"])
+def test_a_call_that_is_given_up_frees_its_blocks(engine, how):
+    async def give_up():
+        if how == "cancel":
+            (task := await started(engine, engine.generate(["a", "b"], ENDLESS))).cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+        else:
+            await anext(stream := engine.stream("a", ENDLESS))
+            await stream.aclose() if how == "close the stream" else None
+            del stream
+        await asyncio.to_thread(wait_for, lambda: engine.stats.kv_bytes_used == 0)
+
+    asyncio.run(give_up())
+    assert engine.stats.generated_tokens < 1000
+    assert len(asyncio.run(engine.generate("a", greedy(3)))[0].token_ids) == 3  # on another loop
+
+
+def test_closing_ends_open_calls_and_refuses_new_ones(engine):
+    async def close_early():
+        async with engine:
+            task = await started(engine, engine.generate("a", ENDLESS))
+        for call in (task, engine.generate("a")):
+            with pytest.raises(RuntimeError, match="closed"):
+                await call
+
+    asyncio.run(close_early())
+
+
+def test_errors_are_those_of_an_engine(engine, tiny, tiny_copy):
+    with pytest.raises(TypeError, match="did you mean 'block_size'"):
+        AsyncEngine(tiny, blocksize=4)
+    with pytest.raises(ValueError, match="prompt 1: it is empty"):
+        asyncio.run(engine.generate(["a", ""]))
+    with pytest.raises(TypeError, match="did you mean 'tools'"):
+        asyncio.run(engine.chat(HELLO, tool=[]))
+    spoilt = AsyncEngine(spoil(tiny_copy, "model.embed_tokens.weight", CURSED), **OPTIONS)
+    outputs = asyncio.run(spoilt.generate([[CURSED], [1]], greedy(3)))
+    assert [output.finish_reason for output in outputs] == ["error", "length"]
+    with pytest.raises(RuntimeError, match="non-finite"):
+        asyncio.run(spoilt.generate([CURSED]))
+
+
+def test_a_step_that_fails_leaves_no_call_waiting(engine, monkeypatch):
+    monkeypatch.setattr(Runner, "launch", lambda *_, **__: 1 / 0)
+    with pytest.raises(RuntimeError, match="the engine has failed"):
+        asyncio.run(engine.generate("a"))
+
+
+def test_an_engine_that_is_never_closed_stops_its_thread(tiny):
+    before = set(threading.enumerate())
+    AsyncEngine(tiny, **OPTIONS)
+    gc.collect()
+    assert set(threading.enumerate()) <= before
+    script = f"import nanoserve; engine = nanoserve.AsyncEngine({str(tiny)!r})"
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
