@@ -142,13 +142,14 @@ def perplexity_costs(who: Contestant, _: int) -> list[Figures]:
             return dict(call(perplexity))
 
     caches = {dtype: measure(kv_cache_dtype=dtype) for dtype in ("float32", "float16", "fp8")}
-    int8, plain = measure(quantization="int8"), measure()
+    int8, int4, plain = measure(quantization="int8"), measure(quantization="int4"), measure()
     return [
         {"cost": "perplexity with the defaults", "measured": plain["perplexity"]},
         *(
             {"cost": f"perplexity with a {t} cache", "measured": x["perplexity"]}
             for t, x in caches.items()
         ),
+        {"cost": "perplexity with int4 weights", "measured": int4["perplexity"]},
         {"cost": "perplexity with int8 weights", "measured": int8["perplexity"]},
         cost("its ratio to unquantised", int8["perplexity"] / plain["perplexity"], 1.01),
         cost(

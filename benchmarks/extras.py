@@ -1,7 +1,7 @@
 """The measurements that are not races: which function each name runs, and how results print."""
 
 from bench import Contestant, Figures, print_table
-from benchmarks import costs, decode, quantized, restart, serving
+from benchmarks import costs, decode, quantized, restart, serving, structured
 
 
 def soak_costs(who: Contestant, repeats: int) -> list[Figures]:
@@ -25,6 +25,7 @@ COSTS = {
     "restart": restart.restart_costs,
     "storing": restart.storing_costs,
     "loading": quantized.loading_costs,
+    "structured": structured.structured_costs,
     "divergence": quantized.divergence_costs,
 }
 SERVING_COLUMNS = {

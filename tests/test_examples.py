@@ -10,6 +10,7 @@ EXPECTED = {
     "batch.py": "'def is_prime(n):' -> ",
     "dilated.py": "dilated: ",
     "stream_chat.py": "\n",
+    "tool_loop.py": 'get_price({"fruit": "',
     "watch_the_scheduler.py": "preempted: no block is free",
 }
 

@@ -15,6 +15,7 @@ from pydoc_data.topics import topics
 
 import gguf
 import sentencepiece
+import tokenizers
 import torch
 import transformers
 
@@ -81,7 +82,8 @@ def check_model(label, folder, mixtures, work):
     if pieces.exists():
         original = sentencepiece.SentencePieceProcessor(str(pieces)).encode
     else:
-        original = Engine(folder).get_tokenizer().encode
+        stated = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        original = lambda text: stated.encode(text).ids  # noqa: E731
     texts = [*TEXTS, *(text[:500] for text in topics.values())]
     same = [ours.encode(text, not pieces.exists()) == original(text) for text in texts]
     print(f"{label}: {sum(same)} of {len(same)} texts get the original's tokens", flush=True)
