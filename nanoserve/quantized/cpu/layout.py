@@ -100,7 +100,9 @@ def _arithmetic(parts: Sequence[Codes], integers: bool) -> tuple[Array, int, int
         return _FLOATS, group, 0
     largest = max(1 << p.bits - 1 if p.table is None else int(p.table.abs().max()) for p in parts)
     if largest * MIN_GROUP <= BYTE_LIMIT:
-        return np.empty(0, np.uint8), group if largest * group <= BYTE_LIMIT else MIN_GROUP, largest
+        # llama.cpp rounds inputs in the weights' blocks. Smaller groups make ours more accurate.
+        halved = largest * group > BYTE_LIMIT or any(part.block <= RUN for part in parts)
+        return np.empty(0, np.uint8), MIN_GROUP if halved else group, largest
     return np.empty(0, np.int32), group, 0
 
 
