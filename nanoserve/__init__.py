@@ -7,9 +7,8 @@ from nanoserve.cache.eviction import CachedBlock, EvictionOrder
 from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from nanoserve.processing.prompts import TextPrompt, TokensPrompt
 from nanoserve.report.step_report import StepReport
-from nanoserve.sampling_params import SamplingParams
+from nanoserve.sampling_params import SamplingParams, StructuredOutputsParams
 from nanoserve.support.startup import collector_paused
-from nanoserve.text.structured_params import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from nanoserve.asynchronous.engine import AsyncEngine

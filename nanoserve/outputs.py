@@ -100,6 +100,10 @@ class RequestOutput:
         return self.outputs[0].text
 
     @property
+    def content(self) -> str:
+        return self.outputs[0].content
+
+    @property
     def token_ids(self) -> list[int]:
         return self.outputs[0].token_ids
 
@@ -130,6 +134,7 @@ class Delta:
     token_ids: list[int]
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None
+    stop_reason: int | str | None = None
     _parts: list[Part] | None = field(default=None, repr=False)  # if it may be more than content
 
     __setstate__ = set_state

@@ -18,10 +18,10 @@ import xxhash
 
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.seams.replies import Grammar
 from nanoserve.step import SampleRequest, Scoring, Tables, TokenMask
 from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
+from nanoserve.text.grammar import Grammar
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -15,7 +15,10 @@ def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
         "--restart", action="store_true", help="start afresh; an old output is renamed, not resumed"
     )
     batch.add_argument(
-        "-m", "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
+        "-m",
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub id, folder or GGUF file (default: %(default)s)",
     )
     add_engine_flags(batch)
     batch.set_defaults(run=_batch)

@@ -45,7 +45,7 @@ _FORM_FLAGS: dict[str, dict[str, Any]] = {
 
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
-    model_help = f"a hub id or a folder (default: {DEFAULT_MODEL})"
+    model_help = f"a hub id, folder or GGUF file (default: {DEFAULT_MODEL})"
     shared.add_argument("-m", "--model", default=DEFAULT_MODEL, help=model_help)
     sampling = shared.add_argument_group("sampling (defaults are the model's)")
     for name, settings in _SAMPLING_FLAGS.items():

@@ -37,7 +37,7 @@ _EXIT_SECONDS = 4  # for the process to end by itself, after the time to shut do
 def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     serve = commands.add_parser("serve", allow_abbrev=False, help="serve OpenAI's API over HTTP")
     model = serve.add_mutually_exclusive_group(required=True)
-    model.add_argument("model", nargs="?", help="a hub id or a folder")
+    model.add_argument("model", nargs="?", help="a hub id, folder or GGUF file")
     model.add_argument("-m", "--model", dest="flagged", metavar="MODEL", help="the same, as a flag")
     serve.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     serve.add_argument("--port", type=int, default=8000, help="0 takes any (default: %(default)s)")

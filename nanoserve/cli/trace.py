@@ -22,7 +22,9 @@ def add_trace_commands(commands: "argparse._SubParsersAction[argparse.ArgumentPa
             metavar="SCENARIO",
             help=f"{', '.join(SCENARIOS)} (default: {DEFAULT_SCENARIO}, or none with --prompt)",
         )
-        parser.add_argument("-m", "--model", help="a hub id or a folder (default: a tiny stand-in)")
+        parser.add_argument(
+            "-m", "--model", help="a hub id, folder or GGUF file (default: a tiny stand-in)"
+        )
         parser.add_argument(
             "--prompt", action="append", help="replaces the scenario's; may be given several times"
         )

@@ -34,18 +34,21 @@ def render_chat(
         add_generation_prompt = not continue_final_message
     if not isinstance(chat_template_kwargs, Mapping | None):
         raise TypeError("chat_template_kwargs must be a dict")
-    variables = {"tools": tools, **(chat_template_kwargs or {})}
-    tools = variables.pop("tools")
-    tools = None if tool_choice == "none" or tools is None else checks.listed("tools", tools)
+    variables = chat_template_kwargs or {}
+    tools = None if tool_choice == "none" else tools and checks.listed("tools", tools)
     chat = Conversation(
         messages=checks.listed("a conversation", conversation),
-        template=template_source(tokenizer, chat_template, tools is not None),
+        template=template_source(
+            tokenizer, chat_template, variables.get("tools", tools) is not None
+        ),
+        continues=continue_final_message,
         tools=tools,
         tool_choice=tool_choice,
         parallel_tool_calls=checks.flag("parallel_tool_calls", parallel_tool_calls),
     )
-    called = any(isinstance(m, Mapping) and m.get("tool_calls") for m in chat.messages)
-    has_parts = tools or tool_choice or called or may_reason or "think" in chat.template.lower()
+    has_parts = (
+        tools or tool_choice or chat.has_calls or may_reason or "think" in chat.template.lower()
+    )
     chat, format_of = structure().chat(chat) if has_parts else (chat, lambda _: None)
     marked = with_end_of_context(chat.messages)
     text, *probe = tokenizer.apply_chat_template(
@@ -54,8 +57,7 @@ def render_chat(
         chat_template=chat.template,
         add_generation_prompt=checks.flag("add_generation_prompt", add_generation_prompt),
         continue_final_message=checks.flag("continue_final_message", continue_final_message),
-        tools=chat.tools,
-        **variables,
+        **{"tools": chat.tools, **variables},
     )
     if probe == [text]:
         raise ValueError("the chat template drops the message that has kv_boundary")

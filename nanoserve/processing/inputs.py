@@ -10,21 +10,24 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import accumulate, chain, count
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
-from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.processing.chats import CHAT_OPTIONS, RenderedChat, render_chat
 from nanoserve.processing.request_group import Completion, RequestGroup
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.seams.replies import Grammar, ReplyFormat, Structure
+from nanoserve.seams.replies import ReplyFormat, Structure
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
+from nanoserve.text.grammar import Grammar
 from nanoserve.text.tokenizer import Tokenizer, encode_end, encode_within
+
+if TYPE_CHECKING:  # it imports torch, which a batch that has nothing to do need not wait for
+    from nanoserve.loading.checkpoint import Checkpoint
 
 _PROMPT_FORMS = ("prompt", "prompt_token_ids", "chunks")
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -64,7 +67,7 @@ def _ids(name: str, value: Any) -> list[int]:
 class InputProcessor:
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: "Checkpoint",
         tokenizer: Tokenizer | None,
         limits: Limits,
         config: EngineConfig,

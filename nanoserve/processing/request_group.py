@@ -119,6 +119,7 @@ class RequestGroup:
                     token_ids=tokens,
                     logprobs=self._logprobs(request, first),
                     finish_reason=request.finish_reason,
+                    stop_reason=request.stop_reason,
                     _parts=c.parse() if c.parser else None,
                 )
                 deltas.append(delta)

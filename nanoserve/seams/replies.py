@@ -1,26 +1,12 @@
 """The seam for a feature that gives replies a form: it limits their tokens, and reads them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nanoserve.outputs import Part
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import TokenMask
-
-
-class Grammar(Protocol):
-    """Follows one completion, and says which tokens may come next."""
-
-    @property
-    def error(self) -> str | None:
-        """Why no token can come next, if none can."""
-
-    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
-        """For the token that follows the output and these drafts. It includes the `usual` mask."""
-
-    def advance(self, token: int) -> bool:
-        """Add a token to the output. Returns True if nothing can follow it."""
+from nanoserve.text.grammar import Grammar
 
 
 class ReplyParser(Protocol):
@@ -45,9 +31,14 @@ class Conversation:
 
     messages: list[Any]
     template: str  # its source
+    continues: bool = False  # the reply goes on from the last message
     tools: Sequence[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
+
+    @property
+    def has_calls(self) -> bool:
+        return any(isinstance(m, Mapping) and m.get("tool_calls") for m in self.messages)
 
 
 class Structure(Protocol):

@@ -22,9 +22,9 @@ from starlette.requests import ClientDisconnect
 
 from nanoserve.asynchronous.driver import Driver, JobEndedError, Updates
 from nanoserve.asynchronous.tracker import Job, Progress
+from nanoserve.server import messages, responses
 from nanoserve.server.connections import HttpServer
-from nanoserve.server.dialects import messages, responses
-from nanoserve.server.dialects.base import BlockReply
+from nanoserve.server.dialect import BlockReply
 from nanoserve.server.errors import ApiError, refusing
 from nanoserve.server.intake import Intake
 from nanoserve.server.json_text import Json, read_object, to_json

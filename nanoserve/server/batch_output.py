@@ -46,9 +46,17 @@ def describe_origin(source: Path, model: str, options: dict[str, Any]) -> Json:
     return {
         "version": RESUME_VERSION,
         "input_sha256": digest.hexdigest(),
-        "model": os.path.realpath(model) if os.path.isdir(model) else model,
+        "model": _located(model),
         "options": options,
     }
+
+
+def _located(model: str) -> str:
+    """A hub id as it is. A file, a folder, or the folder in `folder:Q4_K_M`, by its real path."""
+    folder, _, tag = model.rpartition(":")
+    if os.path.exists(model):
+        return os.path.realpath(model)
+    return f"{os.path.realpath(folder)}:{tag}" if os.path.isdir(folder) else model
 
 
 def has_content(target: Path) -> bool:

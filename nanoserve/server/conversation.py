@@ -41,6 +41,8 @@ def template_options(body: Json) -> Json:
         if body["reasoning_effort"] == "none":
             variables["enable_thinking"] = False  # the name that Qwen3's template reads
     switches = {name: body[name] for name in (*_SWITCHES, *_TOOL_OPTIONS) if name in body}
+    if body.get("tools"):
+        switches.setdefault("tool_choice", "auto")
     return {"chat_template_kwargs": variables | given, **switches}
 
 

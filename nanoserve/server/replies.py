@@ -101,7 +101,7 @@ class Reply:
             choice[key] = {"role": "assistant"} if first else {}
             choice[key] |= self._delta(part) if isinstance(part, Delta) else _message(part)
             called = self._calls[index] if isinstance(part, Delta) else part.tool_calls
-            if called and part.finish_reason == "stop":
+            if called and part.finish_reason == "stop" and not isinstance(part.stop_reason, str):
                 choice["finish_reason"] = "tool_calls"
         else:
             echo = request.echoes[index // request.params.n] if request.echoes and first else ""

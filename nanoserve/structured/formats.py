@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 from nanoserve.config import EngineConfig
@@ -21,13 +22,22 @@ class ToolFormat:
     name_end: str = ""  # the name is plain text up to this marker, and the arguments follow
     id_start: str = ""  # between the name and `name_end` stands this marker, and an id
     tags: bool = False  # the name and each argument have a tag, and strings have no quotes
+    channels: bool = False  # gpt-oss's: a reply is messages, whose headers say what each one is
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.opener, self.closer, self.name_end, self.id_start
+        return (
+            HEADER_MARKERS
+            if self.channels
+            else (self.opener, self.closer, self.name_end, self.id_start)
+        )
 
     def write(self, calls: list[tuple[str, str, Any]]) -> str:
         """As a model would write these calls. Each has an id, a name and arguments."""
+        if self.channels:
+            header = "{} to=functions.{}" + CHANNEL + "commentary json" + MESSAGE
+            starts = chain([""], repeat(f"{END}{START}assistant"))
+            return "".join(header.format(next(starts), name) + to_json(x) for _, name, x in calls)
         texts = [self._write_one(*call) for call in calls]
         texts = [f"[{', '.join(texts)}]"] if self.listed else texts
         pad = self.padding
@@ -50,10 +60,21 @@ class ReasoningFormat:
     opener: str
     closer: str
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return HEADER_MARKERS if self == CHANNELS else (self.opener, self.closer)
+
+    def is_in(self, template: str) -> bool:
+        """Other templates have gpt-oss's closer too."""
+        return self.opener in template or (self != CHANNELS and self.closer in template)
+
 
 to_json = json.JSONEncoder(ensure_ascii=False).encode
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
+MESSAGE, END = "<|message|>", "<|end|>"
+HEADER_MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END
 
 HERMES = ToolFormat(opener="<tool_call>", closer="</tool_call>", padding="\n")
 _TAGGED = ToolFormat(opener="<tool_call>", closer="</tool_call>", padding="\n", tags=True)
@@ -71,13 +92,16 @@ TOOL_FORMATS = {
     "granite": (ToolFormat(opener="<|tool_call|>", listed=True),),
     "granite4": (HERMES,),
     "llama3_json": (_LLAMA,),
+    "openai": (ToolFormat(opener=CHANNEL, channels=True),),
 }
+CHANNELS = ReasoningFormat(f"{CHANNEL}analysis{MESSAGE}", END)
 _THINK = ReasoningFormat("<think>", "</think>")
 REASONING_FORMATS = {
     "qwen3": _THINK,
     "deepseek_r1": _THINK,
     "olmo3": _THINK,
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "openai_gptoss": CHANNELS,
     "none": None,
 }
 

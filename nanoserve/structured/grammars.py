@@ -7,10 +7,10 @@ from typing import Any
 from llguidance import grammar_from
 from llguidance.gbnf_to_lark import any_to_lark
 
+from nanoserve.sampling_params import StructuredOutputsParams
 from nanoserve.structured import formats
 from nanoserve.structured.formats import ReasoningFormat, ToolFormat, to_json
 from nanoserve.structured.tools import ANNOTATIONS, Schema, Tool, ToolSet, is_free_text
-from nanoserve.text.structured_params import StructuredOutputsParams
 
 MAX_DEPTH = 64  # of the lists and objects in a schema
 _ANY_TEXT = "/(?s:.)*/"
@@ -28,6 +28,7 @@ class GrammarWriter:
 
     def finish(self, start: str) -> str:
         lark = "\n".join([f"start: {start}", *self._rules])
+        lark = lark.replace("\x7f", r"\u007f")  # JSON leaves it as it is, and Lark does not take it
         return to_json({"grammars": [{"lark_grammar": lark}, *self._named]})
 
     def output(self, wanted: StructuredOutputsParams) -> str:
@@ -71,17 +72,42 @@ class GrammarWriter:
             return rf"{opener} {rest} | /([^\s{{\[](?s:.)*)?/"
         return f"{self._text_through(form.opener)} {rest} | {self._text_without(form.opener)}"
 
+    def channels(self, tools: ToolSet | None, answer: str | None) -> str:
+        """gpt-oss's: any reasoning, and then one call or the answer. Each is a message."""
+        start, channel, constrain, message, end = map(self._marker, formats.HEADER_MARKERS)
+        endings = (
+            []
+            if tools and tools.required
+            else [f'{channel} "final" {message} ({answer or self._terminal(_ANY_TEXT)})']
+        )
+        for name, tool in tools.by_name.items() if tools else ():
+            to = to_json(f" to=functions.{name}")
+            header = f'({channel} "commentary" {to} | {to} {channel} "commentary")'
+            header += f' " " {constrain}? "json"'
+            endings.append(
+                f"{header} {message} {self._arguments(tool, bool(tools and tools.required))}"
+            )
+        thought = (
+            f'{channel} "analysis" {message} {self._terminal(_ANY_TEXT)} {end} {start} "assistant"'
+        )
+        return f"({thought})? ({' | '.join(endings)})"
+
+    def _arguments(self, tool: Tool, required: bool) -> str:
+        """Unless the schema says otherwise, a model may not invent parameters."""
+        schema = (
+            {"additionalProperties": False} | tool.parameters if required or tool.strict else {}
+        )
+        if any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf")):
+            schema = tool.parameters
+        return self._json({"type": "object"} | schema)
+
     def _call(self, name: str, tool: Tool, tools: ToolSet, form: ToolFormat) -> str:
         checked = tools.required or tool.strict
         if form.tags:
             lines = " ".join(self._tagged(tool)) if checked else self._any_tagged()
             start = to_json(f"{formats.FUNCTION}{name}>\n")
             return f"{start} {lines} {to_json(formats.END_FUNCTION)}"
-        # Unless the schema says otherwise, a model may not invent parameters.
-        schema = {"additionalProperties": False} | tool.parameters if checked else {}
-        if any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf")):
-            schema = tool.parameters
-        arguments = self._json({"type": "object"} | schema)
+        arguments = self._arguments(tool, tools.required)
         if form.name_end:
             call_id = form.id_start and self._marker(form.id_start) + " /[a-zA-Z0-9]{9}/"
             return f"{to_json(name)} {call_id} {self._marker(form.name_end)} {arguments}"

@@ -4,6 +4,7 @@ llguidance raises no error. A matcher that fails just stops allowing tokens, whi
 end of its grammar, so each result here is checked.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from os.path import commonprefix
@@ -12,11 +13,11 @@ import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from nanoserve.step import TokenMask
+from nanoserve.structured.trial import check_within_limits
 from nanoserve.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1_000_000  # of all the grammars of a request, with those for its tools
-_END = "<|the grammar may end here|>"
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 _NO_TOKEN_LEFT = (
     "the structured output cannot go on: allowed_token_ids, bad_words, stop_token_ids or "
     "min_tokens ban every token that its grammar allows"
@@ -26,11 +27,9 @@ _NO_TOKEN_LEFT = (
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         """Requests differ in their stop tokens, so llguidance gets an EOS that no model has."""
-        self._tokenizer, copy = tokenizer, tokenizers.Tokenizer.from_str(tokenizer._inner.to_str())
-        copy.add_special_tokens([_END])
-        self.end: int = copy.token_to_id(_END)
+        self._tokenizer, (source, self.end) = tokenizer, _for_llguidance(tokenizer)
         try:
-            self._vocabulary = LLTokenizer(copy.to_str(), max(vocab_size, self.end + 1), self.end)
+            self._vocabulary = LLTokenizer(source, max(vocab_size, self.end + 1), self.end)
         except ValueError as error:
             raise ValueError(
                 f"structured output cannot use this model's tokenizer: {error}"
@@ -48,6 +47,7 @@ class Compiler:
 
     def _compile(self, grammar: str) -> LLMatcher:
         """Other threads run meanwhile. A trial of the first token finds the remaining faults."""
+        check_within_limits(grammar)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
         trial = matcher.deep_copy()
         first = int.from_bytes(trial.compute_bitmask(), "little")
@@ -64,9 +64,35 @@ class Compiler:
         return matcher
 
 
+def _for_llguidance(tokenizer: Tokenizer) -> tuple[str, int]:
+    """tokenizer.json with one more token to serve as EOS, and that token's id.
+
+    Special tokens get names that no text has. Otherwise a forced text that spells one, such as the
+    constant "<filename>", would be turned into that token, which no grammar allows in its place.
+    """
+    stated, names = json.loads(tokenizer._inner.to_str()), dict[str, str]()
+    for token in stated["added_tokens"]:
+        text = token["content"]
+        if token["special"] or (text.startswith("<") and text.endswith(">")):
+            token["content"] = names[text] = f"<\U0010fffd{token['id']}>"
+    model = stated["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(text, text): i for text, i in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(text, text), score] for text, score in model["vocab"]]
+    if "merges" in model:
+        model["merges"] = [m for m in model["merges"] if names.keys().isdisjoint((*m, "".join(m)))]
+    if unknown := model.get("unk_token"):
+        model["unk_token"] = names.get(unknown, unknown)
+    copy, end = tokenizers.Tokenizer.from_str(json.dumps(stated)), "<\U0010fffdend>"
+    copy.add_special_tokens([end])
+    return copy.to_str(), int(copy.token_to_id(end) or 0)
+
+
 def _cause(matcher: LLMatcher) -> str:
     """Without the lines that quote our own Lark grammar."""
-    lines = matcher.get_error().splitlines()
+    lines = matcher.get_error().replace("<non-verbose/>", "").splitlines()
+    lines = [line.replace("NoExtensionBias", "no text can satisfy it") for line in lines]
     return " ".join(line.strip() for line in lines if " | " not in line[:8])[:500]
 
 

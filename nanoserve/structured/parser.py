@@ -5,6 +5,7 @@ What looks like a call and turns out to have no name is content after all.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -32,7 +33,10 @@ class Parser:
         self._claimed = 0  # where the newest call's text ends
         if calling:
             self._tools, self._format = calling
-        self._reading = self._reply(reasoning, is_reasoning, bool(calling))
+        if reasoning == formats.CHANNELS or (calling and self._format.channels):
+            self._reading = self._messages(bool(calling))
+        else:
+            self._reading = self._reply(reasoning, is_reasoning, bool(calling))
 
     def feed(self, text: str, finish_reason: str | None) -> list[Part]:
         self._cursor.text += text
@@ -71,6 +75,18 @@ class Parser:
         elif calls:
             yield from self._calls(cursor.at)
         yield from cursor.until((), content)
+
+    def _messages(self, calls: bool) -> Waiting[None]:
+        """gpt-oss's. A header has a channel and may have a recipient, in either order."""
+        while True:
+            header, marker = yield from self._cursor.text_until(formats.MESSAGE)
+            if not marker:  # without any markup, it has ignored the format
+                return self._add("content", "" if "<|" in header or self._cursor.cut else header)
+            kind = "reasoning" if f"{formats.CHANNEL}analysis" in header else "content"
+            if calls and (recipient := re.search(r"to=functions\.([^\s<]+)", header)):
+                self._start_call(recipient[1])
+                kind = "arguments"
+            yield from self._cursor.until((formats.END,), partial(self._add, kind))
 
     def _calls(self, start: int) -> Waiting[None]:
         """Read the calls of one opener, which stands at `start`."""

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from typing import Any
 
+import xxhash
+
 from nanoserve.seams.replies import Conversation
 from nanoserve.structured.formats import HERMES, TOOL_FORMATS, ToolFormat, to_json
 from nanoserve.support import checks
@@ -23,7 +25,8 @@ _TOOLS = [
 ]
 _FUNCTION = {"name": _NAME, "arguments": {"x": _VALUE}}
 _QUESTION = {"role": "user", "content": "Hello"}
-_TALK = [
+_ANSWER = {"role": "assistant", "content": "Hi"}
+_TALK: list[Any] = [
     _QUESTION,
     {"role": "assistant", "tool_calls": [{"id": _ID, "type": "function", "function": _FUNCTION}]},
     {"role": "tool", "tool_call_id": _ID, "name": _NAME, "content": _RESULT},
@@ -39,12 +42,17 @@ class Traits:
     calls: bool
     results: bool
     system: bool
+    late_system: bool  # a system message that is not the first
+    any_order: bool  # a user's message after another, or after a result
+    parallel: bool  # several calls in a message
+    any_ids: bool  # of calls, and not only nine characters
+    bare_tools: bool  # without a description or parameters
 
 
 def probe(apply_template: Callable[..., str], source: str, override: str | None) -> Traits:
-    def render(messages: list[Any]) -> str:
+    def render(messages: list[Any], tools: Any = _TOOLS) -> str:
         with suppress(ValueError):  # a template may refuse a role that it does not know
-            return apply_template(messages, tokenize=False, chat_template=source, tools=_TOOLS)
+            return apply_template(messages, tokenize=False, chat_template=source, tools=tools)
         return ""
 
     talk, reads_tools = "".join(render(_TALK).split()), "tools" in source
@@ -61,12 +69,23 @@ def probe(apply_template: Callable[..., str], source: str, override: str | None)
             "The chat template's format of tool calls is not known, so only calls that are "
             "enforced will be found. tool_call_parser can name a format."
         )
+    untested = not talk and "tool_calls" in source  # it knows calls, but wants something else too
+    question, called, result = _TALK
+    (call,), rule = called["tool_calls"], {"role": "system", "content": _RULE}
+    long_id = [question, called | {"tool_calls": [call | {"id": "x" * 20}]}, result]
     return Traits(
+        late_system=_RULE in render([rule | {"content": "A"}, question, _ANSWER, rule, question]),
+        any_order=bool(render([question, question]) and (render([*_TALK, question]) or not talk)),
+        parallel=bool(
+            render([question, called | {"tool_calls": [call, call]}, result]) or not talk
+        ),
+        any_ids=bool(render(long_id) or not talk),
+        bare_tools=bool(render([question], [{"type": "function", "function": {"name": _NAME}}])),
         format=found or (formats[0] if override else HERMES),
         tools=reads_tools,
-        calls=_VALUE in talk,
-        results=_RESULT in talk and (reads_tools or _VALUE in talk),
-        system=_RULE in render([{"role": "system", "content": _RULE}, _QUESTION]),
+        calls=_VALUE in talk or untested,
+        results=untested or (_RESULT in talk and (reads_tools or _VALUE in talk)),
+        system=_RULE in render([rule, question]),
     )
 
 
@@ -75,6 +94,9 @@ def fit_to_template(chat: Conversation, traits: Traits) -> Conversation:
     messages = [_with_calls(m, f"message {i}", traits) for i, m in enumerate(chat.messages)]
     if not traits.results:
         messages = list(_results_as_user_turns(messages))
+    messages = list(_in_order(messages, traits))
+    if chat.tools and not traits.bare_tools:
+        chat = replace(chat, tools=list(map(_filled, chat.tools)))
     if chat.tools and not traits.tools and messages:
         text, first = _instructions(chat.tools, traits.format), messages[0]
         if traits.system and first["role"] != "system":
@@ -96,10 +118,47 @@ def _with_calls(message: Any, name: str, traits: Traits) -> Any:
     calls = [
         _read_call(call) for call in checks.listed("tool_calls", message.get("tool_calls") or ())
     ]
+    for call in calls if traits.format.tags else ():  # such templates loop over the arguments
+        if not isinstance(call["function"]["arguments"], dict):
+            call["function"]["arguments"] = {}
+    if not traits.any_ids:
+        calls = [call | {"id": _nine_long(call.get("id"))} for call in calls]
+        if "tool_call_id" in message:
+            message = {**message, "tool_call_id": _nine_long(message["tool_call_id"])}
     if traits.calls or not calls:
         return {**message, "tool_calls": calls} if calls else message
     written = [(str(c.get("id")), c["function"]["name"], c["function"]["arguments"]) for c in calls]
     return {**message, "tool_calls": None, "content": content + traits.format.write(written)}
+
+
+def _nine_long(given: Any) -> str:
+    text = str(given)
+    return text if len(text) == 9 else xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))[:9]
+
+
+def _filled(tool: Any) -> Any:
+    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {**tool, "function": {**usual, **tool["function"]}} if "function" in tool else tool
+
+
+def _in_order(messages: list[Any], traits: Traits) -> Iterator[Any]:
+    """Agents put reminders anywhere. Where a template has no place for one, it joins another."""
+    last = None
+    for message in messages:
+        if last and message["role"] == "system" and not traits.late_system:
+            message = {**message, "role": "user"}
+        if (
+            last
+            and message["role"] == "user"
+            and last["role"] in ("user", "tool")
+            and not traits.any_order
+        ):
+            texts = (read_message(each, "a message")["content"] for each in (last, message))
+            message = {**last, "content": "\n\n".join(texts)}
+        elif last:
+            yield last
+        last = message
+    yield from filter(None, [last])
 
 
 def _read_call(call: Any) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nanoserve.sampling_params import schema_text
 from nanoserve.seams.replies import Conversation
 from nanoserve.support import checks
-from nanoserve.text.structured_params import schema_text
+from nanoserve.support.log import logger
 
 MAX_TOOLS, MAX_NAME = 512, 128
 
@@ -56,7 +57,17 @@ class ToolSet:
 
 
 def read_tools(chat: Conversation) -> ToolSet | None:
-    """None if no tool may be called."""
+    """None if no tool may be called. Without a `tool_choice`, tools may be for a template alone."""
+    try:
+        return _read_tools(chat)
+    except (TypeError, ValueError) as error:
+        if chat.tool_choice is not None:
+            raise
+        logger.warning(f"The tools go to the chat template, but no calls will be found: {error}.")
+        return None
+
+
+def _read_tools(chat: Conversation) -> ToolSet | None:
     given, choice = chat.tools or (), chat.tool_choice
     if len(given) > MAX_TOOLS:
         raise ValueError(f"there are {len(given)} tools, and the limit is {MAX_TOOLS}")

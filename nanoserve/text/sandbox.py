@@ -2,7 +2,7 @@
 
 Jinja's sandbox keeps it from Python's internals, but not from looping for ever or filling the
 memory. So it runs in a small worker process that has limits. That process runs this file, which
-therefore imports nothing from nanoserve.
+therefore imports nothing from nanoserve. Any script that calls `work` can be such a worker.
 """
 
 import atexit
@@ -14,6 +14,7 @@ import pickle
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -27,7 +28,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 MAX_SECONDS, MAX_MEGABYTES, MAX_CHARACTERS = 3, 512, 32_000_000
 
 Worker = subprocess.Popen[bytes]
-_idle: dict[int, list[Worker]] = defaultdict(list)  # by parent, since a fork must start its own
+# By their script and their parent, since a fork must start its own.
+_idle: dict[tuple[str, int], list[Worker]] = defaultdict(list)
 
 
 class _GenerationTag(Extension):
@@ -96,19 +98,20 @@ def render_within_limits(source: str, variables: dict[str, Any]) -> str:
     except RecursionError:
         text, problem = "", "was given data that is nested too deeply"
     else:
-        text, problem = _ask_worker(job.getvalue())
+        text, problem = ask_worker(__file__, job.getvalue())
     if problem:
         raise ValueError(f"the chat template {problem}")
     return text
 
 
-def _ask_worker(job: bytes) -> tuple[str, str]:
-    idle = _idle[os.getpid()]
+def ask_worker(script: str, job: bytes) -> tuple[str, str]:
+    """A result and a problem, of which one is empty. `job` is the pickled arguments."""
+    idle = _idle[script, os.getpid()]
     try:
         while (worker := idle.pop()).poll() is not None:  # something killed it while it was idle
             _stop(worker)
     except IndexError:
-        worker = _start_worker()
+        worker = _start_worker(script)
     assert worker.stdin and worker.stdout
     try:
         worker.stdin.write(job)
@@ -124,9 +127,9 @@ def _ask_worker(job: bytes) -> tuple[str, str]:
     return answer
 
 
-def _start_worker() -> Worker:
+def _start_worker(script: str) -> Worker:
     env, pipe = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}, subprocess.PIPE
-    command = [sys.executable, __file__]  # in a session of its own, which Ctrl-C does not reach
+    command = [sys.executable, script]  # in a session of its own, which Ctrl-C does not reach
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
 
 
@@ -137,11 +140,12 @@ def _stop(worker: Worker) -> None:
 
 @atexit.register
 def _stop_idle_workers() -> None:
-    for worker in _idle.pop(os.getpid(), ()):
-        _stop(worker)
+    for key in [key for key in _idle if key[1] == os.getpid()]:
+        for worker in _idle.pop(key):
+            _stop(worker)
 
 
-def _work() -> None:
+def work(function: Callable[..., tuple[str, str]]) -> None:
     if sys.platform == "linux":  # other systems do not enforce this limit
         import resource
 
@@ -151,11 +155,11 @@ def _work() -> None:
         while job := pickle.load(sys.stdin.buffer):
             # This timer works even inside one long operation, where a signal handler would wait.
             faulthandler.dump_traceback_later(MAX_SECONDS, exit=True, file=nowhere)
-            text, problem = _render(*job)
+            text, problem = function(*job)
             faulthandler.cancel_dump_traceback_later()
             pickle.dump((text, problem), sys.stdout.buffer)
             sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    _work()
+    work(_render)

@@ -10,6 +10,7 @@ import nanoserve
 from nanoserve import SamplingParams, cli
 from nanoserve.asynchronous.tracker import RequestTracker
 from nanoserve.server import batch_input
+from nanoserve.server.batch_output import describe_origin
 from tests.helpers import run
 from tests.server.serving import HELLO
 from tests.test_not_finite import CURSED, spoil
@@ -321,3 +322,14 @@ def test_bytes_that_do_not_decode_give_the_codecs_error_and_the_file(command, ta
     status, log = command(jsonl(TEXT, CHAT).decode().encode(encoding)[:-1])
     assert status == 1 and not target.exists()
     assert f"in.jsonl: '{encoding}-le' codec can't decode" in log and "truncated data" in log
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "models:Q4_0"])
+def test_models_of_one_name_in_two_folders_are_told_apart(tmp_path, monkeypatch, name):
+    origins = []
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        (folder / "models").mkdir(parents=True)
+        (folder / "m.gguf").touch()
+        monkeypatch.chdir(folder)
+        origins += [describe_origin(folder / "m.gguf", given, {}) for given in (name, f"./{name}")]
+    assert origins[0] == origins[1] != origins[2] == origins[3]

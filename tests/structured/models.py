@@ -13,6 +13,7 @@ from tests import checkpoints
 
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>", "<|python_tag|>"]
+SPECIAL += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
 
 
 def template(calls, opening=""):
@@ -46,6 +47,13 @@ TEMPLATES = {
     "mistral ids": template(
         each("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}")
     ),
+    "channels": "{# <|channel|>analysis<|message|> thinking #}"
+    + template(
+        each(
+            " to=functions.{{ f.name }}<|channel|>commentary json"
+            "<|message|>{{ f.arguments | tojson }}"
+        )
+    ),
     "granite": "{% if tools %}Start with <|tool_call|>.{% endif %}" + template(""),
     "no tools": checkpoints.TEMPLATE,
 }
@@ -77,7 +85,7 @@ def tools(*names, **fields):
 def save(folder, tiny):
     """Like `tiny`, with a token for each marker."""
     checkpoints.save(
-        folder, vocab_size=272, eos_token_id=checkpoints.END_OF_TURN, max_position_embeddings=4096
+        folder, vocab_size=280, eos_token_id=checkpoints.END_OF_TURN, max_position_embeddings=4096
     )
     shutil.copy(tiny / "tokenizer_config.json", folder)
     tokenizer = Tokenizer.from_file(str(tiny / "tokenizer.json"))

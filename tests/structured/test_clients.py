@@ -143,13 +143,22 @@ def test_a_streamed_tool_loop_of_messages(served, claude):
         assert length == usage.input_tokens + usage.cache_read_input_tokens
         usages.append((length, usage.cache_read_input_tokens))
         results = [
-            {"type": "tool_result", "tool_use_id": call.id, "content": "ok"} for call in calls
+            {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "image"}]}
+            for call in calls
         ]
         messages += [
             {"role": "assistant", "content": message.content},
             {"role": "user", "content": results},
         ]
     assert_each_turn_reuses_the_last(usages)
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_finished(served):
+    request = {"model": MODEL, "messages": ASK, "tools": tools("lamp"), "stop": ": t"}
+    with saying(served.engine, HERMES):
+        whole = served.client.chat.completions.create(**request)
+        *_, last = served.client.chat.completions.create(**request, stream=True)
+    assert whole.choices[0].finish_reason == last.choices[0].finish_reason == "stop"
 
 
 def test_anthropics_other_options(served, claude):

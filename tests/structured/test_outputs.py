@@ -42,6 +42,8 @@ FORMS = {
     "pydantic": ({"json": Home}, Home.model_validate_json),
     "regex": ({"regex": r"\d{2}/(é|\/)\n?[a-c]+!"}, re.compile(r"\d{2}/(é|/)\n?[a-c]+!").fullmatch),
     "choice": ({"choice": ["a", "ab", 'q"\n', "🙂"]}, ["a", "ab", 'q"\n', "🙂"].__contains__),
+    "spelt": ({"choice": ["<think>", "a<end>\x7f"]}, ["<think>", "a<end>\x7f"].__contains__),
+    "constant": ({"json": {"const": "<tool_call>"}}, '"<tool_call>"'.__eq__),
     "lark": ({"grammar": 'start: "(" start ")" | "x"'}, re.compile(r"\(*x\)*").fullmatch),
     "gbnf": ({"grammar": 'root ::= "a" [0-9] "b"'}, re.compile("a[0-9]b").fullmatch),
 }
@@ -129,6 +131,10 @@ def test_a_grammar_that_runs_out_of_work_is_an_error_and_not_an_end(
     assert len(good.token_ids) == 50
 
 
+CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {}}
+RULES = "".join(f"r{i}: r{i + 1}\n" for i in range(8000)) + 'r8000: "a"'
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -148,6 +154,9 @@ def nested(depth):
         ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json": {"$ref": "https://example.org/a.json"}}, "example.org"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "too long a chain"),
+        ({"grammar": "start: r0\n" + RULES}, "too long a chain"),
+        ({"json": {"$ref": "#"}}, "no text can satisfy it"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "a)(b"}, "unopened"),
         ({"regex": "a(?=b)"}, "look-around"),

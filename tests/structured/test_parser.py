@@ -11,7 +11,7 @@ from nanoserve.structured.parser import Parser
 from nanoserve.structured.tools import Tool, ToolSet
 from tests.structured.models import SCHEMAS
 
-FORMATS = list(dict.fromkeys(chain(*TOOL_FORMATS.values())))
+FORMATS = [form for form in dict.fromkeys(chain(*TOOL_FORMATS.values())) if not form.channels]
 (LLAMA,), (TAGS,) = TOOL_FORMATS["llama3_json"], TOOL_FORMATS["qwen3_coder"]
 CALLS = [
     ("weather", {"city": "42", "days": 3, "code": "007"}),
@@ -111,3 +111,26 @@ def test_other_spellings_that_models_use(call):
 def test_tagged_values_get_the_types_of_their_schema():
     text = written(TAGS, [("note", {"text": "true", "urgent": "True", "other": "[1]"})])
     assert json.loads(parse(TAGS, [text])[1][1]) == {"text": "true", "urgent": True, "other": [1]}
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        " to=functions.lamp<|channel|>commentary json",
+        "<|channel|>commentary to=functions.lamp <|constrain|>json",
+    ],
+)
+def test_the_channels_of_gpt_oss(header):
+    (form,), between = TOOL_FORMATS["openai"], "<|end|><|start|>assistant"
+    thought = f"<|channel|>analysis<|message|>Hm.{between}"
+    parts = however_cut(
+        form, f"{thought}<|channel|>commentary<|message|>Wait.{between}{header}<|message|>{{}}"
+    )
+    assert parts == [
+        ("reasoning", "Hm."),
+        ("content", "Wait."),
+        ("call", "lamp"),
+        ("arguments", "{}"),
+    ]
+    assert however_cut(form, f"{thought}<|channel|>final<|message|>No.")[1] == ("content", "No.")
+    assert however_cut(form, f"{thought}<|channel|>fin", ending="length") == [("reasoning", "Hm.")]

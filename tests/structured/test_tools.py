@@ -1,5 +1,6 @@
 """Tools and reasoning in `chat`."""
 
+import json
 import pickle
 
 import jsonschema
@@ -21,6 +22,7 @@ REPLIES = {
     "mistral list": f"[TOOL_CALLS][{LAMP}]",
     "mistral": '[TOOL_CALLS]lamp[ARGS]{"on": true}',
     "mistral ids": '[TOOL_CALLS]lamp[CALL_ID]abcdefghi[ARGS]{"on": true}',
+    "channels": ' to=functions.lamp<|channel|>commentary json<|message|>{"on": true}',
     "granite": f"<|tool_call|>[{LAMP}]",
     "no tools": HERMES,
 }
@@ -42,7 +44,7 @@ def test_a_format_is_recognised_and_a_turn_with_its_call_reaches_the_model(engin
     assert completion.text == REPLIES[name].removeprefix("<|python_tag|>")
     (call,) = completion.tool_calls
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is lit."}
-    with saying(engine, "Done."):
+    with saying(engine, "<|channel|>final<|message|>" * (name == "channels") + "Done."):
         second = chat(engine, [*ASK, completion.message, result], **options)
     assert second.prompt.startswith(first.prompt + completion.text.replace("abcdefghi", call.id))
     assert "It is lit." in second.prompt and "urgent" in first.prompt and len(call.id) == 9
@@ -147,7 +149,7 @@ def test_with_the_choice_none_nothing_is_offered_or_parsed(engine):
 )
 def test_bad_tools_are_refused(engine, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
-        chat(engine, **options)
+        chat(engine, **{"tool_choice": "auto"} | options)
 
 
 def test_a_call_that_is_cut_has_unfinished_arguments(engine):
@@ -157,3 +159,43 @@ def test_a_call_that_is_cut_has_unfinished_arguments(engine):
         ).outputs
     assert (completion.finish_reason, completion.content) == ("length", "")
     assert completion.tool_calls[0].arguments == '{"on'
+
+
+@pytest.mark.parametrize(
+    "given", [["search"], [{"type": "code_interpreter"}], tools("lamp", "lamp")]
+)
+def test_tools_that_only_a_template_understands_still_reach_it(engine, given):
+    params, start = SamplingParams(max_tokens=1), f"tools: {json.dumps(given)}"
+    for options in ({"tools": given}, {"chat_template_kwargs": {"tools": given}}):
+        assert chat(engine, ASK, params, **options).prompt.startswith(start)
+
+
+def test_a_fussy_template_gets_a_conversation_that_it_takes(engine):
+    faults = [
+        "m.role == 'system' and not loop.first",
+        "m.role == 'user' and not loop.first and loop.previtem.role in ('user', 'tool')",
+        "m.tool_calls and (m.tool_calls | length > 1 or m.tool_calls[0].id | length != 9)",
+        "m.role == 'tool' and m.tool_call_id != loop.previtem.tool_calls[0].id",
+        "tools[0].function.description is undefined",
+    ]
+    refusals = "".join(
+        f"{{% if {fault} %}}{{{{ raise_exception('no') }}}}{{% endif %}}" for fault in faults
+    )
+    fussy = "{% for m in messages %}" + refusals + "{% endfor %}" + TEMPLATES["tags"]
+    cut = {"id": "call_123456789abc", "function": {"name": "note", "arguments": '{"text": "he'}}
+    messages = [*ASK, *ASK, {"role": "assistant", "tool_calls": [cut]}]
+    messages += [
+        {"role": "tool", "tool_call_id": cut["id"], "content": "A"},
+        {"role": "system", "content": "B"},
+    ]
+    with saying(engine, REPLIES["tags"] * 2):
+        output = chat(engine, messages, tools=tools("lamp"), chat_template=fussy)
+    assert "Hi\n\nHi" in output.prompt and "A\n\nB" in output.prompt
+    assert len(output.outputs[0].tool_calls) == 1
+
+
+def test_reasoning_that_a_continued_message_has_begun(engine):
+    begun = [*ASK, {"role": "assistant", "content": "<think>Let me"}]
+    with saying(engine, " see</think>No."):
+        output = chat(engine, begun, continue_final_message=True)
+    assert (output.outputs[0].reasoning, output.content) == ("see", "No.")

@@ -53,7 +53,7 @@ def test_a_huge_result_stays_in_the_worker():
 
 def test_a_worker_that_died_while_idle_is_replaced():
     assert apply("{{ 1 }}") == "1"
-    for worker in sandbox._idle[os.getpid()]:
+    for worker in sandbox._idle[sandbox.__file__, os.getpid()]:
         worker.kill()
         worker.wait()
     assert apply("{{ 2 }}") == "2"

@@ -1,4 +1,8 @@
-"""What the dialects share: a reply is a list of blocks, which a stream opens, fills and closes."""
+"""What the Responses and Messages APIs share. Each is a dialect of chat completions.
+
+Its request is translated into one of those. Its reply is a list of blocks, which a stream opens,
+fills and closes.
+"""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -44,6 +48,14 @@ def texts_of(name: str, content: Any) -> list[str]:
         if part.get("type") not in ("text", "input_text", "output_text", "reasoning_text"):
             raise ValueError(f"content of type {checks.brief(part.get('type'))} is not supported")
     return [checks.text(f"the text in {name}", part.get("text")) for part in parts]
+
+
+def result_text(content: Any) -> str:
+    """A tool may return an image. To refuse that would end the whole conversation."""
+    if isinstance(content, list):
+        note = {"type": "text", "text": "[This part is not text, and is left out.]"}
+        content = [part if "text" in part else note for part in objects("a tool's result", content)]
+    return "\n".join(texts_of("a tool's result", content))
 
 
 def add_to_assistant(messages: list[Json], key: str, value: Any) -> None:

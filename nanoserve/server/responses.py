@@ -4,15 +4,16 @@ import time
 from itertools import count
 
 from nanoserve.outputs import RequestOutput
-from nanoserve.server.dialects import base
-from nanoserve.server.dialects.base import Block, BlockReply, objects, texts_of
+from nanoserve.server import dialect
+from nanoserve.server.dialect import Block, BlockReply, objects, texts_of
 from nanoserve.server.errors import ApiError, unsupported
 from nanoserve.server.json_text import Json, present
 from nanoserve.server.protocol import ApiRequest
 from nanoserve.support import checks
 
+_ECHOED = ("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls")
 _KNOWN = (
-    *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
+    *_ECHOED,
     *("text", "reasoning"),
     # Labels and hints, which no answer has to follow.
     *("store", "include", "metadata", "client_metadata", "user", "safety_identifier"),
@@ -30,7 +31,7 @@ _STREAMS = {
 def to_chat(body: Json) -> Json:
     for name in body.keys() & {"previous_response_id", "conversation"}:
         raise unsupported(name, fix="nothing is stored, so send the whole conversation as input")
-    chat = base.shared_fields(
+    chat = dialect.shared_fields(
         {k: v for k, v in body.items() if (k, v) != ("top_logprobs", 0)}, ["input"], _KNOWN
     )
     given, messages = body["input"], list[Json]()
@@ -64,20 +65,20 @@ def to_chat(body: Json) -> Json:
 def _add_item(messages: list[Json], item: Json) -> None:
     kind = checks.one_of("the type of an input item", item.get("type", "message"), _ITEMS)
     if kind == "function_call":
-        call = base.call(item.get("call_id"), item.get("name"), item.get("arguments", ""))
-        return base.add_to_assistant(messages, "tool_calls", [call])
+        call = dialect.call(item.get("call_id"), item.get("name"), item.get("arguments", ""))
+        return dialect.add_to_assistant(messages, "tool_calls", [call])
     if kind == "function_call_output":
-        result = "\n".join(texts_of("a function's output", item.get("output")))
+        result = dialect.result_text(item.get("output"))
         return messages.append(
             {"role": "tool", "tool_call_id": item.get("call_id"), "content": result}
         )
     text = "\n".join(texts_of("content", item.get("content", [])))
     if kind == "reasoning":
-        return base.add_to_assistant(messages, "reasoning", text)
+        return dialect.add_to_assistant(messages, "reasoning", text)
     roles = ("user", "assistant", "system", "developer")
     role = checks.one_of("a message's role", item.get("role"), roles).replace("developer", "system")
     if role == "assistant":
-        base.add_to_assistant(messages, "content", text)
+        dialect.add_to_assistant(messages, "content", text)
     elif role == "system" and [m["role"] for m in messages] == ["system"]:
         messages[0]["content"] += "\n\n" + text  # many templates take only one
     else:
@@ -92,7 +93,7 @@ def _part(block: Block) -> Json:
 class ResponsesReply(BlockReply):
     def __init__(self, model: str, request: ApiRequest, body: Json) -> None:
         super().__init__(request)
-        self._id, self._numbers, self._items = base.new_id("resp"), count(), list[Json]()
+        self._id, self._numbers, self._items = dialect.new_id("resp"), count(), list[Json]()
         self._head = {
             **{
                 "id": self._id,
@@ -102,7 +103,7 @@ class ResponsesReply(BlockReply):
             },
             **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "store": False},
             **{"temperature": request.params.temperature, "top_p": request.params.top_p},
-            **{name: body[name] for name in _KNOWN[:5] if name in body},
+            **{name: body[name] for name in _ECHOED if name in body},
             **{"error": None, "incomplete_details": None, "usage": None},
         }
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from nanoserve.outputs import RequestOutput
-from nanoserve.server.dialects import base
-from nanoserve.server.dialects.base import Block, BlockReply, objects, texts_of
+from nanoserve.server import dialect
+from nanoserve.server.dialect import Block, BlockReply, objects, texts_of
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json, present
 from nanoserve.server.protocol import ApiRequest
@@ -26,7 +26,7 @@ _ERRORS = {401: "authentication", 404: "not_found", 429: "rate_limit", 408: "tim
 
 
 def to_chat(body: Json, *, counting: bool = False) -> Json:
-    chat = base.shared_fields(
+    chat = dialect.shared_fields(
         body, ["messages"] if counting else ["messages", "max_tokens"], _KNOWN
     )
     texts = texts_of("system", body.get("system", []))
@@ -61,19 +61,19 @@ def _add_message(messages: list[Json], message: Json) -> None:
     for block in blocks:
         kind = block.get("type")
         if kind == "tool_result":
-            result = "\n".join(texts_of("a tool's result", block.get("content", "")))
+            result = dialect.result_text(block.get("content", ""))
             messages.append(
                 {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
             )
         elif kind == "tool_use":
-            call = base.call(block.get("id"), block.get("name"), block.get("input", {}))
-            base.add_to_assistant(messages, "tool_calls", [call])
+            call = dialect.call(block.get("id"), block.get("name"), block.get("input", {}))
+            dialect.add_to_assistant(messages, "tool_calls", [call])
         elif kind == "thinking":
-            base.add_to_assistant(messages, "reasoning", checks.text(kind, block.get(kind)))
+            dialect.add_to_assistant(messages, "reasoning", checks.text(kind, block.get(kind)))
         elif kind != "redacted_thinking":
             texts += texts_of("content", [block])
     if role == "assistant":
-        base.add_to_assistant(messages, "content", "\n".join(texts))
+        dialect.add_to_assistant(messages, "content", "\n".join(texts))
     elif texts:
         messages.append({"role": role, "content": "\n".join(texts)})
 
@@ -118,7 +118,7 @@ class MessagesReply(BlockReply):
     def __init__(self, model: str, request: ApiRequest) -> None:
         super().__init__(request)
         self._head = {
-            "id": base.new_id("msg"),
+            "id": dialect.new_id("msg"),
             "type": "message",
             "role": "assistant",
             "model": model,

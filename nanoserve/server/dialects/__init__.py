@@ -1,1 +1,0 @@
-"""Other chat protocols. Each turns its request into a chat completion's, and writes its replies."""
