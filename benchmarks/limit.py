@@ -133,7 +133,7 @@ def limit_seconds(shape: Any, work: Work, ceilings: Figures, width: float = 2) -
     arithmetic or by reading KV and weights of `width` bytes from memory, whichever is slower.
     """
     head = shape.vocab_size * shape.hidden_size
-    body = shape.num_parameters - head * (1 if shape.tied_head else 2)
+    body = shape.active_parameters - head * (1 if shape.tied_head else 2)
     pair_flops = sum(4 * layer.heads * layer.head_size for layer in shape.layers)
     kv_bytes = sum(4 * layer.kv_heads * layer.head_size for layer in shape.layers)
     shared = len(os.path.commonprefix([prompt for prompt, _ in work])) if len(work) > 1 else 0

@@ -25,6 +25,7 @@ from benchmarks.peers import PEER_HOME, peer_python
 HOME = PEER_HOME / "llama.cpp-native"
 SOURCE, BUILD = HOME / "src", HOME / "build"
 _OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
+RELEASE = "llama-cpp-python==0.3.38"
 _PATIENCE = 600  # seconds for the server to load its model
 
 
@@ -36,7 +37,7 @@ def source() -> Path:
     if not SOURCE.exists():
         HOME.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=HOME) as folder:
-            only_source = "--no-deps", "--no-binary", "llama-cpp-python", "llama-cpp-python"
+            only_source = "--no-deps", "--no-binary", "llama-cpp-python", RELEASE
             _run(sys.executable, "-m", "pip", "download", "-q", "-d", folder, *only_source)
             with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
                 archive.extractall(folder, filter="data")

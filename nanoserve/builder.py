@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nanoserve.backends.select import select_backend
 from nanoserve.cache.eviction import EvictionOrder, LeastRecentlyUsed
@@ -25,7 +25,9 @@ from nanoserve.runner.executor import Executor
 from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
 from nanoserve.seams.host import HostMemory
+from nanoserve.seams.layers import LayerKinds, MakeExperts, Recurrence
 from nanoserve.seams.replies import Structure
+from nanoserve.seams.scheduler import SchedulerHooks
 from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
 from nanoserve.support.startup import once
@@ -95,10 +97,11 @@ def build(
         config = parallel.own_config(config) if parallel else config
         backend = select_backend(config)
         memory = MemoryBudget(backend.device, config, parallel.rank.local_size if parallel else 1)
-        plugins = [f.plugin for f in (parallel, policies, speculation, offload, quantization) if f]
-        loaders = [Loader(checkpoint, config, backend, memory.free, plugins)]
+        # int4 rounds before the weights are sharded, so that all ranks' parts are those of one.
+        plugins = [f.plugin for f in (quantization, parallel, policies, speculation, offload) if f]
+        loaders = [Loader(checkpoint, config, backend, memory.free, _KINDS, plugins)]
         if speculation and leads:
-            loaders += speculation.draft_loaders(loaders[0].resolved, memory.free)
+            loaders += speculation.draft_loaders(loaders[0].resolved, memory.free, _KINDS)
 
         # Every check has passed. Now the slow part starts.
         if parallel:
@@ -113,9 +116,14 @@ def build(
     pool, events = BlockPool(limits.num_blocks, order), list[Event]()
     host = HostMemory.of(config)
     policy = policies.start(loaders[0].resolved, limits, pool, host, events) if policies else None
+    scheduler_hooks: SchedulerHooks | None
     block_hooks, scheduler_hooks, check_prompt = policy or (None, None, None)
     caching = config.enable_prefix_caching
     manager = BlockManager(pool, limits.layout, caching=caching, hooks=block_hooks)
+    if limits.layout.max_ahead and caching:
+        from nanoserve.recurrent.sharing import WaitForSnapshots
+
+        scheduler_hooks = WaitForSnapshots(manager)
     scheduler = Scheduler(
         manager,
         token_budget=limits.token_budget,
@@ -144,10 +152,25 @@ def build(
     return Parts(inputs, scheduler, executor, limits, host, closing.close)
 
 
+def _experts(*given: Any) -> MakeExperts:
+    from nanoserve.experts.feature import experts_for
+
+    return experts_for(*given)
+
+
+def _recurrence(*given: Any) -> Recurrence:
+    from nanoserve.recurrent.feature import recurrence_for
+
+    return recurrence_for(*given)
+
+
+_KINDS = LayerKinds(_experts, _recurrence)
+
+
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
 ) -> Checkpoint:
-    if _GGUF_NAME.search(str(model)) and not os.path.isdir(os.path.expanduser(model)):
+    if _is_gguf(model):
         from nanoserve.quantized.gguf.checkpoint import open_gguf
 
         return open_gguf(os.fspath(model), revision, cache)
@@ -158,6 +181,16 @@ def open_checkpoint(
 
         return open_quantized(checkpoint, files)
     return checkpoint
+
+
+def _is_gguf(model: object) -> bool:
+    """By its name; or by its first bytes, since Ollama's files have no suffix."""
+    path = os.path.expanduser(str(model))
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read(4) == b"GGUF":
+                return True
+    return bool(_GGUF_NAME.search(path)) and not os.path.isdir(path)
 
 
 def _choose_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer | None:

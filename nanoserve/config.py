@@ -18,10 +18,12 @@ STORED_QUANTIZATIONS = (
     "gptq",
     "gptq_marlin",
     "compressed-tensors",
+    "mxfp4",
     "fp8",
     "gguf",
 )
 MAX_DRAFTS = 64
+STATE_TAPS, STATE_LOG = 4, 8  # of a recurrent layer: its convolution's width, and its most drafts
 _PATHS = ("download_dir", "tokenizer", "kv_cache_dir")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
@@ -39,6 +41,12 @@ class AttentionSpec:
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
     sinks: int = 0  # the first slots, which a token sees beside its window
     group: int = 0  # its layer group: which of a request's block tables it uses
+    learned_sinks: bool = False  # each head has a score that joins its softmax, and has no value
+    kv_from: int | None = None  # an earlier layer, whose KV it reads in place of its own
+    # If this is set, the layer keeps a state and no KV: `heads` and `head_size` describe its
+    # values, and `kv_heads` and this its keys. See recurrent/state.py.
+    state_key_size: int = 0
+    block_size: int = 0  # stated only if its blocks are padded, so that their size does not tell
 
 
 def _option(default: Any, kind: type, meaning: str) -> Any:

@@ -195,8 +195,8 @@ class Scheduler:
         self._extend(request, len(drafts))
         length, counts = len(request.tokens), range(len(drafts) + 1)
         samples = tuple(request.sample_at(length + n, drafts[:n]) for n in counts)
-        tokens = (*chunk.token_ids, *drafts)
-        return Chunk(request.id, chunk.start, len(tokens), tokens, request.tables, samples, None)
+        ids, tables = (*chunk.token_ids, *drafts), request.tables
+        return Chunk(request.id, chunk.start, len(ids), ids, tables, samples, None, len(drafts))
 
     def _commit_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
         sampled, num_drafts, before = result.token_ids, len(chunk.samples) - 1, len(request.tokens)

@@ -53,6 +53,7 @@ class Chunk(NamedTuple):
     tables: Tables
     samples: tuple[SampleRequest, ...]  # one for each of its last len(samples) positions
     scoring: Scoring | None
+    drafts: int = 0  # how many of the request's positions, up to its end, may yet be taken back
 
     def __repr__(self) -> str:
         span = f"positions {self.start}..{self.start + self.size - 1}"

@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from tests import baichuan
+
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS, END_OF_TURN = 256, 257, 258
 TEMPLATE = (
@@ -34,16 +36,79 @@ def save(folder, family="llama", dtype=torch.float32, shard_size="1GB", shape=SH
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
+        if name.endswith("A_log"):  # so that a state lasts for many tokens
+            parameter.data.normal_(-2.5, 1)
+        elif parameter.ndim == 1:
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
         else:
             parameter.data.normal_(0, 1.5 / parameter.shape[1] ** 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.7, 1.3)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
-def save_family(folder, family, layers=7):
+def peculiar(model_type, layers):
+    """Settings that make a tiny model use all that its family has."""
+    granite = {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.3,
+        "logits_scaling": 0.8,
+        "attention_multiplier": 0.2,
+    }
+    experts = {"num_experts_per_tok": 2, "num_local_experts": 5}
+    named = {"num_experts_per_tok": 2, "num_experts": 5, "moe_intermediate_size": 24}
+    mixed = ["sliding_attention", "full_attention"] * layers
+    hybrid = {
+        "layer_types": (["linear_attention", "full_attention", "linear_attention"] * layers)[
+            :layers
+        ],
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+        **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
+    }
+    yarn = {
+        "rope_type": "yarn",
+        "factor": 64.0,
+        "original_max_position_embeddings": 16,
+        "rope_theta": 500.0,
+    }
+    return {
+        "granite": granite,
+        "granitemoe": granite | experts,
+        "smollm3": {"no_rope_layer_interval": 2},
+        "olmo3": {
+            "layer_types": mixed[-layers:],
+            "rope_parameters": {
+                "full_attention": yarn,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            },
+        },
+        "olmoe": {"num_experts_per_tok": 2, "num_experts": 5},
+        "ministral3": {"rope_parameters": yarn | {"llama_4_scaling_beta": 0.3}},
+        "mixtral": experts,
+        "qwen3_moe": named | {"head_dim": 16, "norm_topk_prob": True, "mlp_only_layers": [2]},
+        "gpt_oss": experts,
+        "gemma4_text": {
+            **{
+                "layer_types": mixed[-layers:],
+                "global_head_dim": 32,
+                "final_logit_softcapping": 30.0,
+            },
+            **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": SHAPE["vocab_size"]},
+            **{"num_kv_shared_layers": 2 * (layers > 3), "use_double_wide_mlp": True},
+        },
+        "qwen3_5_text": hybrid,
+        "qwen3_5_moe_text": hybrid | named | {"shared_expert_intermediate_size": 40},
+    }.get(model_type, {})
+
+
+def save_family(folder, family, layers=7, **settings):
     """With a window of 8 wherever the family can have one."""
+    if family.model_type == "baichuan":
+        return baichuan.convert(
+            save(folder, num_hidden_layers=layers, num_key_value_heads=4, **settings)
+        )
     known = transformers.AutoConfig.for_model(family.model_type)
     extras = {
         "sliding_window": 8,
@@ -51,8 +116,10 @@ def save_family(folder, family, layers=7):
         "max_window_layers": layers // 2,
         "head_dim": 16,
     }
-    extras = {name: value for name, value in extras.items() if hasattr(known, name)}
-    has = {name: value for name, value in SHAPE.items() if hasattr(known, name)}
+    keys = known.to_dict().keys() | known.attribute_map.keys() | set(dir(type(known)))
+    extras = {name: value for name, value in extras.items() if name in keys}
+    extras |= peculiar(family.model_type, layers) | settings
+    has = {name: value for name, value in SHAPE.items() if name in keys}
     return save(folder, family.model_type, shape=has, num_hidden_layers=layers, **extras)
 
 
@@ -98,6 +165,8 @@ def sentencepiece_tokenizer():
 
 def oracle_logprobs(model, token_ids):
     """[positions, vocabulary] from transformers in float32 with eager attention."""
+    if baichuan.is_one(model):
+        return baichuan.logprobs(model, token_ids)
     oracle = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager"
     )

@@ -55,7 +55,7 @@ def test_workloads_have_their_stated_sizes():
 
 def test_the_limit_is_arithmetic_for_a_prompt_and_traffic_for_one_decode():
     shape = SimpleNamespace(
-        vocab_size=0, hidden_size=0, num_parameters=10**9, tied_head=True, layers=[]
+        vocab_size=0, hidden_size=0, active_parameters=10**9, tied_head=True, layers=[]
     )
     limit = limit_seconds(shape, [([0] * 100, 11)], {"gflops": 100, "gb_per_s": 10})
     assert limit == pytest.approx(100 * 2 / 100 + 10 * 2 / 10)

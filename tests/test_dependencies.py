@@ -32,6 +32,7 @@ INSTALLED_APART = {
     "tests/server/lm_eval_check.py": {"lm_eval"},  # it runs in an environment of its own
     "tests/policies/kvpress_check.py": {"kvpress"},  # so does this
     "tests/quantized/real_gguf.py": {"sentencepiece"},  # for llama.cpp's converter
+    "tests/quantized/real_safetensors.py": {"auto_round", "gptqmodel", "llmcompressor"},
 }
 
 

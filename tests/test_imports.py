@@ -20,7 +20,16 @@ from nanoserve.step import StepPlan
 from tests.helpers import greedy, run
 
 PACKAGE = Path(nanoserve.__file__).parent
-FEATURES = {"speculative", "policies", "parallel", "offload", "quantized", "structured"}
+FEATURES = {
+    "speculative",
+    "policies",
+    "parallel",
+    "offload",
+    "quantized",
+    "structured",
+    "experts",
+    "recurrent",
+}
 FRONT_ENDS = {"asynchronous", "server", "trace", "cli", "ray_data", "__main__"}
 FACADE = "__init__"  # `nanoserve` itself, which exports names from everywhere
 

@@ -40,6 +40,7 @@ class Batch:
     starts: Tensor  # the rest is an `AttentionContext` for each layer group
     lengths: Tensor  # [layer groups, chunks]
     tables: Tensor  # [layer groups, chunks, blocks]
+    drafts: Tensor  # [chunks]: see `Chunk.drafts`
     longest_chunk: int
     longest_context: int
     outputs: tuple[int, ...] = ()  # how many of each chunk's last rows are read, if not all are
@@ -69,12 +70,15 @@ class Norm:
     bias: Tensor | None = None
 
 
-Activation = Literal["silu", "gelu_tanh"]
-# Both are x * sigmoid(a * x + b * x**3), so one kernel serves for either. These are a and b.
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+# All are x * sigmoid(a * x + b * x**3), so one kernel serves for them. These are a and b.
 SIGMOID_FORMS: dict[Activation, tuple[float, float]] = {
     "silu": (1.0, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
+    "clamped_swiglu": (1.702, 0.0),
 }
+# gpt-oss's limits its gate from above, and multiplies by 1 + the value, which is limited both ways.
+SWIGLU_LIMITS: dict[Activation | None, float] = {"clamped_swiglu": 7.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +91,7 @@ class Traits:
     head_sizes: range = range(2, 2**31, 2)
     half_only: bool = False  # model and cache must share one 16-bit type
     alibi: bool = True
+    unusual_attention: bool = True  # see `ModelConfig.unusual_attention`
     integers: bool = False  # it multiplies int16, and is fastest with a cache of that type
 
 
@@ -102,14 +107,20 @@ class Linear(RowMap, Protocol):
 
 class Rotary(Protocol):
     def __call__(self, positions: Tensor) -> Tensor:
-        """RoPE's cosines and sines, [tokens, 2, rotated pairs of dimensions] in float32."""
+        """RoPE's cosines and sines, [tokens, 2, rotated pairs of dimensions] in float32.
+
+        Attention also takes [tokens, 4, pairs], in which the last two rows are for the queries.
+        """
 
 
 class Attention(Protocol):
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
     ) -> Tensor:
-        """Norm and rotate q and k, store k and v, and return q as [tokens, heads, head size]."""
+        """Norm and rotate q and k, store k and v, and return q as [tokens, heads, head size].
+
+        If `qkv` has only queries, nothing is stored.
+        """
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
         """Causal attention over the cache, [tokens, heads * head size]."""
@@ -124,16 +135,18 @@ class Source(NamedTuple):
 
 
 class LayerOps(NamedTuple):
-    """The operations of a layer that is attention followed by a dense MLP."""
+    """The operations of a layer that is attention followed by a dense MLP or by experts."""
 
     qkv: RowMap
     attention: Attention
     out: RowMap
-    up: RowMap
-    down: RowMap
+    up: RowMap | None  # these two are None if it has experts
+    down: RowMap | None
     out_norm: RowMap | None  # these two, if they exist, come between a product and the residual
     down_norm: RowMap | None
     rope: int  # which of the model's different ropes it uses
+    whole_qk_norms: tuple[RowMap, RowMap] | None = None  # these follow `qkv`
+    experts: RowMap | None = None
 
 
 class Fused(Protocol):
@@ -170,8 +183,14 @@ class Backend(Protocol):
     def rotary(self, frequencies: Tensor, scale: float) -> Rotary: ...
 
     def attention(
-        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: Source | None = None
+        self,
+        spec: AttentionSpec,
+        qk_norms: tuple[Norm, Norm] | None,
+        source: Source | None = None,
+        sinks: Tensor | None = None,
     ) -> Attention: ...
+
+    def sigmoid(self, x: Tensor) -> Tensor: ...
 
     def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
         """A faster way to run all these layers, if the back end has one."""
@@ -180,6 +199,9 @@ class Backend(Protocol):
         self, spec: AttentionSpec, block_size: int, dtype: torch.dtype | None = None
     ) -> tuple[int, ...]:
         """The shape of one layer's keys and values in one block."""
+
+    def padded_cache(self, memory: Tensor, spec: AttentionSpec) -> Tensor:
+        """A layer's cache in [blocks, elements], where a block is larger than the layer needs."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory for the cache. It may hold anything, NaN included."""

@@ -7,16 +7,26 @@ has. The back ends know the two formats here. Any other brings its own kernels.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanoserve.support.log import logger
+
 INT8_GROUP_SIZE = 32  # consecutive inputs of one output that share a scale
 INT8_BYTES_PER_WEIGHT = 1 + 2 / INT8_GROUP_SIZE
 
 Rows = slice | Tensor  # a range of outputs, or their indices
+
+
+@cache
+def warn_of_unpacking() -> None:
+    logger.warning(
+        "Layers that are multiplied together differ in format, so they are kept as floats."
+    )
 
 
 class Matrix(ABC):
@@ -43,6 +53,7 @@ class Matrix(ABC):
 
     def stack(self, *others: "Matrix") -> "Matrix":
         """This matrix's outputs, and then those of the others. Floats can hold any mixture."""
+        warn_of_unpacking()
         return FloatMatrix(torch.cat([matrix.dense() for matrix in (self, *others)]))
 
     def own_kernel(self, backend: str) -> Any:
@@ -68,7 +79,8 @@ class BuiltInMatrix(Matrix):
     def take_outputs(self, rows: Rows) -> Matrix:
         if isinstance(rows, slice):
             return self.map(lambda tensor: tensor[rows])
-        return self.map(lambda tensor: F.embedding(rows, tensor))
+        own = rows.to(self.values.device) if rows.is_cpu else rows  # random weights start on a GPU
+        return self.map(lambda tensor: F.embedding(own, tensor))
 
     def stack(self, *others: Matrix) -> Matrix:
         if any(type(other) is not type(self) for other in others):
@@ -153,6 +165,8 @@ class Affine:
         return Affine(_unwrapped(self.matrix.map(function)), bias)
 
     def take_outputs(self, rows: Rows) -> "Affine":
+        if isinstance(rows, Tensor) and self.bias is not None:
+            rows = rows.to(self.bias.device)
         bias = None if self.bias is None else self.bias[rows]
         return Affine(_unwrapped(self.matrix.take_outputs(rows)), bias)
 

@@ -4,13 +4,13 @@ One layer's cache is [block, 2, offset in the block, KV head, head size]: keys, 
 `s` of a request is at offset `s % block_size` of the block `table[s // block_size]`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.base import AttentionContext, Norm
+from nanoserve.backends.norms import normalize
 from nanoserve.config import AttentionSpec
 
 QUERY_TILE = 64  # queries at a time, which bounds the size of the matrix of scores
@@ -22,18 +22,20 @@ class PagedAttention:
     q_norm: Norm | None
     k_norm: Norm | None
     slopes: Tensor | None  # [heads] float32, for ALiBi
+    sink_scores: Tensor | None = field(default=None, kw_only=True)  # [heads] float32
 
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
     ) -> Tensor:
         spec, block_size = self.spec, cache.shape[2]
         heads = qkv.unflatten(1, (-1, spec.head_size))
-        q, k, v = torch.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        kv = torch.stack([_rotate(normalize(k, self.k_norm), cos_sin), v], dim=1)
-        limit = min(torch.finfo(cache.dtype).max, torch.finfo(kv.dtype).max)
-        blocks, offsets = slot_mapping // block_size, slot_mapping % block_size
-        cache[blocks, :, offsets] = kv.clamp(-limit, limit).to(cache.dtype)
-        return _rotate(normalize(q, self.q_norm), cos_sin)
+        if spec.kv_from is None:
+            k, v = heads[:, spec.heads :].chunk(2, dim=1)
+            kv = torch.stack([_rotate(normalize(k, self.k_norm), cos_sin[:, :2]), v], dim=1)
+            limit = min(torch.finfo(cache.dtype).max, torch.finfo(kv.dtype).max)
+            blocks, offsets = slot_mapping // block_size, slot_mapping % block_size
+            cache[blocks, :, offsets] = kv.clamp(-limit, limit).to(cache.dtype)
+        return _rotate(normalize(heads[:, : spec.heads], self.q_norm), cos_sin[:, -2:])
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
         spec, block_size, starts = self.spec, cache.shape[2], context.starts.tolist()
@@ -52,8 +54,14 @@ class PagedAttention:
                 query_slots = every_slot[first_slot + first - starts[i] :][:QUERY_TILE]
                 scores = torch.einsum("qhgd,khd->hgqk", queries_by_kv[rows], keys) * spec.scale
                 scores = adjust_scores(scores, spec, self.slopes, query_slots, slots)
-                out[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values)
+                out[rows] = torch.einsum("hgqk,khd->qhgd", self._softmax(scores), values)
         return out.flatten(1).to(queries.dtype)
+
+    def _softmax(self, scores: Tensor) -> Tensor:
+        if self.sink_scores is None:
+            return scores.softmax(-1)
+        sinks = self.sink_scores.view(*scores.shape[:2], 1, 1).expand_as(scores[..., :1])
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 def adjust_scores(
@@ -76,12 +84,3 @@ def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     pairs = cos_sin.shape[2]
     a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
-
-
-def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    wide, weight = x.float(), norm.weight.float()
-    if norm.bias is None:
-        return F.rms_norm(wide, weight.shape, weight, norm.eps).to(x.dtype)
-    return F.layer_norm(wide, weight.shape, weight, norm.bias.float(), norm.eps).to(x.dtype)

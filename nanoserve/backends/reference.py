@@ -3,10 +3,10 @@
 On the CPU it computes in float32. Elsewhere it computes in the weights' type.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,8 @@ from torch import Tensor
 from nanoserve.backends import base, noise
 from nanoserve.backends.base import Activation, LayerOps, Linear, Norm, Rotary, RowMap
 from nanoserve.backends.formats import Affine
-from nanoserve.backends.paged_attention import PagedAttention, normalize
+from nanoserve.backends.norms import normalize
+from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.config import AttentionSpec
 from nanoserve.step import NO_TOKEN
 
@@ -23,6 +24,14 @@ from nanoserve.step import NO_TOKEN
 def _project(x: Tensor, layer: Affine) -> Tensor:
     bias = None if layer.bias is None else layer.bias.to(x.dtype)
     return F.linear(x, layer.matrix.dense().to(x.dtype), bias)
+
+
+def _activate(activation: Activation, gate: Tensor, value: Tensor | None) -> Tensor:
+    if (limit := base.SWIGLU_LIMITS.get(activation)) and value is not None:
+        gate, slope = gate.clamp(max=limit), base.SIGMOID_FORMS[activation][0]
+        return gate * (gate * slope).sigmoid() * (value.clamp(-limit, limit) + 1)
+    gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+    return gate if value is None else gate * value
 
 
 def embed(layer: Affine, ids: Tensor) -> Tensor:
@@ -40,8 +49,8 @@ class ReferenceLinear:
         x = normalize(x, self.norm)
         y = _project(x, self.layer)
         if self.activation is not None:
-            activate = F.silu if self.activation == "silu" else partial(F.gelu, approximate="tanh")
-            y = activate(y) if self.gate is None else activate(_project(x, self.gate)) * y
+            gate, value = (y, None) if self.gate is None else (_project(x, self.gate), y)
+            y = _activate(self.activation, gate, value)
         return y if residual is None else y + residual
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -104,9 +113,17 @@ class ReferenceBackend:
         return cos_sin
 
     def attention(
-        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: object = None
+        self,
+        spec: AttentionSpec,
+        qk_norms: tuple[Norm, Norm] | None,
+        source: object = None,
+        sinks: Tensor | None = None,
     ) -> base.Attention:
-        return PagedAttention(spec, *self._attention_weights(spec, qk_norms))
+        own = None if sinks is None else self._own(sinks.float())
+        return PagedAttention(spec, *self._attention_weights(spec, qk_norms), sink_scores=own)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
 
     def fuse(self, layers: Sequence[LayerOps]) -> None:
         return None
@@ -115,6 +132,10 @@ class ReferenceBackend:
         self, spec: AttentionSpec, block_size: int, dtype: object = None
     ) -> tuple[int, ...]:
         return 2, block_size, spec.kv_heads, spec.head_size
+
+    def padded_cache(self, memory: Tensor, spec: AttentionSpec) -> Tensor:
+        shape = self.block_shape(spec, spec.block_size)
+        return memory[:, : math.prod(shape)].view(-1, *shape)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

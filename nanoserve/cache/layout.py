@@ -20,8 +20,13 @@ from itertools import zip_longest
 class CacheLayout:
     block_size: int
     windows: tuple[int | None, ...] = (None,)  # of each layer group
-    places: tuple[tuple[int, int], ...] = ()  # for each layer: its group, and its index in that
+    places: tuple[
+        tuple[int, int], ...
+    ] = ()  # for each stored layer: its group, and its index in that
     sinks: tuple[int, ...] = ()  # of each layer group: leading blocks that its window keeps
+    # If layers keep a state in their blocks: the most drafts that it can go back over. A state
+    # is written as its chunk is computed, so no other chunk of that step can share its block.
+    max_ahead: int | None = None
 
     @classmethod
     def of(

@@ -81,7 +81,8 @@ class BlockManager:
     def room(self, request: Request) -> int:
         """How many more tokens of the request fit in its own blocks and the free ones."""
         blocks = len(request.tables[0]) + self.pool.num_free // self.layer_groups
-        return self.hooks.room(request, blocks * self.block_size - request.scheduled)
+        end = min(blocks * self.block_size, len(request.tokens) + (self.layout.max_ahead or 2**31))
+        return self.hooks.room(request, end - request.scheduled)
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Whether the free blocks let every request schedule at least one more token."""
@@ -99,7 +100,7 @@ class BlockManager:
             request.held_blocks += len(new) * self.layer_groups
             request.peak_blocks = max(request.peak_blocks, request.held_blocks)
         request.scheduled = end
-        if end % self.block_size < count:  # it has filled a block
+        if end % self.block_size < count and not self.layout.max_ahead:  # it has filled a block
             known = min(end, len(request.tokens))  # which leaves out drafts, and a token in flight
             for depth in range(start // self.block_size, known // self.block_size):
                 self._cache_block(request, depth)
@@ -110,7 +111,7 @@ class BlockManager:
         """Mark the KV before `end` as written. Returns how many blocks fell behind a window."""
         filled = range(request.computed // self.block_size, end // self.block_size)
         for depth in filled:
-            if depth == len(request.block_hashes):  # it held a draft or a token in flight
+            if depth == len(request.block_hashes) or self.layout.max_ahead:  # not cached yet
                 self._cache_block(request, depth)
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True

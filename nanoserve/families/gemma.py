@@ -14,7 +14,7 @@ from nanoserve.families.llama import Llama
 from nanoserve.families.qwen import head_norms
 from nanoserve.families.windows import windows_by_type
 from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.rope import Rope, read_rope
+from nanoserve.models.rope import Rope, read_rope_of
 from nanoserve.models.weights import AttentionWeights, MlpWeights, Weights
 
 
@@ -93,15 +93,12 @@ class Gemma3(Gemma2):
         super().__init__({**config_json, **text, "attn_logit_softcapping": None})
 
     def rope(self, settings: Settings, head_size: int) -> Rope:
-        own = settings.get("rope_parameters", {}).get("full_attention") or {}
-        stated = {**own, **settings.get("rope_scaling", {})}
-        return read_rope({**settings, "rope_parameters": stated, "rope_scaling": None}, head_size)
+        return read_rope_of("full_attention", settings, head_size)
 
     def read_config(self, settings: Settings) -> ModelConfig:
-        config = super().read_config(settings)
-        own = settings.get("rope_parameters", {}).get("sliding_attention")
-        stated = {"rope_theta": settings["rope_local_base_freq"], "rope_parameters": own}
-        local = read_rope({**settings, **stated, "rope_scaling": None}, config.layers[0].head_size)
+        config, theta = super().read_config(settings), settings["rope_local_base_freq"]
+        size = config.layers[0].head_size
+        local = read_rope_of("sliding_attention", settings, size, rope_theta=theta)
         return replace(
             config, ropes=tuple(local if s.window else config.ropes[0] for s in config.layers)
         )

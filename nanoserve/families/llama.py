@@ -71,16 +71,8 @@ class Llama:
         return OuterWeights(embedding=embedding, norm=self.norm(weights, "model.norm"), head=head)
 
     def vocabulary(self, weights: Weights, embedding_name: str) -> tuple[Affine, Affine]:
-        """The embedding and the head. If they are tied, a checkpoint may store either, or both."""
-        names, config = [embedding_name, "lm_head"], self.config
-        if config.tied_head:
-            names = [name for name in names if f"{name}.weight" in weights] or names[:1]
-        embedding, *rest = (weights.affine(n, config.vocab_size, config.hidden_size) for n in names)
-        if not rest or (
-            config.tied_head and rest[0].matrix.dense().equal(embedding.matrix.dense())
-        ):
-            return embedding, embedding
-        return embedding, rest[0]
+        shape = self.config.vocab_size, self.config.hidden_size
+        return weights.embedding_and_head(embedding_name, *shape, tied=self.config.tied_head)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
         name = f"model.layers.{index}"

@@ -1,13 +1,18 @@
-"""Qwen2 and 2.5 add biases to Llama's q, k and v. Qwen3 norms each head's q and k instead."""
+"""Qwen2 and 2.5 add biases to Llama's q, k and v. Qwen3 norms each head's q and k instead.
+
+Qwen3-MoE is Qwen3 with experts.
+"""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from nanoserve.backends.base import Norm
 from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
 from nanoserve.families.llama import Llama
+from nanoserve.families.variants import HasExperts
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import Settings
+from nanoserve.models.config import ExpertSpec, Settings
 from nanoserve.models.weights import AttentionWeights, Weights
 from nanoserve.support import checks
 
@@ -32,13 +37,36 @@ class Qwen2(_Qwen):
 
 
 class Qwen3(_Qwen):
-    architectures = ("Qwen3ForCausalLM",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM",)
     model_type = "qwen3"
     defaults = {**_Qwen.defaults, "head_dim": 128}
     ignored = ("mlp_bias",)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
         return replace(super().attention(weights, index), qk_norms=head_norms(self, weights, index))
+
+
+class Qwen3Moe(HasExperts, Qwen3):
+    architectures = ("Qwen3MoeForCausalLM",)
+    model_type = "qwen3_moe"
+    defaults = {
+        **_Qwen.defaults,
+        "num_key_value_heads": 4,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+    }
+
+    def windows(self, settings: Settings, layers: int) -> list[int | None]:
+        return [
+            settings.get("sliding_window") if settings.flag("use_sliding_window") else None
+        ] * layers
+
+    def expert_spec(self, settings: Settings, layers: int) -> ExpertSpec | None:
+        spec, step = super().expert_spec(settings, layers), settings.size("decoder_sparse_step", 1)
+        dense = checks.listed("mlp_only_layers", settings.get("mlp_only_layers", []))
+        return spec and replace(spec, layers=frozenset(range(step - 1, layers, step)) - set(dense))
 
 
 def head_norms(family: Llama, weights: Weights, index: int) -> tuple[Norm, Norm]:

@@ -2,19 +2,37 @@
 
 from typing import Any, TypeVar
 
+from nanoserve.families.baichuan import Baichuan
 from nanoserve.families.bloom import Bloom
 from nanoserve.families.gemma import Gemma2, Gemma3
+from nanoserve.families.gemma4 import Gemma4
 from nanoserve.families.gpt2 import Gpt2
+from nanoserve.families.gpt_oss import GptOss
+from nanoserve.families.granite import Granite, GraniteMoe
 from nanoserve.families.llama import Llama
-from nanoserve.families.mistral import Mistral
+from nanoserve.families.mistral import Ministral3, Mistral, Mixtral
+from nanoserve.families.olmo import Olmo2, Olmo3, Olmoe
 from nanoserve.families.phi3 import Phi3
-from nanoserve.families.qwen import Qwen2, Qwen3
+from nanoserve.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from nanoserve.families.qwen3_5 import Qwen35, Qwen35Moe
+from nanoserve.families.smollm3 import SmolLM3
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
-BUILT_IN = (Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Gpt2, Bloom)
+BUILT_IN: tuple[type[Llama], ...] = (
+    *(Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Gpt2, Bloom),
+    *(Granite, SmolLM3, Olmo2, Olmo3, Ministral3, Baichuan, Gemma4, Qwen35),
+    *(Qwen3Moe, Mixtral, GraniteMoe, Olmoe, GptOss, Qwen35Moe),
+)
 FAMILIES: list[type[Llama]] = list(BUILT_IN)
-_OTHER_TYPES = {"ministral": Mistral, "gemma3": Gemma3}
+_OTHER_TYPES: dict[str, type[Llama]] = {
+    "ministral": Mistral,
+    "mistral3": Ministral3,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+}
 _SCALES = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 
 Family = TypeVar("Family", bound=type[Llama])
@@ -33,7 +51,7 @@ def register_family(family: Family) -> Family:
 def family_for(model: str, raw: dict[str, Any]) -> Llama:
     """`raw` is the content of the model's config.json."""
     family = _choose(model, raw)
-    if raw.get("per_layer_config"):
+    if raw.get("per_layer_config") and not issubclass(family, Gemma4):
         raise ValueError(f"config.json of {model} has a per_layer_config, which is not supported")
     try:
         return family(raw)

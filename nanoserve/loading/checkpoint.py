@@ -108,6 +108,8 @@ class StoredWeights(Weights):
         if (found := self._find(name)) is None:
             similar = next((other for other in self.homes if other.endswith(f".{name}")), None)
             advice = f"it has {similar}, so save the model without its wrapper" if similar else None
+            if self._find(name.removesuffix("weight") + "qweight"):
+                advice = "it is quantised, so its config.json needs a quantization_config"
             raise ValueError(
                 f"{self.source} lacks the tensor {name}; {advice or 'is the checkpoint complete?'}"
             )

@@ -1,103 +1,68 @@
-"""Builds a decoder: each weight goes from the family, through the transforms, to the back end."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+"""Builds a decoder from a family's weights. `layers.py` builds its layers."""
 
 import torch
+from torch import Tensor
 
-from nanoserve.backends.base import Backend, LayerOps, Linear, RowMap, Source
-from nanoserve.backends.formats import Affine, Int8Matrix
+from nanoserve.backends.base import Backend, Rotary
 from nanoserve.families.llama import Llama
-from nanoserve.models.config import ModelConfig
-from nanoserve.models.decoder import Decoder, Layer, Mlp, SelfAttention
-from nanoserve.models.weights import Weights
-
-Role = Literal["vocabulary", "positions", "qkv", "out", "up", "down"]  # a gate counts as "up"
-
-
-class WeightTransform(Protocol):
-    """Changes linear layers as they load. `index` is that of the decoder layer, if it is in one."""
-
-    def transform(self, layer: Affine, role: Role, index: int) -> Affine: ...
-
-    def wrap(self, linear: Linear, role: Role) -> Linear:
-        """The operation to use, given the one that the back end made of the new weights."""
-        return linear
+from nanoserve.families.variants import HasLayerEnds
+from nanoserve.loading.layers import load_layer, then
+from nanoserve.loading.parts import Parts
+from nanoserve.models.decoder import Decoder
+from nanoserve.models.layer_ends import Embeddings, End, LayerEnds
+from nanoserve.models.rope import Rope
+from nanoserve.models.weights import LayerEnd, Weights
 
 
-@dataclass(frozen=True)
-class QuantizeInt8(WeightTransform):
-    device: torch.device
-
-    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
-        return Affine(Int8Matrix.quantize(layer.matrix.dense(), self.device), layer.bias)
-
-
-def load_decoder(
-    family: Llama,
-    config: ModelConfig,
-    weights: Weights,
-    backend: Backend,
-    transforms: Sequence[WeightTransform],
-) -> Decoder:
-    def linear(
-        layer: Affine, role: Role, index: int = 0, gate: Affine | None = None, **fused: Any
-    ) -> Linear:
-        layer, gate = transformed(layer, role, index), gate and transformed(gate, role, index)
-        return take_in(layer, role, gate=gate, **fused)
-
-    def transformed(layer: Affine, role: Role, index: int) -> Affine:
-        for step in transforms:
-            layer = step.transform(layer, role, index)
-        return layer
-
-    def take_in(layer: Affine, role: Role, **fused: Any) -> Linear:
-        operation = backend.linear(layer, **fused)
-        for step in transforms:
-            operation = step.wrap(operation, role)
-        return operation
-
-    def layer_ops(i: int) -> LayerOps:
-        attention, mlp = family.attention(weights, i), family.mlp(weights, i)
-        qkv = transformed(attention.qkv, "qkv", i)
-        source = Source(attention.norm, qkv, len(config.ropes[i].frequencies))
-        return LayerOps(
-            qkv=take_in(qkv, "qkv", norm=attention.norm),
-            attention=backend.attention(config.layers[i], attention.qk_norms, source),
-            out=linear(attention.out, "out", i),
-            up=linear(mlp.up, "up", i, mlp.gate, norm=mlp.norm, activation=config.activation),
-            down=linear(mlp.down, "down", i),
-            out_norm=backend.norm(attention.post_norm) if attention.post_norm else None,
-            down_norm=backend.norm(mlp.post_norm) if mlp.post_norm else None,
-            rope=ropes.index(config.ropes[i]),
-        )
-
+def load_decoder(family: Llama, weights: Weights, parts: Parts) -> Decoder:
+    config, backend, linear = parts.config, parts.backend, parts.linear
     # The largest tensors go first, so that their copies do not add to the peak of memory.
-    outer = family.outer(weights)
+    outer, by_layer = family.outer(weights), None
     head = linear(outer.head, "vocabulary", norm=outer.norm)
     embedding = head if outer.embedding is outer.head else linear(outer.embedding, "vocabulary")
     positions = linear(outer.positions, "positions") if outer.positions else None
-    embedding_norm = backend.norm(outer.embedding_norm) if outer.embedding_norm else None
-    del outer
-    ropes = list(dict.fromkeys(config.ropes))
-    ops = [layer_ops(i) for i in range(len(config.layers))]
+    embedding_norm = parts.norm(outer.embedding_norm)
+    if own := outer.layer_embeddings:
+        table, projection = linear(own.table, "vocabulary"), linear(own.projection, "whole")
+        by_layer = Embeddings(table, own.scale, projection, backend.norm(own.norm))
+    del outer, own
+    ropes, indices = list(dict.fromkeys(config.ropes)), range(len(config.layers))
+    layers, ops = zip(*(load_layer(family, weights, parts, i) for i in indices), strict=True)
+    ends = (
+        [_end(family.layer_end(weights, i), parts) for i in indices]
+        if isinstance(family, HasLayerEnds)
+        else []
+    )
+    alike = all(ops) and not ends and len({len(rope.frequencies) for rope in ropes}) == 1
     return Decoder(
         config=config,
         backend=backend,
         embedding=embedding,
         positions=positions,
         embedding_norm=embedding_norm,
-        rotaries={rope: backend.rotary(rope.frequencies, rope.scale) for rope in ropes},
-        layers=list(map(_layer, ops)),
-        fused=backend.fuse(ops) if len({len(rope.frequencies) for rope in ropes}) == 1 else None,
+        rotaries={rope: _rotary(rope, backend) for rope in ropes},
+        layers=list(layers),
+        ends=LayerEnds(by_layer, ends) if ends else None,
+        fused=backend.fuse(ops) if alike else None,
         head=head,
     )
 
 
-def _layer(ops: LayerOps) -> Layer:
-    def then(product: RowMap, norm: RowMap | None) -> RowMap:
-        return (lambda x, residual=None: norm(product(x), residual)) if norm else product
+def _end(end: LayerEnd, parts: Parts) -> End:
+    if not (end.gate and end.out):
+        return End(end.scale, None)
+    gate = parts.linear(end.gate, "whole", activation=parts.config.activation)
+    return End(end.scale, (gate, then(parts.linear(end.out, "whole"), parts.norm(end.norm))))
 
-    mixer = SelfAttention(ops.qkv, ops.attention, then(ops.out, ops.out_norm))
-    return Layer(mixer, Mlp(ops.up, then(ops.down, ops.down_norm)))
+
+def _rotary(rope: Rope, backend: Backend) -> Rotary:
+    rotary = backend.rotary(rope.frequencies, rope.scale)
+    if rope.query_scales is None:
+        return rotary
+    scales = rope.query_scales.to(backend.device)
+
+    def with_scaled_queries(positions: Tensor) -> Tensor:
+        cos_sin, spans = rotary(positions), (positions // rope.query_span).clamp(0, len(scales) - 1)
+        return torch.cat([cos_sin, cos_sin * scales[spans, None, None]], 1)
+
+    return with_scaled_queries

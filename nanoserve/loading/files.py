@@ -44,11 +44,12 @@ class ModelFiles:
         self._unreachable: set[str] = set()  # files that the hub could not be asked for
         self._downloaded = False  # whether the weights were in the cache from the start
         if self._on_hub:
+            depth = anchor.count("/")  # of the anchor, in the repository
             if cached := self._cached_anchor(revision):
-                self.folder = cached.parent
+                self.folder = cached.parents[depth]
             if not cached or (revision not in (None, self.folder.name) and self._hub_answers):
-                self.folder = self._download_anchor(revision).parent
-            if cached and cached.parent == self.folder:
+                self.folder = self._download_anchor(revision).parents[depth]
+            if cached and cached.parents[depth] == self.folder:
                 self._downloaded = anchor != "config.json" or any(self.folder.glob("*.safetensors"))
         elif not self.folder.is_dir():
             raise FileNotFoundError(f"{self.name} is not a folder; give the one with {anchor}")

@@ -9,13 +9,15 @@ from nanoserve.backends.base import Backend
 from nanoserve.config import EngineConfig
 from nanoserve.families.registry import family_for
 from nanoserve.loading.checkpoint import Checkpoint, DummyWeights
-from nanoserve.loading.decoder import QuantizeInt8, WeightTransform, load_decoder
+from nanoserve.loading.decoder import load_decoder
+from nanoserve.loading.parts import Parts, QuantizeInt8, WeightTransform
 from nanoserve.loading.resolve import dtype_named, resolve
 from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.models.decoder import Decoder
 from nanoserve.models.weights import Weights
 from nanoserve.runner.memory import readable
 from nanoserve.runner.runner import Runner
+from nanoserve.seams.layers import LayerKinds
 from nanoserve.seams.runner import ForwardHook
 from nanoserve.support.log import logger
 
@@ -39,9 +41,10 @@ class Loader:
         config: EngineConfig,
         backend: Backend,
         free_memory: int,
+        kinds: LayerKinds,
         plugins: Sequence[Plugin] = (),
     ) -> None:
-        self.name, self.plugins = checkpoint.name, plugins
+        self.name, self.kinds, self.plugins = checkpoint.name, kinds, plugins
         self.family = family_for(checkpoint.name, checkpoint.config)
         device, stated, needs = backend.device, self.family.config, [p.needs for p in plugins]
         needs.append(Requirements(bytes_per_weight=checkpoint.bytes_per_weight))
@@ -73,11 +76,11 @@ class Loader:
         weights: Weights = self.weights
         for wrap in filter(None, (plugin.wrap_weights for plugin in self.plugins)):
             weights = wrap(weights)
-        self.decoder = load_decoder(self.family, r.local_model, weights, r.backend, transforms)
+        self.decoder = load_decoder(self.family, weights, Parts(r, transforms, self.kinds))
         self.weights.warn_of_unread()
 
     def runner(self, blocks: int) -> Runner:
         r = self.resolved
-        kv = r.backend.empty((r.layout.layers_per_block, blocks, *r.block_shape), r.kv_dtype)
+        kv = r.backend.empty((r.layout.layers_per_block, blocks, *r.geometry.shape), r.kv_dtype)
         hooks = (p.make_hook(r, self.decoder, kv) for p in self.plugins if p.make_hook)
-        return Runner(self.decoder, kv, r.layout, next(hooks, None))
+        return Runner(self.decoder, kv, r.geometry, next(hooks, None))

@@ -11,10 +11,10 @@ import torch
 
 from nanoserve.backends.base import Backend
 from nanoserve.backends.formats import INT8_BYTES_PER_WEIGHT
-from nanoserve.cache.layout import CacheLayout
 from nanoserve.config import DTYPES, EngineConfig
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.models.config import ModelConfig
+from nanoserve.runner.geometry import Geometry
 
 FP8, FP16, BF16 = torch.float8_e4m3fn, torch.float16, torch.bfloat16
 
@@ -23,7 +23,7 @@ def rules(r: Resolved) -> list[Rule]:
     """The table of what combines. Each feature in use adds its own rows to these."""
     config, model, gpu, traits = r.config, r.model, r.gpu, r.backend.traits
     length, size = config.max_model_len or 0, r.layout.block_size
-    head_size = model.layers[0].head_size
+    head_size = max(spec.head_size for spec in model.layers)
     backend, use_triton = f"backend={r.backend.name!r}", "use backend='triton'"
     return [
         Rule(
@@ -80,6 +80,10 @@ def rules(r: Resolved) -> list[Rule]:
             f"{backend}, as installed, lacks the model's ALiBi; {use_triton}",
         ),
         Rule(
+            not traits.unusual_attention and model.unusual_attention,
+            f"{backend} cannot compute this model's {model.unusual_attention}; {use_triton}",
+        ),
+        Rule(
             config.dtype == config.compute_dtype == "auto" and r.dtype != r.stored_dtype,
             f"This GPU has no bfloat16, so the model runs in {r.dtype}.",
             WARNING,
@@ -120,21 +124,22 @@ def resolve(
     if config.kv_cache_dtype != "auto":
         kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else getattr(torch, config.kv_cache_dtype)
 
+    # A recurrent state is saved at the end of every block, and is larger than many tokens' KV.
+    usual = 256 if any(spec.state_key_size for spec in stated.layers) else 16
     needs = [
-        Requirements(rules=rules, min_block_size=max(16, backend.traits.min_block_size)),
+        Requirements(rules=rules, min_block_size=max(usual, backend.traits.min_block_size)),
         *features,
     ]
     local = model = _choose_length(config, stated)
     for feature in needs:
         local = feature.adapt_model(local)
-    layout = CacheLayout.of(
-        [spec.window for spec in local.layers],
+    geometry = Geometry.of(
+        local.layers,
+        backend,
+        kv_dtype,
         config.block_size or max(feature.min_block_size for feature in needs),
         min(filter(None, (feature.max_layers_per_block for feature in needs)), default=None),
-        [spec.sinks for spec in local.layers],
     )
-    places = zip(local.layers, layout.places, strict=True)
-    layers = tuple(replace(spec, group=group) for spec, (group, _) in places)
     width = 2 if backend.traits.integers else dtype_named(config.dtype, stated.dtype).itemsize
     widths = [INT8_BYTES_PER_WEIGHT if config.quantization == "int8" else None]
     widths += [feature.bytes_per_weight for feature in needs]
@@ -145,11 +150,11 @@ def resolve(
         gpu=gpu,
         checkpoint_model=stated,
         model=model,
-        local_model=replace(local, layers=layers),
+        local_model=replace(local, layers=geometry.layers),
         stored_dtype=stored_dtype,
         dtype=dtype,
         kv_dtype=kv_dtype,
-        layout=layout,
+        geometry=geometry,
         weight_bytes=int(weight_bytes / config.tensor_parallel_size),
         token_budget=config.max_num_batched_tokens or default_budget(8192 if gpu else 512, needs),
         graph_chunk_sizes=frozenset([1, *(n for f in needs for n in f.graph_chunk_sizes)]),

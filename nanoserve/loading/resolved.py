@@ -12,6 +12,7 @@ from nanoserve.backends.base import Backend
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.config import EngineConfig
 from nanoserve.models.config import ModelConfig
+from nanoserve.runner.geometry import Geometry
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,22 +28,20 @@ class Resolved:
     stored_dtype: torch.dtype
     dtype: torch.dtype  # of the weights
     kv_dtype: torch.dtype
-    layout: CacheLayout
+    geometry: Geometry
     weight_bytes: int  # estimated, so that a model that cannot fit is never downloaded
     token_budget: int
     graph_chunk_sizes: frozenset[int]  # that CUDA graphs are recorded for
     extra_bytes: int = 0  # that features keep beside each layer of each block
 
     @property
-    def block_shape(self) -> tuple[int, ...]:
-        """Of one layer's KV in one block."""
-        return self.backend.block_shape(
-            self.local_model.layers[0], self.layout.block_size, self.kv_dtype
-        )
+    def layout(self) -> CacheLayout:
+        return self.geometry.layout
 
     @property
     def layer_bytes(self) -> int:
-        return math.prod(self.block_shape) * self.kv_dtype.itemsize
+        """Of one layer's KV in one block."""
+        return math.prod(self.geometry.shape) * self.kv_dtype.itemsize
 
     @property
     def block_bytes(self) -> int:

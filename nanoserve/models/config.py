@@ -19,6 +19,21 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertSpec:
+    """A mixture of experts: for each token, a router chooses `active` of `count` small MLPs."""
+
+    count: int
+    active: int
+    size: int  # the width of each
+    renormalize: bool  # whether the chosen ones' weights add up to 1, or those of all
+    layers: frozenset[int]  # that have experts
+    beside_mlp: bool = False  # those layers have the dense MLP too
+
+    def __post_init__(self) -> None:
+        checks.integer("the number of experts for each token", self.active, 1, self.count)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
@@ -35,20 +50,45 @@ class ModelConfig:
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     dtype: str  # what the config says that the weights are stored as
     overflows_float16: bool = False  # its activations need bfloat16's range
+    experts: ExpertSpec | None = None
+    other_parameters: int = 0  # in matrices that the sizes above do not imply
 
     def __post_init__(self) -> None:
         checks.one_of("activation", self.activation, SIGMOID_FORMS)
-        if len({(spec.kv_heads, spec.head_size) for spec in self.layers}) != 1:
-            raise ValueError("all layers must have the same KV heads and head size")
         for spec in self.layers:
             checks.integer("a layer's window", 1 if spec.window is None else spec.window, 1)
 
     @property
     def num_parameters(self) -> int:
         """Of the matrices, which are nearly all."""
-        attention = sum(2 * (s.heads + s.kv_heads) * s.head_size for s in self.layers)
-        mlp = (2 + self.gated) * self.mlp_size * len(self.layers)
-        return self.hidden_size * (self.vocab_size * (2 - self.tied_head) + attention + mlp)
+        return self._count(self.experts.count if self.experts else 0) + self.other_parameters
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token is multiplied by, and the embedding."""
+        return self._count(self.experts.active if self.experts else 0)
+
+    def _count(self, experts: int) -> int:
+        widths, sparse = self.mlp_size * len(self.layers), self.experts
+        if sparse:
+            replaced = 0 if sparse.beside_mlp else self.mlp_size
+            widths += len(sparse.layers) * (experts * sparse.size - replaced)
+        rows = self.vocab_size * (2 - self.tied_head) + (2 + self.gated) * widths
+        for s in self.layers:
+            rows += (3 if s.state_key_size else 2) * s.heads * s.head_size
+            rows += 2 * s.kv_heads * (s.state_key_size or s.head_size) * (s.kv_from is None)
+        return self.hidden_size * rows
+
+    @property
+    def unusual_attention(self) -> str | None:
+        """What it has that only the back ends' own attention can compute."""
+        found = {
+            "recurrent layers": any(spec.state_key_size for spec in self.layers),
+            "learned sinks": any(spec.learned_sinks for spec in self.layers),
+            "shared KV": any(spec.kv_from is not None for spec in self.layers),
+            "KV of several shapes": len({(s.kv_heads, s.head_size) for s in self.layers}) > 1,
+        }
+        return next(filter(found.get, found), None)
 
 
 class Settings(dict[str, Any]):

@@ -6,13 +6,14 @@ from. Only attention looks across tokens, and the batch tells it which KV each t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from nanoserve.backends import base
 from nanoserve.backends.base import Attention, AttentionContext, Batch, Linear, Rotary, RowMap
 from nanoserve.models.config import ModelConfig
+from nanoserve.models.layer_ends import LayerEnds
 from nanoserve.models.rope import Rope
 
 
@@ -23,6 +24,7 @@ class LayerInputs(NamedTuple):
     cache: Tensor
     slot_mapping: Tensor
     context: AttentionContext
+    batch: Batch  # for a recurrent layer, whose state may lie in several layer groups
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,12 @@ class Mlp:
 
 
 class Layer(NamedTuple):
-    mixer: SelfAttention  # moves information between tokens
-    mlp: Mlp  # works on each token alone
+    mixer: Callable[[Tensor, LayerInputs], Tensor]  # moves information between tokens
+    mlp: Callable[[Tensor], Tensor]  # works on each token alone
 
 
 # Runs in place of each layer's mixer, and is given the layer's index. It may drop tokens.
-MixerHook = Callable[[int, SelfAttention, Tensor, LayerInputs], Tensor]
+MixerHook = Callable[[int, Any, Tensor, LayerInputs], Tensor]
 
 
 @dataclass(kw_only=True)
@@ -70,6 +72,7 @@ class Decoder:
     embedding_norm: RowMap | None
     rotaries: dict[Rope, Rotary]
     layers: list[Layer]
+    ends: LayerEnds | None  # a further step after each layer, in Gemma 4
     fused: base.Fused | None  # the back end's faster equivalent of the loop in `forward`
     head: Linear  # from hidden states to logits
 
@@ -81,16 +84,16 @@ class Decoder:
         if self.fused and not hook:
             ropes = [rotary(batch.positions) for rotary in self.rotaries.values()]
             return self.fused(x, ropes, caches, batch)
-        cos_sin = self.cos_sin(batch.positions)
+        cos_sin, end = self.cos_sin(batch.positions), self.ends and self.ends(batch.token_ids, x)
         for i, (mixer, mlp) in enumerate(self.layers):
             group = self.config.layers[i].group
             inputs = LayerInputs(
-                cos_sin[i], caches[i], batch.slot_mapping[group], batch.context(group)
+                cos_sin[i], caches[i], batch.slot_mapping[group], batch.context(group), batch
             )
             x = hook(i, mixer, x, inputs) if hook else mixer(x, inputs)
             if not len(x):  # the hook has dropped every token
                 break
-            x = mlp(x)
+            x = end(i, mlp(x)) if end else mlp(x)
         return x
 
     def embed(self, batch: Batch) -> Tensor:

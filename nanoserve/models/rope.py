@@ -18,6 +18,8 @@ class Rope:
     scale: float = 1.0  # multiplies queries and keys
     reach: int = 0  # the context length that the stretching states, if it states one
     beyond: "tuple[int, Rope] | None" = None  # for contexts past this length, that rope is meant
+    query_scales: Tensor | None = None  # multiplies queries alone, by position // `query_span`
+    query_span: int = 1
 
 
 NO_ROPE = Rope(torch.empty(0))
@@ -90,6 +92,14 @@ def _factors(frequencies: Tensor, settings: Stated) -> Rope:
     return Rope(_slowed(frequencies, settings, "factors"))
 
 
+def _proportional(frequencies: Tensor, settings: Stated) -> Rope:
+    """Only the fastest waves turn. Unlike in a partial rope, they are spaced as if all did."""
+    turning = torch.arange(len(frequencies)) < int(
+        settings["partial_rotary_factor"] * len(frequencies)
+    )
+    return Rope(frequencies * turning / _positive(settings, "factor", 1))
+
+
 def _slowed(frequencies: Tensor, settings: Stated, name: str) -> Tensor:
     factors = [checks.number(name, x, 1e-9) for x in checks.listed(name, settings.get(name))]
     if len(factors) != len(frequencies):
@@ -104,6 +114,7 @@ ROPE_TYPES: dict[str, Callable[[Tensor, Stated], Rope]] = {
     "yarn": _yarn,
     "longrope": _longrope,
     "factors": _factors,
+    "proportional": _proportional,
 }
 _COMMON_KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor"),
@@ -118,6 +129,7 @@ _OWN_KEYS: dict[object, set[str]] = {
     },
     _longrope: {"factor", "attention_factor", "short_factor", "long_factor"},
     _factors: {"factors"},
+    _proportional: {"factor"},
 }
 
 
@@ -143,12 +155,13 @@ def read_rope(
     if "original_max_position_embeddings" in raw:
         settings["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
     share = checks.number("partial_rotary_factor", settings["partial_rotary_factor"], 0, 1)
+    kind = settings.get("rope_type", settings.get("type", "default"))
+    share = 1 if kind == "proportional" else share
     rotated = int(head_size * share)
     if rotated % 2:
         raise ValueError(f"RoPE turns pairs, and head_dim gives it {rotated} dimensions")
     if share != 1 and not partial:
         raise ValueError(f"partial_rotary_factor={share} is not supported for this model")
-    kind = settings.get("rope_type", settings.get("type", "default"))
     stretch = ROPE_TYPES[
         checks.one_of("rope_type", (aliases or {}).get(str(kind), kind), ROPE_TYPES)
     ]
@@ -157,3 +170,10 @@ def read_rope(
     theta = checks.number("rope_theta", settings["rope_theta"], 1.001)
     exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
     return stretch(1 / theta**exponents, settings)
+
+
+def read_rope_of(layer_type: str, raw: Mapping[str, Any], head_size: int, **defaults: Any) -> Rope:
+    """For a model that has a rope for each type of layer. `rope_scaling` is for full attention."""
+    stated = defaults | ((raw.get("rope_parameters") or {}).get(layer_type) or {})
+    stated |= (raw.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
+    return read_rope({**raw, "rope_parameters": stated, "rope_scaling": None}, head_size)

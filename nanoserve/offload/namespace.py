@@ -25,12 +25,14 @@ from nanoserve.offload.block_file import FORMAT
 _PACKAGE = Path(__file__).parents[1]
 _COMPUTING = (
     "backends",
+    "experts",
     "families",
     "loading",
     "models",
     "parallel",
     "policies",
     "quantized",
+    "recurrent",
     "runner",
 )
 _LIBRARIES = ("torch", "numpy", "numba", "llvmlite", "triton", "flash-attn", "flash-attn-3")
@@ -68,13 +70,20 @@ def namespace(loader: Loader, weights: HashedWeights) -> bytes:
         FORMAT,
         weights.checksum.hexdigest(),
         replace(r.local_model, ropes=(), max_length=0),  # a prefix's KV is the same at any limit
-        [(rope.frequencies.tolist(), rope.scale) for rope in r.local_model.ropes],
+        [
+            (rope.frequencies.tolist(), rope.scale, rope.query_span, _listed(rope.query_scales))
+            for rope in r.local_model.ropes
+        ],
         (r.dtype, r.kv_dtype, r.layout, config.quantization, config.tensor_parallel_size),
         (r.backend.name, r.backend.traits, _processor(r)),
         [plugin.needs.changes_kv for plugin in loader.plugins if plugin.needs.changes_kv],
         _code(type(loader.family)),
     ]
     return hashlib.sha256(repr(facts).encode()).digest()
+
+
+def _listed(tensor: Tensor | None) -> object:
+    return None if tensor is None else tensor.tolist()
 
 
 def _processor(r: Resolved) -> object:

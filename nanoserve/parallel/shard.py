@@ -14,14 +14,15 @@ from torch import Tensor
 from nanoserve.backends.base import Linear
 from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
-from nanoserve.loading.decoder import Role
+from nanoserve.loading.parts import Role
 from nanoserve.models.config import ModelConfig
 from nanoserve.parallel.ranks import Rank, Ranks
 
 
 def divides(model: ModelConfig, size: int) -> bool:
     """Whether the model can be sharded over `size` ranks. Several ranks may share a KV head."""
-    return model.mlp_size % size == 0 and all(
+    widths = model.mlp_size, model.experts.size if model.experts else 0
+    return all(width % size == 0 for width in widths) and all(
         spec.heads % size == 0 and (spec.kv_heads % size == 0 or size % spec.kv_heads == 0)
         for spec in model.layers
     )
@@ -43,7 +44,8 @@ def shard_shape(rank: Rank, model: ModelConfig) -> ModelConfig:
         )
 
     layers = tuple(map(cut, model.layers))
-    return replace(model, layers=layers, mlp_size=model.mlp_size // rank.size)
+    experts = model.experts and replace(model.experts, size=model.experts.size // rank.size)
+    return replace(model, layers=layers, mlp_size=model.mlp_size // rank.size, experts=experts)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Sharding:
             return Affine(matrix, None if rank.index else layer.bias)
         if role == "qkv":
             spec, parts, start = self.whole.layers[index], [], 0
-            for heads in (spec.heads, spec.kv_heads, spec.kv_heads):
+            for heads in (spec.heads, *[spec.kv_heads] * 2 * (spec.kv_from is None)):
                 own = _share(heads, rank, spec.head_size)
                 parts.append(layer.take_outputs(slice(start + own.start, start + own.stop)))
                 start += heads * spec.head_size
@@ -79,6 +81,9 @@ class Sharding:
         if role == "vocabulary":
             return _Vocabulary(linear, self.ranks, self._tokens_per_rank, self.whole.vocab_size)
         return _Summed(linear, self.ranks) if role in ("out", "down") else linear
+
+    def share(self, heads: int) -> range:
+        return range(heads)[_share(heads, self.ranks.rank)]
 
     @property
     def _tokens_per_rank(self) -> int:

@@ -32,7 +32,7 @@ class CacheLayer:
 
     def rotate(self, x: Tensor, shifts: Tensor) -> Tensor:
         """Keys or queries, [..., head size], as RoPE would give them `shifts` positions later."""
-        cos_sin = self.rotary(shifts.flatten().int()) / self.rope_scale
+        cos_sin = self.rotary(shifts.flatten().int())[:, :2] / self.rope_scale
         cos, sin = cos_sin.unflatten(0, shifts.shape).unbind(-2)
         pairs = cos.shape[-1]
         a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)

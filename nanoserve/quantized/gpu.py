@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.gpu.int8 import MOST_ROWS
+from nanoserve.backends.gpu.int8 import MOST_ROWS, ROWS, tile_of
 from nanoserve.quantized.codes import Codes
 from nanoserve.quantized.matrix import QuantizedMatrix
 
-ROWS, COLUMNS, STEP = 16, 32, 128
+COLUMNS, STEP = 32, 128
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _factor(
 
 @triton.jit(do_not_specialize=["rows"])
 def _quantized_product(
-    x: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    x: tl.tensor, out: tl.tensor, rows: tl.tensor, tiles: tl.tensor,
     words: tl.tensor, table: tl.tensor, scales: tl.tensor, group_scales: tl.tensor,
     offsets: tl.tensor, group_offsets: tl.tensor,
     OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr,
@@ -48,11 +48,14 @@ def _quantized_product(
 ) -> None:  # fmt: skip
     """out = x @ weights.T; or without an x, out = weights."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
-    output, total = column.to(tl.int64)[:, None], tl.zeros([ROWS, COLUMNS], tl.float32)
+    matrix, top, rows = tile_of(tiles, rows, ROWS)
+    if top >= rows:
+        return
+    row = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    output, total = matrix * OUTPUTS + column[:, None], tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, DEPTH, STEP):
         k = (first + tl.arange(0, STEP))[None, :]
-        inside = (output < OUTPUTS) & (k < DEPTH)
+        inside = (column[:, None] < OUTPUTS) & (k < DEPTH)
         run = words + (output * (DEPTH // 32) + k // 32) * BITS
         code = tl.zeros([COLUMNS, STEP], tl.int32)
         for power in tl.static_range(4):
@@ -77,22 +80,36 @@ def _quantized_product(
         tl.store(out + row * OUT_STRIDE + column, total, mask=(row < rows) & (column < OUTPUTS))
 
 
-def _launch(x: Tensor | None, codes: Codes, out: Tensor) -> None:
-    rows = 1 if x is None else len(x)
+def _launch(x: Tensor | None, codes: Codes, out: Tensor, tiles: Tensor | None = None) -> None:
+    rows, outputs = (1, len(codes)) if x is None else out.shape
+    grid = triton.cdiv(outputs, COLUMNS), triton.cdiv(rows, ROWS) if tiles is None else len(tiles)
     factors = codes.scales, codes.group_scales, codes.offsets, codes.group_offsets
     form = codes.depth, codes.bits, codes.zero, codes.fp8, codes.block, codes.group
-    _quantized_product[triton.cdiv(len(codes), COLUMNS), triton.cdiv(rows, ROWS)](
-        x, out, rows, codes.words, codes.table, *factors, len(codes), *form, out.stride(0),
+    _quantized_product[grid](
+        x, out, rows, tiles, codes.words, codes.table, *factors, outputs, *form, out.stride(0),
         ROWS, COLUMNS, STEP,
     )  # fmt: skip
 
 
-def product(x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None) -> Tensor:
-    outputs, sizes = matrix.shape[0], list(map(len, matrix.parts))
+def _as_stored(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
     if matrix.order is not None:
-        x = F.pad(x, (0, 1)).index_select(1, matrix.order)
-    elif matrix.depth > matrix.inputs:
-        x = F.pad(x, (0, matrix.depth - matrix.inputs))
+        return F.pad(x, (0, 1)).index_select(1, matrix.order)
+    return F.pad(x, (0, matrix.depth - matrix.inputs)) if matrix.depth > matrix.inputs else x
+
+
+def grouped_product(x: Tensor, matrix: QuantizedMatrix, width: int, tiles: Tensor) -> Tensor:
+    """As the back end's own."""
+    if len(matrix.parts) > 1:
+        raise ValueError(
+            "the experts of one layer are stored in different types; use backend='reference'"
+        )
+    y: Tensor = x.new_empty((len(x), width))
+    _launch(_as_stored(x, matrix), matrix.parts[0], y, tiles)
+    return y
+
+
+def product(x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None) -> Tensor:
+    x, outputs, sizes = _as_stored(x, matrix), matrix.shape[0], list(map(len, matrix.parts))
     if len(x) > MOST_ROWS:
         weight = x.new_empty((outputs, matrix.depth))
         for codes, own in zip(matrix.parts, weight.split(sizes), strict=True):

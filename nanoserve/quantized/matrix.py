@@ -12,7 +12,11 @@ from torch import Tensor
 from nanoserve.backends.formats import Matrix, Rows
 from nanoserve.quantized.codes import RUN, Codes
 
-_KERNELS = {"cpu": ("cpu.layout", "pack"), "triton": ("gpu", "product")}
+_KERNELS = {
+    "cpu": ("cpu.layout", "pack"),
+    "triton": ("gpu", "product"),
+    "triton, grouped": ("gpu", "grouped_product"),
+}
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,13 @@ class QuantizedMatrix(Matrix):
     def stack(self, *others: Any) -> Matrix:
         if not all(map(self.reads_like, others)):
             return super().stack(*others)
-        parts = list(self.parts)
+        runs = [[part] for part in self.parts]  # of parts that have one form
         for part in filter(len, (part for other in others for part in other.parts)):
-            if part.has_form_of(parts[-1]):
-                part = parts.pop().map_rows(lambda *tensors: torch.cat(tensors), part)
-            parts.append(part)
+            runs.append([*runs.pop(), part] if part.has_form_of(runs[-1][0]) else [part])
+        parts = (
+            a.map_rows(lambda *tensors: torch.cat(tensors), *rest) if rest else a
+            for a, *rest in runs
+        )
         return replace(self, parts=tuple(parts))
 
     def dense(self) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.formats import Affine
-from nanoserve.loading.decoder import Role, WeightTransform
+from nanoserve.loading.parts import Role, WeightTransform
 from nanoserve.quantized.codes import MAX_BLOCK, RUN, Codes, in_pieces, pack
 from nanoserve.quantized.matrix import QuantizedMatrix
 

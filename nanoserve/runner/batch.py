@@ -1,6 +1,5 @@
 """Lays a plan's chunks end to end as flat tensors."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from nanoserve.backends.base import Batch
-from nanoserve.runner.transfer import upload
+from nanoserve.runner.transfer import padded_rows, upload
 from nanoserve.step import Chunk
 
 
@@ -42,16 +41,13 @@ def build_batch(
         lengths.append(ends)
         tables += own_tables
 
-    # `struct` pads and joins many short tuples much faster than NumPy does.
-    width = max(map(len, tables))
-    padded = b"".join([struct.pack(f"{len(t)}i", *t).ljust(4 * width, b"\0") for t in tables])
-    blocks = np.frombuffer(padded, np.int32).reshape(-1, len(chunks), width)
+    blocks = padded_rows(tables).reshape(len(lengths), len(chunks), -1)
     blocks = np.maximum(blocks, 0)  # a kernel may load NULL_BLOCK before it masks it
     longest = max([chunk.size for chunk in chunks])
     outputs = tuple(map(_rows_read, chunks)) if longest > 1 else ()
-    tensors = upload(device, np.int32, token_ids, positions, slot_mapping, starts, lengths, blocks)
-    fields: list[Any] = [*tensors, longest, max(map(max, lengths)), outputs]
-    return Batch(*fields)
+    lists = token_ids, positions, slot_mapping, starts, lengths, blocks, [c.drafts for c in chunks]
+    fields: list[Any] = [*upload(device, np.int32, *lists), longest, max(map(max, lengths))]
+    return Batch(*fields, outputs=outputs)  # type: ignore[misc]
 
 
 def _rows_read(chunk: Chunk) -> int:

@@ -40,6 +40,7 @@ class Graphs:
         slot_mapping = tables.new_full((groups, tokens), NO_SLOT)
         starts, lengths = tables.new_zeros(max_batch + 1), tables.new_zeros((groups, max_batch))
 
+        drafts = tables.new_zeros(max_batch)
         self._forward, self._buckets, self._sizes = forward, buckets(max_batch), sorted(chunk_sizes)
         self._recorded: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Batch, Tensor]] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -56,6 +57,7 @@ class Graphs:
                     starts[: chunks + 1],
                     lengths[:, :chunks],
                     tables[:, :chunks],
+                    drafts[:chunks],
                     longest_chunk=size,
                     longest_context=max_context,
                 )
@@ -88,5 +90,6 @@ class Graphs:
         static.starts[: chunks + 1] = batch.starts
         static.lengths[:, :chunks] = batch.lengths
         static.tables[:, :chunks, :width] = batch.tables
+        static.drafts[:chunks] = batch.drafts
         graph.replay()
         return hidden[:rows]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from nanoserve.backends.base import Batch
-from nanoserve.cache.layout import CacheLayout
 from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
+from nanoserve.runner.geometry import Geometry
 from nanoserve.runner.logprobs import Ranking, rankings_by_chunk, raw_logprobs, score_prompts
 from nanoserve.runner.memory import explaining_out_of_memory
 from nanoserve.runner.overlap import carry_tokens
@@ -45,11 +45,12 @@ class Launched(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Decoder, kv: Tensor, layout: CacheLayout, hook: ForwardHook | None = None
+        self, model: Decoder, kv: Tensor, geometry: Geometry, hook: ForwardHook | None = None
     ) -> None:
         """`kv` is [layers in a block, blocks, ...]. The back end chooses the other dimensions."""
-        self.model, self.backend, self.layout, self.hook = model, model.backend, layout, hook
-        self.kv, self.caches = kv, [kv[place] for _, place in layout.places]  # one for each layer
+        self.model, self.backend, self.hook = model, model.backend, hook
+        self.layout = geometry.layout
+        self.kv, self.caches = kv, geometry.caches(kv, model.backend)  # one for each layer
         # On a GPU, this is replaced by a function that replays CUDA graphs of it.
         self.forward: Callable[[Batch], Tensor] = partial(model.forward, caches=self.caches)
 

@@ -1,10 +1,12 @@
 """Copies between the host and a GPU that make neither wait for the other."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -24,6 +26,13 @@ def upload(device: torch.device, dtype: Any, *values: Any) -> list[Tensor]:
         staged[start : start + array.size] = array.ravel()
     sent = torch.from_numpy(staged).pin_memory().to(device, non_blocking=True)
     return [sent[at : at + a.size].view(a.shape) for a, at in zip(arrays, starts, strict=False)]
+
+
+def padded_rows(rows: Sequence[Sequence[int]]) -> NDArray[np.int32]:
+    """With zeros. `struct` pads and joins many short tuples much faster than NumPy does."""
+    width = max(map(len, rows))
+    padded = b"".join([struct.pack(f"{len(row)}i", *row).ljust(4 * width, b"\0") for row in rows])
+    return np.frombuffer(padded, np.int32).reshape(len(rows), width)
 
 
 def download(tensor: Tensor) -> Tensor:

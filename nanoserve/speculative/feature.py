@@ -13,6 +13,7 @@ from nanoserve.loading.loader import Loader, Plugin
 from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.request import Request
 from nanoserve.runner.runner import Runner
+from nanoserve.seams.layers import LayerKinds
 from nanoserve.speculative.draft_model import DraftModel
 from nanoserve.speculative.drafter import SpeculativeDrafter
 from nanoserve.speculative.lengths import MOST_ADAPTIVE_DRAFTS, PRIOR_ACCEPTANCE, Costs
@@ -48,7 +49,7 @@ class Speculation:
         most = config.num_speculative_tokens or MOST_ADAPTIVE_DRAFTS
         self.plugin = Plugin(Requirements(graph_chunk_sizes=(1 + most // 2, 1 + most)))
 
-    def draft_loaders(self, target: Resolved, free_memory: int) -> list[Loader]:
+    def draft_loaders(self, target: Resolved, free_memory: int, kinds: LayerKinds) -> list[Loader]:
         """The draft model's loader, if there is one. It uses the target's options, on one rank."""
         if self._draft is None:
             return []
@@ -70,7 +71,7 @@ class Speculation:
         # After a step in which all drafts were accepted, the draft model has two tokens to compute.
         plugin = Plugin(Requirements(graph_chunk_sizes=(2,)))
         free_memory -= target.weight_bytes
-        return [Loader(self._draft, config, target.backend, free_memory, [plugin])]
+        return [Loader(self._draft, config, target.backend, free_memory, kinds, [plugin])]
 
     def drafter(
         self, runners: Sequence[tuple[Runner, Limits]], room: Callable[[Request], int], guard: Guard
@@ -85,7 +86,7 @@ class Speculation:
             draft, draft_limits = drafts[0]
             # The estimate ignores int8, which speeds up reading the weights but not the rest of a
             # step.
-            sizes = draft.model.config.num_parameters / target.model.config.num_parameters
+            sizes = draft.model.config.active_parameters / target.model.config.active_parameters
             costs = replace(costs, draft_step=sizes + DRAFT_OVERHEAD)
             proposer = DraftModel(
                 partial(_compute, draft),
@@ -129,7 +130,12 @@ def _draft_checkpoint(
         draft = open_model(choice, None, config.download_dir)
     except (FileNotFoundError, TypeError) as error:
         raise type(error)(f"speculative_model is neither 'ngram' nor a model: {error}") from error
-    theirs = draft.read_tokenizer()
+    try:
+        theirs = draft.read_tokenizer() if tokenizer else None
+    except ValueError:
+        if not config.tokenizer:
+            raise
+        return draft  # the user has named it. If wrongly, its drafts are merely rejected
     if tokenizer and not (theirs and _vocabulary(tokenizer) == _vocabulary(theirs)):
         fault = "another tokenizer than" if theirs else "no tokenizer.json to compare with"
         raise ValueError(

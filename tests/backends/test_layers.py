@@ -10,11 +10,12 @@ from tests import checkpoints
 from tests.helpers import answer, greedy, random_ids, run, runner_of
 
 PROMPTS = [random_ids(300), [1], random_ids(20, 1)]
+FUSED = [family for family in FAMILIES if not family.model_type.startswith(("gemma4", "qwen3_5"))]
 PARAMS = [greedy(4, logprobs=3), greedy(4, logprobs=3), greedy(4, prompt_logprobs=1)]
 
 
 @pytest.mark.parametrize("cache", ["float32", "auto"])  # and with it, the arithmetic
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", FUSED, ids=lambda family: family.model_type)
 def test_fused_layers_give_the_bits_of_separate_ones(make_engine, tmp_path, family, cache):
     model = checkpoints.save_family(tmp_path, family, layers=6)
     fused = make_engine(model, kv_cache_dtype=cache, num_threads=usable_cores())
@@ -43,8 +44,7 @@ def plan_for(tables, size, context, threads):
     with pytest.MonkeyPatch.context() as patch:  # as plain Python
         for name in ("ceil_div", "_cut_spans", "_read_together", "matrix"):
             patch.setattr(attention, name, getattr(attention, name).py_func)
-        patch.setattr(attention, "slots_per_page", lambda *_: 16)
-        return attention.plan.py_func(queries, cache, tables, starts, lengths, threads)
+        return attention.plan.py_func(queries, cache, tables, starts, lengths, threads, 16)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ SAMPLING = {
         "min_tokens": 4,
     },
     "scored": {"prompt_logprobs": 2},
+    "grammar": {"structured_outputs": {"regex": r"([(]=[)]|[a-z])+"}},
 }
 # The first values go with everything.
 DIMENSIONS = {
@@ -56,7 +57,11 @@ DIMENSIONS = {
 FLASH = {"flash2": "2.8.3", "flash3": "3.0.0"}  # the versions of its stand-ins
 INTERPRETED = {"triton", *FLASH}
 # The other families have no windows. Blending needs such models, and `Models` makes them so.
-ALL_WINDOWS, SOME_WINDOWS = {"mistral"}, {"qwen2", "gemma2", "gemma3_text"}
+ALL_WINDOWS, SOME_WINDOWS = {"mistral"}, {"qwen2", "gemma2", "gemma3_text", "olmo3"}
+UNUSUAL = {"gpt_oss", "gemma4_text", "qwen3_5_text", "qwen3_5_moe_text"}  # in their attention
+# These attend as an earlier family does, so in CI they meet only some policies.
+ALIKE = set(DIMENSIONS["family"][DIMENSIONS["family"].index("granite") :])
+THEIR_POLICIES = {"none", "blend", "quest"}
 _REORDERING = {"minference", "streamingllm", "snapkv", "pyramidkv", "quest", "retr_attn"}
 _REORDERING |= {"index", "h2o", "inf_llm", "shadowkv"}
 OBSERVING = {"h2o", "inf_llm"}  # they need every query, so they take no prefix from the cache
@@ -77,6 +82,8 @@ def rules(case):
         "needs the cache in": backend in FLASH and case.get("kv", "float16") != "float16",
         "needs block_size": backend == "flash2" and size and size < 256,
         "lacks the model's ALiBi": backend == "flash3" and family == "bloom",
+        "cannot compute this model's": backend in FLASH and family in UNUSUAL,
+        "need ordinary attention": policies and family in UNUSUAL,
         "this model has none": policies and family in ALL_WINDOWS,
         "needs documents whole": "blend" in policies and family in SOME_WINDOWS,
         "learned positions": "blend" in policies and family == "gpt2",
@@ -95,6 +102,8 @@ def refusals(case):
 def masks(case):
     """The settings that may do nothing in a case, or a part, each with the one that is to blame."""
     found = {}
+    if case.get("overlap") and case.get("sampling") == "grammar":
+        found["overlap"] = "sampling"  # a mask needs the newest token
     if case.get("overlap") and case.get("proposer", "none") != "none":
         found["overlap"] = "proposer"  # drafting needs every token on the host
     if case.get("cache") and case.get("pool") == "tight":

@@ -8,13 +8,20 @@ from os.path import commonprefix
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from nanoserve import Engine, SamplingParams
 from nanoserve.backends import reference
 from nanoserve.families.registry import FAMILIES
 from tests import checkpoints
-from tests.combinations.cases import FLASH, INTERPRETED, POLICIES, SAMPLING, SOME_WINDOWS, refusals
+from tests.combinations.cases import (
+    FLASH,
+    INTERPRETED,
+    POLICIES,
+    SAMPLING,
+    SOME_WINDOWS,
+    UNUSUAL,
+    refusals,
+)
 from tests.gpu.device import triton_device
 from tests.gpu.test_flash import install_stand_in
 from tests.helpers import answer, assert_idle, blocks_to_finish, evict_all, run
@@ -39,9 +46,12 @@ class Models:
             changes = {
                 "gemma3_text": {"layer_types": kinds},
                 "qwen3": {"use_sliding_window": False, "layer_types": None},
-                "phi3": {"sliding_window": None},
+                "smollm3": {"use_sliding_window": False},
+                "qwen3_moe": {"use_sliding_window": False},
+                **{name: {"sliding_window": None} for name in ("phi3", "mixtral", "ministral3")},
             }
             checkpoints.save_family(folder, family, layers)
+            checkpoints.save_byte_tokenizer(folder)  # for grammars
             checkpoints.edit_json(folder / "config.json", **changes.get(name, {}))
         return folder
 
@@ -51,7 +61,10 @@ class Models:
 
 def layers_for(case):
     """The fewest that leave the case its point. Blending is exact up to the second."""
-    needs_two = case["family"] in SOME_WINDOWS or case["policy"] in ("tri_shape", "pyramidkv")
+    needs_two = case["family"] in SOME_WINDOWS | UNUSUAL or case["policy"] in (
+        "tri_shape",
+        "pyramidkv",
+    )
     return 3 if case["policy"] == "blend" else 2 if needs_two or case["backend"] != "triton" else 1
 
 
@@ -60,8 +73,7 @@ def _normalize(x, norm, residual=None):
 
 
 def _activate(x, activation, *, gated):
-    gate, value = x.chunk(2, 1) if gated else (x, 1)
-    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * value
+    return reference._activate(activation, *(x.chunk(2, 1) if gated else (x, None)))
 
 
 @contextmanager
@@ -104,7 +116,7 @@ def same_rounding(backend):
 
     def check_kernel_then_store_shared(attention, qkv, cos_sin, cache, slot_mapping):
         """Triton's kernel has last bits of its own, so the reference overwrites what it stored."""
-        exact = torch.empty_like(cache, dtype=torch.float32)
+        exact = torch.empty(cache.shape, dtype=torch.float32, device=cache.device)
         blocks, offsets = slot_mapping // cache.shape[2], slot_mapping % cache.shape[2]
         queries = kernel(attention, qkv, cos_sin, cache, slot_mapping)
         assert_rounded(queries, store(attention, qkv, cos_sin, exact, slot_mapping))
@@ -137,9 +149,9 @@ def workload(case, rng):
     settings = SAMPLING[case["sampling"]] | {"max_tokens": new, "logprobs": 3, "n": case["n"]}
     settings["min_tokens"] = min(settings.get("min_tokens", 0), new)
     params = [SamplingParams(**settings, seed=rng.randrange(1000)) for _ in prompts]
-    params[1].allowed_token_ids = [7, 8]
+    params[1].allowed_token_ids, params[1].structured_outputs = [7, 8], None
     if case["proposer"] != "none":  # it outlasts the others, which leaves budget for its drafts
-        params[1].max_tokens += 2 if small else 8
+        params[1].max_tokens += 2 if small else 8 if case["budget"] > 5 else 40
     params[2].prompt_logprobs = None  # or it would not read the cache
     count = 3
     if small:

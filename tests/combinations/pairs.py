@@ -3,9 +3,13 @@
 import random
 from itertools import combinations, product
 
-from tests.combinations.cases import DIMENSIONS, INTERPRETED, masks, refusals
+from tests.combinations.cases import ALIKE, DIMENSIONS, INTERPRETED, THEIR_POLICIES, masks, refusals
 
 HARMLESS = {name: values[0] for name, values in DIMENSIONS.items()}
+
+
+def is_wanted(pair):
+    return pair.get("family") not in ALIKE or pair.get("policy", "none") in THEIR_POLICIES
 
 
 def all_pairs():
@@ -13,6 +17,7 @@ def all_pairs():
         frozenset([(a, x), (b, y)])
         for a, b in combinations(DIMENSIONS, 2)
         for x, y in product(DIMENSIONS[a], DIMENSIONS[b])
+        if is_wanted({a: x, b: y})
     ]
 
 

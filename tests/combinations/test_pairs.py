@@ -9,7 +9,7 @@ from nanoserve.backends.select import BACKENDS
 from nanoserve.policies.runtime.policy_set import NAMED
 from tests.combinations import check
 from tests.combinations.cases import DIMENSIONS, OBSERVING, POLICIES, masks, refusals
-from tests.combinations.pairs import HARMLESS, pairs_of, refused_cases, running_cases
+from tests.combinations.pairs import HARMLESS, is_wanted, pairs_of, refused_cases, running_cases
 from tests.helpers import run
 
 RUNNING, REFUSED = running_cases(), refused_cases()
@@ -30,7 +30,7 @@ def test_the_cases_cover_every_pair():
     met = set().union(*map(pairs_of, RUNNING))
     for a, b in combinations(DIMENSIONS, 2):
         for x in DIMENSIONS[a]:
-            for y in DIMENSIONS[b]:
+            for y in (y for y in DIMENSIONS[b] if is_wanted({a: x, b: y})):
                 # A refusal counts only if these two, and no third, are its cause.
                 refused = HARMLESS | {a: x, b: y} in REFUSED and refusals({a: x, b: y})
                 assert bool(refused) != (frozenset([(a, x), (b, y)]) in met), (a, x, b, y)

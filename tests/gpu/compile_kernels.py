@@ -2,7 +2,8 @@
 
     python -m tests.gpu.compile_kernels CAPABILITY [SHAPE ...]
 
-A shape is one of the benchmark's, or "variants" for other head sizes, types and switches.
+A shape is one of the benchmark's, "variants" for other head sizes, types and switches, or
+"families" for the kernels that only some families need.
 """
 
 import json
@@ -89,6 +90,28 @@ def exercise_variants():
     backend.linear(Affine(torch.ones(8, 768).half()), activation="gelu_tanh")(x)
 
 
+def exercise_families(folder):
+    """Experts in each form of weights, sinks, the widest heads and the recurrence."""
+    usual = SHAPES["qwen3-0.6b"] | {
+        "num_hidden_layers": 2,
+        "vocab_size": 512,
+        "intermediate_size": 512,
+    }
+    sparse = {
+        "model_type": "gpt_oss",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 64,
+    }
+    for settings, quantization in [
+        *((sparse, quantization) for quantization in (None, "int8", "int4")),
+        ({"model_type": "qwen3_5_text", "full_attention_interval": 2}, None),
+        ({"model_type": "gemma4_text", "head_dim": 256}, None),
+    ]:
+        (folder / "config.json").write_text(json.dumps(usual | settings))
+        Engine(folder, load_format="dummy", quantization=quantization, enforce_eager=True)
+
+
 def describe(kernel, folder):
     cubin = folder / "kernel.cubin"
     cubin.write_bytes(kernel.asm["cubin"])
@@ -122,9 +145,12 @@ def main(capability, *shapes):
     with tempfile.TemporaryDirectory() as folder:
         for shape in shapes:
             with FakeGpu(divmod(target.arch, 10)).installed(JITFunction, compile_only):
-                exercise_variants() if shape == "variants" else exercise_engine(
-                    shape, Path(folder), compiled
-                )
+                if shape == "variants":
+                    exercise_variants()
+                elif shape == "families":
+                    exercise_families(Path(folder))
+                else:
+                    exercise_engine(shape, Path(folder), compiled)
         for kernel in compiled.values():
             print(json.dumps(describe(kernel, Path(folder))))
 

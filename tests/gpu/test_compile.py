@@ -22,7 +22,7 @@ SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for 
 @pytest.fixture(scope="module")
 def kernels():
     def compile_for(capability):
-        shapes = [*SHAPES, *["variants"] * (capability == 89)]  # 89 has the least room
+        shapes = [*SHAPES, *["variants", "families"] * (capability == 89)]  # 89 has the least room
         command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(capability), *shapes]
         env = os.environ | {"TRITON_INTERPRET": "0"}
         lines = subprocess.check_output(
@@ -37,7 +37,7 @@ def kernels():
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_within_shared_memory(kernels, capability):
     names = {"_attend", "_merge", "_norm", "_activate", "_rotate_and_store", "_sample"}
-    names |= {"_product", "_widen", "_quantized_product"} if capability == 89 else set()
+    names |= {"_product", "_widen", "_quantized_product", "_recur"} if capability == 89 else set()
     assert {kernel["name"] for kernel in kernels[capability]} == names
     assert max(kernel["shared"] for kernel in kernels[capability]) <= SHARED_MEMORY[capability]
 

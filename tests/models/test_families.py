@@ -85,7 +85,6 @@ def test_a_family_must_be_one_and_name_its_architectures():
     ("spoil", "message"),
     [
         (lambda config: replace(config, activation="relu"), "one of silu, gelu_tanh"),
-        (lambda c: replace(c, layers=(c.layers[0], replace(c.layers[1], kv_heads=1))), "same KV"),
         (lambda c: replace(c, layers=(replace(c.layers[0], window=0),) * 2), "window must be"),
     ],
 )

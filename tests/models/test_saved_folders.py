@@ -130,7 +130,10 @@ FOLDERS = {
         "mistral", config(architectures=["LlamaForCausalLM"])
     ),
     "a type with other maths": refused(
-        "granite", "llama", config(model_type="granite", logits_scaling=8.0)
+        "granite9", "llama", config(model_type="granite9", logits_scaling=8.0)
+    ),
+    "a known type with other maths": alike(
+        "llama", config(model_type="granite", logits_scaling=8.0)
     ),
     "a class that FSDP renamed": alike("qwen2", config(architectures=["FSDPQwen2ForCausalLM"])),
     "ministral, no architecture": alike("ministral", config(drop=["architectures"])),

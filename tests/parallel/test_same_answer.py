@@ -66,7 +66,8 @@ def assert_close(sharded, single, prompts=PROMPTS, params=PARAMS):
         for row, expected in zip(*rows, strict=True):
             assert row.keys() == expected.keys()
             assert all(abs(row[token].logprob - expected[token].logprob) < 1e-4 for token in row)
-    assert sharded.stats == single.stats
+    if sharded._limits.layout == single._limits.layout:  # else a state takes other blocks
+        assert sharded.stats == single.stats
     assert_idle(sharded)
 
 
@@ -136,3 +137,9 @@ def test_all_ranks_get_their_blocks_back_from_host_and_disk(in_threads, tmp_path
         assert answer(run(sharded, prompt, params)[0]) == expected
         assert sharded.stats.disk_hit_tokens == 20
     assert run(in_threads(**options), prompt, params)[0].num_cached_tokens == 0
+
+
+def test_int4_rounds_the_same_weights_on_any_number_of_ranks(make_engine, in_threads, tmp_path):
+    model = checkpoints.save(tmp_path, hidden_size=128, intermediate_size=384)
+    with in_threads(model, tensor_parallel_size=2, quantization="int4") as sharded:
+        assert_close(sharded, make_engine(model, quantization="int4"))

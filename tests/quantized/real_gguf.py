@@ -3,13 +3,14 @@
 It converts a tiny model of every family and SmolLM2-135M, quantises and splits them, and compares
 the answers with transformers on what the `gguf` package reads in each file. It also checks the
 real vocabularies that llama.cpp keeps for its tests. It needs sentencepiece, CMake and a compiler.
+Arguments name the cases to run, such as `granite vocabularies`.
 """
 
-import json
 import shutil
 import subprocess
 import sys
 import tempfile
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -18,50 +19,61 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import normalizers, pre_tokenizers, processors, trainers
 
 from benchmarks import llama_cpp
 from nanoserve import Engine
 from nanoserve.loading.files import ModelFiles
 from nanoserve.quantized.gguf.header import read_header
-from nanoserve.quantized.gguf.tokenizer import Vocabulary
+from nanoserve.quantized.gguf.tokenizer import NORMAL, Vocabulary
 from tests import checkpoints
 from tests.quantized.answers import error_from_transformers
-from tests.quantized.gguf_files import converters_rows
-from tests.quantized.test_gguf import CHANGES, ROPES, save
+from tests.quantized.gguf_files import Layout
+from tests.quantized.test_gguf import CHANGES, GEMMA4_WITH_EXPERTS, ROPES, WIDE, save
 from tests.quantized.test_gguf_tokenizer import TEXTS
 
 MIXTURES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"]
 MIXTURES += ["IQ4_NL", "IQ4_XS", "MXFP4", "F16", "BF16"]
 VOCABULARIES = ["llama-spm", "llama-bpe", "gpt-2", "phi-3", "qwen2", "starcoder", "refact"]
+VOCABULARIES += ["qwen35", "gemma-4"]
+# The converter takes only tokenizers that it knows; and for these families, any of SentencePiece's.
+PIECES = ("gemma2", "gemma3_text", "phi3", "mistral", "mixtral", "ministral3", "baichuan")
+PIECES += ("qwen2", "qwen3", "granite", "granitemoe", "smollm3")
 
 
 def run(name, *arguments):
     subprocess.run([llama_cpp.tool(name), *arguments], check=True, capture_output=True)
 
 
+def vocabulary_path(name):
+    return llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
+
+
 def dequantize(path, folder, target):
     """Save the model of `folder` with the file's weights."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    reader = gguf.GGUFReader(path)
-    architecture = reader.get_field("general.architecture").contents()
-    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
-    stored = {tensor.name: tensor for tensor in reader.tensors}
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            short = name.removeprefix("transformer.") if architecture == "bloom" else name
-            tensor = stored[names.get_name(short, try_suffixes=(".weight",))]
-            weight = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-            weight = weight[
-                converters_rows(name, len(weight), model.config, architecture).argsort()
-            ]
-            parameter.data.copy_(weight.T if architecture == "gpt2" and ".c_" in name else weight)
-    model.save_pretrained(target)
+    layout = Layout(folder)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, places in layout.places.items():
+        if places.ndim > 1:
+            weight = gguf.dequantize(stored[name].data, stored[name].tensor_type)
+            layout.weights[places] = torch.tensor(weight).view(places.shape)
+    target.mkdir(exist_ok=True)
+    shutil.copy(folder / "config.json", target)
+    layout.save(target)
     return target
+
+
+def load(path):
+    return Engine(path, backend="reference", kv_cache_dtype="float32", max_model_len=64)
 
 
 def check_model(label, folder, mixtures, work):
     floats = llama_cpp.convert(folder, work / "floats.gguf", sys.executable, "f32")
+    # Against the untouched original, so that a mistake which `Layout` shares cannot hide.
+    error = error_from_transformers(load(floats), folder)
+    print(f"{label}, as converted: {error:.1e}", flush=True)
+    yield error < 1e-3
     for mixture in mixtures:
         path, parts = work / "model.gguf", Path(tempfile.mkdtemp(dir=work))
         kinds = ["--tensor-type", "ffn_.*=mxfp4"] if mixture == "MXFP4" else []
@@ -73,7 +85,7 @@ def check_model(label, folder, mixtures, work):
             path,
             parts / "m",
         )
-        engine = Engine(min(parts.iterdir()), kv_cache_dtype="float32", max_model_len=64)
+        engine = load(min(parts.iterdir()))
         error = error_from_transformers(engine, dequantize(path, folder, work / "oracle"))
         types = sorted({tensor.type.name for tensor in read_header(path).tensors.values()})
         print(f"{label}, {mixture} ({' '.join(types)}): {error:.1e}", flush=True)
@@ -90,9 +102,43 @@ def check_model(label, folder, mixtures, work):
     yield all(same)
 
 
+def save_gemma4(folder, **settings):
+    save(folder, "gemma4_text", vocab_size=1000, vocab_size_per_layer_input=1000, **settings)
+    tokenizer = checkpoints.sentencepiece_tokenizer()
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=1000, special_tokens=reserved, show_progress=False)
+    tokenizer.train_from_iterator("".join(topics.values()).splitlines(), trainer)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>"}
+    checkpoints.edit_json(folder / "tokenizer_config.json", **generic)
+
+
+def save_qwen35(folder, family, **settings):
+    """With its real vocabulary, and with the drafting layer on which the converter insists."""
+    real = Vocabulary(read_header(vocabulary_path("qwen35")).metadata)
+    ids = {text: i for i, text in enumerate(real.tokens) if real.types[i] == NORMAL}
+    merges = [tuple(merge.split(" ")) for merge in real.own["merges"]]
+    transformers.Qwen3_5Tokenizer(vocab=ids, merges=merges).save_pretrained(folder)
+    save(folder, family, vocab_size=len(real.tokens), tie_word_embeddings=True, **settings)
+    tensors, hidden = load_file(folder / "model.safetensors"), WIDE["hidden_size"]
+    for name in [name for name in tensors if ".layers.1." in name]:
+        tensors[f"mtp.layers.0.{name.partition('.layers.1.')[2]}"] = tensors[name].clone()
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        tensors[f"mtp.{name}.weight"] = torch.zeros(hidden)
+    tensors["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def save_with_tokenizer(folder, family, work, **settings):
-    """The converter takes only tokenizers that it knows, and SentencePiece's."""
-    if not family.startswith(("gemma", "phi3", "mistral")):
+    if family == "gemma4_text":
+        return save_gemma4(folder, **settings)
+    if family.startswith("qwen3_5"):
+        return save_qwen35(folder, family, **settings)
+    if family not in PIECES:
         save(folder, family, vocab_size=49152, **settings)
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(ModelFiles(checkpoints.REAL).require(name), folder)
@@ -112,43 +158,59 @@ def save_with_tokenizer(folder, family, work, **settings):
         minloglevel=2,
     )
     shutil.copy(work / "pieces.model", folder / "tokenizer.model")
-    (folder / "tokenizer_config.json").write_text(json.dumps({}))
+    checkpoints.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
 
 
 def check_vocabulary(name):
     """The expected ids were made by the original tokenizers."""
-    path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
+    path = vocabulary_path(name)
     ours = Vocabulary(read_header(path).metadata).tokenizer()
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     expected = [
         list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
     ]
-    same = [ours.encode(text, False) == ids for text, ids in zip(texts, expected, strict=False)]
+    same = [
+        ours.encode(text, False) == ids
+        for text, ids in zip(texts, expected, strict=False)
+        # These ids lack the NFC that Qwen3.5's tokenizer applies in transformers.
+        if name != "qwen35" or unicodedata.is_normalized("NFC", text)
+    ]
     print(f"{name}: {sum(same)} of {len(same)} texts get the original's tokens", flush=True)
     return all(same)
 
 
-def main():
-    passed = list(map(check_vocabulary, VOCABULARIES))
+def main(names):
     # The converter drops Mistral's window.
     cases = {family: (family, changes) for family, changes in CHANGES.items()}
     cases["mistral"] = "mistral", {"sliding_window": None}
     for kind, (family, rope) in ROPES.items():
         trained = {"original_max_position_embeddings": 16} if family == "phi3" else {}
         cases[kind] = family, {"rope_parameters": rope, **trained}
-    for label, (family, settings) in cases.items():
+    by_name = {"baichuan": cases.pop("baichuan")}  # the converter recurses endlessly on it
+    cases["gemma4_experts"] = "gemma4_text", GEMMA4_WITH_EXPERTS
+    known, passed = ["vocabularies", *cases, "SmolLM2"], []
+    if unknown := set(names) - {*known, *by_name}:
+        return f"There is no case {min(unknown)}. There are: {' '.join(known)}"
+    for label in names or known:
         with tempfile.TemporaryDirectory() as name:
-            work = Path(name)
-            save_with_tokenizer(work / "model", family, work, **settings)
-            passed += check_model(
-                label, work / "model", MIXTURES if label == "mistral" else ["Q4_K_M"], work
-            )
-    with tempfile.TemporaryDirectory() as name:
-        real = ModelFiles(checkpoints.REAL).require("model.safetensors").parent
-        passed += check_model("SmolLM2", real, ["Q4_K_M"], Path(name))
+            work, mixtures = Path(name), MIXTURES if label == "mistral" else ["Q4_K_M"]
+            if label == "vocabularies":
+                passed += map(check_vocabulary, VOCABULARIES)
+            elif label == "SmolLM2":
+                real = ModelFiles(checkpoints.REAL).require("model.safetensors").parent
+                passed += check_model(label, real, mixtures, work)
+            else:
+                family, settings = (cases | by_name)[label]
+                save_with_tokenizer(work / "model", family, work, **settings)
+                mixtures += ["MXFP4"] * (label == "gpt_oss")
+                try:
+                    passed += check_model(label, work / "model", mixtures, work)
+                except (subprocess.CalledProcessError, ValueError) as error:
+                    print(f"{label} failed: {error}", flush=True)
+                    passed.append(False)
     print(f"{sum(passed)} of {len(passed)} checks passed")
     return not all(passed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -132,3 +132,18 @@ def test_mutated_headers_load_or_are_refused_in_little_memory(make_engine, data,
         assert tracemalloc.get_traced_memory()[1] < 50e6 and 150 < refused < 300
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [(b"embedding_length", "embedding_length"), (b"attention.key_length", "channels")],
+)
+def test_a_size_that_no_tensor_has_is_refused_before_it_is_used(
+    make_engine, data, tmp_path, key, cause
+):
+    at = after(data, key) + 4  # past its type
+    (path := tmp_path / "m.gguf").write_bytes(
+        data[:at] + (2**30).to_bytes(4, "little") + data[at + 4 :]
+    )
+    with pytest.raises(ValueError, match=cause):
+        make_engine(path)

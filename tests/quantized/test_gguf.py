@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.contestants import bytes_in
 from nanoserve.families.registry import BUILT_IN
+from nanoserve.quantized.gguf.tokenizer import CONTROL, USER_DEFINED, Vocabulary
 from nanoserve.quantized.rounding import round_to
-from tests import checkpoints
+from tests import baichuan, checkpoints
 from tests.gpu.cases import PARAMS, PROMPTS
 from tests.helpers import answer, greedy, random_ids, run, runner_of
 from tests.quantized import gguf_files
@@ -19,6 +20,12 @@ from tests.quantized.answers import error_from_transformers
 WIDE = checkpoints.SHAPE | {"hidden_size": 256, "intermediate_size": 512}
 TRAINED = {"original_max_position_embeddings": 16, "rope_theta": 500.0}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 12, "long_factor": [2.0, 3.0] * 12}
+NARROW = {"intermediate_size": 256}
+EXPERTS = {"moe_intermediate_size": 256}
+HYBRID = {"head_dim": 64, "linear_num_value_heads": 8}
+GEMMA4 = {"head_dim": 64, "global_head_dim": 128, "sliding_window": 8, **NARROW}
+MINISTRAL = {"rope_type": "yarn", "factor": 64.0, "llama_4_scaling_beta": 0.3, **TRAINED}
+# Beyond `checkpoints.peculiar`. A row must be whole blocks of 256, and a file lacks some settings.
 CHANGES = {
     "llama": {"attention_bias": True},
     "mistral": {"sliding_window": 8},
@@ -34,6 +41,29 @@ CHANGES = {
     "phi3": {"sliding_window": 8},
     "gpt2": {},
     "bloom": {},
+    "granite": {},
+    "granitemoe": NARROW,
+    "qwen3_moe": EXPERTS | {"head_dim": 64},
+    "mixtral": NARROW,
+    "gpt_oss": NARROW | {"head_dim": 64, "sliding_window": 8},
+    "smollm3": {},
+    "olmo2": {},
+    "olmo3": {"sliding_window": 8},
+    "olmoe": NARROW,
+    "ministral3": {
+        "head_dim": 64,
+        "rope_parameters": MINISTRAL | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 512},
+    "gemma4_text": GEMMA4 | {"num_hidden_layers": 4, "hidden_size_per_layer_input": 256},
+    "baichuan": {"num_key_value_heads": 4},
+}
+GEMMA4_WITH_EXPERTS = {
+    **GEMMA4,
+    **EXPERTS,
+    **{"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2},
+    **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
 }
 ROPES = {
     "llama3": (
@@ -60,8 +90,12 @@ def like_q4_k_m(name):
 
 
 def save(folder, family="llama", **settings):
+    if family == "baichuan":
+        return baichuan.convert(save(folder, **settings))
     known = transformers.AutoConfig.for_model(family)
-    shape = {name: value for name, value in WIDE.items() if hasattr(known, name)}
+    keys = {*known.to_dict(), *known.attribute_map, *dir(type(known))}
+    shape = {name: value for name, value in WIDE.items() if name in keys}
+    settings = checkpoints.peculiar(family, settings.get("num_hidden_layers", 2)) | settings
     return checkpoints.save(folder, family, shape=shape, **settings)
 
 
@@ -79,6 +113,59 @@ def test_every_family(make_engine, tmp_path, family, caplog):
     )
     assert error_from_transformers(make_engine(path), tmp_path) < 1e-3
     assert "unused" not in caplog.text
+
+
+def test_gemma4_with_experts_and_keys_as_values(make_engine, tmp_path):
+    folder = save(tmp_path, "gemma4_text", **GEMMA4_WITH_EXPERTS)
+    path = gguf_files.write(folder, tmp_path / "m.gguf", like_q4_k_m)
+    assert error_from_transformers(make_engine(path), tmp_path) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "spare"),
+    [("gemma4_text", "blk.3.attn_v.weight"), ("qwen3_5_text", "blk.2.nextn.enorm.weight")],
+)
+def test_tensors_for_shared_kv_or_for_drafting_are_skipped(make_engine, tmp_path, family, spare):
+    def edit(writer):
+        writer.add_tensor(spare, torch.ones(256).numpy())
+        if "nextn" in spare:
+            writer.add_block_count(3)
+            writer.add_nextn_predict_layers(1)
+
+    folder = save(tmp_path, family, **CHANGES[family])
+    path = gguf_files.write(folder, tmp_path / "m.gguf", edit=edit)
+    assert error_from_transformers(make_engine(path), tmp_path) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("mixtral", "llama.expert_gating_func", 2),
+        ("olmoe", "olmoe.attention.clamp_kqv", 8),
+        ("granite", "granite.rope.scaling.finetuned", 0),
+        ("llama", "llama.residual_scale", 2),
+        ("llama", "prism.hadamard.version", 1),
+    ],
+)
+def test_other_arithmetic_is_refused_by_name(make_engine, tmp_path, family, key, value):
+    folder = save(tmp_path, family, hidden_size=32, intermediate_size=32)
+    path = gguf_files.write(folder, tmp_path / "m.gguf", edit=lambda w: w.add_uint32(key, value))
+    with pytest.raises(ValueError, match=f"{key.partition('.')[2]}.* is not supported"):
+        make_engine(path)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [
+        (["<|end|>", "<|user|>"], [0]),
+        (["<|end|>", "<|return|>", "<|call|>"], [1, 2]),
+        (["<|turn>", "<turn|>", "<|tool_response>"], [1, 2]),
+    ],
+)
+def test_which_tokens_end_a_reply(tokens, ends):
+    types = [CONTROL] * (len(tokens) - 1) + [USER_DEFINED]
+    metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types}
+    assert Vocabulary(metadata).end_ids() == ends
 
 
 @pytest.mark.parametrize("kind", ROPES)

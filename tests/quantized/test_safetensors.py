@@ -224,3 +224,14 @@ def test_mutated_tensors_load_or_are_refused_by_name(make_engine, tmp_path, name
             assert "down_proj" in str(error)
             refused += 1
     assert refused > 15
+
+
+def test_a_factor_that_is_not_applied_is_refused(make_engine, tiny_copy):
+    path, settings = (
+        tiny_copy / "model.safetensors",
+        {"quant_method": "awq", "bits": 4, "group_size": 32},
+    )
+    save_file(load_file(path) | {"model.layers.0.mlp.act.scales": torch.ones(88)}, path)
+    checkpoints.edit_json(tiny_copy / "config.json", quantization_config=settings)
+    with pytest.raises(ValueError, match="would change its answers"):
+        make_engine(tiny_copy)

@@ -71,7 +71,10 @@ def stage(
 ) -> None:  # fmt: skip
     """One thread's part. A job is one KV head of one span: all its segments, or some if split."""
     kv_heads, size, splits = cache.shape[1], queries.shape[2], plan.splits
-    q_per_kv, block_size = queries.shape[1] // kv_heads, slots_per_page(cache, size)
+    q_per_kv, block_size = (
+        queries.shape[1] // kv_heads,
+        rule.block_size or slots_per_page(cache, size),
+    )
     units, per_segment = len(plan.spans) * kv_heads, SEGMENT // block_size
     slots, table_of = plan.slots[layer_group], plan.table_of
     scaled, room = plan.scaled[thread], Room(plan.scores[thread], plan.offsets[thread])
@@ -153,7 +156,13 @@ def _cut_spans(
 
 @allocating
 def plan(
-    queries: Array, cache: Array, tables: Array, starts: Array, lengths: Array, threads: int
+    queries: Array,
+    cache: Array,
+    tables: Array,
+    starts: Array,
+    lengths: Array,
+    threads: int,
+    block_size: int,
 ) -> Plan:
     """`lengths` is [layer group, chunk], and `tables` are the first group's."""
     (tokens, heads, size), kv_heads, most = queries.shape, cache.shape[1], 0
@@ -166,7 +175,10 @@ def plan(
             for token in range(starts[chunk], starts[chunk + 1]):
                 slots[g, token] = length - (starts[chunk + 1] - token)
                 table_of[token] = min(chunk, len(tables) - 1)
-    blocks, height = SEGMENT // slots_per_page(cache, size), ceil_div(SPAN_ROWS, heads // kv_heads)
+    blocks, height = (
+        SEGMENT // (block_size or slots_per_page(cache, size)),
+        ceil_div(SPAN_ROWS, heads // kv_heads),
+    )
     mixed = min(height, ceil_div(tokens * kv_heads, threads))  # so that every thread has a span
     count, tallest = _cut_spans(tables, table_of, slots[0], blocks, height, mixed, spans)
     units, rows = count * kv_heads, tallest * (heads // kv_heads)
@@ -195,6 +207,6 @@ def attend(
     out: Array, threads: int,
 ) -> None:  # fmt: skip
     """Causal attention of `queries` [token, head, size] over each chunk's blocks."""
-    jobs = plan(queries, cache, tables, starts, lengths, threads)
+    jobs = plan(queries, cache, tables, starts, lengths, threads, rule.block_size)
     counters = np.zeros((2, team.COUNTER_WORDS), np.intp)
     _together(threads, queries, rule, cache, tables, 0, jobs, out, counters)

@@ -11,15 +11,32 @@ from torch import Tensor
 
 from nanoserve.backends import base
 from nanoserve.backends.base import Activation, AttentionContext, Batch, LayerOps, Norm, Source
-from nanoserve.backends.cpu import attention, jit, layers, linear, sampling, stages, store
+from nanoserve.backends.cpu import (
+    attention,
+    callbacks,
+    jit,
+    layers,
+    linear,
+    sampling,
+    stages,
+    store,
+)
 from nanoserve.backends.cpu.packing import NOTHING, OwnKernel, floats, norm_rows, pack
 from nanoserve.backends.cpu.rounding import attention_balance
-from nanoserve.backends.cpu.rows import Array, normalize_rows, padded, raw, soft_cap_rows
+from nanoserve.backends.cpu.rows import (
+    Array,
+    normalize_rows,
+    padded,
+    raw,
+    sigmoid_rows,
+    soft_cap_rows,
+)
 from nanoserve.backends.cpu.segments import score_rule
 from nanoserve.backends.formats import Affine
 from nanoserve.config import AttentionSpec
 
 SLAB_BYTES = 64 << 20
+_NO_EXPERTS = layers.OwnMlp(0, np.empty(0, np.uint8))
 TOKEN_LAYERS = 1024  # in one call, which Ctrl-C must wait for
 
 
@@ -54,9 +71,11 @@ class CpuAttention:
         spec: AttentionSpec,
         norms: tuple[Norm, Norm] | None,
         balance: Array | None,
+        sinks: Tensor | None,
         threads: int,
     ) -> None:
-        self.spec, self.threads, self.rule = spec, threads, score_rule(spec, balance)
+        self.spec, self.threads = spec, threads
+        self.rule = score_rule(spec, balance, () if sinks is None else sinks.tolist())
         weights = floats(*(norm.weight for norm in norms)) if norms else NOTHING
         self.norms = store.HeadNorms(weights, float(norms[0].eps) if norms else 0.0)
 
@@ -95,25 +114,31 @@ class CpuLayers:
 
     def __init__(self, parts: Sequence[Any], threads: int) -> None:
         self.parts, self.threads = parts, threads
+        self._mlp_size = max(part.up.width if part.up else 0 for part in parts)
+        self._experts = next((part.experts for part in parts if part.experts), None)
         self._caches: Sequence[Tensor] = ()
 
     def _bind(self, caches: Sequence[Tensor]) -> None:
         self._caches = ()  # until the table is whole
         self._layers: list[layers.Layer] = []
-        self._table = np.empty((len(caches), layers.LAYER_BYTES), np.uint8)
+        self._table = np.empty((len(caches), callbacks.RECORD_BYTES), np.uint8)
         for part, cache, row in zip(self.parts, caches, self._table, strict=True):
-            products = [product.packed for product in (part.qkv, part.out, part.up, part.down)]
-            norms = [(norm or CpuNorm(None)).parameters for norm in (part.out_norm, part.down_norm)]
+            products = [(x or part.out).packed for x in (part.qkv, part.out, part.up, part.down)]
+            given = part.out_norm, part.down_norm, *(part.whole_qk_norms or (None, None))
+            norms = [(norm or CpuNorm(None)).parameters for norm in given]
+            experts = part.experts.callback if part.experts else _NO_EXPERTS
             own = part.attention.norms, part.attention.rule, raw(cache), part.attention.spec.group
             self._layers.append(
-                layers.Layer._make([*products, *norms, *own, part.rope, len(self._layers)])
+                layers.Layer._make([*products, *norms, experts, *own, part.rope, len(self._layers)])
             )
-            layers.put(self._layers[-1], row)
+            callbacks.put(self._layers[-1], row)
         self._caches = caches
 
     def __call__(
         self, x: Tensor, cos_sin: Sequence[Tensor], caches: Sequence[Tensor], batch: Batch
     ) -> Tensor:
+        if self._experts:
+            self._experts.reserve(len(x))
         if caches is not self._caches:
             self._bind(caches)
         spec, rows = self.parts[0].attention.spec, x.numpy()
@@ -137,7 +162,7 @@ class CpuLayers:
         return x
 
     def _run(self, step: layers.Step, table: Array) -> None:
-        count, width = max(TOKEN_LAYERS // len(step.x), 1), self.parts[0].up.width
+        count, width = max(TOKEN_LAYERS // len(step.x), 1), self._mlp_size
         for first in range(0, len(table), count):
             layers.forward(self._layers[0], table[first : first + count], step, width, self.threads)
 
@@ -178,20 +203,30 @@ class CpuBackend:
             norm_rows(norm),
             float(norm.eps) if norm else 0.0,
             *(base.SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
+            base.SWIGLU_LIMITS.get(activation, 0.0),
         )
         return CpuLinear(packed, own, layer.matrix.shape, self.threads)
 
     def fuse(self, layers: Sequence[LayerOps]) -> CpuLayers | None:
         """One kernel is compiled for one type of weights, and has room for one shape of layer."""
-        shapes, dtypes = set[object](), set[object]()
-        for layer in layers:
-            products = layer.qkv, layer.out, layer.up, layer.down
-            panels = [p.packed.weights.panels for p in products if isinstance(p, CpuLinear)]
-            if len(panels) < len(products):
-                return None
-            shapes.add(tuple((p.width, p.depth) for p in products if isinstance(p, CpuLinear)))
-            dtypes.update(p.dtype for p in panels)
-        return CpuLayers(layers, self.threads) if len(shapes) == len(dtypes) == 1 else None
+        products = [
+            (i, x)
+            for ops in layers
+            for i, x in enumerate([ops.qkv, ops.out, ops.up, ops.down])
+            if x
+        ]
+        own = [(i, x) for i, x in products if isinstance(x, CpuLinear)]
+        shapes = {(i, x.width, x.depth) for i, x in own}
+        alike = (
+            len(shapes) == len({i for i, _ in own})
+            and len({x.packed.weights.panels.dtype for _, x in own}) == 1
+        )
+        bound = all(hasattr(ops.experts, "callback") for ops in layers if ops.experts)
+        return (
+            CpuLayers(layers, self.threads)
+            if len(own) == len(products) and alike and bound
+            else None
+        )
 
     def norm(self, norm: Norm) -> CpuNorm:
         return CpuNorm(norm)
@@ -207,17 +242,28 @@ class CpuBackend:
         return cos_sin
 
     def attention(
-        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: Source | None = None
+        self,
+        spec: AttentionSpec,
+        qk_norms: tuple[Norm, Norm] | None,
+        source: Source | None = None,
+        sinks: Tensor | None = None,
     ) -> CpuAttention:
         wanted = source if self.traits.integers else None
         balance = attention_balance(spec, qk_norms, wanted) if wanted else None
-        return CpuAttention(spec, qk_norms, balance, self.threads)
+        return CpuAttention(spec, qk_norms, balance, sinks, self.threads)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        sigmoid_rows(x.numpy(), (out := torch.empty_like(x)).numpy())
+        return out
 
     def block_shape(
         self, spec: AttentionSpec, block_size: int, dtype: torch.dtype | None = None
     ) -> tuple[int, ...]:
         scale = 2 if dtype == torch.int16 else 0  # a float32 for each key and each value
         return spec.kv_heads, 2, block_size * (padded(spec.head_size) + scale)
+
+    def padded_cache(self, memory: Tensor, spec: AttentionSpec) -> Tensor:
+        return memory.view(len(memory), spec.kv_heads, 2, -1)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Cut from large NumPy slabs, which get huge pages and cost nothing until touched."""

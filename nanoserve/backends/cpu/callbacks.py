@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from nanoserve.backends.cpu.jit import kernel
 from nanoserve.backends.cpu.simd import Emitter, operation
 
 RECORD_BYTES = 4096
@@ -53,3 +54,23 @@ def callback(*kinds: Any) -> tuple[Callable[[Any], Any], Any]:
         b.call(b.inttoptr(function, _ENTRY.as_pointer()), [b.ptrtoint(a, _WORD) for a in addresses])
 
     return binder, operation(types.void)(call)
+
+
+# Numba's lists take a second to compile in every process. So a list of records is kept as a table
+# of bytes too, with a row for each.
+
+
+@operation(types.void)
+def _put(e: Emitter, record: Any, row: Any) -> None:
+    assert e.context.get_abi_sizeof(record.type) <= RECORD_BYTES
+    e.builder.store(record, e.address(e.kinds[1], row, [_WORD(0)], record.type), align=1)
+
+
+@operation(lambda like, _: like)
+def get(e: Emitter, like: Any, row: Any) -> Any:
+    return e.builder.load(e.address(e.kinds[1], row, [_WORD(0)], like.type), align=1)
+
+
+@kernel
+def put(record: Any, row: Any) -> None:
+    _put(record, row)

@@ -35,7 +35,7 @@ def store(
 ) -> None:
     """Write one head's key and value to a slot of its pages."""
     size = padded(len(key))
-    block_size = pages.shape[1] // (size // 2 + 1)
+    block_size = rule.block_size or pages.shape[1] // (size // 2 + 1)
     width, keys, values = min(block_size, LANES), pages[KEYS], pages[VALUES]
     scale = integer.round_row(key, rule.balance[FOR_KEYS, head], LENGTH, room)
     integer.store_float(scale, keys, slot)

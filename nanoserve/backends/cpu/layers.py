@@ -4,13 +4,12 @@ A layer's weights push everything else out of the CPU's caches, which makes the 
 kernels as slow as the kernels. The stages here are the separate kernels' own, with the same bits.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
-from nanoserve.backends.cpu import attention, linear, simd, stages, store, team
+from nanoserve.backends.cpu import attention, callbacks, linear, stages, store, team
 from nanoserve.backends.cpu.attention import Plan
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
@@ -18,9 +17,18 @@ from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize
 from nanoserve.backends.cpu.segments import ScoreRule
 from nanoserve.backends.cpu.store import HeadNorms
 
-LAYER_BYTES = 4096  # room for a `Layer`
 ROWS_TO_HIDE_READING = 5  # in a band, for each thread that is reading from memory
-_FIRST = cgutils.intp_t(0)
+
+# An MLP of a feature's own is a callback `f(record, thread, x, y, counters)`, which every thread
+# runs. It adds its result to y, which may be x, and gets `stages.COUNTER_SETS` fresh counters.
+mlp_binder, call_mlp = callbacks.callback(
+    types.intp, types.float32[:, ::1], types.float32[:, ::1], types.intp[:, ::1]
+)
+
+
+class OwnMlp(NamedTuple):
+    function: int  # its address, or zero for none
+    record: Array
 
 
 class PostNorm(NamedTuple):
@@ -37,6 +45,9 @@ class Layer(NamedTuple):
     down: Packed
     out_norm: PostNorm
     down_norm: PostNorm
+    q_norm: PostNorm  # these two are over all heads together
+    k_norm: PostNorm
+    experts: OwnMlp  # in place of `up` and `down`
     norms: HeadNorms
     rule: ScoreRule
     cache: Array
@@ -67,26 +78,6 @@ class Buffers(NamedTuple):
     before_norm: Array
 
 
-# Numba's lists take a second to compile in every process. So layers are kept in a table of bytes,
-# as the structs that Numba makes of them, and their owner keeps the arrays alive.
-
-
-@simd.operation(types.void)
-def _put(e: simd.Emitter, layer: Any, row: Any) -> None:
-    assert e.context.get_abi_sizeof(layer.type) <= LAYER_BYTES
-    e.builder.store(layer, e.address(e.kinds[1], row, [_FIRST], layer.type), align=1)
-
-
-@simd.operation(lambda like, _: like)
-def _get(e: simd.Emitter, like: Any, row: Any) -> Any:
-    return e.builder.load(e.address(e.kinds[1], row, [_FIRST], like.type), align=1)
-
-
-@kernel
-def put(layer: Layer, row: Array) -> None:
-    _put(layer, row)
-
-
 @helper
 def _add_product(
     thread: int, inputs: Array, layer: Packed, norm: PostNorm, x: Array, spare: Array,
@@ -106,6 +97,17 @@ def _add_product(
 
 
 @helper
+def _norm_all_heads(qkv: Array, q: PostNorm, k: PostNorm, jobs: Array) -> None:
+    done, row = 0, team.claim(jobs)
+    while row < len(qkv):
+        normalize(qkv[row], q.weights, q.eps, qkv[row])
+        keys = qkv[row, q.weights.shape[1] :]
+        normalize(keys, k.weights, k.eps, keys)
+        done, row = done + 1, team.claim(jobs)
+    team.finish(jobs, done, len(qkv))
+
+
+@helper
 def _half(
     thread: int, layer: Layer, after_attention: bool, step: Step, top: int, bottom: int,
     buffers: Buffers, room: Scratch, jobs: Array,
@@ -114,10 +116,14 @@ def _half(
     x, (qkv, attended, inner, spare) = step.x[top:bottom], buffers
     if after_attention:
         _add_product(thread, attended[top:bottom], layer.out, layer.out_norm, x, spare, room, jobs)
-        linear.stage(thread, x, layer.up, x[:0], inner[: len(x)], room, jobs[3:])
-        _add_product(thread, inner[: len(x)], layer.down, layer.down_norm, x, spare, room, jobs[5:])
+        if not layer.experts.function:
+            inner = inner[: len(x)]
+            linear.stage(thread, x, layer.up, x[:0], inner, room, jobs[3:])
+            _add_product(thread, inner, layer.down, layer.down_norm, x, spare, room, jobs[5:])
     else:
         linear.stage(thread, x, layer.qkv, x[:0], qkv[: len(x)], room, jobs)
+        if len(layer.q_norm.weights):
+            _norm_all_heads(qkv[: len(x)], layer.q_norm, layer.k_norm, jobs[3])
         cos_sin, slots = step.cos_sin[layer.rope, top:], step.slot_mapping[layer.layer_group, top:]
         store.stage(
             thread, qkv[: len(x)], layer.norms, layer.rule, cos_sin, slots, layer.cache,
@@ -157,9 +163,9 @@ def _work(
     thread: int, first: Layer, table: Array, step: Step, bands: int, buffers: Buffers,
     room: Scratch, plan: Plan, counters: Array,
 ) -> None:  # fmt: skip
-    own_jobs = counters[3 * len(table) + thread]
+    own_jobs = counters[4 * len(table) + thread]
     for i in range(len(table)):
-        layer, jobs = _get(first, table[i]), counters[3 * i :]
+        layer, jobs = callbacks.get(first, table[i]), counters[4 * i :]
         for half in range(0 if step.stores else 1, 2 if step.finishes else 1):
             group, out, own = layer.layer_group, buffers.attention_output, step.stage
             if half and len(own.functions) and own.functions[layer.number]:
@@ -171,6 +177,8 @@ def _work(
                     out, jobs[2],
                 )  # fmt: skip
             _share_out(thread, layer, half > 0, step, bands, buffers, room, jobs[half], own_jobs)
+        if step.finishes and layer.experts.function:  # for all rows, so that each expert gets many
+            call_mlp(layer.experts.function, layer.experts.record, thread, step.x, step.x, jobs[3])
 
 
 @kernel
@@ -189,6 +197,8 @@ def forward(first: Layer, table: Array, step: Step, mlp_size: int, threads: int)
     )
     room = linear.scratch(rows, max(hidden, mlp_size, heads * size), threads)
     tables = step.tables[0]
-    plan = attention.plan(step.queries, first.cache, tables, step.starts, step.lengths, threads)
-    shape = 3 * len(table) + threads, max(stages.COUNTER_SETS, 1 + bands), team.COUNTER_WORDS
+    plan = attention.plan(
+        step.queries, first.cache, tables, step.starts, step.lengths, threads, first.rule.block_size
+    )
+    shape = 4 * len(table) + threads, max(stages.COUNTER_SETS, 1 + bands), team.COUNTER_WORDS
     _work(threads, first, table, step, bands, buffers, room, plan, np.zeros(shape, np.intp))

@@ -27,6 +27,7 @@ class Packed(NamedTuple):
     eps: float
     linear_term: float  # these two are the activation's sigmoid form, or zero
     cubic_term: float
+    limit: float  # see `SWIGLU_LIMITS`; or zero
 
 
 class Scratch(NamedTuple):
@@ -51,6 +52,12 @@ def _activate(value: Any, layer: Packed) -> Any:
 
 
 @helper
+def _at_most(limit: float, value: Any) -> Any:
+    """A NaN stays one."""
+    return simd.splat(0) - simd.maximum(simd.splat(-limit), simd.splat(0) - value)
+
+
+@helper
 def _write(sums: Array, layer: Packed, unit: int, x: Array, residual: Array, y: Array) -> None:
     """A unit's columns of y."""
     weights, width, step = layer.weights, y.shape[1], 2 if layer.gated else 1
@@ -60,9 +67,13 @@ def _write(sums: Array, layer: Packed, unit: int, x: Array, residual: Array, y: 
         for panel in range(0, panels, step):
             value = products.result(sums, weights, unit, panel, x, row)
             if layer.linear_term:
-                value = _activate(value, layer)
+                value = _activate(_at_most(layer.limit, value) if layer.limit else value, layer)
             if layer.gated:
-                value = value * products.result(sums, weights, unit, panel + 1, x, row)
+                other = products.result(sums, weights, unit, panel + 1, x, row)
+                if layer.limit:
+                    other = simd.maximum(simd.splat(-layer.limit), _at_most(layer.limit, other))
+                    other = other + simd.splat(1)
+                value = value * other
             if len(residual):
                 value = value + simd.load_within(residual[row], column, width, simd.splat(0))
             simd.store_within(value, y[row], column, width)

@@ -16,7 +16,13 @@ from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, OwnProduct,
 from nanoserve.backends.cpu.rounding import round_weights
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.backends.formats import Affine, BuiltInMatrix, FloatMatrix, Int8Matrix
+from nanoserve.backends.formats import (
+    Affine,
+    BuiltInMatrix,
+    FloatMatrix,
+    Int8Matrix,
+    warn_of_unpacking,
+)
 
 NOTHING = np.empty((0, 0), np.float32)
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -78,6 +84,8 @@ def pack(
         no_panels = empty.view(np.int32) if integers else empty
         no_scales = empty if integers else empty.astype(np.int16)
         return Weights(no_panels, no_scales, 0, bias, empty.ravel(), own.product), own
+    if not all(isinstance(matrix, BuiltInMatrix) for matrix in given):
+        warn_of_unpacking()
     matrices = [m if isinstance(m, BuiltInMatrix) else FloatMatrix(m.dense()) for m in given]
     balance = np.ones(inputs if integers else 0, np.float32)
     if not integers:

@@ -115,3 +115,11 @@ def normalize_rows(x: Array, norm: Array, eps: float, out: Array) -> None:
 def soft_cap_rows(x: Array, cap: float) -> None:
     for row in range(len(x)):
         soft_cap(x[row], cap)
+
+
+@kernel
+def sigmoid_rows(x: Array, out: Array) -> None:
+    for row in range(len(x)):
+        for i in range(0, x.shape[1], LANES):
+            value = simd.load_within(x[row], i, x.shape[1], simd.splat(0))
+            simd.store_within(sigmoid(value), out[row], i, x.shape[1])

@@ -11,7 +11,7 @@ part (weighted values, largest score, sum of weights), and the parts merge in or
 many, one thread or several, any block size: the arithmetic is the same, and so are the bits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,14 +58,27 @@ class ScoreRule(NamedTuple):
     soft_cap: float  # or zero
     slopes: Array  # ALiBi's, [KV head, query head that shares it], or empty
     balance: Array  # for an int16 cache: see `rounding.attention_balance`
+    sink_scores: Array  # learned ones, shaped like the slopes
+    block_size: int  # or zero, if the size of a page tells it
 
 
-def score_rule(spec: AttentionSpec, balance: Array | None = None) -> ScoreRule:
+def score_rule(spec: AttentionSpec, balance: Array | None = None, sinks: Any = ()) -> ScoreRule:
     if balance is None:
         balance = np.ones((4, spec.kv_heads, padded(spec.head_size)), np.float32)
-    slopes = np.array(spec.alibi_slopes, np.float32).reshape(spec.kv_heads, -1)
+    slopes, sinks = (
+        np.array(x, np.float32).reshape(spec.kv_heads, -1) for x in (spec.alibi_slopes, sinks)
+    )
     window, soft_cap = int(spec.window or NO_WINDOW), float(spec.soft_cap or 0)
-    return ScoreRule(float(spec.scale), window, int(spec.sinks), soft_cap, slopes, balance)
+    return ScoreRule(
+        float(spec.scale),
+        window,
+        int(spec.sinks),
+        soft_cap,
+        slopes,
+        balance,
+        sinks,
+        spec.block_size,
+    )
 
 
 @helper
@@ -179,10 +192,12 @@ def merge(
     for row in range(len(own) * q_per_kv):
         token, member = divmod(row, q_per_kv)
         seen = segments_seen(own[token], own[token], rule)
-        peak, total = np.float32(-np.inf), simd.splat(0)
+        has_sink = rule.sink_scores.size > 0
+        peak = sink = rule.sink_scores[head, member] if has_sink else np.float32(-np.inf)
         for first, end in seen:
             for s in range(first, end):
                 peak = max(peak, parts[s, row, -2])
+        total = simd.exp(simd.splat(sink - peak)) if has_sink else simd.splat(0)
         for first, end in seen:
             for s in range(first, end):
                 share = simd.exp(simd.splat(parts[s, row, -2] - peak))

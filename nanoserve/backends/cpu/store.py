@@ -42,7 +42,7 @@ def _store_floats(
     pages: Array, slot: int, key: Array, value: Array, head: int, rule: ScoreRule, room: Array
 ) -> None:
     size, zero = len(key), simd.splat(0)
-    block_size = pages.shape[1] // padded(size)
+    block_size = rule.block_size or pages.shape[1] // padded(size)
     width = min(block_size, LANES)
     key_at = (slot - slot % width) * size + slot % width
     for d in range(0, size, LANES):
@@ -63,13 +63,13 @@ def _store(
     queries: Array, room: Array,
 ) -> None:  # fmt: skip
     (heads, size), kv_heads = queries.shape, cache.shape[1]
-    block, slot = divmod(slot, slots_per_page(cache, size))
-    for head in range(kv_heads):
+    block, slot = divmod(slot, rule.block_size or slots_per_page(cache, size))
+    for head in range(kv_heads if len(row) > heads * size else 0):
         key, value = room[:size], row[(heads + kv_heads + head) * size :][:size]
         _rotate(row[(heads + head) * size :], norms.weights[1:], norms.eps, cos_sin, key)
         _store_head(cache[block, head], slot, key, value, head, rule, room)
     for head in range(heads):
-        _rotate(row[head * size :], norms.weights[:1], norms.eps, cos_sin, queries[head])
+        _rotate(row[head * size :], norms.weights[:1], norms.eps, cos_sin[-2:], queries[head])
 
 
 @helper

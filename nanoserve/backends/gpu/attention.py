@@ -50,10 +50,10 @@ def _find_chunk(
 def _attend(
     queries: tl.tensor, cache: tl.tensor, slopes: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
     tables: tl.tensor, starts: tl.tensor, lengths: tl.tensor, chunks: tl.tensor,
-    table_width: tl.tensor, lists: tl.tensor, list_width: tl.tensor,
+    table_width: tl.tensor, lists: tl.tensor, list_width: tl.tensor, sink_scores: tl.tensor,
     KV_HEADS: tl.constexpr, Q_PER_KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, SOFT_CAP: tl.constexpr,
-    PAGE: tl.constexpr, COPIES: tl.constexpr,
+    PAGE: tl.constexpr, COPIES: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     TOKENS: tl.constexpr = ROWS // Q_PER_KV
@@ -92,6 +92,9 @@ def _attend(
     table = tables + chunk.to(tl.int64) * table_width
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees nothing is no NaN
     total = tl.zeros([ROWS], tl.float32)
+    if sink_scores is not None:  # the first split starts with that score, whose value is zero
+        peak = tl.where(split == 0, tl.load(sink_scores + head) * LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     weighted = tl.zeros([ROWS, DIMS], tl.float32)
     for base in range(low, high, COLUMNS):
         slot = base + tl.arange(0, COLUMNS)
@@ -102,8 +105,8 @@ def _attend(
                 nth = tl.load(listed + 1 + nth // PAGE, mask=slot < edge) * PAGE + nth % PAGE
             slot = tl.where(slot < edge, nth, slot)
         block = tl.load(table + slot // BLOCK_SIZE, mask=walked, other=0).to(tl.int64)
-        line = (block * (2 * BLOCK_SIZE) + slot % BLOCK_SIZE) * STORED + kv_head // COPIES
-        keys = cache + line[:, None] * SIZE + dim
+        line = block * BLOCK_STRIDE + (slot % BLOCK_SIZE * STORED + kv_head // COPIES) * SIZE
+        keys = cache + line[:, None] + dim
         written = walked[:, None] & (dim < SIZE)
         k = tl.load(keys, mask=written, other=0.0).to(q.dtype)
         v = tl.load(keys + BLOCK_SIZE * STORED * SIZE, mask=written, other=0.0).to(q.dtype)
@@ -156,6 +159,7 @@ def attend(
     gpu: Gpu,
     lists: Tensor | None = None,
     page: int = 1,
+    sink_scores: Tensor | None = None,
 ) -> Tensor:
     """`queries` is [tokens, heads, size], and `cache` is [block, 2, slot, KV head, size].
 
@@ -186,14 +190,14 @@ def attend(
     _attend[programs, splits](
         queries, cache, slopes, parts, log_sums,
         tables, context.starts, lengths, len(lengths), tables.stride(0),
-        lists, 0 if lists is None else lists.shape[2],
+        lists, 0 if lists is None else lists.shape[2], sink_scores,
         kv_heads, q_per_kv, size, cache.shape[2],
         spec.scale, spec.window, spec.sinks, spec.soft_cap,
-        page, kv_heads // spec.kv_heads,
+        page, kv_heads // spec.kv_heads, cache.stride(0),
         rows, columns, dims,
         num_warps=8 if rows * dims > 8192 else 4,
         # The table's load takes two stages, and K and V need two more to be fetched ahead.
-        num_stages=5 if rows == 16 else 3,
+        num_stages=1 if line_bytes > 1024 else 5 if rows == 16 else 3,
     )  # fmt: skip
     if splits > 1:
         _merge[(len(queries) * spec.heads,)](parts, log_sums, out, splits, size, dims, MAX_SPLITS)

@@ -57,7 +57,9 @@ class TritonAttention(PagedAttention):
         )
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
-        return attention.attend(self.spec, self.slopes, queries, cache, context, self.gpu)
+        return attention.attend(
+            self.spec, self.slopes, queries, cache, context, self.gpu, sink_scores=self.sink_scores
+        )
 
 
 def _start_triton() -> None:
@@ -73,7 +75,7 @@ def _start_triton() -> None:
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
-    traits = base.Traits(graphs=True, head_sizes=range(2, 257, 2))
+    traits = base.Traits(graphs=True, head_sizes=range(2, 513, 2))
 
     def __init__(self, device: torch.device, threads: int) -> None:
         super().__init__(device, threads)
@@ -105,9 +107,16 @@ class TritonBackend(ReferenceBackend):
         return lambda x, residual=None: elementwise.normalize(x, own, residual)
 
     def attention(
-        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: object = None
+        self,
+        spec: AttentionSpec,
+        qk_norms: tuple[Norm, Norm] | None,
+        source: object = None,
+        sinks: Tensor | None = None,
     ) -> base.Attention:
-        return TritonAttention(spec, *self._attention_weights(spec, qk_norms), self.gpu)
+        own = None if sinks is None else self._own(sinks.float())
+        return TritonAttention(
+            spec, *self._attention_weights(spec, qk_norms), self.gpu, sink_scores=own
+        )
 
     def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:
         return sampling.sample(logits, settings)

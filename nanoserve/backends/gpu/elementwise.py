@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.base import SIGMOID_FORMS, Activation, Norm
+from nanoserve.backends.base import SIGMOID_FORMS, SWIGLU_LIMITS, Activation, Norm
 from nanoserve.config import AttentionSpec
 
 
@@ -44,14 +44,19 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 @triton.jit
 def _activate(
     source: tl.tensor, out: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr,
-    GATED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    LIMIT: tl.constexpr, GATED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     at = source + row * (SIZE + GATED * SIZE) + i
     x = _load(at, i < SIZE)
+    if LIMIT is not None:  # these comparisons keep a NaN
+        x = tl.where(x > LIMIT, LIMIT, x)
     y = x / (1 + tl.exp(-x * (LINEAR + CUBIC * x * x)))
     if GATED:
-        y *= _load(at + SIZE, i < SIZE)
+        value = _load(at + SIZE, i < SIZE)
+        if LIMIT is not None:
+            value = tl.where(value > LIMIT, LIMIT, tl.where(value < -LIMIT, -LIMIT, value)) + 1
+        y *= value
     tl.store(out + row * SIZE + i, y, mask=i < SIZE)
 
 
@@ -60,7 +65,7 @@ def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     size = x.shape[1] // (1 + gated)
     out = x.new_empty((len(x), size))
     _activate[len(x), triton.cdiv(size, 1024)](
-        x, out, *SIGMOID_FORMS[activation], int(gated), size, 1024
+        x, out, *SIGMOID_FORMS[activation], SWIGLU_LIMITS.get(activation), int(gated), size, 1024
     )
     return out
 
@@ -90,17 +95,18 @@ def _rotate_and_store(
     cache: tl.tensor, queries: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     EPS: tl.constexpr, HALF: tl.constexpr, LIMIT: tl.constexpr,
-    ROWS: tl.constexpr, DIMS: tl.constexpr,
+    ANGLE_ROWS: tl.constexpr, BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes ROWS query heads of one token, and the KV heads of the same numbers."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
-    at, angles = head * SIZE + dim, cos_sin + token * (2 * HALF)
+    at, angles = head * SIZE + dim, cos_sin + token * (ANGLE_ROWS * HALF)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
 
     inside = (head < HEADS) & (dim < SIZE)
-    q = _rotated(source, q_norm, angles, at, inside, EPS, SIZE, DIMS, HALF)
+    for_queries = angles + (ANGLE_ROWS - 2) * HALF
+    q = _rotated(source, q_norm, for_queries, at, inside, EPS, SIZE, DIMS, HALF)
     tl.store(queries + token * (HEADS * SIZE) + at, q, mask=inside)
 
     slot = tl.load(slots + token).to(tl.int64)
@@ -108,8 +114,7 @@ def _rotate_and_store(
         stored = (head < KV_HEADS) & (dim < SIZE)
         k = _rotated(source + HEADS * SIZE, k_norm, angles, at, stored, EPS, SIZE, DIMS, HALF)
         v = _load(source + (HEADS + KV_HEADS) * SIZE + at, stored)
-        line = slot // BLOCK_SIZE * (2 * BLOCK_SIZE) + slot % BLOCK_SIZE
-        keys = cache + line * (KV_HEADS * SIZE) + at
+        keys = cache + slot // BLOCK_SIZE * BLOCK_STRIDE + slot % BLOCK_SIZE * KV_HEADS * SIZE + at
         tl.store(keys, tl.clamp(k, -LIMIT, LIMIT), mask=stored)
         tl.store(keys + BLOCK_SIZE * KV_HEADS * SIZE, tl.clamp(v, -LIMIT, LIMIT), mask=stored)
 
@@ -122,8 +127,8 @@ def rotate_and_store(
     rows = 8
     _rotate_and_store[len(qkv), triton.cdiv(spec.heads, rows)](
         qkv, q_norm and q_norm.weight, k_norm and k_norm.weight, cos_sin, slots, cache, queries,
-        spec.heads, spec.kv_heads, spec.head_size, cache.shape[2],
+        spec.heads, spec.kv_heads if spec.kv_from is None else 0, spec.head_size, cache.shape[2],
         q_norm.eps if q_norm else 0.0, cos_sin.shape[2], min(torch.finfo(cache.dtype).max, 1e38),
-        rows, triton.next_power_of_2(spec.head_size),
+        cos_sin.shape[1], cache.stride(0), rows, triton.next_power_of_2(spec.head_size),
     )  # fmt: skip
     return queries

@@ -14,7 +14,13 @@ from nanoserve.backends.base import Attention, AttentionContext, Norm, Traits
 from nanoserve.backends.gpu.backend import TritonAttention, TritonBackend
 from nanoserve.config import AttentionSpec
 
-_TRAITS = Traits(graphs=True, head_sizes=range(8, 257, 8), half_only=True, capability=(8, 0))
+_TRAITS = Traits(
+    graphs=True,
+    head_sizes=range(8, 257, 8),
+    half_only=True,
+    unusual_attention=False,
+    capability=(8, 0),
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,11 @@ class FlashBackend(TritonBackend):
         self._attention, self.traits = Flash2Attention, replace(_TRAITS, min_block_size=256)
 
     def attention(
-        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: object = None
+        self,
+        spec: AttentionSpec,
+        qk_norms: tuple[Norm, Norm] | None,
+        source: object = None,
+        sinks: Tensor | None = None,
     ) -> Attention:
         return self._attention(
             spec, *self._attention_weights(spec, qk_norms), self.gpu, self._library

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.formats import INT8_GROUP_SIZE, Int8Matrix
+from nanoserve.backends.formats import INT8_GROUP_SIZE, BuiltInMatrix, Int8Matrix
 
 MOST_ROWS = 64  # beyond this arithmetic counts, so cuBLAS gets a widened copy of the layer
 ROWS, COLUMNS, DEPTH = 16, 32, 256
@@ -27,19 +27,45 @@ def _weights(
     return tl.reshape(grouped * scale.to(tl.float32)[:, :, None], (COLUMNS, DEPTH))
 
 
+@triton.jit
+def tile_of(tiles: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Which of several stacked matrices this program uses, its first row, and the end of its rows.
+
+    Those are the columns of `tiles`. Without them there is one matrix, for all rows.
+    """
+    matrix, first = tl.full([], 0, tl.int32), tl.program_id(1) * ROWS
+    if tiles is not None:
+        own = tiles + 3 * tl.program_id(1)
+        matrix, first, rows = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    return matrix.to(tl.int64), first, rows
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    tiles: tl.tensor,
     WIDTH: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    matrix, top, rows = tile_of(tiles, rows, ROWS)
+    if top >= rows:
+        return
+    codes += matrix * (WIDTH * INPUTS)
+    if scales is not None:
+        scales += matrix * (WIDTH * ((INPUTS + GROUP - 1) // GROUP))
+    row = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, INPUTS, DEPTH):
         k = first + tl.arange(0, DEPTH)
         part = tl.load(x + row * INPUTS + k, mask=(row < rows) & (k < INPUTS), other=0.0)
-        weights = _weights(codes, scales, column, first, WIDTH, INPUTS, GROUP, COLUMNS, DEPTH)
+        if scales is None:  # plain floats
+            own = column.to(tl.int64)[:, None]
+            weights = tl.load(
+                codes + own * INPUTS + k, mask=(own < WIDTH) & (k < INPUTS), other=0.0
+            )
+        else:
+            weights = _weights(codes, scales, column, first, WIDTH, INPUTS, GROUP, COLUMNS, DEPTH)
         total = tl.dot(part, tl.trans(weights.to(part.dtype)), total, input_precision="ieee")
     tl.store(out + row * WIDTH + column, total, mask=(row < rows) & (column < WIDTH))
 
@@ -64,5 +90,13 @@ def product(x: Tensor, matrix: Int8Matrix, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     y: Tensor = x.new_empty((len(x), width))
     grid = tiles, triton.cdiv(len(x), ROWS)
-    _product[grid](x.contiguous(), *given, y, len(x), *sizes, ROWS, COLUMNS, DEPTH)
+    _product[grid](x.contiguous(), *given, y, len(x), None, *sizes, ROWS, COLUMNS, DEPTH)
     return y if bias is None else torch.add(y, bias, out=y)
+
+
+def grouped_product(x: Tensor, matrix: BuiltInMatrix, width: int, tiles: Tensor) -> Tensor:
+    """`matrix` is a stack of int8 or float matrices with `width` outputs each. See `tile_of`."""
+    y, scales = x.new_empty((len(x), width)), getattr(matrix, "scales", None)
+    sizes = width, x.shape[1], INT8_GROUP_SIZE, ROWS, COLUMNS, DEPTH // (1 + (scales is None))
+    _product[triton.cdiv(width, COLUMNS), len(tiles)](x, matrix.values, scales, y, 0, tiles, *sizes)
+    return y

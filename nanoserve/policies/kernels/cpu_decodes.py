@@ -79,7 +79,7 @@ def attend_plain(
     block_size, r, scores = slots_per_page(cache, size), t.rule, t.scores[thread]
     blocks = table[segment * SEGMENT // block_size : own // block_size + 1]
     pages = Segment(cache, blocks, head, size, block_size, first == 0, blocks, head)
-    rule = ScoreRule(r.scale, own - first + 1, 0, r.soft_cap, r.slopes, r.balance)
+    rule = ScoreRule(r.scale, own - first + 1, 0, r.soft_cap, r.slopes, r.balance, r.sink_scores, 0)
     slots: Any = (own,)
     attend_segment(cache, scaled, slots, segment * SEGMENT, rule, pages, Room(scores, scores), part)
 

@@ -82,6 +82,7 @@ class Blender:
             starts=torch.arange(count + 1, dtype=torch.int32, device=chosen.device),
             lengths=(chosen.int() + 1).expand(len(whole.lengths), -1),
             tables=whole.tables.expand(-1, count, -1),
+            drafts=whole.drafts.expand(count),
             longest_chunk=1,
             longest_context=whole.longest_context,
         )

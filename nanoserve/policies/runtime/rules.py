@@ -75,6 +75,11 @@ def _with_each_other(p: PolicySet) -> Iterator[Rule]:
 def _with_model(p: PolicySet, r: Resolved) -> Iterator[Rule]:
     windows, first = [spec.window for spec in r.model.layers], r.model.layers[0]
     yield Rule(
+        r.model.unusual_attention,
+        f"policies need ordinary attention, and this model has {r.model.unusual_attention}; "
+        "leave kv_policy out",
+    )
+    yield Rule(
         all(windows),
         f"it acts on layers with full attention, and this model has none; {_NO_WINDOWS}",
     )

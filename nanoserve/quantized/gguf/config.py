@@ -1,14 +1,10 @@
 """Turns a GGUF file's metadata into the config.json that transformers would have had."""
 
-from collections.abc import Callable
-from typing import Any
-
 from nanoserve.models.config import Settings
+from nanoserve.quantized.gguf.architectures import ARCHITECTURES, NEUTRAL, Json
 from nanoserve.quantized.gguf.header import Header
 from nanoserve.quantized.gguf.weights import read_floats
 from nanoserve.support import checks
-
-Json = dict[str, Any]
 
 _KEYS = {
     "hidden_size": "embedding_length",
@@ -22,6 +18,9 @@ _KEYS = {
     "layer_norm_epsilon": "attention.layer_norm_epsilon",
     "rope_theta": "rope.freq_base",
     "is_causal": "attention.causal",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
 }
 _ROPE_KEYS = {
     "factor": "factor",
@@ -31,56 +30,6 @@ _ROPE_KEYS = {
 }
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SAMPLING["repetition_penalty"] = "penalty_repeat"
-
-
-def _window(own: Settings) -> Json:
-    return {"sliding_window": own.get("attention.sliding_window") or None}
-
-
-def _llama(own: Settings, config: Json) -> Json:
-    """GGUF calls Mistral a Llama too. Its converter leaves the window out."""
-    return {"model_type": "mistral", **_window(own)} if own.get("attention.sliding_window") else {}
-
-
-def _gemma(own: Settings, config: Json, layers_of_27b: int) -> Json:
-    """The file lacks the attention scale, which is the usual one in all sizes but the largest."""
-    scalar = config.get("head_dim")
-    if own.size("block_count") == layers_of_27b:
-        scalar = own.size("embedding_length") / own.size("attention.head_count")
-    caps = {name: own.get(name) for name in ("attn_logit_softcapping", "final_logit_softcapping")}
-    changes = {"query_pre_attn_scalar": scalar, **caps, **_window(own)}
-    if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
-        changes["layer_types"] = [f"{'sliding' if s else 'full'}_attention" for s in pattern]
-    elif pattern:
-        changes["sliding_window_pattern"] = pattern
-    return changes
-
-
-def _gemma3(own: Settings, config: Json) -> Json:
-    local = {"rope_local_base_freq": own.get("rope.freq_base_swa", 10_000)}
-    return _gemma(own, config, 62) | local | {"model_type": "gemma3_text"}
-
-
-def _phi3(own: Settings, config: Json) -> Json:
-    trained = own.get("rope.scaling.original_context_length", own.get("context_length"))
-    return {"original_max_position_embeddings": trained, **_window(own)}
-
-
-def _gpt2(own: Settings, config: Json) -> Json:
-    return {"n_inner": own.get("feed_forward_length")}
-
-
-# Each architecture's differences from the keys above.
-ARCHITECTURES: dict[str, Callable[[Settings, Json], Json]] = {
-    "llama": _llama,
-    "qwen2": lambda *_: {},
-    "qwen3": lambda *_: {},
-    "gemma2": lambda own, config: _gemma(own, config, 46),
-    "gemma3": _gemma3,
-    "phi3": _phi3,
-    "gpt2": _gpt2,
-    "bloom": lambda *_: {},
-}
 
 
 def _under(metadata: Json, prefix: str) -> Settings:
@@ -95,7 +44,10 @@ def read_config(header: Header) -> Json:
         raise ValueError(f"it holds no model, but a {checks.brief(metadata['general.type'])}")
     name = checks.one_of("the architecture", metadata.get("general.architecture"), ARCHITECTURES)
     own = _under(metadata, f"{name}.")
-    own.require("expert_count", 0)
+    if not any("_exps." in tensor for tensor in tensors):
+        own.require("expert_count", 0)
+    if rotated := [key for key in metadata if ".hadamard." in key]:
+        raise ValueError(f"{checks.brief(rotated[0])} is not supported")
     if "token_embd.weight" not in tensors:
         raise ValueError("it has no token_embd.weight, and so is no whole model")
     heads = own.size("attention.head_count")
@@ -104,24 +56,36 @@ def read_config(header: Header) -> Json:
         "attention.key_length", own.size("embedding_length") // heads
     )
     own.require("attention.value_length", size)
+    _check_sizes(own, heads * size, header)
     config |= {
         "model_type": name,
         "num_key_value_heads": own.get("attention.head_count_kv", heads),
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "attention_bias": any(t.endswith(".attn_output.bias") for t in tensors),
+        "attention_k_eq_v": any(t.replace(".attn_k.", ".attn_v.") not in tensors for t in tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "partial_rotary_factor": own.size("rope.dimension_count", size) / size,
         "rope_scaling": _rope_scaling(_under(own, "rope.scaling."), header),
     }
-    return config | ARCHITECTURES[name](own, config)
+    config |= ARCHITECTURES[name](own, config)
+    for key, value in NEUTRAL.items():
+        own.require(key, value)
+    return config
+
+
+def _check_sizes(own: Settings, attended: int, header: Header) -> None:
+    """Tables are built from these before any tensor is read, so absurd ones must stop here."""
+    own.require("embedding_length", header.tensors["token_embd.weight"].shape[-1])
+    if attended > (most := max(max(tensor.shape) for tensor in header.tensors.values())):
+        raise ValueError(f"its heads have {attended} channels, and no tensor has more than {most}")
 
 
 def _rope_scaling(scaling: Settings, header: Header) -> Json | None:
     def factors(name: str) -> list[float]:
         if (tensor := header.tensors.get(f"{name}.weight")) is None or tensor.bytes > 1 << 16:
             raise ValueError(f"it has no list of factors named {name}.weight")
-        return read_floats(tensor).flatten().tolist()
+        return read_floats(tensor).float().flatten().clamp(max=1e20).tolist()  # 1e30 stops a wave
 
     stated = {key: scaling[stored] for key, stored in _ROPE_KEYS.items() if stored in scaling}
     kind = scaling.get("type", "linear" if scaling.get("factor") else "none")
@@ -135,7 +99,9 @@ def _rope_scaling(scaling: Settings, header: Header) -> Json | None:
         # Two settings share this key. One multiplies the usual scale, and is under 1 where it is
         # used. The other replaces that scale, which is never under 1.
         factor = scaling.number("yarn_attn_factor")
-        stated["attn_factor" if factor <= 1 else "attention_factor"] = factor
+        stated["attn_factor" if factor < 1 else "attention_factor"] = factor
+    if scaling.get("yarn_log_multiplier"):
+        stated |= {"mscale": 1, "mscale_all_dim": scaling["yarn_log_multiplier"]}
     return None if kind == "none" else {"rope_type": kind, **stated}
 
 

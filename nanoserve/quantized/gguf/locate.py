@@ -15,7 +15,7 @@ _TAG = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|MXFP4\w*))$"
 def locate(model: str, revision: str | None, cache: str | None) -> list[Path]:
     """The paths of all parts, in order. Those on the hub are downloaded."""
     path = Path(model).expanduser()
-    if model.lower().endswith(".gguf") and (path.exists() or ":" not in model[2:]):
+    if os.path.isfile(path) or (model.lower().endswith(".gguf") and ":" not in model[2:]):
         folder, name = path.parent, path.name
     else:
         source, _, tag = model.rpartition(":")
@@ -31,6 +31,7 @@ def locate(model: str, revision: str | None, cache: str | None) -> list[Path]:
     for part in parts:
         if not part.is_file():
             whole = f", which is one of the {len(parts)} parts of {model}" if parts[1:] else ""
+            whole = whole or "; a file on the hub is named like org/repo:Q4_K_M"
             raise FileNotFoundError(f"there is no file {part}{whole}")
     return parts
 
@@ -88,16 +89,19 @@ def _download(repo: str, tag: str, revision: str | None, cache: str | None) -> l
         cached = hub.snapshot_download(
             repo, revision=revision, cache_dir=cache, local_files_only=True
         )
-        name = _choose(repo, _files_in(Path(cached)), tag)
-    if name is None:
+        listed = _files_in(Path(cached))
+        name = _choose(repo, listed, tag)
+    # A file whose tag only ends with this one may not be the hub's best match.
+    if name is None or _models([name])[name].lower().endswith(f"-{tag.lower()}"):
         try:
             listed = hub.list_repo_files(repo, revision=revision)
         except Exception as error:  # of the hub, or of its HTTP library
-            raise FileNotFoundError(
-                f"{repo} is not a folder, has no {tag} in the cache, and could not be listed on "
-                "the hub. Check the name, the revision and the connection; for a private or gated "
-                "model, log in with `hf auth login` or set HF_TOKEN"
-            ) from error
+            if name is None:
+                raise FileNotFoundError(
+                    f"{repo} is not a folder, has no {tag} in the cache, and could not be listed "
+                    "on the hub. Check the name, the revision and the connection; for a private or "
+                    "gated model, log in with `hf auth login` or set HF_TOKEN"
+                ) from error
         if (name := _choose(repo, listed, tag)) is None:
             raise _no_such_tag(repo, listed, tag)
     files = ModelFiles(repo, revision, cache, anchor=name)

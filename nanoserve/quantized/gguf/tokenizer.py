@@ -17,6 +17,7 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one EOS, though chat models have several. These end a reply wherever they exist.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _ENDS |= {"<|endoftext|>", "<|end_of_text|>", "<eos>"}
+_ENDS |= {"<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}
 
 
 class Splitter(NamedTuple):
@@ -30,6 +31,7 @@ class Splitter(NamedTuple):
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_QWEN35 = QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 
 
 def _cased_words(suffix: str, digits: str) -> str:
@@ -44,11 +46,13 @@ def _cased_words(suffix: str, digits: str) -> str:
 
 _SPLITTERS = {
     ("gpt-2", "phi-2"): Splitter((_GPT2,)),
+    ("olmo",): Splitter((_GPT2,), nfc=True),
     ("smollm", "starcoder", "refact"): Splitter((r"\p{N}", _GPT2)),
     ("llama-bpe", "llama3", "llama-v3"): Splitter((_LLAMA3,), whole_words=True, adds_bos=True),
     ("dbrx", "smaug-bpe"): Splitter((_LLAMA3,)),
     ("qwen2", "deepseek-r1-qwen"): Splitter((QWEN_WORDS,), nfc=True),
-    ("tekken",): Splitter((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
+    ("qwen35",): Splitter((_QWEN35,), nfc=True),
+    ("tekken", "pixtral"): Splitter((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
     ("gpt-4o",): Splitter((_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
     ("bloom",): Splitter((r" ?[^(\s|[.,!?…。，、।۔،])]+",)),  # noqa: RUF001
 }
@@ -58,6 +62,7 @@ SPLITTERS = {name: splitter for names, splitter in _SPLITTERS.items() for name i
 class Vocabulary:
     def __init__(self, metadata: dict[str, Any]) -> None:
         prefix, self._metadata = "tokenizer.ggml.", metadata
+        self._architecture = str(metadata.get("general.architecture"))
         self.own = Settings(
             {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
         )
@@ -70,17 +75,22 @@ class Vocabulary:
 
     def end_ids(self) -> list[int]:
         named = [self.own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
-        spelt = [
-            i for i, text in enumerate(self.tokens) if text in _ENDS and self.types[i] == CONTROL
-        ]
-        return [i for i in named if i is not None] + spelt
+        added = {
+            text: i
+            for i, text in enumerate(self.tokens)
+            if self.types[i] in (CONTROL, USER_DEFINED)
+        }
+        # gpt-oss ends each message with <|end|>, and a reply may have several.
+        within = added.get("<|end|>") if "<|return|>" in added else None
+        spelt = [i for text, i in added.items() if text in _ENDS]
+        return [i for i in named + spelt if i not in (None, within)]
 
     def tokenizer(self) -> Tokenizer | None:
         kind = self.own.get("model", "none")
         if kind in ("none", "no_vocab"):
             return None
-        byte_level = checks.one_of("the tokenizer's model", kind, ("gpt2", "llama")) == "gpt2"
-        inner, adds_bos = self._byte_level() if byte_level else (self._sentencepiece(), True)
+        checks.one_of("the tokenizer's model", kind, ("gpt2", "llama", "gemma4"))
+        inner, adds_bos = self._byte_level() if kind == "gpt2" else (self._sentencepiece(), True)
         ids = {role: self.own.get(f"{stored}_token_id", -1) for role, stored in _ROLES.items()}
         named = {role: self.tokens[i] for role, i in ids.items() if i in range(len(self.tokens))}
         wanted = {
@@ -119,15 +129,32 @@ class Vocabulary:
             if self.types[i] in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
 
-    def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
-        splitter = SPLITTERS[checks.one_of("tokenizer.ggml.pre", self.own.get("pre"), SPLITTERS)]
-        ids = self._ids(self.tokens)
+    def _stated_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         merges = [
             (left, right)
             for left, _, right in (m.partition(" ") for m in self.own.get("merges", []))
         ]
         if not all(left + right in ids for left, right in merges):
             raise ValueError("a merge gives a token that is not in the vocabulary")
+        return merges
+
+    def _implied_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """Any two pieces merge into the piece that they spell together."""
+        scores = self.own.get("scores", [])
+        by_id = self._architecture.startswith("gemma") or not scores
+        ranked = sorted(ids, key=lambda piece: (0 if by_id else -scores[ids[piece]], ids[piece]))
+        return [
+            (piece[:cut], piece[cut:])
+            for piece in ranked
+            if len(piece) <= MAX_PIECE
+            for cut in range(1, len(piece))
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+
+    def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
+        splitter = SPLITTERS[checks.one_of("tokenizer.ggml.pre", self.own.get("pre"), SPLITTERS)]
+        ids = self._ids(self.tokens)
+        merges = self._stated_merges(ids)
         inner = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=splitter.whole_words))
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -138,26 +165,17 @@ class Vocabulary:
         return inner, splitter.adds_bos
 
     def _sentencepiece(self) -> tokenizers.Tokenizer:
-        """The file has no merges. Any two pieces merge into the piece that they spell together."""
-        architecture = str(self._metadata.get("general.architecture"))
-        scores = self.own.get("scores", [])
+        """Only Gemma 4's file has merges."""
         ids = self._ids([text.replace(" ", "▁") for text in self.tokens])
-        by_id = architecture.startswith("gemma") or not scores
-        ranked = sorted(ids, key=lambda piece: (0 if by_id else -scores[ids[piece]], ids[piece]))
-        merges = [
-            (piece[:cut], piece[cut:])
-            for piece in ranked
-            if len(piece) <= MAX_PIECE
-            for cut in range(1, len(piece))
-            if piece[:cut] in ids and piece[cut:] in ids
-        ]
+        stated = self.own["model"] == "gemma4"
+        merges = self._stated_merges(ids) if stated else self._implied_merges(ids)
         unknown = next((text for text, i in ids.items() if self.types[i] == UNKNOWN), None)
         inner = tokenizers.Tokenizer(
             BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         )
-        spaced = self.own.flag("add_space_prefix", True)
+        spaced = self.own.flag("add_space_prefix", not stated)
         steps = [normalizers.Prepend("▁")] * spaced + [normalizers.Replace(" ", "▁")]
         inner.normalizer = normalizers.Sequence(steps)
         inner.decoder = join_pieces(*[decoders.Strip(" ", 1)] * spaced)
-        inner.add_tokens(self._added(ids, eats_space=architecture == "phi3"))
+        inner.add_tokens(self._added(ids, eats_space=self._architecture == "phi3"))
         return inner

@@ -15,6 +15,7 @@ from nanoserve.quantized.safetensors.compressed_tensors import CompressedTensors
 from nanoserve.quantized.safetensors.fp8 import Fp8
 from nanoserve.quantized.safetensors.gptq import Gptq
 from nanoserve.quantized.safetensors.layer import Method, StoredLayer
+from nanoserve.quantized.safetensors.mxfp4 import Mxfp4
 from nanoserve.support import checks
 
 METHODS: dict[str, type[Method]] = {
@@ -22,14 +23,18 @@ METHODS: dict[str, type[Method]] = {
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp4": Mxfp4,
 }
 # For rounding activations and KV, which is not done the checkpoint's way; and a record of a shape.
 _NOT_NEEDED = re.compile(r".*\.((input|output|[qkv]|kv)_(scale|zero_point)|weight_shape)")
+_OF_A_METHOD = re.compile(r".*\.\w*(scale|zero|g_idx|packed|qweight)\w*")
 
 
 def open_quantized(checkpoint: Checkpoint, files: ModelFiles) -> Checkpoint:
     try:
         settings = Settings(checkpoint.config.get("quantization_config") or {})
+        if "quant_method" not in settings:
+            raise ValueError("quant_method is missing, as it is in MLX's checkpoints")
         name = checks.one_of("quant_method", str(settings.get("quant_method")).lower(), METHODS)
         method = METHODS[name](settings)
     except (TypeError, ValueError, AttributeError) as error:
@@ -53,10 +58,8 @@ class QuantizedWeights(Weights):
         return name in self._stored or self._is_packed(name)
 
     def _is_packed(self, name: str) -> bool:
-        layer, _, part = name.rpartition(".")
-        return part == "weight" and any(
-            f"{layer}.{m}" in self._stored for m in self._method.markers
-        )
+        start = name.removesuffix(".weight") + self._method.separator
+        return any(start + marker in self._stored for marker in self._method.markers)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         self._stored.dtype = self.dtype
@@ -68,7 +71,9 @@ class QuantizedWeights(Weights):
         if not self._is_packed(name):
             return None
         self._stored.dtype = self.dtype
-        layer = StoredLayer(self._stored, name.removesuffix(".weight"), outputs, inputs)
+        layer = StoredLayer(
+            self._stored, name.removesuffix(".weight"), outputs, inputs, self._method.separator
+        )
         try:
             return self._method.read(layer)
         except ValueError as error:
@@ -81,4 +86,20 @@ class QuantizedWeights(Weights):
                 name.endswith(".bias") and not self._stored.stored(name).any()
             ):
                 self._stored.unread.discard(name)
+        if unknown := sorted(
+            name
+            for name in self._stored.unread
+            if _OF_A_METHOD.fullmatch(name) and self._read_near(name)
+        ):
+            raise ValueError(
+                f"{self._stored.source} has tensors that would change its answers, and are not "
+                f"supported: {checks.brief(unknown)}"
+            )
         self._stored.warn_of_unread()
+
+    def _read_near(self, name: str) -> bool:
+        """Whether other tensors of its module were read, so that the model uses that module."""
+        module = name.rsplit(".", 2)[0] + "."
+        return any(
+            other.startswith(module) for other in self._stored.homes.keys() - self._stored.unread
+        )

@@ -1,11 +1,9 @@
 """llm-compressor's format. Only the weights' part of a scheme such as W8A8 is applied."""
 
-from dataclasses import replace
-
 import torch
 
 from nanoserve.models.config import Settings
-from nanoserve.quantized.codes import FP4_LEVELS, RUN, Codes, from_groups, powers_of_two
+from nanoserve.quantized.codes import RUN, Codes, from_groups
 from nanoserve.quantized.matrix import QuantizedMatrix
 from nanoserve.quantized.safetensors.fp8 import Tile, read_bytes, read_tile, scales_by_output
 from nanoserve.quantized.safetensors.layer import (
@@ -15,6 +13,7 @@ from nanoserve.quantized.safetensors.layer import (
     codes_in,
     unless_middle,
 )
+from nanoserve.quantized.safetensors.mxfp4 import read_mxfp4
 from nanoserve.support import checks
 
 _FORMATS = [
@@ -82,12 +81,5 @@ def _zero_points(layer: StoredLayer, bits: int, groups: int) -> torch.Tensor:
 
 def _mxfp4(layer: StoredLayer) -> QuantizedMatrix:
     pairs = layer.read("weight_packed", [torch.uint8], layer.outputs, -(-layer.inputs // 2))
-    scales = powers_of_two(
-        layer.read("weight_scale", [torch.uint8], layer.outputs, -(-layer.inputs // RUN))
-    )
-
-    def decode(rows: slice) -> Codes:
-        codes = from_groups(codes_in(pairs[rows], 4, layer.inputs), 4, scales[rows], RUN)
-        return replace(codes, table=torch.tensor(FP4_LEVELS, dtype=torch.int8))
-
-    return layer.matrix(decode)
+    exponents = layer.read("weight_scale", [torch.uint8], layer.outputs, -(-layer.inputs // RUN))
+    return read_mxfp4(layer, pairs, exponents)

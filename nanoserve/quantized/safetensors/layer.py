@@ -21,13 +21,14 @@ class StoredLayer:
     name: str
     outputs: int
     inputs: int
+    separator: str  # between its name and that of each tensor
 
     def __contains__(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self.weights
+        return f"{self.name}{self.separator}{part}" in self.weights
 
     def read(self, part: str, dtypes: Collection[torch.dtype], *shape: int | None) -> Tensor:
         """A size of None may be any. With no sizes, so may the shape."""
-        tensor = self.weights.stored(f"{self.name}.{part}")
+        tensor = self.weights.stored(f"{self.name}{self.separator}{part}")
         if tensor.dtype not in dtypes:
             raise ValueError(
                 f"{part} is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}"
@@ -81,6 +82,7 @@ class Method(ABC):
 
     markers: tuple[str, ...]  # a layer that has one of these tensors is quantised
     bits: int
+    separator = "."
 
     @abstractmethod
     def __init__(self, settings: Settings) -> None: ...

@@ -1,0 +1,21 @@
+"""Chooses the experts' operation for a back end."""
+
+from functools import partial
+
+from nanoserve.backends.base import Activation, Backend
+from nanoserve.models.config import ExpertSpec
+from nanoserve.seams.layers import MakeExperts
+
+
+def experts_for(backend: Backend, spec: ExpertSpec, activation: Activation) -> MakeExperts:
+    if backend.name == "cpu":
+        from nanoserve.experts.cpu import CpuExperts, Workspace
+
+        return partial(CpuExperts, Workspace(backend, spec, activation))
+    if backend.name == "reference":
+        from nanoserve.experts.reference import ReferenceExperts
+
+        return partial(ReferenceExperts, backend, spec, activation)
+    from nanoserve.experts.gpu import TritonExperts
+
+    return partial(TritonExperts, backend, spec, activation)

@@ -1,0 +1,69 @@
+"""Experts in Triton. A *pair* is a token and one of its experts.
+
+The pairs are sorted by expert and cut into tiles, and one launch multiplies each tile by its own
+expert's matrix. All sizes follow from the number of tokens, and the host reads nothing from the
+device, so a CUDA graph can record it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanoserve.backends.base import Activation, Backend
+from nanoserve.backends.formats import Affine
+from nanoserve.backends.gpu import elementwise, int8
+from nanoserve.backends.gpu.int8 import ROWS
+from nanoserve.experts.reference import Router, combined
+from nanoserve.models.config import ExpertSpec
+from nanoserve.models.weights import Expert, ExpertWeights
+
+
+class _Stack:
+    """The same layer of every expert."""
+
+    def __init__(self, layers: Sequence[Affine]) -> None:
+        self._width, stacked = layers[0].matrix.shape[0], layers[0].stack(*layers[1:])
+        self._matrix = stacked.matrix.map(Tensor.contiguous)
+        self._bias = None if stacked.bias is None else stacked.bias.view(len(layers), -1)
+        self._product: Any = self._matrix.own_kernel("triton, grouped") or int8.grouped_product
+
+    def __call__(self, x: Tensor, experts: Tensor, tiles: Tensor) -> Tensor:
+        y: Tensor = self._product(x, self._matrix, self._width, tiles)
+        return y if self._bias is None else y.add_(self._bias[experts])
+
+
+class TritonExperts:
+    def __init__(
+        self,
+        backend: Backend,
+        spec: ExpertSpec,
+        activation: Activation,
+        w: ExpertWeights,
+        experts: Iterable[Expert],
+    ) -> None:
+        self._norm, self._router = backend.norm(w.norm), Router(backend, spec, w)
+        moved = ([layer.map(lambda x: x.to(backend.device)) for layer in e] for e in experts)
+        self._gate, self._up, self._down = map(_Stack, zip(*moved, strict=True))
+        self._activation, self._count = activation, spec.count
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        chosen, weights = self._router(x, normed := self._norm(x))
+        experts, pairs = chosen.flatten().sort(stable=True)
+        where, inputs = (experts, self._tiles(experts)), normed[pairs // chosen.shape[1]]
+        both = torch.cat([self._gate(inputs, *where), self._up(inputs, *where)], 1)
+        outputs = self._down(elementwise.activate(both, self._activation, gated=True), *where)
+        outputs = torch.empty_like(outputs).index_copy_(0, pairs, outputs)
+        return combined(outputs.view(*chosen.shape, -1), weights, residual)
+
+    def _tiles(self, experts: Tensor) -> Tensor:
+        """[tiles, 3], as `int8.tile_of` reads them. Those that are not needed have no rows."""
+        pairs, device = len(experts), experts.device
+        starts = torch.searchsorted(experts, torch.arange(self._count + 1, device=device))
+        counts = (starts.diff() + ROWS - 1) // ROWS
+        ends = counts.cumsum(0)
+        tiles = torch.arange(min(pairs, pairs // ROWS + self._count), device=device)
+        owners = torch.searchsorted(ends, tiles, right=True).clamp_(max=self._count - 1)
+        firsts = starts[owners] + (tiles - (ends - counts)[owners]) * ROWS
+        return torch.stack([owners, firsts, starts[owners + 1]], 1).int()

@@ -1,0 +1,207 @@
+"""Gemma 4: Gemma 3 with plain norms, normed values, and wider heads in its full layers.
+
+Small sizes reuse earlier layers' KV in their last layers, and add an embedding of the token after
+every layer. Large ones use a full layer's keys as its values. One has experts beside its MLP.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nanoserve.backends.base import Norm
+from nanoserve.backends.formats import Affine
+from nanoserve.config import AttentionSpec
+from nanoserve.families.variants import HasExperts, HasLayerEnds, text_config, text_tensor
+from nanoserve.families.windows import windows_by_type
+from nanoserve.models.config import ExpertSpec, ModelConfig, Settings
+from nanoserve.models.rope import NO_ROPE, Rope, read_rope_of
+from nanoserve.models.weights import (
+    AttentionWeights,
+    ExpertWeights,
+    LayerEmbeddings,
+    LayerEnd,
+    MlpWeights,
+    OuterWeights,
+    Weights,
+)
+from nanoserve.support import checks
+
+_ROPES = {
+    "sliding_attention": {"rope_theta": 10_000},
+    "full_attention": {
+        "rope_type": "proportional",
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e6,
+    },
+}
+
+
+class Gemma4(HasExperts, HasLayerEnds):
+    architectures = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+    model_type = "gemma4_text"
+    activation_key = "hidden_activation"
+    defaults = {
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131_072,
+        "tie_word_embeddings": True,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+    }
+
+    def __init__(self, config_json: Mapping[str, Any]) -> None:
+        super().__init__(text_config(config_json))
+
+    def read_config(self, settings: Settings) -> ModelConfig:
+        settings.require("use_bidirectional_attention", "vision")  # which leaves text causal
+        config = super().read_config(settings)
+        layers = [self._own_shape(settings, i, spec) for i, spec in enumerate(config.layers)]
+        shared = checks.integer("num_kv_shared_layers", settings.get("num_kv_shared_layers", 0), 0)
+        sources = {spec.window: i for i, spec in enumerate(layers[: max(len(layers) - shared, 0)])}
+        if any(spec.window not in sources for spec in layers):
+            raise ValueError(f"num_kv_shared_layers={shared} leaves some layers no KV to share")
+        for i in range(len(layers) - shared, len(layers)):
+            layers[i] = replace(layers[i], kv_from=sources[layers[i].window])
+        stated = {"rope_parameters": _ROPES, **settings}
+        kinds = [
+            ("sliding_attention" if s.window else "full_attention", s.head_size) for s in layers
+        ]
+        ropes = {kind: read_rope_of(kind[0], stated, kind[1]) for kind in set(kinds)}
+        self._side = checks.integer(
+            "hidden_size_per_layer_input", settings.get("hidden_size_per_layer_input", 0), 0
+        )
+        if self._side:
+            settings.require("vocab_size_per_layer_input", config.vocab_size)
+        others = len(layers) * self._side * (config.vocab_size + 3 * config.hidden_size)
+        others += (
+            settings.flag("use_double_wide_mlp") * shared * 3 * config.mlp_size * config.hidden_size
+        )
+        capped = "final_logit_softcapping" in settings
+        return replace(
+            config,
+            layers=tuple(layers),
+            ropes=tuple(ropes[kind] for kind in kinds),
+            embedding_scale=config.hidden_size**0.5,
+            logit_cap=settings.number("final_logit_softcapping") if capped else None,
+            overflows_float16=True,
+            other_parameters=others,
+        )
+
+    def _own_shape(self, settings: Settings, index: int, spec: AttentionSpec) -> AttentionSpec:
+        own = {} if spec.window else {"head_dim": settings["global_head_dim"]}
+        if not spec.window and settings.flag("attention_k_eq_v"):
+            own["num_key_value_heads"] = settings.get("num_global_key_value_heads")
+        if "per_layer_config" in settings:
+            own = {int(key): x for key, x in settings["per_layer_config"].items()}.get(index, {})
+            checks.known_names("key of per_layer_config", own, ("head_dim", "num_key_value_heads"))
+        size = Settings(own).size("head_dim", spec.head_size)
+        kv_heads = Settings(own).size("num_key_value_heads", spec.kv_heads)
+        if spec.heads % kv_heads:
+            raise ValueError(f"the {kv_heads} KV heads of layer {index} do not divide its heads")
+        return replace(spec, head_size=size, kv_heads=kv_heads, scale=1.0)
+
+    def windows(self, settings: Settings, layers: int) -> list[int | None]:
+        return [*windows_by_type(settings, [(i + 1) % 6 > 0 for i in range(layers)])[:-1], None]
+
+    def rope(self, settings: Settings, head_size: int) -> Rope:
+        return NO_ROPE  # until the layers' shapes are known
+
+    def expert_spec(self, settings: Settings, layers: int) -> ExpertSpec | None:
+        if not settings.flag("enable_moe_block"):
+            return None
+        own = Settings({**settings, "num_experts_per_tok": settings.size("top_k_experts")})
+        spec = super().expert_spec(own, layers)
+        return spec and replace(spec, beside_mlp=True)
+
+    def rename(self, stored_name: str) -> str | None:
+        return text_tensor(stored_name)
+
+    def outer(self, weights: Weights) -> OuterWeights:
+        outer, config, half = super().outer(weights), self.config, 0.5**0.5
+        if not (width := len(config.layers) * self._side):
+            return outer
+        # The projection is divided by the root of the hidden size, which only the epsilon notices.
+        norm = self.norm(weights, "model.per_layer_projection_norm", self._side)
+        embeddings = LayerEmbeddings(
+            table=weights.affine("model.embed_tokens_per_layer", config.vocab_size, width),
+            scale=self._side**0.5 * half,
+            projection=weights.affine(
+                "model.per_layer_model_projection", width, config.hidden_size
+            ),
+            norm=Norm(norm.weight.float() * half, norm.eps * config.hidden_size),
+        )
+        return replace(outer, layer_embeddings=embeddings)
+
+    def attention(self, weights: Weights, index: int) -> AttentionWeights:
+        name, spec = f"model.layers.{index}", self.config.layers[index]
+        q = k = self.norm(weights, f"{name}.self_attn.q_norm", spec.head_size)
+        if stores := spec.kv_from is None:
+            k = self.norm(weights, f"{name}.self_attn.k_norm", spec.head_size)
+        return replace(
+            super().attention(weights, index),
+            qk_norms=(q, k),
+            value_norm=Norm(torch.ones(spec.head_size), q.eps) if stores else None,
+            post_norm=self.norm(weights, f"{name}.post_attention_layernorm"),
+        )
+
+    def qkv(self, weights: Weights, name: str, spec: AttentionSpec, *, bias: bool) -> Affine:
+        def read(part: str, heads: int) -> Affine:
+            return weights.affine(
+                f"{name}.{part}_proj", heads * spec.head_size, self.config.hidden_size, bias=bias
+            )
+
+        if spec.kv_from is not None:
+            return read("q", spec.heads)
+        keys, as_values = (
+            read("k", spec.kv_heads),
+            not spec.window and self.settings.flag("attention_k_eq_v"),
+        )
+        return read("q", spec.heads).stack(keys, keys if as_values else read("v", spec.kv_heads))
+
+    def mlp(self, weights: Weights, index: int) -> MlpWeights:
+        name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size
+        if self.config.layers[index].kv_from is not None and self.settings.flag(
+            "use_double_wide_mlp"
+        ):
+            inner *= 2
+        return MlpWeights(
+            norm=self.norm(weights, f"{name}.pre_feedforward_layernorm"),
+            gate=weights.affine(f"{name}.mlp.gate_proj", inner, hidden),
+            up=weights.affine(f"{name}.mlp.up_proj", inner, hidden),
+            down=weights.affine(f"{name}.mlp.down_proj", hidden, inner),
+            post_norm=self.norm(weights, f"{name}.post_feedforward_layernorm"),
+        )
+
+    def experts(self, weights: Weights, index: int) -> ExpertWeights:
+        name, config, dense = f"model.layers.{index}", self.config, self.mlp(weights, index)
+        assert config.experts
+        scale = weights.tensor(f"{name}.router.scale", config.hidden_size).float()
+        return ExpertWeights(
+            norm=self.norm(weights, f"{name}.pre_feedforward_layernorm_2"),
+            router=self.router(weights, f"{name}.router.proj"),
+            router_norm=Norm(scale * config.hidden_size**-0.5, config.norm_eps),
+            scales=weights.tensor(f"{name}.router.per_expert_scale", config.experts.count),
+            experts=self.each_expert(weights, f"{name}.experts"),
+            post_norm=self.norm(weights, f"{name}.post_feedforward_layernorm_2"),
+            beside=replace(
+                dense, post_norm=self.norm(weights, f"{name}.post_feedforward_layernorm_1")
+            ),
+            joint_norm=dense.post_norm,
+        )
+
+    def layer_end(self, weights: Weights, index: int) -> LayerEnd:
+        name, hidden = f"model.layers.{index}", self.config.hidden_size
+        scalar = f"{name}.layer_scalar"
+        scale = float(weights.tensor(scalar, 1)) if scalar in weights else 1.0
+        if not self._side:
+            return LayerEnd(scale=scale)
+        return LayerEnd(
+            scale=scale,
+            gate=weights.affine(f"{name}.per_layer_input_gate", self._side, hidden),
+            out=weights.affine(f"{name}.per_layer_projection", hidden, self._side),
+            norm=self.norm(weights, f"{name}.post_per_layer_input_norm"),
+        )

@@ -1,0 +1,151 @@
+"""Qwen3.5: Qwen3 with gated attention, and with Gated DeltaNet in three layers of four.
+
+Its expert variant has a shared expert beside the others, with a gate of its own.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from nanoserve.backends.base import Norm
+from nanoserve.backends.formats import Affine
+from nanoserve.config import STATE_TAPS, AttentionSpec
+from nanoserve.families.llama import Llama
+from nanoserve.families.qwen import head_norms
+from nanoserve.families.variants import HasExperts, HasRecurrence, text_config, text_tensor
+from nanoserve.models.config import ExpertSpec, ModelConfig, Settings
+from nanoserve.models.rope import Rope, read_rope
+from nanoserve.models.weights import (
+    AttentionWeights,
+    ExpertWeights,
+    MlpWeights,
+    RecurrentWeights,
+    Weights,
+)
+from nanoserve.support import checks
+
+
+class Qwen35(HasRecurrence):
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5ForConditionalGeneration",
+    )
+    model_type = "qwen3_5_text"
+    defaults = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
+
+    def __init__(self, config_json: Mapping[str, Any]) -> None:
+        super().__init__(text_config(config_json))
+
+    def read_config(self, settings: Settings) -> ModelConfig:
+        for name, supported in [
+            ("linear_conv_kernel_dim", STATE_TAPS),
+            ("hidden_act", "silu"),
+            ("attn_output_gate", True),
+        ]:
+            settings.require(name, supported)
+        config, kinds = super().read_config(settings), ("full_attention", "linear_attention")
+        heads, key_heads = (
+            settings.size("linear_num_value_heads", 32),
+            settings.size("linear_num_key_heads", 16),
+        )
+        size, key_size = (
+            settings.size(f"linear_{part}_head_dim", 128, 256) for part in ("value", "key")
+        )
+        if heads % key_heads or size % 16 or key_size % 16:
+            raise ValueError(
+                "linear_num_key_heads must divide linear_num_value_heads, and linear_key_head_dim "
+                "and linear_value_head_dim must be multiples of 16"
+            )
+        recurrent = AttentionSpec(heads, key_heads, size, key_size**-0.5, state_key_size=key_size)
+        period, count = settings.size("full_attention_interval", 4), len(config.layers)
+        usual = [kinds[(index + 1) % period > 0] for index in range(count)]
+        if len(stated := checks.listed("layer_types", settings.get("layer_types", usual))) != count:
+            raise ValueError(f"layer_types has {len(stated)} entries for {count} layers")
+        specs = dict(zip(kinds, (config.layers[0], recurrent), strict=True))
+        layers = tuple(specs[checks.one_of("layer_types", kind, kinds)] for kind in stated)
+        gates = (
+            sum(s.heads * s.head_size for s in layers if not s.state_key_size) * config.hidden_size
+        )
+        return replace(config, layers=layers, other_parameters=gates)
+
+    def rope(self, settings: Settings, head_size: int) -> Rope:
+        """Its sections give images several positions. For text they are all the same."""
+        stated = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        stated = {key: value for key, value in stated.items() if not key.startswith("mrope_")}
+        return read_rope(
+            {**settings, "rope_scaling": None, "rope_parameters": stated}, head_size, partial=True
+        )
+
+    def rename(self, stored_name: str) -> str | None:
+        return text_tensor(stored_name)
+
+    def norm(self, weights: Weights, name: str, size: int | None = None) -> Norm:
+        stored = super().norm(weights, name, size)
+        return replace(stored, weight=stored.weight.float() + 1)
+
+    def attention(self, weights: Weights, index: int) -> AttentionWeights:
+        """In q_proj, each head's query is followed by its gate."""
+        name, spec, hidden = (
+            f"model.layers.{index}",
+            self.config.layers[index],
+            self.config.hidden_size,
+        )
+        bias, inner = self.settings.flag("attention_bias"), spec.heads * spec.head_size
+
+        def read(part: str, outputs: int, inputs: int = hidden) -> Affine:
+            return weights.affine(f"{name}.self_attn.{part}_proj", outputs, inputs, bias=bias)
+
+        both, rows = read("q", 2 * inner), torch.arange(2 * inner).view(spec.heads, 2, -1)
+        queries, gate = (both.take_outputs(rows[:, half].flatten()) for half in (0, 1))
+        return AttentionWeights(
+            norm=self.norm(weights, f"{name}.input_layernorm"),
+            qkv=queries.stack(*(read(part, spec.kv_heads * spec.head_size) for part in "kv")),
+            qk_norms=head_norms(self, weights, index),
+            gate=gate,
+            out=read("o", hidden, inner),
+        )
+
+    def recurrence(self, weights: Weights, index: int) -> RecurrentWeights:
+        name, spec = f"model.layers.{index}.linear_attn", self.config.layers[index]
+        hidden, values = self.config.hidden_size, spec.heads * spec.head_size
+        channels = 2 * spec.kv_heads * spec.state_key_size + values
+        strength, step = (weights.affine(f"{name}.in_proj_{x}", spec.heads, hidden) for x in "ba")
+        return RecurrentWeights(
+            norm=self.norm(weights, f"model.layers.{index}.input_layernorm"),
+            qkv=weights.affine(f"{name}.in_proj_qkv", channels, hidden),
+            convolution=weights.tensor(f"{name}.conv1d.weight", channels, 1, STATE_TAPS)[:, 0],
+            gate=weights.affine(f"{name}.in_proj_z", values, hidden),
+            rates=Affine(torch.cat([strength.matrix.dense(), step.matrix.dense()])),
+            step_bias=weights.tensor(f"{name}.dt_bias", spec.heads),
+            log_decay=weights.tensor(f"{name}.A_log", spec.heads),
+            head_norm=Llama.norm(self, weights, f"{name}.norm", spec.head_size),
+            out=weights.affine(f"{name}.out_proj", hidden, values),
+        )
+
+
+class Qwen35Moe(HasExperts, Qwen35):
+    architectures = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+    model_type = "qwen3_5_moe_text"
+    ignored = ("norm_topk_prob",)
+
+    def read_config(self, settings: Settings) -> ModelConfig:
+        settings.require("mlp_only_layers", [])
+        shared = settings.size("shared_expert_intermediate_size")
+        return super().read_config(Settings({**settings, "intermediate_size": shared}))
+
+    def expert_spec(self, settings: Settings, layers: int) -> ExpertSpec | None:
+        spec = super().expert_spec(settings, layers)
+        return spec and replace(spec, beside_mlp=True)
+
+    def experts(self, weights: Weights, index: int) -> ExpertWeights:
+        name, usual = f"model.layers.{index}.mlp.shared_expert", super().experts(weights, index)
+        hidden, inner = self.config.hidden_size, self.config.mlp_size
+        shared = MlpWeights(
+            norm=usual.norm,
+            gate=weights.affine(f"{name}.gate_proj", inner, hidden),
+            up=weights.affine(f"{name}.up_proj", inner, hidden),
+            down=weights.affine(f"{name}.down_proj", hidden, inner),
+        )
+        return replace(usual, beside=shared, beside_gate=weights.affine(f"{name}_gate", 1, hidden))

@@ -1,0 +1,85 @@
+"""Takes each weight through the transforms, and to the back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+import torch
+
+from nanoserve.backends.base import Linear, Norm, RowMap
+from nanoserve.backends.formats import Affine, Int8Matrix
+from nanoserve.loading.resolved import Resolved
+from nanoserve.seams.layers import LayerKinds, MakeExperts
+
+# A gate counts as "up". A "whole" layer is not divided, or has been divided by `share` already.
+Role = Literal["vocabulary", "positions", "qkv", "out", "up", "down", "whole"]
+
+
+class WeightTransform(Protocol):
+    """Changes linear layers as they load. `index` is that of the decoder layer, if it is in one."""
+
+    def transform(self, layer: Affine, role: Role, index: int) -> Affine: ...
+
+    def wrap(self, linear: Linear, role: Role) -> Linear:
+        """The operation to use, given the one that the back end made of the new weights."""
+        return linear
+
+    def share(self, heads: int) -> range:
+        """Which of a layer's heads this process computes."""
+        return range(heads)
+
+
+@dataclass(frozen=True)
+class QuantizeInt8(WeightTransform):
+    device: torch.device
+
+    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
+        return Affine(Int8Matrix.quantize(layer.matrix.dense(), self.device), layer.bias)
+
+
+class Parts:
+    def __init__(
+        self, r: Resolved, transforms: Sequence[WeightTransform], kinds: LayerKinds
+    ) -> None:
+        self.config, self.whole, self.backend = r.local_model, r.model, r.backend
+        self.places, self.kinds, self._transforms = r.geometry.places, kinds, transforms
+
+    def linear(
+        self, layer: Affine, role: Role, index: int = 0, gate: Affine | None = None, **fused: Any
+    ) -> Linear:
+        layer, gate = (
+            self.transformed(layer, role, index),
+            gate and self.transformed(gate, role, index),
+        )
+        linear: Linear = self.wrapped(self.backend.linear(layer, gate=gate, **fused), role)
+        return linear
+
+    def transformed(self, layer: Affine, role: Role, index: int) -> Affine:
+        for step in self._transforms:
+            layer = step.transform(layer, role, index)
+        return layer
+
+    def wrapped(self, operation: Any, role: Role) -> Any:
+        for step in self._transforms:
+            operation = step.wrap(operation, role)
+        return operation
+
+    def norm(self, norm: Norm | None) -> RowMap | None:
+        return self.backend.norm(norm) if norm else None
+
+    def own_rows(self, *runs: tuple[int, int]) -> torch.Tensor:
+        """This process's outputs, of a layer that has runs of heads. Each is a count and a size."""
+        rows, start = [], 0
+        for heads, size in runs:
+            own = min(
+                (step.share(heads) for step in self._transforms), key=len, default=range(heads)
+            )
+            rows.append(start + torch.arange(own.start * size, own.stop * size))
+            start += heads * size
+        return torch.cat(rows)
+
+    @cached_property
+    def experts(self) -> MakeExperts:
+        assert self.config.experts
+        return self.kinds.experts(self.backend, self.config.experts, self.config.activation)
