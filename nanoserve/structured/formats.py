@@ -14,6 +14,7 @@ class ToolFormat:
     """Unless `name_end` or `tags` is set, a call is a JSON object with a name and arguments."""
 
     opener: str  # without one, a call can only be the start of the reply
+    other_opener: str = ""  # which some models write, whatever their template says
     closer: str = ""
     padding: str = ""  # inside those two, and between calls
     listed: bool = False  # one opener has all calls, as a JSON list
@@ -31,6 +32,10 @@ class ToolFormat:
             if self.channels
             else (self.opener, self.closer, self.name_end, self.id_start)
         )
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.other_opener)))
 
     def write(self, calls: list[tuple[str, str, Any]]) -> str:
         """As a model would write these calls. Each has an id, a name and arguments."""
@@ -89,7 +94,7 @@ TOOL_FORMATS = {
         ToolFormat(opener="[TOOL_CALLS]", name_end="[ARGS]"),
         ToolFormat(opener="[TOOL_CALLS]", name_end="[ARGS]", id_start="[CALL_ID]"),
     ),
-    "granite": (ToolFormat(opener="<|tool_call|>", listed=True),),
+    "granite": (ToolFormat(opener="<|tool_call|>", other_opener="<tool_call>", listed=True),),
     "granite4": (HERMES,),
     "llama3_json": (_LLAMA,),
     "openai": (ToolFormat(opener=CHANNEL, channels=True),),

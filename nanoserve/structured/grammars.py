@@ -70,7 +70,8 @@ class GrammarWriter:
             return f"{opener} {rest} | {answer}"
         if not form.opener:
             return rf"{opener} {rest} | /([^\s{{\[](?s:.)*)?/"
-        return f"{self._text_through(form.opener)} {rest} | {self._text_without(form.opener)}"
+        starts = (self._text_through(marker, *form.openers) for marker in form.openers)
+        return f"({' | '.join(starts)}) {rest} | {self._text_without(*form.openers)}"
 
     def channels(self, tools: ToolSet | None, answer: str | None) -> str:
         """gpt-oss's: any reasoning, and then one call or the answer. Each is a message."""
@@ -154,14 +155,15 @@ class GrammarWriter:
         token = self._special_id(text)
         return to_json(text) if token is None else f"<[{token}]>"
 
-    def _text_without(self, marker: str) -> str:
-        return self._terminal(f"{_ANY_TEXT} & ~({_ANY_TEXT} {to_json(marker)} {_ANY_TEXT})")
+    def _text_without(self, *markers: str) -> str:
+        any_marker = " | ".join(map(to_json, markers))
+        return self._terminal(f"{_ANY_TEXT} & ~({_ANY_TEXT} ({any_marker}) {_ANY_TEXT})")
 
-    def _text_through(self, marker: str) -> str:
+    def _text_through(self, marker: str, *others: str) -> str:
         """Any text, up to and including the marker."""
         if self._special_id(marker) is None:
             return self._rule(f"{_ANY_TEXT} {to_json(marker)}", "[lazy]")
-        return f"{self._text_without(marker)} {self._marker(marker)}"
+        return f"{self._text_without(marker, *others)} {self._marker(marker)}"
 
     def _rule(self, expression: str, attributes: str = "", prefix: str = "rule") -> str:
         name = f"{prefix}_{len(self._rules)}"

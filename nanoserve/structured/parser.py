@@ -70,7 +70,7 @@ class Parser:
         else:
             cursor.at = 0
         if calls and self._format.opener:
-            while opener := (yield from cursor.until((self._format.opener,), content, trim=True)):
+            while opener := (yield from cursor.until(self._format.openers, content, trim=True)):
                 yield from self._calls(cursor.at - len(opener))
         elif calls:
             yield from self._calls(cursor.at)

@@ -199,3 +199,12 @@ def test_reasoning_that_a_continued_message_has_begun(engine):
     with saying(engine, " see</think>No."):
         output = chat(engine, begun, continue_final_message=True)
     assert (output.outputs[0].reasoning, output.content) == ("see", "No.")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_granite_3_1_writes_another_opener_than_its_template_asks_for(engine, strict):
+    with saying(engine, f"<tool_call>[{LAMP}]"):
+        output = chat(
+            engine, tools=tools("lamp", strict=strict), chat_template=TEMPLATES["granite"]
+        )
+    assert calls_of(output.outputs[0]) == [("lamp", {"on": True})] and output.content == ""
