@@ -98,7 +98,7 @@ def build(
         backend = select_backend(config)
         memory = MemoryBudget(backend.device, config, parallel.rank.local_size if parallel else 1)
         # int4 rounds before the weights are sharded, so that all ranks' parts are those of one.
-        plugins = [f.plugin for f in (quantization, parallel, policies, speculation, offload) if f]
+        plugins = [f.plugin for f in (quantization, parallel, policies, offload) if f]
         loaders = [Loader(checkpoint, config, backend, memory.free, _KINDS, plugins)]
         if speculation and leads:
             loaders += speculation.draft_loaders(loaders[0].resolved, memory.free, _KINDS)

@@ -58,7 +58,7 @@ class EngineConfig:
     """The keywords of `Engine`, which are also the flags of the command line."""
 
     device: str = _option("auto", str, "auto, cpu, cuda or cuda:N")
-    backend: str = _option("auto", str, "auto, cpu, triton, flash or reference")
+    backend: str = _option("auto", str, "auto, cpu, triton, flash, flashinfer or reference")
     dtype: str = _option("auto", str, "the weights' type; auto keeps them as stored")
     compute_dtype: str = _option("auto", str, "float32, or auto: 16-bit integers on a CPU")
     kv_cache_dtype: str = _option("auto", str, "the cache's type, or fp8; auto has 16 bits")
@@ -74,6 +74,7 @@ class EngineConfig:
     kv_offloading_size: float | None = _option(None, float, "GiB of host memory for evicted KV")
     kv_cache_dir: str | None = _option(None, str, "a folder that keeps KV across restarts")
     kv_cache_dir_size: float | None = _option(None, float, "that folder's cap in GiB; 10")
+    batch_invariant: bool = _option(False, bool, "the same bits in any batch on a GPU, as on a CPU")
     enforce_eager: bool = _option(False, bool, "do without CUDA graphs")
     async_scheduling: bool | None = _option(None, bool, "overlap steps; the default on a GPU")
     disable_sliding_window: bool = _option(

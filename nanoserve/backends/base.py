@@ -5,7 +5,7 @@ except that a linear layer may write its result over its residual.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -25,9 +25,10 @@ class AttentionContext(NamedTuple):
 
     starts: Tensor  # [chunks + 1]: chunk i has the queries from starts[i] to starts[i + 1]
     lengths: Tensor  # [chunks]: how many slots each chunk's last query sees
-    tables: Tensor  # [chunks, blocks], padded with zeros
+    tables: Tensor  # [chunks, blocks], padded with any blocks
     longest_chunk: int  # these two are upper bounds, which the host knows without asking the GPU
     longest_context: int
+    plan: object = None  # from the back end's `Planner`, if it has one and this is a whole batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +46,14 @@ class Batch:
     longest_context: int
     outputs: tuple[int, ...] = ()  # how many of each chunk's last rows are read, if not all are
     stage: object = None  # for `Fused`: attention to use in place of its own, in its own terms
+    host_starts: Sequence[int] = ()  # `starts` and `lengths` again, for a `Planner`
+    host_lengths: Sequence[Sequence[int]] = ()
+    plans: Sequence[object] = ()  # what that made of them, for each layer group
 
     def context(self, layer_group: int) -> AttentionContext:
         own = self.lengths[layer_group], self.tables[layer_group]
-        return AttentionContext(self.starts, *own, self.longest_chunk, self.longest_context)
+        plan = self.plans[layer_group] if self.plans else None
+        return AttentionContext(self.starts, *own, self.longest_chunk, self.longest_context, plan)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,9 +91,10 @@ class Traits:
     """What a back end can do, for the rules in loading/resolve.py."""
 
     graphs: bool = False  # can run in a CUDA graph: it never synchronises, and skips NO_SLOT
+    invariant: bool = False  # it can make a row's bits independent of its batch
     capability: tuple[int, int] = (0, 0)  # of the oldest GPU that it runs on
     min_block_size: int = 4
-    head_sizes: range = range(2, 2**31, 2)
+    head_sizes: Container[int] = range(2, 2**31, 2)
     half_only: bool = False  # model and cache must share one 16-bit type
     alibi: bool = True
     unusual_attention: bool = True  # see `ModelConfig.unusual_attention`
@@ -124,6 +130,17 @@ class Attention(Protocol):
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
         """Causal attention over the cache, [tokens, heads * head size]."""
+
+
+class Planner(Protocol):
+    """For attention that must be prepared on the host before each step. Each runner has its own."""
+
+    def __call__(self, batch: Batch, graph: Hashable | None) -> Sequence[object]:
+        """A plan for each layer group. It is good until the next call.
+
+        `graph` names the CUDA graph that will be recorded or replayed. Its batch then has the same
+        tensors every time, ends in empty chunks, and must get plans that use the same memory.
+        """
 
 
 class Source(NamedTuple):
@@ -190,6 +207,9 @@ class Backend(Protocol):
         sinks: Tensor | None = None,
     ) -> Attention: ...
 
+    def planner(self, layers: Sequence[AttentionSpec], caches: Sequence[Tensor]) -> Planner | None:
+        """None, unless this back end's attention needs one."""
+
     def sigmoid(self, x: Tensor) -> Tensor: ...
 
     def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
@@ -218,7 +238,7 @@ class Backend(Protocol):
         """
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        """cap * tanh(logits / cap). It may overwrite the logits."""
+        """cap * tanh(logits / cap). A back end with graphs must do it in place."""
 
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 

@@ -122,6 +122,11 @@ class ReferenceBackend:
         own = None if sinks is None else self._own(sinks.float())
         return PagedAttention(spec, *self._attention_weights(spec, qk_norms), sink_scores=own)
 
+    def planner(
+        self, layers: Sequence[AttentionSpec], caches: Sequence[Tensor]
+    ) -> base.Planner | None:
+        return None
+
     def sigmoid(self, x: Tensor) -> Tensor:
         return x.sigmoid()
 

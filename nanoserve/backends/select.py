@@ -17,7 +17,9 @@ BACKENDS = {
     "reference": "nanoserve.backends.reference:ReferenceBackend",
     "triton": "nanoserve.backends.gpu.backend:TritonBackend",
     "flash": "nanoserve.backends.gpu.flash:FlashBackend",
+    "flashinfer": "nanoserve.backends.gpu.flashinfer:FlashInferBackend",
 }
+_PACKAGES = {"flash": "--no-build-isolation flash-attn", "flashinfer": "flashinfer-python"}
 
 
 def select_backend(config: EngineConfig) -> Backend:
@@ -33,10 +35,13 @@ def select_backend(config: EngineConfig) -> Backend:
     module, _, attribute = BACKENDS[name].partition(":")
     try:
         make = getattr(importlib.import_module(module), attribute)
-        options = {"integers": config.integer_arithmetic} if name == "cpu" else {}
+        options = {
+            "cpu": {"integers": config.integer_arithmetic},
+            "triton": {"invariant": config.batch_invariant},
+        }.get(name, {})
         backend: Backend = make(device, config.num_threads or usable_cores(), **options)
     except ImportError as error:
-        package = "--no-build-isolation flash-attn" if name == "flash" else error.name
+        package = _PACKAGES.get(name, error.name)
         raise ImportError(
             f"backend={name!r} cannot load its libraries ({error}). "
             f"Choose another, or install them: pip install {package}"

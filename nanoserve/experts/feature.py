@@ -16,6 +16,8 @@ def experts_for(backend: Backend, spec: ExpertSpec, activation: Activation) -> M
         from nanoserve.experts.reference import ReferenceExperts
 
         return partial(ReferenceExperts, backend, spec, activation)
+    from nanoserve.backends.gpu.backend import TritonBackend
     from nanoserve.experts.gpu import TritonExperts
 
+    assert isinstance(backend, TritonBackend)
     return partial(TritonExperts, backend, spec, activation)

@@ -6,14 +6,17 @@ device, so a CUDA graph can record it.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Activation, Backend
+from nanoserve.backends.base import Activation
 from nanoserve.backends.formats import Affine
-from nanoserve.backends.gpu import elementwise, int8
+from nanoserve.backends.gpu import dense, elementwise, int8
+from nanoserve.backends.gpu.backend import TritonBackend
 from nanoserve.backends.gpu.int8 import ROWS
 from nanoserve.experts.reference import Router, combined
 from nanoserve.models.config import ExpertSpec
@@ -37,13 +40,15 @@ class _Stack:
 class TritonExperts:
     def __init__(
         self,
-        backend: Backend,
+        backend: TritonBackend,
         spec: ExpertSpec,
         activation: Activation,
         w: ExpertWeights,
         experts: Iterable[Expert],
     ) -> None:
-        self._norm, self._router = backend.norm(w.norm), Router(backend, spec, w)
+        self._invariant = backend.gpu.invariant
+        product = partial(dense.product, backend.gpu) if self._invariant else F.linear
+        self._norm, self._router = backend.norm(w.norm), Router(backend, spec, w, product)
         moved = ([layer.map(lambda x: x.to(backend.device)) for layer in e] for e in experts)
         self._gate, self._up, self._down = map(_Stack, zip(*moved, strict=True))
         self._activation, self._count = activation, spec.count
@@ -55,7 +60,7 @@ class TritonExperts:
         both = torch.cat([self._gate(inputs, *where), self._up(inputs, *where)], 1)
         outputs = self._down(elementwise.activate(both, self._activation, gated=True), *where)
         outputs = torch.empty_like(outputs).index_copy_(0, pairs, outputs)
-        return combined(outputs.view(*chosen.shape, -1), weights, residual)
+        return combined(outputs.view(*chosen.shape, -1), weights, residual, self._invariant)
 
     def _tiles(self, experts: Tensor) -> Tensor:
         """[tiles, 3], as `int8.tile_of` reads them. Those that are not needed have no rows."""

@@ -1,6 +1,7 @@
 """Experts in plain PyTorch: the oracle of the kernels. Its router serves on a GPU too."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -12,17 +13,23 @@ from nanoserve.models.weights import Expert, ExpertWeights
 
 
 class Router:
-    def __init__(self, backend: Backend, spec: ExpertSpec, w: ExpertWeights) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        spec: ExpertSpec,
+        w: ExpertWeights,
+        product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
+    ) -> None:
         def own(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else tensor.to(backend.device, torch.float32, copy=True)
 
         self._spec, self._norm = spec, backend.norm(w.router_norm) if w.router_norm else None
         self._weight = w.router.matrix.dense().to(backend.device, torch.float32, copy=True)
-        self._bias, self._scales = own(w.router.bias), own(w.scales)
+        self._bias, self._scales, self._product = own(w.router.bias), own(w.scales), product
 
     def __call__(self, x: Tensor, normed: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, active]. The first wins a tie."""
-        scores = F.linear(
+        scores = self._product(
             (self._norm(x) if self._norm else normed).float(), self._weight, self._bias
         )
         best, chosen = (
@@ -32,9 +39,12 @@ class Router:
         return chosen, weights if self._scales is None else weights * self._scales[chosen]
 
 
-def combined(outputs: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-    """`outputs` is [tokens, active, hidden]."""
-    y = (outputs * weights[..., None]).sum(1).to(outputs.dtype)
+def combined(
+    outputs: Tensor, weights: Tensor, residual: Tensor | None, ordered: bool = False
+) -> Tensor:
+    """`outputs` is [tokens, active, hidden]. PyTorch's own order of summing depends on that."""
+    terms = outputs * weights[..., None]
+    y = (reduce(Tensor.add, terms.unbind(1)) if ordered else terms.sum(1)).to(outputs.dtype)
     return y if residual is None else y + residual
 
 

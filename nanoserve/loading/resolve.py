@@ -84,6 +84,11 @@ def rules(r: Resolved) -> list[Rule]:
             f"{backend} cannot compute this model's {model.unusual_attention}; {use_triton}",
         ),
         Rule(
+            config.batch_invariant and not traits.invariant,
+            f"{backend} cannot give the same bits in every batch; leave batch_invariant out, or "
+            "use backend='auto'",
+        ),
+        Rule(
             config.dtype == config.compute_dtype == "auto" and r.dtype != r.stored_dtype,
             f"This GPU has no bfloat16, so the model runs in {r.dtype}.",
             WARNING,
@@ -157,7 +162,6 @@ def resolve(
         geometry=geometry,
         weight_bytes=int(weight_bytes / config.tensor_parallel_size),
         token_budget=config.max_num_batched_tokens or default_budget(8192 if gpu else 512, needs),
-        graph_chunk_sizes=frozenset([1, *(n for f in needs for n in f.graph_chunk_sizes)]),
     )
     found = [rule for feature in needs for rule in feature.rules(r) if rule.applies]
     if refusals := [rule.message for rule in found if rule.level == ERROR]:

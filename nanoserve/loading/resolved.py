@@ -31,12 +31,16 @@ class Resolved:
     geometry: Geometry
     weight_bytes: int  # estimated, so that a model that cannot fit is never downloaded
     token_budget: int
-    graph_chunk_sizes: frozenset[int]  # that CUDA graphs are recorded for
     extra_bytes: int = 0  # that features keep beside each layer of each block
 
     @property
     def layout(self) -> CacheLayout:
         return self.geometry.layout
+
+    @property
+    def uses_graphs(self) -> bool:
+        """Whether steps replay CUDA graphs, if they run on a GPU."""
+        return self.backend.traits.graphs and not self.config.enforce_eager
 
     @property
     def layer_bytes(self) -> int:
@@ -67,6 +71,5 @@ class Requirements:
     bytes_per_weight: float | None = None  # if it keeps the weights in a format of its own
     float_cache: bool = False  # it reads the cache itself, and so needs floats there
     changes_kv: str = ""  # describes any change to the KV that it lets the prefix cache keep
-    graph_chunk_sizes: tuple[int, ...] = ()
     adapt_model: Callable[[ModelConfig], ModelConfig] = lambda model: model
     extra_bytes: Callable[[Resolved], int] = lambda _: 0

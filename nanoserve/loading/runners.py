@@ -4,15 +4,19 @@ The first loader is that of the engine's model, and any other is a draft model's
 hold the same number of tokens.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from nanoserve.cache.layout import Limits
+from nanoserve.config import MAX_DRAFTS
 from nanoserve.loading.loader import Loader
-from nanoserve.runner.graphs import Graphs
+from nanoserve.loading.resolved import Resolved
+from nanoserve.runner.graphs import HeadGraphs, LayerGraphs
 from nanoserve.runner.memory import MemoryBudget, readable
 from nanoserve.runner.runner import Runner
+from nanoserve.runner.tables import DeviceTables
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import Chunk, SampleRequest, StepPlan
 from nanoserve.support.log import logger
@@ -40,7 +44,8 @@ def count_blocks(loaders: Sequence[Loader], memory: MemoryBudget) -> int:
     blocks = memory.count_blocks(
         _bytes_per_block(loaders),
         weight_bytes=sum(loader.resolved.weight_bytes for loader in loaders),
-        largest_step=lambda: warm_up(loaders[0].runner(1), chunks, size, size, samples),
+        largest_step=lambda: warm_up(loaders[0].runner(1), chunks, size, samples),
+        graphs=r.uses_graphs,
     )
     per_block = r.layout.block_size * max(len(loader.resolved.layout.windows) for loader in loaders)
     return min(blocks, (2**31 - 1) // per_block)  # a slot mapping is int32
@@ -68,11 +73,11 @@ def _start_runner(loader: Loader, blocks: int) -> tuple[Runner, Limits]:
     # No request may outgrow the pool, so one that runs alone is never stuck.
     length = r.layout.longest_request(blocks, r.local_model.max_length)
     runner = loader.runner(blocks)
-    if r.gpu and r.backend.traits.graphs and not config.enforce_eager:
-        record_graphs(runner, min(config.max_num_seqs, r.token_budget), length, r.graph_chunk_sizes)
-    # Compile or load the kernels now. A GPU has variants for long chunks and long contexts.
-    for size, context in [(1, 1), (1, 512), (32, 32), (32, 512)] if r.gpu else [(1, 1)]:
-        warm_up(runner, 1, min(size, length), min(context, length))
+    if r.gpu:
+        prepare_for_gpu(runner, r, length)
+    # Compile or load the kernels now. A GPU has other tiles for many rows.
+    for size in (1, min(96, length, r.token_budget)) if r.gpu else (1,):
+        warm_up(runner, 1, size)
     return runner, Limits(
         vocab_size=r.local_model.vocab_size,
         layout=r.layout,
@@ -85,17 +90,27 @@ def _start_runner(loader: Loader, blocks: int) -> tuple[Runner, Limits]:
 
 
 @torch.inference_mode()
-def record_graphs(runner: Runner, chunks: int, length: int, sizes: Collection[int] = (1,)) -> None:
+def prepare_for_gpu(runner: Runner, r: Resolved, length: int) -> None:
+    """Keep the block tables on the device, and record graphs."""
+    chunks, device = min(r.config.max_num_seqs, r.token_budget), r.backend.device
     shape = len(runner.layout.windows), chunks, runner.layout.blocks_for(length)
-    tables = torch.zeros(shape, dtype=torch.int32, device=runner.backend.device)
+    runner.tables = DeviceTables(device, *shape)
+    if not r.uses_graphs:
+        return
+    tokens = min(r.token_budget, chunks * length)
+    # Each draft adds a sampled row. Adaptive drafts occur only in small batches.
+    samples = max(chunks * (1 + (r.config.num_speculative_tokens or 0)), 1 + MAX_DRAFTS)
+    tables = torch.zeros(shape, dtype=torch.int32, device=device)
+    forward = partial(runner.model.forward, caches=runner.caches)
     with runner.backend.running():
-        runner.forward = Graphs(runner.forward, tables, length, sizes)
+        runner.layer_graphs = LayerGraphs(forward, runner.planner, tables, tokens, length)
+        runner.head_graphs = HeadGraphs(runner.model, min(samples, tokens))
 
 
-def warm_up(runner: Runner, chunks: int, size: int, context: int, samples: int = 1) -> None:
+def warm_up(runner: Runner, chunks: int, size: int, samples: int = 1) -> None:
     """Run a step with the sampling that takes most memory. It uses block 0, which is still free."""
     params = SamplingParams(top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
-    tables = ((0,) * runner.layout.blocks_for(context),) * len(runner.layout.windows)
+    tables = ((0,) * runner.layout.blocks_for(size),) * len(runner.layout.windows)
     requests = (SampleRequest(params, 0),) * samples
-    chunk = Chunk("", context - size, size, (0,) * size, tables, requests, None)
+    chunk = Chunk("", 0, size, (0,) * size, tables, requests, None)
     runner.launch(StepPlan((chunk,) * chunks)).wait()

@@ -109,6 +109,7 @@ class Decoder:
         computed = {rope: rotary(positions) for rope, rotary in self.rotaries.items()}
         return [computed[rope] for rope in self.config.ropes]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self.head(hidden).float(), self.config.logit_cap  # [rows, vocabulary]
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        logits, cap = self.head(hidden), self.config.logit_cap  # [rows, vocabulary]
+        logits = logits.float() if out is None else out.copy_(logits)
         return logits if cap is None else self.backend.soft_cap(logits, cap)

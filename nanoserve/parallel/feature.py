@@ -29,7 +29,6 @@ from nanoserve.parallel.launch import (
 )
 from nanoserve.parallel.ranks import LOOPBACK, Rank, Ranks
 from nanoserve.parallel.shard import Sharding, divides, shard_shape
-from nanoserve.runner.graphs import Graphs
 from nanoserve.runner.runner import Runner
 from nanoserve.support.guard import Guard
 from nanoserve.support.host import usable_cores
@@ -53,7 +52,11 @@ class TensorParallel:
         self._stop: Stop | None = None
         self._loading = False
         needs = Requirements(rules=_rules, adapt_model=partial(shard_shape, rank))
-        self.plugin = Plugin(needs, make_transform=lambda r: Sharding(r.model, self.ranks))
+        self.plugin = Plugin(needs, make_transform=self._sharding)
+
+    def _sharding(self, r: Resolved) -> Sharding:
+        self.ranks.ordered_sums = r.config.batch_invariant
+        return Sharding(r.model, self.ranks)
 
     @classmethod
     def join(cls, size: int) -> "TensorParallel":
@@ -123,8 +126,7 @@ class TensorParallel:
 
     def lead_or_follow(self, runner: Runner, guard: Guard) -> LeadExecutor:
         """On rank 0, return the executor. Other ranks run its plans, and then exit the process."""
-        if isinstance(runner.forward, Graphs):
-            self.ranks.discard_graphs = runner.forward.discard
+        self.ranks.discard_graphs = runner.discard_graphs
         self.ranks.barrier("warmed up")
         self.ranks.begin_serving()
         if self.rank.index:

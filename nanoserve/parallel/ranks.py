@@ -46,6 +46,7 @@ class Ranks:
         self._control: Any = None  # the process group for plans and counts, always on the CPU
         self._data: Any = None  # the process group for activations
         self._start_timeout = timedelta(seconds=START_SECONDS)
+        self.ordered_sums = False  # on a GPU too, which takes more time
         self.discard_graphs: Callable[[], None] = lambda: None
         self.deadline = math.inf  # when the current step times out, on `time.monotonic`
         self._ended = threading.Event()
@@ -149,7 +150,7 @@ class Ranks:
         """The sum of every rank's x (an all-reduce). It may overwrite x."""
         # A ring all-reduce would add a row's parts in an order that depends on where the row is in
         # the batch, and so change the rounding.
-        if x.is_cpu:
+        if x.is_cpu or self.ordered_sums:
             return reduce(Tensor.add, self.gather(x).unbind())
         self._data.allreduce([x]).wait()
         return x

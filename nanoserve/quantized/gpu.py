@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.backends.gpu.device import Gpu
 from nanoserve.backends.gpu.int8 import MOST_ROWS, ROWS, tile_of
 from nanoserve.quantized.codes import Codes
 from nanoserve.quantized.matrix import QuantizedMatrix
@@ -108,9 +109,9 @@ def grouped_product(x: Tensor, matrix: QuantizedMatrix, width: int, tiles: Tenso
     return y
 
 
-def product(x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None) -> Tensor:
+def product(gpu: Gpu, x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None) -> Tensor:
     x, outputs, sizes = _as_stored(x, matrix), matrix.shape[0], list(map(len, matrix.parts))
-    if len(x) > MOST_ROWS:
+    if len(x) > MOST_ROWS and not gpu.invariant:
         weight = x.new_empty((outputs, matrix.depth))
         for codes, own in zip(matrix.parts, weight.split(sizes), strict=True):
             _launch(None, codes, own)

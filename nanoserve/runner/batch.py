@@ -1,12 +1,12 @@
 """Lays a plan's chunks end to end as flat tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from nanoserve.backends.base import Batch
+from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import padded_rows, upload
 from nanoserve.step import Chunk
 
@@ -16,6 +16,7 @@ def build_batch(
     block_size: int,
     device: torch.device,
     first_slots: Sequence[Sequence[int]] | None = None,
+    kept: DeviceTables | None = None,
 ) -> Batch:
     """`first_slots` is [layer groups, chunks]. By default, a chunk's is its first position."""
     token_ids, positions, starts = list[int](), list[int](), [0]
@@ -26,7 +27,7 @@ def build_batch(
         positions += range(chunk.start, chunk.start + chunk.size)
         starts.append(len(positions))
 
-    slot_mapping, lengths, tables = [], [], []
+    slot_mapping, lengths = [], []
     for layer_group in range(len(chunks[0].tables)):
         own_tables = [chunk.tables[layer_group] for chunk in chunks]
         firsts = first_slots[layer_group] if first_slots else [chunk.start for chunk in chunks]
@@ -39,15 +40,30 @@ def build_batch(
             ]
         )
         lengths.append(ends)
-        tables += own_tables
 
-    blocks = padded_rows(tables).reshape(len(lengths), len(chunks), -1)
+    lists = token_ids, positions, slot_mapping, starts, lengths, [c.drafts for c in chunks]
+    sent, longest = upload(device, np.int32, *lists), max([chunk.size for chunk in chunks])
+    return Batch(
+        token_ids=sent[0],
+        positions=sent[1],
+        slot_mapping=sent[2],
+        starts=sent[3],
+        lengths=sent[4],
+        drafts=sent[5],
+        tables=kept.select(chunks) if kept else _all_tables(chunks, device),
+        longest_chunk=longest,
+        longest_context=max(map(max, lengths)),
+        outputs=tuple(map(_rows_read, chunks)) if longest > 1 else (),
+        host_starts=starts,
+        host_lengths=lengths,
+    )
+
+
+def _all_tables(chunks: Sequence[Chunk], device: torch.device) -> torch.Tensor:
+    groups = range(len(chunks[0].tables))
+    blocks = padded_rows([chunk.tables[group] for group in groups for chunk in chunks])
     blocks = np.maximum(blocks, 0)  # a kernel may load NULL_BLOCK before it masks it
-    longest = max([chunk.size for chunk in chunks])
-    outputs = tuple(map(_rows_read, chunks)) if longest > 1 else ()
-    lists = token_ids, positions, slot_mapping, starts, lengths, blocks, [c.drafts for c in chunks]
-    fields: list[Any] = [*upload(device, np.int32, *lists), longest, max(map(max, lengths))]
-    return Batch(*fields, outputs=outputs)  # type: ignore[misc]
+    return upload(device, np.int32, blocks.reshape(len(groups), len(chunks), -1))[0]
 
 
 def _rows_read(chunk: Chunk) -> int:

@@ -1,56 +1,78 @@
-"""CUDA graphs: a decode step's hundreds of launches, recorded once and replayed as one.
+"""CUDA graphs: a step's hundreds of launches, recorded once and replayed as two.
 
-A graph fixes addresses and shapes. So each batch is copied into static buffers, and padded up to a
-recorded size with empty chunks, whose rows have no slot and are read by nobody.
+One graph runs the layers, and is chosen by the number of tokens. The other runs the head and
+samples, and is chosen by the number of sampled rows, which is far smaller in a prefill.
+
+A graph fixes addresses and shapes. So its inputs are copied into static buffers, and padded up to a
+recorded size. Padding belongs to no chunk, has no slot and is read by nobody.
 """
 
-from collections.abc import Callable, Collection
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import fields, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import NO_SLOT, Batch
+from nanoserve.backends.base import NO_SLOT, Batch, Planner, SamplingBatch
+from nanoserve.models.decoder import Decoder
 
-MAX_TOKENS = 512  # in a graph with drafts. Beyond this, padding costs more than launching eagerly
 
-
-def buckets(max_batch: int) -> list[int]:
-    """Batch sizes to record, up to exactly `max_batch`. The gaps grow with the size."""
+def buckets(most: int) -> list[int]:
+    """Sizes to record, up to exactly `most`. The gaps grow with the size."""
     sizes = [1]
-    while sizes[-1] < max_batch:
+    while sizes[-1] < most:
         size = sizes[-1]
-        sizes.append(min(max_batch, size + min(size, max(16, size // 128 * 16))))
+        sizes.append(min(most, size + min(size, max(16, size // 128 * 16))))
     return sizes
 
 
-class Graphs:
-    """Replays `forward` for batches whose chunks are all short: up to one of `chunk_sizes`."""
+class _Graphs:
+    """Record the largest first, so that the others fit in the memory that it leaves in the pool."""
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    def _record(self, key: Hashable, run: Callable[[], object]) -> None:
+        run()  # compiles the kernels, which cannot happen while recording
+        graph = self._graphs[key] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            run()
+
+    def discard(self) -> None:
+        while self._graphs:
+            self._graphs.popitem()[1].reset()
+
+
+class LayerGraphs(_Graphs):
+    """Replays `forward`. Batches of decodes alone have graphs of their own, with smaller tiles."""
 
     def __init__(
         self,
         forward: Callable[[Batch], Tensor],
+        planner: Planner | None,
         tables: Tensor,
+        max_tokens: int,
         max_context: int,
-        chunk_sizes: Collection[int] = (1,),
     ) -> None:
         """`tables` is zeros of the largest shape that a batch's tables can have."""
-        groups, max_batch, _ = tables.shape
-        tokens = max_batch * max(chunk_sizes)
-        token_ids, positions = tables.new_zeros(tokens), tables.new_zeros(tokens)
-        slot_mapping = tables.new_full((groups, tokens), NO_SLOT)
-        starts, lengths = tables.new_zeros(max_batch + 1), tables.new_zeros((groups, max_batch))
+        super().__init__()
+        self._forward, self._planner = forward, planner
+        groups, max_chunks, _ = tables.shape
+        token_ids, positions = tables.new_zeros(max_tokens), tables.new_zeros(max_tokens)
+        slot_mapping = tables.new_full((groups, max_tokens), NO_SLOT)
+        starts, lengths = tables.new_zeros(max_chunks + 1), tables.new_zeros((groups, max_chunks))
+        drafts = tables.new_zeros(max_chunks)
 
-        drafts = tables.new_zeros(max_batch)
-        self._forward, self._buckets, self._sizes = forward, buckets(max_batch), sorted(chunk_sizes)
-        self._recorded: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Batch, Tensor]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        # The largest goes first, so that the others fit in the memory that it leaves in the pool.
-        for size in reversed(self._sizes):
-            for chunks in reversed(self._buckets):
-                rows = chunks * size
-                if size > 1 and rows > MAX_TOKENS:
-                    continue
-                static = Batch(
+        self._buckets = {False: buckets(max_tokens)[1:], True: buckets(max_chunks)}
+        self._static: dict[tuple[bool, int], Batch] = {}
+        self._hidden: Tensor | None = None
+        for decodes, sizes in self._buckets.items():
+            for rows in reversed(sizes):
+                chunks = min(rows, max_chunks)
+                self._static[decodes, rows] = Batch(
                     token_ids[:rows],
                     positions[:rows],
                     slot_mapping[:, :rows],
@@ -58,30 +80,39 @@ class Graphs:
                     lengths[:, :chunks],
                     tables[:, :chunks],
                     drafts[:chunks],
-                    longest_chunk=size,
+                    longest_chunk=1 if decodes else rows,
                     longest_context=max_context,
                 )
-                forward(static)  # compiles the kernels, which cannot happen while recording
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                    self._recorded[chunks, size] = graph, static, forward(static)
+                static = self._planned((decodes, rows), [0], [[]] * groups)
+                self._record((decodes, rows), partial(self._run, static))
 
-    def discard(self) -> None:
-        """Free the graphs now. Later batches run eagerly."""
-        while self._recorded:
-            self._recorded.popitem()[1][0].reset()
+    def _run(self, static: Batch) -> None:
+        hidden = self._forward(static)
+        if self._hidden is None:  # one buffer for the results of all graphs
+            self._hidden = torch.empty_like(hidden)
+        self._hidden[: len(hidden)] = hidden
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The result is good until the next call."""
+    def _planned(
+        self, key: tuple[bool, int], starts: Sequence[int], lengths: Sequence[Sequence[int]]
+    ) -> Batch:
+        static = self._static[key]
+        if not self._planner:
+            return static
+        empty = len(static.starts) - len(starts)
+        starts = [*starts, *[starts[-1]] * empty]
+        lengths = [[*own, *[0] * empty] for own in lengths]
+        static = replace(static, host_starts=starts, host_lengths=lengths)
+        return replace(static, plans=self._planner(static, key))
+
+    def __call__(self, batch: Batch) -> Tensor | None:
+        """The result is good until the next call. It is None if no graph fits."""
         rows, (_, chunks, width) = len(batch.token_ids), batch.tables.shape
-        bucket = next((n for n in self._buckets if n >= chunks), 0)
-        size = next((n for n in self._sizes if n >= batch.longest_chunk), 0)
-        recorded = self._recorded.get((bucket, size))
-        if recorded is None:
-            return self._forward(batch)
-        graph, static, hidden = recorded
+        key = rows == chunks, _bucket(self._buckets[rows == chunks], rows)
+        if key not in self._graphs or chunks >= len((static := self._static[key]).starts):
+            return None
         if rows < len(static.token_ids):
             static.slot_mapping.fill_(NO_SLOT)
+        if chunks < len(static.drafts):
             static.starts.fill_(rows)
             static.lengths.zero_()
         static.token_ids[:rows] = batch.token_ids
@@ -91,5 +122,45 @@ class Graphs:
         static.lengths[:, :chunks] = batch.lengths
         static.tables[:, :chunks, :width] = batch.tables
         static.drafts[:chunks] = batch.drafts
+        self._planned(key, batch.host_starts, batch.host_lengths)
+        self._graphs[key].replay()
+        assert self._hidden is not None
+        return self._hidden[:rows]
+
+
+class HeadGraphs(_Graphs):
+    """Replays the head, and the sampling of its logits as they are."""
+
+    def __init__(self, model: Decoder, max_rows: int) -> None:
+        super().__init__()
+        self._model, self._buckets = model, buckets(max_rows)
+        self._tokens = tokens = torch.zeros(
+            max_rows, dtype=torch.int64, device=model.backend.device
+        )
+        self._hidden = torch.zeros_like(model.embedding.rows(tokens.int()))
+        self._logits = tokens.new_empty((max_rows, model.config.vocab_size), dtype=torch.float32)
+        self._settings = [self._logits.new_zeros(max_rows) for _ in range(3)]
+        self._settings.append(tokens.new_zeros((max_rows, 2)))
+        for rows in reversed(self._buckets):
+            self._record(rows, partial(self._run, rows))
+
+    def _run(self, rows: int) -> None:
+        logits = self._model.logits(self._hidden[:rows], out=self._logits[:rows])
+        settings = SamplingBatch(*(column[:rows] for column in self._settings))
+        self._tokens[:rows] = self._model.backend.sample(logits, settings)
+
+    def __call__(self, hidden: Tensor, settings: SamplingBatch) -> tuple[Tensor, Tensor] | None:
+        """The logits, which are good until the next call, and the tokens. None if no graph fits."""
+        rows = len(hidden)
+        if (graph := self._graphs.get(_bucket(self._buckets, rows))) is None:
+            return None
+        self._hidden[:rows] = hidden
+        for static, column in zip(self._settings, fields(settings), strict=True):
+            static[:rows] = getattr(settings, column.name)
         graph.replay()
-        return hidden[:rows]
+        return self._logits[:rows], self._tokens[:rows].clone()
+
+
+def _bucket(sizes: list[int], size: int) -> int:
+    """The least of these that holds `size`, or else 0."""
+    return sizes[bisect_left(sizes, size)] if sizes and size <= sizes[-1] else 0

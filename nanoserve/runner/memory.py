@@ -41,7 +41,7 @@ class MemoryBudget:
         self.free = available_memory() // sharing if device.type == "cpu" else self._free_on_gpu()
 
     def count_blocks(
-        self, block_bytes: int, weight_bytes: int, largest_step: Callable[[], None]
+        self, block_bytes: int, weight_bytes: int, largest_step: Callable[[], None], graphs: bool
     ) -> int:
         """The pool's size. On a GPU, `largest_step` is run to see what activations take."""
         config = self.config
@@ -49,7 +49,7 @@ class MemoryBudget:
             left = self.free - weight_bytes
             share, advice = int(left * CPU_POOL_SHARE), "free some memory"
         else:
-            used = self._profile(largest_step)
+            used = self._profile(largest_step, graphs)
             total = torch.cuda.mem_get_info(self.device)[1]
             left = self.free - used - GPU_RESERVE
             share = min(left, int(total * (config.gpu_memory_utilization or GPU_SHARE)) - used)
@@ -64,13 +64,13 @@ class MemoryBudget:
             )
         return blocks
 
-    def _profile(self, step: Callable[[], None]) -> int:
+    def _profile(self, step: Callable[[], None], graphs: bool) -> int:
         """Bytes that the engine needs beside its pool: all that it holds, and a step's peak."""
         torch.cuda.reset_peak_memory_stats(self.device)
         step()
         held = torch.cuda.memory_allocated(self.device)
         activations = torch.cuda.max_memory_allocated(self.device) - held
-        return self.free - self._free_on_gpu() + activations
+        return self.free - self._free_on_gpu() + activations * (1 + graphs)  # graphs keep a copy
 
     def _free_on_gpu(self) -> int:
         return_memory()

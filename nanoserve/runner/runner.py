@@ -1,7 +1,7 @@
 """Owns the model and the KV memory, and computes plans. It knows nothing of queues or requests."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -13,10 +13,12 @@ from nanoserve.backends.base import Batch
 from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.geometry import Geometry
+from nanoserve.runner.graphs import HeadGraphs, LayerGraphs
 from nanoserve.runner.logprobs import Ranking, rankings_by_chunk, raw_logprobs, score_prompts
 from nanoserve.runner.memory import explaining_out_of_memory
 from nanoserve.runner.overlap import carry_tokens
-from nanoserve.runner.sampler import sample
+from nanoserve.runner.sampler import edit_logits, sampling_batch
+from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import download, fence, upload
 from nanoserve.seams.runner import ForwardHook
 from nanoserve.step import Chunk, ChunkResult, StepPlan, StepResult
@@ -51,8 +53,11 @@ class Runner:
         self.model, self.backend, self.hook = model, model.backend, hook
         self.layout = geometry.layout
         self.kv, self.caches = kv, geometry.caches(kv, model.backend)  # one for each layer
-        # On a GPU, this is replaced by a function that replays CUDA graphs of it.
-        self.forward: Callable[[Batch], Tensor] = partial(model.forward, caches=self.caches)
+        self.planner = model.backend.planner(model.config.layers, self.caches)
+        # On a GPU, loading/runners.py sets these.
+        self.tables: DeviceTables | None = None
+        self.layer_graphs: LayerGraphs | None = None
+        self.head_graphs: HeadGraphs | None = None
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
@@ -60,7 +65,10 @@ class Runner:
         device, chunks, size = self.backend.device, plan.chunks, self.layout.block_size
         hook = self.hook if plan.attachment else None
         with self.backend.running(), explaining_out_of_memory():
-            batch = hook.build_batch(plan) if hook else build_batch(chunks, size, device)
+            if hook:
+                batch = hook.build_batch(plan, self.tables)
+            else:
+                batch = build_batch(chunks, size, device, kept=self.tables)
             ends = list(accumulate(chunk.size for chunk in chunks))  # of each chunk's rows
             if previous is not None:
                 carry_tokens(previous.plan, previous.tokens, chunks, ends, batch)
@@ -68,6 +76,18 @@ class Runner:
             scores = score_prompts(self.model, chunks, ends, hidden)
             tokens, logprobs = self._sample(chunks, ends, batch, hidden)
             return Launched(plan, tokens, download(tokens), logprobs, scores, fence(device))
+
+    def forward(self, batch: Batch) -> Tensor:
+        if self.layer_graphs and (hidden := self.layer_graphs(batch)) is not None:
+            return hidden
+        if self.planner:
+            batch = replace(batch, plans=self.planner(batch, None))
+        return self.model.forward(batch, self.caches)
+
+    def discard_graphs(self) -> None:
+        """Free them now. Later steps run eagerly."""
+        for graphs in filter(None, (self.layer_graphs, self.head_graphs)):
+            graphs.discard()
 
     def _sample(
         self, chunks: tuple[Chunk, ...], ends: list[int], batch: Batch, hidden: Tensor
@@ -81,7 +101,10 @@ class Runner:
             spans = (range(end - len(c.samples), end) for c, end in zip(chunks, ends, strict=True))
             (rows,) = upload(hidden.device, np.int64, list(chain.from_iterable(spans)))
             hidden, last_tokens = hidden[rows], last_tokens[rows]
-        logits = self.model.logits(hidden)  # [samples, vocabulary]
-        logprobs_of = raw_logprobs(self.backend, chunks, logits)  # before sampling edits them
-        tokens = sample(self.backend, logits, samples, last_tokens)
+        settings = sampling_batch(samples, hidden.device)
+        replayed = self.head_graphs(hidden, settings) if self.head_graphs else None
+        logits, tokens = replayed or (self.model.logits(hidden), None)  # [samples, vocabulary]
+        logprobs_of = raw_logprobs(self.backend, chunks, logits)  # before any edits
+        if edit_logits(logits, samples, last_tokens) or tokens is None:
+            tokens = self.backend.sample(logits, settings)
         return tokens, logprobs_of(tokens)

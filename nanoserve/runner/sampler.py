@@ -14,36 +14,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Backend, SamplingBatch
+from nanoserve.backends.base import SamplingBatch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import SampleRequest, TokenMask
 
 
-def sample(
-    backend: Backend, logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Tensor
-) -> Tensor:
-    """Sample a token for each row, and overwrite the logits. `last_tokens` is for penalties."""
+def sampling_batch(samples: Sequence[SampleRequest], device: torch.device) -> SamplingBatch:
     params = [spec.params for spec in samples]
-    if any(p.penalizes for p in params):
+    settings = [p.temperature for p in params], [p.top_p for p in params], [p.min_p for p in params]
+    temperature, top_p, min_p = upload(device, np.float32, *settings)
+    (keys,) = upload(device, np.int64, [divmod(spec.noise_key, 2**32) for spec in samples])
+    return SamplingBatch(temperature, top_p, min_p, keys)
+
+
+def edit_logits(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Tensor) -> bool:
+    """Apply penalties, biases, masks and top-k in place. Returns whether there were any."""
+    params = [spec.params for spec in samples]
+    if penalized := any(p.penalizes for p in params):
         _penalize(logits, samples, last_tokens)
-    if any(p.logit_bias for p in params):
+    if biased := any(p.logit_bias for p in params):
         biases = [p.logit_bias or {} for p in params]
         (amounts,) = upload(
             logits.device, np.float32, [x for bias in biases for x in bias.values()]
         )
         logits.view(-1).index_add_(0, _flat(logits, biases), amounts)
-    if any(spec.mask for spec in samples):
+    if masked := any(spec.mask for spec in samples):
         _apply_masks(logits, [spec.mask or TokenMask((), ()) for spec in samples])
     ks = {
         i: p.top_k for i, p in enumerate(params) if p.temperature and 0 < p.top_k < logits.shape[1]
     }
     if ks:
         _keep_top(logits, ks)
-
-    settings = [p.temperature for p in params], [p.top_p for p in params], [p.min_p for p in params]
-    temperature, top_p, min_p = upload(logits.device, np.float32, *settings)
-    (keys,) = upload(logits.device, np.int64, [divmod(spec.noise_key, 2**32) for spec in samples])
-    return backend.sample(logits, SamplingBatch(temperature, top_p, min_p, keys))
+    return penalized or biased or masked or bool(ks)
 
 
 def _apply_masks(logits: Tensor, masks: Sequence[TokenMask]) -> None:

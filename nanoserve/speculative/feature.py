@@ -9,14 +9,14 @@ from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
 from nanoserve.families.registry import family_for
 from nanoserve.loading.checkpoint import Checkpoint
-from nanoserve.loading.loader import Loader, Plugin
-from nanoserve.loading.resolved import Requirements, Resolved
+from nanoserve.loading.loader import Loader
+from nanoserve.loading.resolved import Resolved
 from nanoserve.request import Request
 from nanoserve.runner.runner import Runner
 from nanoserve.seams.layers import LayerKinds
 from nanoserve.speculative.draft_model import DraftModel
 from nanoserve.speculative.drafter import SpeculativeDrafter
-from nanoserve.speculative.lengths import MOST_ADAPTIVE_DRAFTS, PRIOR_ACCEPTANCE, Costs
+from nanoserve.speculative.lengths import PRIOR_ACCEPTANCE, Costs
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.speculative.proposer import Proposer
 from nanoserve.step import StepPlan, StepResult
@@ -46,8 +46,6 @@ class Speculation:
     ) -> None:
         self._config, self._draft = config, _draft_checkpoint(config, tokenizer, open_model)
         self._packed = packed  # whether the target's checkpoint is quantised
-        most = config.num_speculative_tokens or MOST_ADAPTIVE_DRAFTS
-        self.plugin = Plugin(Requirements(graph_chunk_sizes=(1 + most // 2, 1 + most)))
 
     def draft_loaders(self, target: Resolved, free_memory: int, kinds: LayerKinds) -> list[Loader]:
         """The draft model's loader, if there is one. It uses the target's options, on one rank."""
@@ -68,10 +66,8 @@ class Speculation:
         small = target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most
         rounded = (small or config.quantization) and not self._draft.bytes_per_weight
         config = replace(config, quantization="int8" if rounded else None)
-        # After a step in which all drafts were accepted, the draft model has two tokens to compute.
-        plugin = Plugin(Requirements(graph_chunk_sizes=(2,)))
         free_memory -= target.weight_bytes
-        return [Loader(self._draft, config, target.backend, free_memory, kinds, [plugin])]
+        return [Loader(self._draft, config, target.backend, free_memory, kinds)]
 
     def drafter(
         self, runners: Sequence[tuple[Runner, Limits]], room: Callable[[Request], int], guard: Guard

@@ -14,7 +14,7 @@ from nanoserve.config import AttentionSpec, EngineConfig
 from nanoserve.policies.kernels.select import pages_for
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import NO_TOKEN, Chunk
-from tests.gpu.device import triton_device
+from tests.gpu.device import skip_unless_the_card_has, triton_device
 from tests.rounding import assert_rounded
 
 JUNK = {torch.int16: -1}  # two of these are a float32 NaN
@@ -253,6 +253,8 @@ def test_cpu_attention_has_the_same_bits_for_any_chunks_blocks_and_threads(switc
 
 @pytest.mark.parametrize(("dtype", "largest"), [(torch.float16, 65504), (torch.float8_e4m3fn, 448)])
 def test_a_narrow_cache_saturates(backend, dtype, largest):
+    if backend.device.type == "cuda":
+        skip_unless_the_card_has(dtype)
     spec = AttentionSpec(1, 1, 16, 0.25)
     attention = backend.attention(spec, None)
     cache = backend.empty((1, *backend.block_shape(spec, 4)), dtype)

@@ -10,6 +10,7 @@ from nanoserve.backends.base import Norm
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
+from tests.gpu.device import skip_unless_the_card_has
 from tests.helpers import greedy, random_ids, run
 from tests.rounding import NOISE, assert_rounded
 
@@ -42,6 +43,7 @@ def shuffled_chunks(sizes, block_size):
 
 def check_attention(backend, spec, sizes, dtype, kv_dtype=None, block_size=16, normed=True):
     """Store and attend, in a pool that is NaN wherever no query may look."""
+    skip_unless_the_card_has(dtype), skip_unless_the_card_has(kv_dtype)
     torch.manual_seed(0)
     device, reference = backend.device, ReferenceBackend(backend.device, 1)
     chunks, blocks = shuffled_chunks(sizes, block_size)

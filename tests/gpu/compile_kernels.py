@@ -2,8 +2,8 @@
 
     python -m tests.gpu.compile_kernels CAPABILITY [SHAPE ...]
 
-A shape is one of the benchmark's, "variants" for other head sizes, types and switches, or
-"families" for the kernels that only some families need.
+A shape is one of the benchmark's, "variants" for other head sizes, types and switches, "families"
+for the kernels that only some families need, or "invariant" for those of `batch_invariant`.
 """
 
 import json
@@ -34,10 +34,13 @@ from tests.gpu.fake_card import META, FakeGpu
 from tests.helpers import greedy, random_ids, run
 from tests.quantized import forms
 
+# Shared memory that asynchronous copies fill. With two buffers or more, a loop fetches ahead.
+RING_BUFFER = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xb?f16"
 
-def exercise_engine(shape, folder, compiled):
+
+def exercise_engine(shape, folder, compiled, **options):
     (folder / "config.json").write_text(json.dumps(SHAPES[shape] | {"num_hidden_layers": 1}))
-    engine = Engine(folder, load_format="dummy")
+    engine = Engine(folder, load_format="dummy", **options)
     at_start = set(compiled)
     run(engine, PROMPTS, PARAMS)
     for lengths in ([1], [2], [17], [300], [9000], [3] * 40, [700] * 20):
@@ -116,9 +119,11 @@ def describe(kernel, folder):
     cubin = folder / "kernel.cubin"
     cubin.write_bytes(kernel.asm["cubin"])
     dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
-    text = subprocess.check_output(dump, text=True)
+    text = subprocess.check_output(dump, text=True, stderr=subprocess.DEVNULL)
     return {
         "name": kernel.name,
+        "triton": triton.__version__,
+        "buffers": max(map(int, re.findall(RING_BUFFER, kernel.asm["ttgir"])), default=0),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
@@ -149,6 +154,8 @@ def main(capability, *shapes):
                     exercise_variants()
                 elif shape == "families":
                     exercise_families(Path(folder))
+                elif shape == "invariant":
+                    exercise_engine("qwen3-0.6b", Path(folder), compiled, batch_invariant=True)
                 else:
                     exercise_engine(shape, Path(folder), compiled)
         for kernel in compiled.values():

@@ -2,20 +2,58 @@
 
 import functools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
+NEWER_TYPES = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 stands_in_for_gpu = pytest.mark.skipif(ON_GPU, reason="the real GPU is tested instead")
 
 
 def triton_device():
-    pytest.importorskip("triton")
+    triton = pytest.importorskip("triton")
     if not ON_GPU:
         _mend_interpreter()
-    return "cuda" if ON_GPU else "cpu"
+        return "cpu"
+    # conftest.py hides the GPU from most tests. Triton looks for it once, and remembers.
+    with mock.patch("torch.cuda.is_available", return_value=True):
+        triton.runtime.driver.active.get_current_target()
+    return "cuda"
+
+
+def skip_unless_the_card_has(dtype):
+    if ON_GPU and dtype in NEWER_TYPES and torch.cuda.get_device_capability() < NEWER_TYPES[dtype]:
+        pytest.skip(f"this GPU has no {dtype}")
+
+
+def sum_dots_in_order(monkeypatch):
+    """A card's `dot` treats all rows of a tile alike. NumPy's rounds by the row's place in it."""
+    if ON_GPU:
+        return
+    from triton.runtime import interpreter
+
+    def dot(builder, a, b, total, *_):
+        sums = total.data.copy()
+        left, right = (_widened(x).data.astype(np.float32) for x in (a, b))
+        for k in range(len(right)):
+            sums += left[:, k, None] * right[k]
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
+def _widened(handle):
+    """The interpreter keeps bfloat16 as integers, and would multiply them as such."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    floats = np.left_shift(handle.data, 16, dtype=np.uint32).view(np.float32)
+    return interpreter.TensorHandle(floats, tl.float32)
 
 
 @functools.cache
@@ -23,15 +61,8 @@ def _mend_interpreter():
     import triton.language as tl
     from triton.runtime import interpreter
 
-    # It keeps bfloat16 as integers, and would multiply them as such.
-    def widened(handle):
-        if handle.dtype.scalar != tl.bfloat16:
-            return handle
-        floats = np.left_shift(handle.data, 16, dtype=np.uint32).view(np.float32)
-        return interpreter.TensorHandle(floats, tl.float32)
-
     builder, dot = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_dot
-    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
 
     # Triton 3.6 turns a loop's bounds into integers in a way that NumPy 2.4 refuses.
     patch_tensor = interpreter._patch_lang_tensor
@@ -48,7 +79,7 @@ def _mend_interpreter():
     def convert_as_a_card(self, source, kind, rounding):
         if kind.scalar != tl.float8e4nv:
             return convert(self, source, kind, rounding)
-        rounded = torch.tensor(widened(source).data).to(torch.float8_e4m3fn)
+        rounded = torch.tensor(_widened(source).data).to(torch.float8_e4m3fn)
         return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), kind.scalar)
 
     builder.create_fp_to_fp = convert_as_a_card

@@ -36,6 +36,7 @@ class FakeGpu(TorchFunctionMode):
         self.free = free
         self.held = held
         self.peak = peak
+        self.kernels = 0  # of Triton
         self.log, self.downloads, self.in_step, self.profiled = [], [], False, False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -76,6 +77,7 @@ class FakeGpu(TorchFunctionMode):
 
     def _launch_kernel(self, *args, grid, warmup, **options):
         assert all(x.device == META for x in args if isinstance(x, torch.Tensor))
+        self.kernels += 1
         assert min(grid) > 0 and max(grid[1:], default=1) <= 65535
 
     @contextmanager

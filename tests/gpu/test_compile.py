@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,32 +18,38 @@ pytest.importorskip("triton")
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most for one program
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    def compile_for(capability):
-        shapes = [*SHAPES, *["variants", "families"] * (capability == 89)]  # 89 has the least room
-        command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(capability), *shapes]
-        env = os.environ | {"TRITON_INTERPRET": "0"}
-        lines = subprocess.check_output(
-            command, env=env, cwd=Path(bench.__file__).parent, text=True
-        )
-        return [json.loads(line) for line in lines.splitlines()]
+DEFAULT = {"_attend", "_dense", "_norm", "_rotate_and_store", "_sample"}
+# A folder with the oldest Triton that pyproject.toml allows. .ci/run installs one.
+OLDEST = os.environ.get("OLDEST_TRITON")
 
-    with ThreadPoolExecutor(len(SHARED_MEMORY)) as threads:
-        return dict(zip(SHARED_MEMORY, threads.map(compile_for, SHARED_MEMORY), strict=True))
+
+def compiled(capability, *shapes, triton=None):
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(capability), *shapes]
+    env = os.environ | {"TRITON_INTERPRET": "0"} | ({"PYTHONPATH": triton} if triton else {})
+    lines = subprocess.check_output(command, env=env, cwd=Path(bench.__file__).parent, text=True)
+    kernels = [json.loads(line) for line in lines.splitlines()]
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    return kernels
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_every_kernel_compiles_within_shared_memory(kernels, capability):
-    names = {"_attend", "_merge", "_norm", "_activate", "_rotate_and_store", "_sample"}
-    names |= {"_product", "_widen", "_quantized_product", "_recur"} if capability == 89 else set()
-    assert {kernel["name"] for kernel in kernels[capability]} == names
-    assert max(kernel["shared"] for kernel in kernels[capability]) <= SHARED_MEMORY[capability]
+@pytest.mark.parametrize("oldest", [False, True], ids=["installed", "oldest"])
+def test_default_kernels_spill_nothing_and_fetch_ahead_for_tensor_cores(capability, oldest):
+    if oldest and not OLDEST:
+        pytest.skip("OLDEST_TRITON names no folder")
+    kernels = compiled(capability, *SHAPES, triton=OLDEST if oldest else None)
+    assert {kernel["name"] for kernel in kernels} == DEFAULT
+    assert sum(kernel["name"] == "_attend" for kernel in kernels) == 4  # two shapes, two tiles
+    for kernel in kernels:
+        assert not kernel["spilled"], kernel
+        assert kernel["triton"].startswith("3.6.") or not oldest
+        if kernel["name"] in ("_attend", "_dense"):
+            assert kernel["tensor_core_ops"] and kernel["buffers"] >= 2, kernel
+            assert kernel["wide_loads"] and not kernel["narrow_loads"], kernel
 
 
-def test_on_an_h100_attention_uses_tensor_cores_and_wide_loads_and_spills_nothing(kernels):
-    attention = [kernel for kernel in kernels[90] if kernel["name"] == "_attend"]
-    assert len(attention) == 8  # two shapes, two tile heights, split or not
-    for kernel in attention:
-        assert kernel["tensor_core_ops"] and kernel["wide_loads"], kernel
-        assert not kernel["spilled"] and not kernel["narrow_loads"], kernel
+def test_all_other_kernels_compile_for_the_card_with_least_room():
+    kernels = compiled(89, "variants", "families", "invariant")
+    others = {"_activate", "_product", "_widen", "_quantized_product", "_recur", "_log_softmax"}
+    assert {kernel["name"] for kernel in kernels} == DEFAULT | others
+    assert max(k["spilled"] for k in kernels if k["name"] == "_attend") <= 256  # float32 included

@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 from torch.fx.experimental import _config as meta_config
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanoserve import Engine
 from nanoserve.models.decoder import Decoder
@@ -47,7 +48,36 @@ def test_a_draft_model_and_verification_replay_graphs_too(build, tiny_copy):
         gpu.log.clear()
         run(engine, [1, 2], greedy(7))
     assert engine.stats.accepted_tokens == 4
-    assert gpu.log.count("launch") - gpu.log.count("replay") == 1  # the draft's first catching up
+    assert gpu.log.count("replay") == 2 * gpu.log.count("launch")
+
+
+class Operations(TorchDispatchMode):
+    """Counts the operations that make work for the device, apart from copies to and from it."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        on_device = getattr(result, "device", None) == META
+        self.count += on_device and not op.is_view and "empty" not in op.name()
+        return result
+
+
+@pytest.mark.parametrize("layers", [1, 6])
+def test_any_step_is_two_replays_a_few_copies_and_one_wait(build, tiny_copy, layers):
+    edit_json(tiny_copy / "config.json", num_hidden_layers=layers)
+    with card() as gpu:
+        engine, counts = build(max_num_batched_tokens=24, async_scheduling=False), []
+        for size in (3, 60, 7):
+            engine.add_request([1] * size, greedy(9, temperature=1, top_p=0.9))
+        while engine.has_unfinished_requests():
+            gpu.log.clear()
+            gpu.kernels = 0
+            with Operations() as operations:
+                engine.step()
+            assert gpu.log == ["launch", "replay", "replay", "wait"] and not gpu.kernels
+            counts.append(operations.count)
+    assert len(counts) > 9 and 0 < max(counts) <= 20, counts
 
 
 @pytest.mark.parametrize("policy", [cases.ROLLING, *cases.POLICIES[-3:]], ids=cases.short)
@@ -67,8 +97,8 @@ def test_the_card_notices_a_tensor_left_on_the_cpu():
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, "launch launch replay wait launch replay wait wait"),
-        ({"async_scheduling": False}, "launch wait launch replay wait launch replay wait"),
+        ({}, "launch replays launch replays wait launch replays wait wait"),
+        ({"async_scheduling": False}, " ".join(["launch replays wait"] * 3)),
         ({"enforce_eager": True}, "launch launch wait launch wait wait"),
     ],
 )
@@ -77,15 +107,16 @@ def test_the_next_step_is_launched_before_the_last_is_read(build, options, expec
         engine = build(**options)
         gpu.log.clear()
         run(engine, [1, 2], greedy(3))
-    assert " ".join(gpu.log) == expected
+    assert " ".join(gpu.log).replace("replay replay", "replays") == expected
 
 
 @pytest.mark.parametrize(
     ("free", "options", "pool"),
     [
-        (79 * GB, {}, 72 * GB - 3 * GB),
-        (79 * GB, {"gpu_memory_utilization": 0.5}, 40 * GB - 3 * GB),
-        (10 * GB, {}, 10 * GB - 3 * GB - 2**29),  # others hold most of the card
+        (79 * GB, {"enforce_eager": True}, 72 * GB - 3 * GB),
+        (79 * GB, {}, 72 * GB - 4 * GB),  # graphs hold a step's activations once more
+        (79 * GB, {"gpu_memory_utilization": 0.5}, 40 * GB - 4 * GB),
+        (10 * GB, {}, 10 * GB - 4 * GB - 2**29),  # others hold most of the card
     ],
 )
 def test_the_pool_takes_what_the_profiling_pass_leaves(build, free, options, pool):

@@ -173,6 +173,16 @@ def test_a_batch_padded_for_a_graph_keeps_the_rules(install, build, version):
     close(runner.forward(padded)[:3], runner.forward(batch))
 
 
+def test_version_3_is_passed_over_on_a_card_that_it_is_not_built_for(install, build, monkeypatch):
+    from nanoserve.backends.gpu import backend
+
+    open_gpu = backend.open_gpu
+    monkeypatch.setattr(backend, "open_gpu", lambda *a: open_gpu(*a)._replace(capability=(12, 0)))
+    install("3.0.0")
+    with pytest.raises(ImportError, match=r"pip install .*flash-attn"):
+        build()
+
+
 def test_an_odd_head_size_is_refused(install, build, tiny_copy):
     install("2.8.3")
     edit_json(tiny_copy / "config.json", head_dim=100)

@@ -14,7 +14,7 @@ from nanoserve.config import AttentionSpec, EngineConfig
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests.gpu.cases import MIXED, check_attention, close
-from tests.gpu.device import triton_device
+from tests.gpu.device import ON_GPU, triton_device
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 MARGIN, SENTINEL = 4096, 77
@@ -42,6 +42,22 @@ def outputs(monkeypatch):
     yield shapes
     assert buffers
     assert all((b[:MARGIN] == SENTINEL).all() and (b[-MARGIN:] == SENTINEL).all() for b in buffers)
+
+
+@pytest.fixture
+def merges(backend, monkeypatch):
+    """How many parts each split tile had. Only the interpreter can tell."""
+    from nanoserve.backends.gpu import attention
+
+    counts, merge = [], attention._merge
+
+    def counted(parts, log_sums, first, splits, *rest):
+        counts.append(int(splits.handle.data.item()))
+        return merge(parts, log_sums, first, splits, *rest)
+
+    if not ON_GPU:
+        monkeypatch.setattr(attention, "_merge", counted)
+    return counts
 
 
 def spec(heads, kv_heads, size, **switches):
@@ -102,16 +118,36 @@ def test_the_check_finds_a_softmax_scale_that_is_slightly_off(backend, monkeypat
 @pytest.mark.parametrize(
     "sizes", [MIXED, [(700, 1), (2, 1)], [(510, 4)]], ids=["mixed", "decode", "drafts"]
 )
-def test_switches_and_splits(backend, outputs, sizes, switches):
+def test_switches_and_splits(backend, merges, sizes, switches):
     check_attention(backend, spec(4, 2, 32, **switches), sizes, F32)
-    was_split = any(len(shape) == 4 and shape[1] == 4 for shape in outputs)  # parts, for each head
-    assert was_split == (sizes is not MIXED and switches.get("window", 999) > 256)
+    assert bool(merges) == (sizes is not MIXED and switches.get("window", 999) > 256) or ON_GPU
+    assert not backend.gpu.arrivals.any()
+
+
+def test_a_long_request_is_split_in_a_batch_that_fills_the_gpu_by_itself(backend, merges):
+    small = backend.gpu._replace(arrivals=backend.gpu.arrivals[:16])  # as if it had one core
+    backend.gpu, sizes = small, [(3, 1)] * 20 + [(1100, 1), (2, 1), (300, 19)]
+    check_attention(backend, spec(1, 1, 16), sizes, F16, normed=False)
+    check_attention(backend, spec(1, 1, 16), sizes[:-1], F16, normed=False)
+    assert merges == [2, 8] or ON_GPU
 
 
 def test_more_chunks_than_one_search_step_holds(backend):
     check_attention(
         backend, spec(1, 1, 16), [(0, 1)] * 257 + [(3, 2)], F32, block_size=4, normed=False
     )
+
+
+@pytest.mark.parametrize("rows", [1, 33, 1100])
+def test_a_gated_product_of_any_height(backend, rows):
+    torch.manual_seed(0)
+    gate, value = (Affine((torch.randn(70, 24) / 5).half()) for _ in range(2))
+    x = torch.randn(rows, 24).to(backend.device, F16)
+    ours, theirs = (
+        b.linear(value, gate=gate, activation="silu")
+        for b in (backend, ReferenceBackend(backend.device, 1))
+    )
+    close(ours(x), theirs(x.float()))
 
 
 def test_a_block_beyond_element_two_to_the_31(backend):

@@ -180,7 +180,8 @@ class CpuBackend:
                 f"num_threads={threads} is more than the {jit.MAX_THREADS} that Numba may start; "
                 "lower it, or raise the NUMBA_NUM_THREADS environment variable"
             )
-        self.device, self.threads, self.traits = device, threads, base.Traits(integers=integers)
+        self.device, self.threads = device, threads
+        self.traits = base.Traits(invariant=True, integers=integers)
         self._slab: Array = np.empty(0, np.uint8)
 
     @contextmanager
@@ -251,6 +252,11 @@ class CpuBackend:
         wanted = source if self.traits.integers else None
         balance = attention_balance(spec, qk_norms, wanted) if wanted else None
         return CpuAttention(spec, qk_norms, balance, sinks, self.threads)
+
+    def planner(
+        self, layers: Sequence[AttentionSpec], caches: Sequence[Tensor]
+    ) -> base.Planner | None:
+        return None
 
     def sigmoid(self, x: Tensor) -> Tensor:
         sigmoid_rows(x.numpy(), (out := torch.empty_like(x)).numpy())

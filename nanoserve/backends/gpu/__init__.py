@@ -1,4 +1,4 @@
-"""The `triton` and `flash` back ends. cuBLAS does the matrix products, and Triton the rest."""
+"""The GPU back ends. cuBLAS does most matrix products, and Triton the rest."""
 
 import os
 

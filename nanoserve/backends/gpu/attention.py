@@ -1,8 +1,8 @@
 """One paged-attention kernel for prefill chunks and decodes alike.
 
 A program takes one KV head and a tile of rows: all the query heads of that KV head, for as many
-tokens of one chunk as fit. It walks the slots that those rows can see with an online softmax. When
-too few programs exist to fill the GPU, the walk is split, and a second kernel merges the parts.
+tokens of one chunk as fit. It walks the slots that those rows can see with an online softmax. A
+walk that is long for its batch is split among programs, and the last to finish merges the parts.
 
 Sinks, and the pages that a KV policy selects, are walked as if they lay just before the rest.
 
@@ -10,45 +10,95 @@ The grid depends on shapes alone, and programs find their work in device memory,
 graph can replay the launch for any batch.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends.base import AttentionContext
+from nanoserve.backends.gpu.device import Gpu
 from nanoserve.config import AttentionSpec
 
-MAX_SPLITS = 32
+MAX_SPLITS = tl.constexpr(32)
 LEAST_SHARE = tl.constexpr(128)  # slots in a split; with fewer, merging costs more than it gains
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-class Gpu(NamedTuple):
-    cores: int
-    old: bool  # before compute capability 8.0, where Triton has no tensor cores for tall tiles
+@triton.jit
+def _extent(
+    starts: tl.tensor, lengths: tl.tensor, i: tl.tensor, chunks: tl.tensor, TOKENS: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """How many tiles chunk i has, and about how many slots each of them walks."""
+    start = tl.load(starts + i, mask=i < chunks, other=0)
+    end = tl.load(starts + i + 1, mask=i < chunks, other=0)
+    slots = tl.load(lengths + i, mask=i < chunks, other=0)
+    if WINDOW is not None:
+        slots = tl.minimum(slots, WINDOW)
+    return tl.cdiv(end - start, TOKENS), slots
 
 
 @triton.jit
-def _find_chunk(
-    starts: tl.tensor, chunks: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Chunk i owns the tiles from starts[i] // TOKENS + i on: enough, with at most one to spare."""
-    found = -1
+def _splits(slots: tl.tensor, share: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(slots // share, 1), MAX_SPLITS)
+
+
+@triton.jit
+def _find_work(
+    starts: tl.tensor, lengths: tl.tensor, chunks: tl.tensor, job: tl.tensor, spare: tl.tensor,
+    TOKENS: tl.constexpr, WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Jobs are numbered by chunk, tile and split. At most `spare` of them are of split tiles.
+
+    Returns this job's chunk, its number in that chunk, the chunk's splits, and how many jobs of
+    split tiles come before the chunk. A job beyond the last gets a chunk beyond the last.
+    """
+    work = tl.zeros([], tl.int64)
     for base in range(0, chunks, 256):
-        i = base + tl.arange(0, 256)
-        first_tile = tl.load(starts + i, mask=i < chunks, other=0) // TOKENS + i
-        found += tl.sum(((i < chunks) & (first_tile <= tile)).to(tl.int32))
-    return found
+        tiles, slots = _extent(starts, lengths, base + tl.arange(0, 256), chunks, TOKENS, WINDOW)
+        work += tl.sum(tiles.to(tl.int64) * slots, 0)
+    share = tl.minimum(work // tl.maximum(spare, 1) + 1, 2**30).to(tl.int32)
+    share = tl.maximum(share, LEAST_SHARE)
+    chunk, counted, earlier, earlier_split = 0, 0, 0, 0
+    for base in range(0, chunks, 256):
+        tiles, slots = _extent(starts, lengths, base + tl.arange(0, 256), chunks, TOKENS, WINDOW)
+        jobs = tiles * _splits(slots, share)
+        before = counted + tl.cumsum(jobs, 0) <= job
+        chunk += tl.sum(before.to(tl.int32), 0)
+        earlier += tl.sum(tl.where(before, jobs, 0), 0)
+        earlier_split += tl.sum(tl.where(before & (jobs > tiles), jobs, 0), 0)
+        counted += tl.sum(jobs, 0)
+    _, own_slots = _extent(starts, lengths, chunk, chunks, TOKENS, WINDOW)
+    return chunk, job - earlier, _splits(own_slots, share), earlier_split
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor, log_sums: tl.tensor, first: tl.tensor, splits: tl.tensor, live: tl.tensor,
+    ROWS: tl.constexpr, DIMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The mean of a tile's parts, weighted by their sums. ".cg" reads past this core's cache."""
+    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    merged = tl.zeros([ROWS, DIMS], tl.float32)
+    for split in range(splits):
+        row = (first + split) * ROWS + tl.arange(0, ROWS)
+        at = parts + row[:, None] * DIMS + tl.arange(0, DIMS)[None, :]
+        part = tl.load(at, mask=live[:, None], other=0.0, cache_modifier=".cg")
+        log_sum = tl.load(log_sums + row, mask=live, other=0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, log_sum)
+        weight, decay = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * decay + weight
+        merged = merged * decay[:, None] + part * weight[:, None]
+    return merged / total[:, None]
 
 
 @triton.jit(
-    do_not_specialize=["chunks", "table_width", "list_width"],
+    do_not_specialize=["chunks", "spare", "table_width", "list_width"],
     do_not_specialize_on_alignment=["tables", "lengths"],
 )
 def _attend(
-    queries: tl.tensor, cache: tl.tensor, slopes: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
+    queries: tl.tensor, cache: tl.tensor, slopes: tl.tensor, out: tl.tensor,
+    parts: tl.tensor, log_sums: tl.tensor, arrivals: tl.tensor, spare: tl.tensor,
     tables: tl.tensor, starts: tl.tensor, lengths: tl.tensor, chunks: tl.tensor,
     table_width: tl.tensor, lists: tl.tensor, list_width: tl.tensor, sink_scores: tl.tensor,
     KV_HEADS: tl.constexpr, Q_PER_KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
@@ -58,13 +108,13 @@ def _attend(
 ) -> None:  # fmt: skip
     TOKENS: tl.constexpr = ROWS // Q_PER_KV
     STORED: tl.constexpr = KV_HEADS // COPIES  # query heads that select alone each count as one
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    chunk = _find_chunk(starts, chunks, tile, TOKENS)
-    start, end = tl.load(starts + chunk), tl.load(starts + chunk + 1)
-    first = start + (tile - start // TOKENS - chunk) * TOKENS
-    if first >= end:
+    job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    chunk, job, splits, split_jobs = _find_work(starts, lengths, chunks, job, spare, TOKENS, WINDOW)
+    if chunk >= chunks:
         return
+    tile, split = job // splits, job % splits
+    start, end = tl.load(starts + chunk), tl.load(starts + chunk + 1)
+    first = start + tile * TOKENS
     stop = tl.minimum(first + TOKENS, end)
     shift = tl.load(lengths + chunk) - end  # from a token's row in the batch to its slot
 
@@ -75,18 +125,19 @@ def _attend(
     wanted = (token < stop)[:, None] & (dim < SIZE)
     q = tl.load(queries + row[:, None] * SIZE + dim, mask=wanted, other=0.0)
 
-    low, high = 0, stop + shift
+    # Each turn of the walk starts at a multiple of COLUMNS, and one that a row cannot see leaves
+    # its sums as they were. So an unsplit row's bits do not depend on the other rows of its tile.
+    oldest, high = 0, stop + shift
     if WINDOW is not None:
-        low = tl.maximum(first + shift - WINDOW + 1, 0)
-    early = 0  # slots that are walked ahead of `edge`, and lie elsewhere
+        oldest = tl.maximum(first + shift - WINDOW + 1, 0)
+    edge, early = oldest // COLUMNS * COLUMNS, 0  # `early` slots are walked ahead of `edge`
     if SINKS > 0:
-        early = tl.minimum(low, SINKS)
+        early = tl.minimum(edge, (SINKS + COLUMNS - 1) // COLUMNS * COLUMNS)
     if lists is not None:
         listed = lists + (chunk.to(tl.int64) * KV_HEADS + kv_head) * list_width
-        low, early = (start + shift) // PAGE * PAGE, tl.load(listed) * PAGE
-    edge, low = low, low - early
-    share = tl.maximum(tl.cdiv(tl.cdiv(high - low, COLUMNS), splits) * COLUMNS, LEAST_SHARE)
-    low += split * share
+        edge, early = (start + shift) // PAGE * PAGE, tl.load(listed) * PAGE
+    share = tl.cdiv(tl.cdiv(high - edge + early, COLUMNS), splits) * COLUMNS
+    low = edge - early + split * share
     high = tl.minimum(high, low + share)
 
     table = tables + chunk.to(tl.int64) * table_width
@@ -104,6 +155,8 @@ def _attend(
             if lists is not None:
                 nth = tl.load(listed + 1 + nth // PAGE, mask=slot < edge) * PAGE + nth % PAGE
             slot = tl.where(slot < edge, nth, slot)
+        if WINDOW is not None:  # older blocks may have been given to another request
+            walked &= (slot >= oldest) | (slot < SINKS)
         block = tl.load(table + slot // BLOCK_SIZE, mask=walked, other=0).to(tl.int64)
         line = block * BLOCK_STRIDE + (slot % BLOCK_SIZE * STORED + kv_head // COPIES) * SIZE
         keys = cache + line[:, None] + dim
@@ -129,25 +182,19 @@ def _attend(
         weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1.0)  # the peak's own weight is 1, unless nothing was seen
-    part = row * splits + split
-    tl.store(out + part[:, None] * SIZE + dim, weighted / total[:, None], mask=wanted)
-    if log_sums is not None:
-        tl.store(log_sums + part, peak + tl.log2(total), mask=token < stop)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr,
-    DIMS: tl.constexpr, SPLITS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, split, dim = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, DIMS)
-    part = row * splits + split
-    log_sum = tl.load(log_sums + part, mask=split < splits, other=-float("inf"))
-    weights = tl.exp2(log_sum - tl.max(log_sum, 0))
-    present = (split < splits)[:, None] & (dim < SIZE)[None, :]
-    weighted = tl.load(parts + part[:, None] * SIZE + dim[None, :], mask=present, other=0.0)
-    merged = tl.sum(weighted * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out + row * SIZE + dim, merged, mask=dim < SIZE)
+    weighted /= total[:, None]
+    if splits == 1:
+        tl.store(out + row[:, None] * SIZE + dim, weighted, mask=wanted)
+    else:
+        parts_from = (split_jobs + tile * splits) * KV_HEADS + kv_head * splits
+        own, live = (parts_from + split) * ROWS + tl.arange(0, ROWS), token < stop
+        tl.store(parts + own[:, None] * DIMS + dim, weighted, mask=live[:, None])
+        tl.store(log_sums + own, peak + tl.log2(total), mask=live)
+        tl.debug_barrier()  # all threads have stored, before one of them says so
+        if tl.atomic_add(arrivals + parts_from, 1, sem="acq_rel") == splits - 1:
+            tl.store(arrivals + parts_from, 0)  # for the next launch
+            merged = _merge(parts, log_sums, parts_from, splits, live, ROWS, DIMS)
+            tl.store(out + row[:, None] * SIZE + dim, merged, mask=wanted)
 
 
 def attend(
@@ -171,24 +218,25 @@ def attend(
     dims = max(16, triton.next_power_of_2(size))
     # Tiles shrink as a head's bytes grow, to stay within the shared memory of every GPU.
     line_bytes = dims * max(queries.itemsize, cache.itemsize)
-    columns = max(16, min(64, (8192 if gpu.old else 16384) // line_bytes))
-    rows = 16 if context.longest_chunk * q_per_kv <= 16 or line_bytes > 512 or gpu.old else 64
+    short = context.longest_chunk * q_per_kv <= 16 and not gpu.invariant
+    rows = 16 if short or line_bytes > 512 or gpu.old or queries.itemsize == 4 else 64
     rows = max(rows, triton.next_power_of_2(q_per_kv))
+    # A tall tile also needs registers for its keys, unless tensor cores can read shared memory.
+    roomy = gpu.capability == (9, 0) or (rows == 16 and not gpu.old and queries.itemsize == 2)
+    columns = max(16, min(64, (16384 if roomy else 8192) // line_bytes))
 
     lengths, tables = context.lengths, context.tables
-    programs = (len(queries) // (rows // q_per_kv) + len(lengths)) * kv_heads
+    tiles = min(len(queries), len(queries) // (rows // q_per_kv) + len(lengths))
     visible = min(context.longest_context, spec.window or context.longest_context)
-    # Decodes aim at many programs a core, so that one long request among short ones is split too.
-    wanted = gpu.cores * (16 if rows == 16 else 4)
-    splits = max(1, min(wanted // programs, visible // LEAST_SHARE.value, MAX_SPLITS))
+    # Decodes aim at many programs a core, since they wait for memory and are quick to merge.
+    programs = 0 if gpu.invariant else len(gpu.arrivals) // (1 if rows == 16 else 4)
+    most_splits = min(visible // LEAST_SHARE.value, MAX_SPLITS.value)
+    spare = min(programs // kv_heads, tiles * (most_splits + 1)) if most_splits > 1 else 0
 
-    out = parts = torch.empty_like(queries)
-    log_sums = None
-    if splits > 1:
-        parts = queries.new_empty((*queries.shape[:2], splits, size), dtype=torch.float32)
-        log_sums = parts.new_empty(parts.shape[:3])
-    _attend[programs, splits](
-        queries, cache, slopes, parts, log_sums,
+    out = torch.empty_like(queries)
+    parts = queries.new_empty((max(spare, 1) * kv_heads, rows, dims), dtype=torch.float32)
+    _attend[((tiles + spare) * kv_heads,)](
+        queries, cache, slopes, out, parts, parts.new_empty(parts.shape[:2]), gpu.arrivals, spare,
         tables, context.starts, lengths, len(lengths), tables.stride(0),
         lists, 0 if lists is None else lists.shape[2], sink_scores,
         kv_heads, q_per_kv, size, cache.shape[2],
@@ -197,8 +245,7 @@ def attend(
         rows, columns, dims,
         num_warps=8 if rows * dims > 8192 else 4,
         # The table's load takes two stages, and K and V need two more to be fetched ahead.
-        num_stages=1 if line_bytes > 1024 else 5 if rows == 16 else 3,
+        num_stages=1 if line_bytes > 1024 else 5,
+        maxnreg=255,  # or the assembler spills a few values, to fit more programs on a core
     )  # fmt: skip
-    if splits > 1:
-        _merge[(len(queries) * spec.heads,)](parts, log_sums, out, splits, size, dims, MAX_SPLITS)
     return out.flatten(1)

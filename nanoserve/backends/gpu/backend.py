@@ -1,17 +1,16 @@
 """The `triton` back end: the reference's weights and cache layout, with fused kernels."""
 
-import os
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
 from nanoserve.backends import base
 from nanoserve.backends.base import Activation, AttentionContext, Linear, Norm, RowMap
 from nanoserve.backends.formats import Affine, FloatMatrix, Int8Matrix
-from nanoserve.backends.gpu import attention, elementwise, int8, sampling
+from nanoserve.backends.gpu import attention, dense, elementwise, int8, sampling
+from nanoserve.backends.gpu.device import Gpu, open_gpu
 from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.backends.reference import ReferenceBackend, embed
 from nanoserve.config import AttentionSpec
@@ -23,15 +22,19 @@ class TritonLinear:
     norm: Norm | None
     activation: Activation | None
     gated: bool
+    gpu: Gpu
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         matrix, bias = self.layer.matrix, self.layer.bias
         if self.norm is not None:
             x = elementwise.normalize(x, self.norm)
         if isinstance(matrix, Int8Matrix):
-            y = int8.product(x, matrix, bias)
+            y = int8.product(self.gpu, x, matrix, bias)
         elif not isinstance(matrix, FloatMatrix):
-            y = matrix.own_kernel("triton")(x, matrix, bias)
+            y = matrix.own_kernel("triton")(self.gpu, x, matrix, bias)
+        elif self.activation or self.gpu.invariant:
+            fused = bias, residual, self.activation, self.gated
+            return dense.product(self.gpu, x, matrix.values, *fused)
         elif residual is None:
             y = F.linear(x, matrix.values, bias)
         else:  # cuBLAS adds the product to the residual in place, which saves a kernel
@@ -47,7 +50,7 @@ class TritonLinear:
 
 @dataclass(frozen=True)
 class TritonAttention(PagedAttention):
-    gpu: attention.Gpu
+    gpu: Gpu
 
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
@@ -62,34 +65,13 @@ class TritonAttention(PagedAttention):
         )
 
 
-def _start_triton() -> None:
-    """Triton builds its launchers with the machine's C compiler. Find out before weights load."""
-    try:
-        triton.runtime.driver.active.get_current_target()
-    except Exception as error:
-        raise OSError(
-            f"Triton could not start ({error}). It needs gcc or clang, and Python's headers "
-            "(python3-dev); install them, or use backend='reference'"
-        ) from error
-
-
 class TritonBackend(ReferenceBackend):
     name = "triton"
-    traits = base.Traits(graphs=True, head_sizes=range(2, 513, 2))
+    traits = base.Traits(graphs=True, invariant=True, head_sizes=range(2, 513, 2))
 
-    def __init__(self, device: torch.device, threads: int) -> None:
+    def __init__(self, device: torch.device, threads: int, invariant: bool = False) -> None:
         super().__init__(device, threads)
-        self.gpu = attention.Gpu(cores=8, old=False)  # under the interpreter
-        if device.type != "cpu":
-            cores = torch.cuda.get_device_properties(device).multi_processor_count
-            self.gpu = attention.Gpu(cores, torch.cuda.get_device_capability(device) < (8, 0))
-        elif os.environ.get("TRITON_INTERPRET") != "1":
-            raise ValueError(
-                f"backend={self.name!r} needs a CUDA device; use backend='auto', or set "
-                "TRITON_INTERPRET=1 to step through its kernels slowly on a CPU"
-            )
-        if device.type == "cuda":
-            _start_triton()
+        self.gpu = open_gpu(device, self.name, invariant)
 
     def linear(
         self,
@@ -100,7 +82,8 @@ class TritonBackend(ReferenceBackend):
         activation: Activation | None = None,
     ) -> Linear:
         both = gate.map(self._own).stack(layer.map(self._own)) if gate else layer.map(self._own)
-        return TritonLinear(both, self._own_norm(norm), activation, gated=gate is not None)
+        both = both.map(Tensor.contiguous)
+        return TritonLinear(both, self._own_norm(norm), activation, gate is not None, self.gpu)
 
     def norm(self, norm: Norm) -> RowMap:
         own = self._own_norm(norm) or norm
@@ -120,3 +103,6 @@ class TritonBackend(ReferenceBackend):
 
     def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:
         return sampling.sample(logits, settings)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return sampling.log_softmax(logits) if self.gpu.invariant else logits.log_softmax(-1)

@@ -10,7 +10,7 @@ from nanoserve.config import AttentionSpec
 
 
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
 
 
@@ -21,14 +21,14 @@ def _norm(
 ) -> None:  # fmt: skip
     i = tl.arange(0, WIDTH)
     at, inside = tl.program_id(0).to(tl.int64) * SIZE + i, i < SIZE
-    row = _load(x + at, inside)
+    row = load_floats(x + at, inside)
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row, 0) / SIZE, 0.0)
-    row *= tl.rsqrt(tl.sum(row * row, 0) / SIZE + EPS) * _load(weight + i, inside)
+    row *= tl.rsqrt(tl.sum(row * row, 0) / SIZE + EPS) * load_floats(weight + i, inside)
     if bias is not None:
-        row += _load(bias + i, inside)
+        row += load_floats(bias + i, inside)
     if residual is not None:
-        row += _load(residual + at, inside)
+        row += load_floats(residual + at, inside)
     tl.store(out + at, row, mask=inside)
 
 
@@ -42,21 +42,26 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
 
 @triton.jit
+def activated(
+    x: tl.tensor, value: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if LIMIT is not None:  # these comparisons keep a NaN
+        x = tl.where(x > LIMIT, LIMIT, x)
+        value = tl.where(value > LIMIT, LIMIT, tl.where(value < -LIMIT, -LIMIT, value)) + 1
+    y = x / (1 + tl.exp(-x * (LINEAR + CUBIC * x * x)))
+    return y * value if GATED else y
+
+
+@triton.jit
 def _activate(
     source: tl.tensor, out: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr,
     LIMIT: tl.constexpr, GATED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     at = source + row * (SIZE + GATED * SIZE) + i
-    x = _load(at, i < SIZE)
-    if LIMIT is not None:  # these comparisons keep a NaN
-        x = tl.where(x > LIMIT, LIMIT, x)
-    y = x / (1 + tl.exp(-x * (LINEAR + CUBIC * x * x)))
-    if GATED:
-        value = _load(at + SIZE, i < SIZE)
-        if LIMIT is not None:
-            value = tl.where(value > LIMIT, LIMIT, tl.where(value < -LIMIT, -LIMIT, value)) + 1
-        y *= value
+    x, value = load_floats(at, i < SIZE), load_floats(at + GATED * SIZE, i < SIZE)
+    y = activated(x, value, LINEAR, CUBIC, LIMIT, GATED)
     tl.store(out + row * SIZE + i, y, mask=i < SIZE)
 
 
@@ -78,11 +83,14 @@ def _rotated(
     """The heads at `source + at`, normed, with dimensions d and d + HALF turned as a pair."""
     dim = tl.arange(0, DIMS)[None, :]
     to_partner, turning = tl.where(dim < HALF, HALF, -HALF), dim < 2 * HALF
-    x, partner = _load(source + at, inside), _load(source + at + to_partner, inside & turning)
+    x, partner = (
+        load_floats(source + at, inside),
+        load_floats(source + at + to_partner, inside & turning),
+    )
     if norm is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + EPS)[:, None]
-        x *= scale * _load(norm + dim, dim < SIZE)
-        partner *= scale * _load(norm + dim + to_partner, turning)
+        x *= scale * load_floats(norm + dim, dim < SIZE)
+        partner *= scale * load_floats(norm + dim + to_partner, turning)
     if HALF > 0:
         cos, sin = tl.load(angles + dim % HALF), tl.load(angles + HALF + dim % HALF)
         x = tl.where(turning, x * cos + partner * tl.where(dim < HALF, -sin, sin), x)
@@ -113,7 +121,7 @@ def _rotate_and_store(
     if slot >= 0 and tl.program_id(1) * ROWS < KV_HEADS:  # padding has no slot
         stored = (head < KV_HEADS) & (dim < SIZE)
         k = _rotated(source + HEADS * SIZE, k_norm, angles, at, stored, EPS, SIZE, DIMS, HALF)
-        v = _load(source + (HEADS + KV_HEADS) * SIZE + at, stored)
+        v = load_floats(source + (HEADS + KV_HEADS) * SIZE + at, stored)
         keys = cache + slot // BLOCK_SIZE * BLOCK_STRIDE + slot % BLOCK_SIZE * KV_HEADS * SIZE + at
         tl.store(keys, tl.clamp(k, -LIMIT, LIMIT), mask=stored)
         tl.store(keys + BLOCK_SIZE * KV_HEADS * SIZE, tl.clamp(v, -LIMIT, LIMIT), mask=stored)

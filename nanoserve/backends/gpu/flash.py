@@ -77,7 +77,9 @@ class FlashBackend(TritonBackend):
     def __init__(self, device: torch.device, threads: int) -> None:
         super().__init__(device, threads)
         self._attention: type[Flash2Attention]
-        if importlib.util.find_spec("flash_attn_interface"):
+        # Version 3 is built for these cards alone, and on another it would end the process.
+        suits = (8, 0) <= self.gpu.capability < (10, 0)
+        if suits and importlib.util.find_spec("flash_attn_interface"):
             self._library = importlib.import_module("flash_attn_interface")
             self._attention, self.traits = Flash3Attention, replace(_TRAITS, alibi=False)
             return

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends.formats import INT8_GROUP_SIZE, BuiltInMatrix, Int8Matrix
+from nanoserve.backends.gpu.device import Gpu
 
 MOST_ROWS = 64  # beyond this arithmetic counts, so cuBLAS gets a widened copy of the layer
 ROWS, COLUMNS, DEPTH = 16, 32, 256
@@ -81,10 +82,10 @@ def _widen(
     tl.store(out + row * INPUTS + k, weights, mask=(row < WIDTH) & (k < INPUTS))
 
 
-def product(x: Tensor, matrix: Int8Matrix, bias: Tensor | None) -> Tensor:
+def product(gpu: Gpu, x: Tensor, matrix: Int8Matrix, bias: Tensor | None) -> Tensor:
     (width, inputs), given = matrix.values.shape, (matrix.values, matrix.scales)
     tiles, sizes = triton.cdiv(width, COLUMNS), (width, inputs, INT8_GROUP_SIZE)
-    if len(x) > MOST_ROWS:
+    if len(x) > MOST_ROWS and not gpu.invariant:
         weight = x.new_empty((width, inputs))
         _widen[tiles, triton.cdiv(inputs, DEPTH)](*given, weight, *sizes, COLUMNS, DEPTH)
         return F.linear(x, weight, bias)

@@ -105,6 +105,29 @@ def sample(logits: Tensor, settings: SamplingBatch) -> Tensor:
     _sample[(rows,)](
         logits, settings.temperature, settings.top_p, settings.min_p, settings.keys, tokens,
         vocabulary, width,
-        num_warps=16,
+        num_warps=16, maxnreg=128,
     )  # fmt: skip
     return tokens
+
+
+@triton.jit
+def _log_softmax(
+    logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * VOCABULARY
+    row = logits + first
+    peak = tl.load(row + _best(row, 0.0, 1.0, NEVER, NEVER, None, VOCABULARY, WIDTH))
+    log_sum = tl.log(_mass(row, peak, 1.0, NEVER, NEVER, VOCABULARY, WIDTH))
+    log_sum += peak - peak  # NaN, if the row has one or its largest logit is infinite
+    for base in range(0, VOCABULARY, WIDTH):
+        token = base + tl.arange(0, WIDTH)
+        logprob = _scaled(row, token, peak, 1.0, VOCABULARY) - log_sum
+        tl.store(out + first + token, logprob, mask=token < VOCABULARY)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """PyTorch's own sums a row in an order that depends on its address."""
+    out, (rows, vocabulary) = torch.empty_like(logits), logits.shape
+    width = min(4096, triton.next_power_of_2(vocabulary))
+    _log_softmax[(rows,)](logits, out, vocabulary, width, num_warps=16, maxnreg=128)
+    return out

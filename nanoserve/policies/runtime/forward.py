@@ -22,6 +22,7 @@ from nanoserve.policies.runtime.policy_set import PolicySet
 from nanoserve.policies.runtime.schedule import PolicyStep, PolicyWork, part_of
 from nanoserve.policies.stored import CacheLayer, Geometry
 from nanoserve.runner.batch import build_batch
+from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan
 
@@ -41,11 +42,14 @@ def _parts(chunks: Sequence[Chunk], work: Iterable[PolicyWork]) -> list[_Part]:
     return list(map(_Part, accumulate((chunk.size for chunk in chunks), initial=0), chunks, work))
 
 
-def _batch_by_slot(parts: Sequence[_Part], geometry: Geometry) -> Batch:
+def _batch_by_slot(
+    parts: Sequence[_Part], geometry: Geometry, kept: DeviceTables | None = None
+) -> Batch:
     """After an eviction, a token's slot is less than its position by the tokens dropped."""
     chunks = [c._replace(tables=work.schedule.by_slot(c.tables, c.start)) for _, c, work in parts]
     slots = [[c.start - n for n in work.schedule.dropped_at(c.start)] for _, c, work in parts]
-    return build_batch(chunks, geometry.block_size, geometry.device, [*zip(*slots, strict=True)])
+    first_slots = [*zip(*slots, strict=True)]
+    return build_batch(chunks, geometry.block_size, geometry.device, first_slots, kept)
 
 
 def _sub_batch(parts: Sequence[_Part], geometry: Geometry) -> tuple[Tensor, Batch]:
@@ -65,9 +69,9 @@ class PolicyForward:
     block_contents: list[Tensor]  # all that belongs to a block, each as [layer, block, bytes]
     stages: "CpuStages | None"
 
-    def build_batch(self, plan: StepPlan) -> Batch:
+    def build_batch(self, plan: StepPlan, kept: DeviceTables | None) -> Batch:
         step = cast(PolicyStep, plan.attachment)
-        return _batch_by_slot(_parts(plan.chunks, step.work), self.geometry)
+        return _batch_by_slot(_parts(plan.chunks, step.work), self.geometry, kept)
 
     def forward(self, plan: StepPlan, batch: Batch, usual: Forward) -> Tensor:
         step = cast(PolicyStep, plan.attachment)

@@ -25,11 +25,19 @@ _NO_WINDOWS = "use disable_sliding_window=True"
 
 def policy_rules(p: PolicySet, r: Resolved) -> list[Rule]:
     rules = *_with_ranks(p, r), *_with_each_other(p), *_with_model(p, r), *_with_sizes(p, r)
-    rules += (*_with_tiers(p, r),)
+    rules += (*_with_tiers(p, r), _with_invariance(p, r))
     return [
         rule._replace(message=f"kv_policy: {rule.message}") if rule.level > WARNING else rule
         for rule in rules
     ]
+
+
+def _with_invariance(p: PolicySet, r: Resolved) -> Rule:
+    return Rule(
+        r.config.batch_invariant and r.backend.name != "cpu" and not p.rolling,
+        "on a GPU, policies use PyTorch's own kernels, which batch_invariant=True cannot govern; "
+        "leave one of them out, or use rolling streamingllm",
+    )
 
 
 def _with_each_other(p: PolicySet) -> Iterator[Rule]:

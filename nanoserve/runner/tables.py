@@ -1,0 +1,57 @@
+"""Block tables that stay on a GPU, so that a step sends only the entries that have changed.
+
+Each request has a row, and the host remembers what it last wrote there. A request's id only says
+where to look, so nothing needs to be told when a request ends or is preempted.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanoserve.runner.transfer import upload
+from nanoserve.step import Chunk, Tables
+
+
+class DeviceTables:
+    def __init__(self, device: torch.device, groups: int, rows: int, width: int) -> None:
+        self._tables = torch.zeros((groups, rows, width), dtype=torch.int32, device=device)
+        self._written: list[Tables] = [((),) * groups] * rows
+        # From the least recently used on. The first owners are numbers, which no request has as id.
+        self._rows: OrderedDict[object, int] = OrderedDict((row, row) for row in range(rows))
+
+    def select(self, chunks: Sequence[Chunk]) -> Tensor:
+        """[layer groups, chunks, blocks]. The chunks must be of different requests."""
+        rows, (groups, count, width) = self._rows_of(chunks), self._tables.shape
+        changed = [
+            (row, c.tables)
+            for row, c in zip(rows, chunks, strict=True)
+            if c.tables != self._written[row]
+        ]
+        places, blocks = [], []
+        for row, tables in changed:
+            for group, (old, new) in enumerate(zip(self._written[row], tables, strict=True)):
+                for i, block in enumerate(new):
+                    if i >= len(old) or block != old[i]:
+                        places.append((group * count + row) * width + i)
+                        blocks.append(max(block, 0))  # a kernel may load NULL_BLOCK, and mask it
+            self._written[row] = ((),) * groups  # unknown, should the copy fail
+        sent = upload(self._tables.device, np.int32, rows, places, blocks)
+        if places:
+            self._tables.view(-1)[sent[1]] = sent[2]
+        for row, tables in changed:
+            self._written[row] = tables
+        longest = max([len(table) for chunk in chunks for table in chunk.tables])
+        return self._tables[:, :, :longest].index_select(1, sent[0])
+
+    def _rows_of(self, chunks: Sequence[Chunk]) -> list[int]:
+        rows = self._rows
+        for chunk in chunks:
+            if chunk.request_id in rows:
+                rows.move_to_end(chunk.request_id)
+        for chunk in chunks:
+            if chunk.request_id not in rows:
+                rows[chunk.request_id] = rows.popitem(last=False)[1]
+        return [rows[chunk.request_id] for chunk in chunks]
