@@ -29,6 +29,7 @@ EXTRAS = {
 # What one file imports though we cannot or should not install it.
 INSTALLED_APART = {
     "nanoserve/backends/gpu/flash.py": {"flash_attn_interface"},  # flash-attn 3, built from source
+    "nanoserve/backends/gpu/flashinfer.py": {"flashinfer"},  # its package is flashinfer-python
     "tests/server/lm_eval_check.py": {"lm_eval"},  # it runs in an environment of its own
     "tests/policies/kvpress_check.py": {"kvpress"},  # so does this
     "tests/quantized/real_gguf.py": {"sentencepiece"},  # for llama.cpp's converter

@@ -35,7 +35,16 @@ _COMPUTING = (
     "recurrent",
     "runner",
 )
-_LIBRARIES = ("torch", "numpy", "numba", "llvmlite", "triton", "flash-attn", "flash-attn-3")
+_LIBRARIES = (
+    "torch",
+    "numpy",
+    "numba",
+    "llvmlite",
+    "triton",
+    "flash-attn",
+    "flash-attn-3",
+    "flashinfer-python",
+)
 
 
 class HashedWeights(Weights):

@@ -54,7 +54,7 @@ def generate(
     if p and (p.n != 1 or p.logprobs is not None or p.prompt_logprobs is not None):
         raise ValueError("a row gets one completion and no log-probabilities; leave those out")
     ranks, threads = config.tensor_parallel_size, config.num_threads or 1
-    on_gpu = config.device.startswith("cuda") or config.backend in ("triton", "flash")
+    on_gpu = config.device.startswith("cuda") or config.backend in ("triton", "flash", "flashinfer")
     resources = {"num_cpus": ranks * threads, "num_gpus": ranks * on_gpu, **(actor_options or {})}
     # An actor that has reserved no GPU may still see all of them, so tell it to use the CPU.
     own = {"num_threads": threads, "device": config.device if resources["num_gpus"] else "cpu"}

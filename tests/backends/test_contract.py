@@ -21,7 +21,7 @@ JUNK = {torch.int16: -1}  # two of these are a float32 NaN
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name != "flash"])  # it has no float32
+@pytest.fixture(params=[name for name in BACKENDS if "flash" not in name])  # those lack float32
 def backend(request):
     torch.manual_seed(0)
     device = triton_device() if request.param == "triton" else "cpu"

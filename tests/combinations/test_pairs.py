@@ -37,7 +37,8 @@ def test_the_cases_cover_every_pair():
 
 
 def test_the_dimensions_have_every_back_end_and_policy():
-    assert {name.rstrip("23") for name in DIMENSIONS["backend"]} == set(BACKENDS)
+    apart = {"flashinfer"}  # it needs larger heads than these models have: see tests/gpu
+    assert {name.rstrip("23") for name in DIMENSIONS["backend"]} == set(BACKENDS) - apart
     assert {text.partition(":")[0] for text in POLICIES.values()} == set(NAMED)
 
 

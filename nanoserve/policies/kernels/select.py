@@ -11,7 +11,7 @@ def pages_for(backend: Backend, spec: AttentionSpec) -> Pages:
         from nanoserve.policies.kernels.cpu import CpuPages
 
         return CpuPages(backend, spec)
-    if backend.name in ("triton", "flash"):
+    if backend.name in ("triton", "flash", "flashinfer"):
         from nanoserve.policies.kernels.gpu import TritonPages
 
         return TritonPages(backend, spec)
