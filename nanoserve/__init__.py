@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanoserve.cache.eviction import CachedBlock, EvictionOrder
 from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-from nanoserve.processing.prompts import TextPrompt, TokensPrompt
+from nanoserve.processing.prompts import LoRARequest, TextPrompt, TokensPrompt
 from nanoserve.report.step_report import StepReport
 from nanoserve.sampling_params import SamplingParams, StructuredOutputsParams
 from nanoserve.support.startup import collector_paused
@@ -26,6 +26,7 @@ __all__ = [
     "DraftRequest",
     "Engine",
     "EvictionOrder",
+    "LoRARequest",
     "Logprob",
     "Proposer",
     "RequestOutput",

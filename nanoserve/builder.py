@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,10 +15,12 @@ from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.config import EngineConfig
 from nanoserve.loading.checkpoint import Checkpoint, open_folder
-from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.files import ADAPTER_CONFIG, ModelFiles
 from nanoserve.loading.loader import Loader
+from nanoserve.loading.models import LocalModels, Models
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
 from nanoserve.loading.tokenizer import load_tokenizer
+from nanoserve.processing.adapters import no_adapters
 from nanoserve.processing.inputs import InputProcessor
 from nanoserve.runner.block_bytes import LocalBlockBytes
 from nanoserve.runner.executor import Executor
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from nanoserve.parallel.feature import TensorParallel
 
 _GGUF_NAME = re.compile(r"(\.gguf|..:[\w.-]+)$", re.IGNORECASE)  # a file, or org/repo:Q4_K_M
+_MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Parts:
     runner: Executor
     limits: Limits
     host: HostMemory
+    models: Models
     close: Callable[[], None]  # finishes writing to disk, and stops any tensor-parallel workers
 
 
@@ -56,7 +60,7 @@ def build(
     parallel: "TensorParallel | None" = None,  # passed in by a worker process
 ) -> Parts:
     order: EvictionOrder = LeastRecentlyUsed()
-    policies = speculation = offload = quantization = None
+    policies = speculation = offload = quantization = lora = None
     if config.prefix_cache_eviction != "lru":
         from nanoserve.policies.eviction import eviction_order
 
@@ -82,6 +86,11 @@ def build(
 
             quantization = Quantization(checkpoint, config.quantization)
             config = replace(config, quantization=quantization.rounding)
+        if config.enable_lora or checkpoint.adapter:
+            from nanoserve.lora.feature import Lora
+
+            lora = Lora(config, checkpoint.adapter, parallel.plugin if parallel else None)
+            config = replace(config, enable_lora=True, max_lora_rank=lora.max_rank)
         if config.speculative_model is not None:
             from nanoserve.speculative.feature import Speculation
 
@@ -98,7 +107,7 @@ def build(
         backend = select_backend(config)
         memory = MemoryBudget(backend.device, config, parallel.rank.local_size if parallel else 1)
         # int4 rounds before the weights are sharded, so that all ranks' parts are those of one.
-        plugins = [f.plugin for f in (quantization, parallel, policies, offload) if f]
+        plugins = [f.plugin for f in (quantization, parallel, policies, offload, lora) if f]
         loaders = [Loader(checkpoint, config, backend, memory.free, _KINDS, plugins)]
         if speculation and leads:
             loaders += speculation.draft_loaders(loaders[0].resolved, memory.free, _KINDS)
@@ -111,7 +120,8 @@ def build(
         blocks = parallel.agree_on(backend.device, count) if parallel else count()
         runners = start_runners(loaders, blocks)
         runner, limits = runners[0]
-        leader = parallel.lead_or_follow(runner, guard) if parallel else None
+        local = LocalModels(loaders, runners)
+        leader = parallel.lead_or_follow(runner, local, guard) if parallel else None
 
     pool, events = BlockPool(limits.num_blocks, order), list[Event]()
     host = HostMemory.of(config)
@@ -128,7 +138,7 @@ def build(
         manager,
         token_budget=limits.token_budget,
         max_running=config.max_num_seqs,
-        hooks=scheduler_hooks,
+        hooks=lora.hooks(scheduler_hooks) if lora else scheduler_hooks,
         drafter=speculation.drafter(runners, manager.room, guard) if speculation else None,
         events=events,
     )
@@ -140,16 +150,23 @@ def build(
         assert tokenizer
         return Structured(tokenizer, limits.vocab_size, config, scheduler)
 
-    inputs = InputProcessor(checkpoint, tokenizer, limits, config, check_prompt, structure)
+    adapters = lora.open if lora else no_adapters
+    inputs = InputProcessor(
+        checkpoint, tokenizer, limits, config, check_prompt, structure, adapters
+    )
     executor: Executor = leader or runner
     closing = ExitStack()
     if leader:
         closing.callback(leader.close)
     if offload:
-        kv = leader or LocalBlockBytes(runner.kv)
+        kv = leader or LocalBlockBytes(runner)
         executor = offloading = offload.start(loaders[0], executor, kv, scheduler, host, events)
         closing.callback(offloading.tiers.close)
-    return Parts(inputs, scheduler, executor, limits, host, closing.close)
+    if lora:
+        executor = lora.executor(executor, scheduler)
+    on_update = partial(offload.on_update, loaders[0]) if offload else lambda: None
+    models = Models(local, leader.on_all_ranks if leader else None, on_update)
+    return Parts(inputs, scheduler, executor, limits, host, models, closing.close)
 
 
 def _experts(*given: Any) -> MakeExperts:
@@ -174,13 +191,29 @@ def open_checkpoint(
         from nanoserve.quantized.gguf.checkpoint import open_gguf
 
         return open_gguf(os.fspath(model), revision, cache)
-    files = ModelFiles(model, revision, cache)
+    files = _model_or_adapter(model, revision, cache)
+    if files.find(ADAPTER_CONFIG) and not any(map(files.find, _MODEL_WEIGHTS)):
+        from nanoserve.lora.files import with_base_model
+
+        return with_base_model(files, open_checkpoint)
     checkpoint = open_folder(files)
     if checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization"):
         from nanoserve.quantized.safetensors.checkpoint import open_quantized
 
         return open_quantized(checkpoint, files)
     return checkpoint
+
+
+def _model_or_adapter(
+    model: str | os.PathLike[str], revision: str | None, cache: str | None
+) -> ModelFiles:
+    """On the hub, an adapter has no config.json."""
+    try:
+        return ModelFiles(model, revision, cache)
+    except FileNotFoundError:
+        with suppress(OSError):
+            return ModelFiles(model, revision, cache, ADAPTER_CONFIG)
+        raise
 
 
 def _is_gguf(model: object) -> bool:

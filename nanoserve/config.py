@@ -22,6 +22,7 @@ STORED_QUANTIZATIONS = (
     "fp8",
     "gguf",
 )
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 MAX_DRAFTS = 64
 STATE_TAPS, STATE_LOG = 4, 8  # of a recurrent layer: its convolution's width, and its most drafts
 _PATHS = ("download_dir", "tokenizer", "kv_cache_dir")
@@ -86,6 +87,9 @@ class EngineConfig:
         None, str, "a lossy method for long contexts, such as snapkv:budget=512"
     )
     quantization: str | None = _option(None, str, "int8 or int4: round the weights as they load")
+    enable_lora: bool = _option(False, bool, "let requests bring LoRA adapters")
+    max_loras: int = _option(4, int, "most adapters in a step")
+    max_lora_rank: int = _option(16, int, "the highest rank that an adapter may have")
     tensor_parallel_size: int = _option(1, int, "GPUs or processes that share the model")
     load_format: str = _option("auto", str, "auto, safetensors, gguf, or dummy for random weights")
     seed: int = _option(0, int, "seeds the requests that have no seed of their own")
@@ -97,6 +101,7 @@ class EngineConfig:
     tool_call_parser: str | None = _option(None, str, "the format of tool calls, if not recognised")
     reasoning_parser: str | None = _option(None, str, "the same for reasoning; none keeps it whole")
     max_logprobs: int | None = _option(None, int, "most logprobs that a request may ask for")
+    logprobs_mode: str = _option("raw_logprobs", str, "raw_ or processed_, logprobs or logits")
     num_threads: int | None = _option(None, int, "CPU threads; by default the usable cores")
     trust_remote_code: bool = _option(False, bool, "never used: no checkpoint's code is run")
 
@@ -131,6 +136,9 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         checks.one_of("load_format", self.load_format, ("auto", "safetensors", "gguf", "dummy"))
+        checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
+        checks.integer("max_loras", self.max_loras, 1, 256)
+        checks.integer("max_lora_rank", self.max_lora_rank, 1, 1024)
         if self.quantization is not None:
             checks.one_of("quantization", self.quantization, (*ROUNDINGS, *STORED_QUANTIZATIONS))
         if self.block_size not in (None, 4, 8, 16, 32, 64, 128, 256):

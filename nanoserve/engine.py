@@ -9,10 +9,13 @@ from typing import Any
 
 from nanoserve.builder import build
 from nanoserve.config import EngineConfig, engine_signature
+from nanoserve.loading.models import Models
+from nanoserve.loading.updates import NamedTensors
 from nanoserve.outputs import RequestOutput, Stats
 from nanoserve.processing.inputs import OneOrEach, Prompt
 from nanoserve.processing.outputs import OutputProcessor, fail_together
 from nanoserve.processing.progress import progress
+from nanoserve.processing.prompts import LoRARequest
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.report.snapshot import Snapshot
 from nanoserve.report.step_report import StepReport
@@ -23,7 +26,7 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import StepPlan
 from nanoserve.support import checks, vllm_keywords
-from nanoserve.support.events import Event
+from nanoserve.support.events import Event, counted
 from nanoserve.support.guard import Guard
 from nanoserve.support.startup import collector_paused
 from nanoserve.text.chat_template import Message
@@ -63,6 +66,7 @@ class Engine:
         parts = build(model, EngineConfig.from_keywords(options), self._guard)
         self._inputs, self._outputs, self._host = parts.inputs, OutputProcessor(), parts.host
         self._scheduler, self._limits, self._on_close = parts.scheduler, parts.limits, parts.close
+        self._models: Models | None = parts.models
         runner = Interruptible(parts.runner, self._guard)
         self._core: EngineCore | None = EngineCore(parts.scheduler, runner, parts.limits.overlap)
         self._interrupted: deque[StepReport] = deque()  # reports that a Ctrl-C held back
@@ -78,11 +82,13 @@ class Engine:
         sampling_params: OneOrEach = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Complete one prompt or many. Outputs are in the order of the prompts."""
         vllm_keywords.check_call(self.generate, vllm_options)
-        return self._complete(self._inputs.prompt_groups(prompts, sampling_params), use_tqdm)
+        groups = self._inputs.prompt_groups(prompts, sampling_params, lora_request)
+        return self._complete(groups, use_tqdm)
 
     def chat(
         self,
@@ -90,6 +96,7 @@ class Engine:
         sampling_params: OneOrEach = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
@@ -104,6 +111,7 @@ class Engine:
         groups = self._inputs.chat_groups(
             messages,
             sampling_params,
+            lora_request,
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             add_generation_prompt=add_generation_prompt,
@@ -123,9 +131,15 @@ class Engine:
         """Yield one completion in pieces. Closing or dropping the stream cancels it."""
         return self._stream_text(self._inputs.stream_group(prompt, sampling_params, chat_options))
 
-    def add_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> str:
+    def add_request(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+    ) -> str:
         """Queue a prompt for `step` to work on, and return its id."""
-        group = self._inputs.prompt_group(prompt, sampling_params)
+        group = self._inputs.prompt_group(prompt, sampling_params, lora_request)
         with self._guard.held():
             self._queue([group], via_step=True)
         return group.id
@@ -165,6 +179,25 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their blocks."""
         self._guard.run(self._scheduler.forget_prefixes)
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Replace weights, by their names in transformers. It also empties the prefix cache."""
+        with self._idle("update_weights") as models:
+            models.update(named_tensors, self._scheduler.forget_prefixes)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the KV pool until `wake_up`. The weights stay, at either of vLLM's levels."""
+        checks.integer("level", level, 1, 2)
+        with self._idle("sleep") as models:
+            self._scheduler.forget_prefixes()
+            models.sleep()
+
+    def wake_up(self) -> None:
+        with self._guard.held():
+            self._open_models().wake_up()
+
+    def is_sleeping(self) -> bool:
+        return self._open_models().asleep
 
     def get_tokenizer(self) -> Tokenizer:
         return self._inputs.tokenizer
@@ -253,7 +286,8 @@ class Engine:
             self._guard.run(lambda: self._abort(groups), wait=False)
 
     def _queue(self, groups: Sequence[RequestGroup], *, via_step: bool) -> None:
-        self._open_core()
+        if self.is_sleeping():
+            raise RuntimeError("this engine is asleep; call wake_up() first")
         self._outputs.add(groups, via_step=via_step)
         for request in RequestGroup.all_requests(groups):
             self._scheduler.add(request)
@@ -268,6 +302,21 @@ class Engine:
             raise
         self._outputs.note_changes(live)
 
+    @contextmanager
+    def _idle(self, action: str) -> Iterator[Models]:
+        with self._guard.held():
+            if count := len(self._outputs.unfinished):
+                raise RuntimeError(
+                    f"{action}() needs an idle engine, and it has {counted(count, 'request')} in "
+                    "flight; wait for the end of each, or abort it"
+                )
+            yield self._open_models()
+
+    def _open_models(self) -> Models:
+        self._open_core()
+        assert self._models
+        return self._models
+
     def _open_core(self) -> EngineCore:
         if self._core is None:
             raise RuntimeError("this engine is closed")
@@ -275,7 +324,7 @@ class Engine:
 
     def _shut_down(self) -> None:
         self._abort(list(self._outputs.unfinished.values()))
-        self._outputs, self._core = OutputProcessor(), None
+        self._outputs, self._core, self._models = OutputProcessor(), None, None
         self._interrupted.clear()
         self._scheduler.close()
         self._on_close()

@@ -157,5 +157,6 @@ class Stats:
     disk_hit_tokens: int = 0
     kv_bytes_used: int = 0  # in the pool, by live requests
     host_bytes_used: int = 0
+    adapter_loads: int = 0  # into one of the `max_loras` slots
 
     __setstate__ = set_state

@@ -13,6 +13,7 @@ import time
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import xxhash
 
@@ -24,6 +25,14 @@ from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.grammar import Grammar
 
 
+class Adapter(Protocol):
+    """Weights that a request adds to the model's."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of them, in hexadecimal."""
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Request:
     id: str
@@ -32,7 +41,8 @@ class Request:
     max_length: int  # it ends with "length" at this many tokens, prompt included
     seed: int = 0
     index: int = 0  # among the `n` completions of one prompt
-    cache_salt: str = ""
+    cache_salt: str = ""  # it covers the adapter too
+    adapter: Adapter | None = None
     stop_ids: frozenset[int] = frozenset()
     bad_words: BadWords | None = None
     grammar: Grammar | None = None

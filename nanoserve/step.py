@@ -65,6 +65,7 @@ class StepPlan:
     chunks: tuple[Chunk, ...]
     # From the scheduler's `SchedulerHooks` to the runner's `ForwardHook`. The core never reads it.
     attachment: object = field(default=None, repr=False)
+    adapters: object = field(default=None, repr=False)  # likewise, for the runner's `AdapterSlots`
 
     @property
     def num_tokens(self) -> int:

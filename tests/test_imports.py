@@ -29,6 +29,7 @@ FEATURES = {
     "structured",
     "experts",
     "recurrent",
+    "lora",
 }
 FRONT_ENDS = {"asynchronous", "server", "trace", "cli", "ray_data", "__main__"}
 FACADE = "__init__"  # `nanoserve` itself, which exports names from everywhere

@@ -5,7 +5,7 @@ except that a linear layer may write its result over its residual.
 """
 
 import math
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -106,6 +106,11 @@ class RowMap(Protocol):
         """A function of each row of x, plus the residual."""
 
 
+# Is given a linear layer's input after the norm, and its result is added to the product before any
+# activation. With a gate it has the gate's outputs, and then the layer's. See cpu/linear.py too.
+Addend = Callable[[Tensor], Tensor]
+
+
 class Linear(RowMap, Protocol):
     def rows(self, ids: Tensor) -> Tensor:
         """weight[ids]: the layer read as an embedding."""
@@ -171,6 +176,9 @@ class Fused(Protocol):
         self, x: Tensor, cos_sin: Sequence[Tensor], caches: Sequence[Tensor], batch: Batch
     ) -> Tensor:
         """What the layers give, in the rows of the batch's `outputs`. It may overwrite x."""
+
+    def forget_caches(self) -> None:
+        """Keep no reference to those of the last call."""
 
 
 class Backend(Protocol):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends import base, noise
-from nanoserve.backends.base import Activation, LayerOps, Linear, Norm, Rotary, RowMap
+from nanoserve.backends.base import Activation, Addend, LayerOps, Linear, Norm, Rotary, RowMap
 from nanoserve.backends.formats import Affine
 from nanoserve.backends.norms import normalize
 from nanoserve.backends.paged_attention import PagedAttention
@@ -44,13 +44,16 @@ class ReferenceLinear:
     gate: Affine | None
     norm: Norm | None
     activation: Activation | None
+    addend: Addend | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = normalize(x, self.norm)
-        y = _project(x, self.layer)
+        parts = [_project(x, layer) for layer in (self.gate, self.layer) if layer]
+        if self.addend:
+            parts = list(map(Tensor.add, parts, self.addend(x).chunk(len(parts), 1)))
+        y, value = parts[0], parts[1] if self.gate else None
         if self.activation is not None:
-            gate, value = (y, None) if self.gate is None else (_project(x, self.gate), y)
-            y = _activate(self.activation, gate, value)
+            y = _activate(self.activation, y, value)
         return y if residual is None else y + residual
 
     def rows(self, ids: Tensor) -> Tensor:

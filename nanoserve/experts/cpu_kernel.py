@@ -149,9 +149,8 @@ def _run_job(thread: int, alone: bool, layer: Layer, job: int, x: Array) -> None
     member, own, counters = thread, 0, room.counters[thread] if alone else layer.counters[job]
     if alone:
         member, own = 0, thread * BAND
-        scratch = Scratch(
-            scratch.inputs[own:], scratch.sums[thread : thread + 1], scratch.line[thread:]
-        )
+        sums = scratch.sums[thread : thread + 1]
+        scratch = Scratch(scratch.inputs[own:], sums, scratch.line[thread:], scratch.tokens)
         team.reset(counters)
     # Each thread copies all the rows, which is quicker than to wait for another.
     inputs, inner = room.inputs[thread * BAND :][: end - first], room.inner[own:][: end - first]

@@ -1,7 +1,7 @@
 """Where a model comes from: safetensors files, read one tensor at a time, or random values."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +37,7 @@ class Checkpoint:
     open_weights: Callable[[Rename], Weights]
     quantization: str | None = None  # its method, in vLLM's words
     bytes_per_weight: float | None = None  # if it is quantised
+    adapter: ModelFiles | None = None  # if the user named an adapter, of which this is the base
 
 
 def open_folder(files: ModelFiles) -> Checkpoint:
@@ -49,6 +50,12 @@ def open_folder(files: ModelFiles) -> Checkpoint:
         read_tokenizer=partial(load_tokenizer, files),
         open_weights=partial(StoredWeights, files),
     )
+
+
+def find_name(name: str, known: Container[str]) -> str | None:
+    """A base class saves its tensors without `model.`, and a wrapper with it twice."""
+    forms = (name, name.removeprefix("model."), f"model.{name}")
+    return next((form for form in forms if form in known), None)
 
 
 class DummyWeights(Weights):
@@ -74,11 +81,11 @@ class StoredWeights(Weights):
         self.source = files.name
         adapters = ("adapter_model.safetensors", "adapter_model.bin")
         if files.find("adapter_config.json") and any(map(files.find, adapters)):
-            raise ValueError(f"{files.name} holds an adapter. {MERGE_FIRST}")
+            raise ValueError(f"{files.name} holds both a model and an adapter. {MERGE_FIRST}")
         sizes = dict.fromkeys(FLOATS, 0)
         self.homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         for path in _shards(files):
-            with _opened(path) as shard:
+            with opened_safetensors(path) as shard:
                 for stored in shard.keys():  # noqa: SIM118 (it is no dict)
                     if ".lora_" in stored:
                         raise ValueError(f"{path} holds an adapter's {stored}. {MERGE_FIRST}")
@@ -99,9 +106,7 @@ class StoredWeights(Weights):
         return self._find(name) is not None
 
     def _find(self, name: str) -> str | None:
-        """A base class saves its tensors without `model.`, and a wrapper with it twice."""
-        forms = (name, name.removeprefix("model."), f"model.{name}")
-        return next((form for form in forms if form in self.homes), None)
+        return find_name(name, self.homes)
 
     def stored(self, name: str) -> Tensor:
         """The tensor as the file has it."""
@@ -115,7 +120,7 @@ class StoredWeights(Weights):
             )
         # Opened anew each time: the pages of a file that stays mapped would count as our memory.
         path, stored = self.homes[found]
-        with _opened(path) as shard:
+        with opened_safetensors(path) as shard:
             tensor: Tensor = shard.get_tensor(stored)
         self.unread.discard(found)
         return tensor
@@ -136,7 +141,7 @@ class StoredWeights(Weights):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as shard:
             yield shard

@@ -10,9 +10,10 @@ from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
 HUB_PATIENCE = 1  # seconds
+ADAPTER_CONFIG = "adapter_config.json"
 MERGE_FIRST = (
-    "An adapter does not run by itself: merge it into its base model with peft's "
-    "merge_and_unload(), and save the result to a new folder"
+    "Save the adapter with peft's save_pretrained() to a folder of its own, or merge it into its "
+    "base model with merge_and_unload()"
 )
 _NOT_WEIGHTS = {"adapter_model.*": MERGE_FIRST, "*.gguf": "To load a GGUF file, give its path"}
 # For a file that is missing: what a folder may hold in its place, and the fix.
@@ -128,7 +129,7 @@ class ModelFiles:
         except errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(
                 f"{self.name} has no {self._anchor}. If it holds GGUF files, name one, as in "
-                f"{self.name}:Q4_K_M. It may also hold an adapter. {MERGE_FIRST}"
+                f"{self.name}:Q4_K_M"
             ) from error
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             raise FileNotFoundError(

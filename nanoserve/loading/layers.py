@@ -60,12 +60,17 @@ def _attention(w: AttentionWeights, parts: Parts, i: int) -> tuple[Mixer, Plain]
     sinks = (
         None if w.sinks is None else w.sinks[parts.own_rows((whole.heads, 1)).to(w.sinks.device)]
     )
-    qkv = parts.wrapped(backend.linear(stored, norm=w.norm), role)
+    qkv: RowMap = parts.product(stored, role, i, norm=w.norm)
     attention, out = (
         backend.attention(spec, w.qk_norms, source, sinks),
         parts.linear(w.out, "out", i),
     )
-    ops = {"qkv": qkv, "attention": attention, "out": out, "out_norm": parts.norm(w.post_norm)}
+    ops: dict[str, Any] = {
+        "qkv": qkv,
+        "attention": attention,
+        "out": out,
+        "out_norm": parts.norm(w.post_norm),
+    }
     if w.whole_qk_norms:
         ops["whole_qk_norms"] = norms = tuple(map(backend.norm, w.whole_qk_norms))
         qkv = _with_whole_norms(qkv, norms, parts, i)

@@ -7,16 +7,19 @@ import torch
 
 from nanoserve.backends.base import Backend
 from nanoserve.config import EngineConfig
+from nanoserve.families.llama import Llama
 from nanoserve.families.registry import family_for
 from nanoserve.loading.checkpoint import Checkpoint, DummyWeights
 from nanoserve.loading.decoder import load_decoder
 from nanoserve.loading.parts import Parts, QuantizeInt8, WeightTransform
 from nanoserve.loading.resolve import dtype_named, resolve
 from nanoserve.loading.resolved import Requirements, Resolved
+from nanoserve.loading.updates import UpdatedWeights
 from nanoserve.models.decoder import Decoder
 from nanoserve.models.weights import Weights
 from nanoserve.runner.memory import readable
 from nanoserve.runner.runner import Runner
+from nanoserve.seams.adapters import AdapterSlots
 from nanoserve.seams.layers import LayerKinds
 from nanoserve.seams.runner import ForwardHook
 from nanoserve.support.log import logger
@@ -30,6 +33,7 @@ class Plugin:
     make_transform: Callable[[Resolved], WeightTransform] | None = None
     make_hook: Callable[[Resolved, Decoder, torch.Tensor], ForwardHook] | None = None
     wrap_weights: Callable[[Weights], Weights] | None = None  # to see each tensor that is read
+    make_slots: Callable[[Resolved, Llama], AdapterSlots] | None = None
 
 
 class Loader:
@@ -65,22 +69,32 @@ class Loader:
         self.resolved, notices = resolve(config, stated, stored, backend, gpu, needs)
         for notice in notices:
             logger.log(notice.level, notice.message)
+        self.slots: AdapterSlots | None = None
 
-    def load(self) -> None:
+    def load(self, updated: UpdatedWeights | None = None) -> None:
         r = self.resolved
         # A CPU reads weights of any type. A GPU needs them all in one.
         if r.gpu or r.config.dtype != "auto":
             self.weights.dtype = r.dtype
         transforms = [p.make_transform(r) for p in self.plugins if p.make_transform]
         transforms += [QuantizeInt8(r.backend.device)] if r.config.quantization == "int8" else []
-        weights: Weights = self.weights
-        for wrap in filter(None, (plugin.wrap_weights for plugin in self.plugins)):
-            weights = wrap(weights)
-        self.decoder = load_decoder(self.family, weights, Parts(r, transforms, self.kinds))
-        self.weights.warn_of_unread()
+        weights = updated or self.weights
+        for plugin in self.plugins:
+            weights = plugin.wrap_weights(weights) if plugin.wrap_weights else weights
+            if plugin.make_slots and not self.slots:  # adapters outlast an update of the weights
+                self.slots = plugin.make_slots(r, self.family)
+        parts = Parts(r, transforms, self.kinds, self.slots.attach if self.slots else None)
+        self.decoder = load_decoder(self.family, weights, parts)
+        (updated or self.weights).warn_of_unread()
 
     def runner(self, blocks: int) -> Runner:
         r = self.resolved
+        runner = Runner(self.decoder, r.geometry, self.slots, r.config.logprobs_mode)
+        self.give_pool(runner, blocks)
+        return runner
+
+    def give_pool(self, runner: Runner, blocks: int) -> None:
+        r = self.resolved
         kv = r.backend.empty((r.layout.layers_per_block, blocks, *r.geometry.shape), r.kv_dtype)
         hooks = (p.make_hook(r, self.decoder, kv) for p in self.plugins if p.make_hook)
-        return Runner(self.decoder, kv, r.geometry, next(hooks, None))
+        runner.take_pool(kv, next(hooks, None))

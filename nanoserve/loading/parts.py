@@ -1,6 +1,7 @@
 """Takes each weight through the transforms, and to the back end."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Protocol
@@ -10,6 +11,7 @@ import torch
 from nanoserve.backends.base import Linear, Norm, RowMap
 from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.loading.resolved import Resolved
+from nanoserve.seams.adapters import Site
 from nanoserve.seams.layers import LayerKinds, MakeExperts
 
 # A gate counts as "up". A "whole" layer is not divided, or has been divided by `share` already.
@@ -40,20 +42,36 @@ class QuantizeInt8(WeightTransform):
 
 class Parts:
     def __init__(
-        self, r: Resolved, transforms: Sequence[WeightTransform], kinds: LayerKinds
+        self,
+        r: Resolved,
+        transforms: Sequence[WeightTransform],
+        kinds: LayerKinds,
+        attach: Callable[[Linear, Site], Linear] | None = None,
     ) -> None:
         self.config, self.whole, self.backend = r.local_model, r.model, r.backend
         self.places, self.kinds, self._transforms = r.geometry.places, kinds, transforms
+        self._attach, self._made = attach, Counter[int]()
 
     def linear(
-        self, layer: Affine, role: Role, index: int = 0, gate: Affine | None = None, **fused: Any
+        self,
+        layer: Affine,
+        role: Role,
+        index: int | None = None,
+        gate: Affine | None = None,
+        **fused: Any,
     ) -> Linear:
-        layer, gate = (
-            self.transformed(layer, role, index),
-            gate and self.transformed(gate, role, index),
-        )
-        linear: Linear = self.wrapped(self.backend.linear(layer, gate=gate, **fused), role)
-        return linear
+        gate = gate and self.transformed(gate, role, index or 0)
+        layer = self.transformed(layer, role, index or 0)
+        return self.product(layer, role, index, gate=gate, **fused)
+
+    def product(self, layer: Affine, role: Role, index: int | None, **fused: Any) -> Linear:
+        """For a layer that has been through the transforms."""
+        linear: Linear = self.backend.linear(layer, **fused)
+        if self._attach and index is not None:
+            self._made[index] += 1
+            linear = self._attach(linear, (index, self._made[index]))
+        wrapped: Linear = self.wrapped(linear, role)
+        return wrapped
 
     def transformed(self, layer: Affine, role: Role, index: int) -> Affine:
         for step in self._transforms:

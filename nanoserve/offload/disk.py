@@ -22,7 +22,7 @@ def file_bytes(block_bytes: int) -> int:
 
 class DiskTier:
     def __init__(self, folder: Folder, namespace: bytes, block_bytes: int) -> None:
-        self._folder, self._namespace = folder, namespace
+        self._folder, self.namespace = folder, namespace
         self._file_bytes = file_bytes(block_bytes)
         self._queue: dict[str, tuple[HostCopy, int]] = {}  # by name; with the time of its last use
         self._queue_lock = threading.Lock()
@@ -86,7 +86,7 @@ class DiskTier:
         self._writer.shutdown()
 
     def _name(self, content: Content) -> str:
-        return block_file.name_of(self._namespace, content)
+        return block_file.name_of(self.namespace, content)
 
     def _drain(self) -> None:
         while self._queue:

@@ -39,6 +39,7 @@ class Offload:
         size = DEFAULT_DIR_SIZE if config.kv_cache_dir_size is None else config.kv_cache_dir_size
         self._disk_bytes, self._folder = int(size * GIB), None
         self._weights: HashedWeights | None = None
+        self._disk: DiskTier | None = None
         if self._host_bytes > (free := available_memory()):
             raise MemoryError(
                 f"kv_offloading_size is {config.kv_offloading_size:g} GiB, and the host has "
@@ -64,11 +65,16 @@ class Offload:
         if self._host_bytes:
             host = HostTier(memory, host_bytes(size, pinned=bool(r.gpu)))
         if self._folder and self._weights:
-            disk = DiskTier(self._folder, namespace(loader, self._weights), size)
+            disk = self._disk = DiskTier(self._folder, namespace(loader, self._weights), size)
         # The pool refers to the tiers. A circle would keep a dropped engine's memory in use.
         copier, weak_pool = Copier(kv, r.backend, size), weakref.proxy(pool)
         pool.tiers = tiers = LowerTiers(weak_pool, copier, host, disk, scheduler.stats, events)
         return SavingFirst(executor, tiers)
+
+    def on_update(self, loader: Loader) -> None:
+        """Files of the old weights become misses. They stay, for engines that still have those."""
+        if self._disk and self._weights:
+            self._disk.namespace = namespace(loader, self._weights)
 
     def _hashed(self, weights: Weights) -> Weights:
         self._weights = HashedWeights(weights)

@@ -28,6 +28,7 @@ _COMPUTING = (
     "experts",
     "families",
     "loading",
+    "lora",
     "models",
     "parallel",
     "policies",
@@ -84,6 +85,7 @@ def namespace(loader: Loader, weights: HashedWeights) -> bytes:
             for rope in r.local_model.ropes
         ],
         (r.dtype, r.kv_dtype, r.layout, config.quantization, config.tensor_parallel_size),
+        config.batch_invariant and r.backend.name != "cpu",
         (r.backend.name, r.backend.traits, _processor(r)),
         [plugin.needs.changes_kv for plugin in loader.plugins if plugin.needs.changes_kv],
         _code(type(loader.family)),

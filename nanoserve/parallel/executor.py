@@ -1,7 +1,7 @@
 """Runs each step on all ranks.
 
-Only rank 0 has a scheduler, and it sends only plans and orders to copy blocks. The other ranks keep
-no scheduling state, so they cannot come to disagree with it.
+Only rank 0 has a scheduler, and it sends only plans, orders to copy blocks, and new weights. The
+other ranks keep no scheduling state, so they cannot come to disagree with it.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nanoserve.loading.models import LocalModels
 from nanoserve.parallel import ranks as timeouts
 from nanoserve.parallel.launch import Stop
 from nanoserve.parallel.ranks import Ranks
@@ -36,25 +37,38 @@ class _Write(NamedTuple):
     blocks: Sequence[int]
 
 
+class _Change(NamedTuple):
+    method: str  # of `LocalModels`
+    arguments: tuple[object, ...]
+
+
+def _change(models: LocalModels, ranks: Ranks, change: _Change) -> None:
+    getattr(models, change.method)(*change.arguments)
+    ranks.least(0)  # waits for all, so that a rank's failure is reported now
+
+
 def _read(runner: Runner, ranks: Ranks, blocks: Sequence[int]) -> Tensor:
-    parts = ranks.gather(LocalBlockBytes(runner.kv).read_blocks(blocks))  # [ranks, blocks, bytes]
+    parts = ranks.gather(LocalBlockBytes(runner).read_blocks(blocks))  # [ranks, blocks, bytes]
     return parts.transpose(0, 1).flatten(1)
 
 
 def _write(runner: Runner, ranks: Ranks, blocks: Sequence[int], rows: Tensor | None) -> None:
     """Only rank 0 has the rows."""
-    own, rank = LocalBlockBytes(runner.kv), ranks.rank
+    own, rank = LocalBlockBytes(runner), ranks.rank
     if rows is None:
         rows = runner.kv.new_empty((len(blocks), rank.size * own.block_bytes), dtype=torch.uint8)
     own.write_blocks(blocks, ranks.share(rows).chunk(rank.size, dim=1)[rank.index])
 
 
-def follow(runner: Runner, ranks: Ranks) -> None:
+def follow(runner: Runner, models: LocalModels, ranks: Ranks) -> None:
     """What every rank but the first does: carry out each message that rank 0 sends."""
     previous = None
     while (message := ranks.broadcast()) is not None:
         if isinstance(message, _Run):
             previous = runner.launch(message.plan, previous if message.overlaps else None)
+            continue
+        if isinstance(message, _Change):
+            _change(models, ranks, message)
             continue
         with runner.backend.running():
             if isinstance(message, _Read):
@@ -98,15 +112,20 @@ class LeadExecutor:
             self._ranks.broadcast(_Write(blocks))
             _write(self.inner, self._ranks, blocks, rows)
 
+    def on_all_ranks(self, own: LocalModels, method: str, *arguments: object) -> None:
+        with self._supervised(timeouts.START_SECONDS):
+            self._ranks.broadcast(_Change(method, arguments))
+            _change(own, self._ranks, _Change(method, arguments))
+
     def close(self) -> None:
         self._stop_workers()
 
     @contextmanager
-    def _supervised(self) -> Iterator[None]:
+    def _supervised(self, seconds: float | None = None) -> Iterator[None]:
         """Give the enclosed work a deadline. If it fails, end all ranks and report the cause."""
         if self._failure:
             raise RuntimeError(self._failure)
-        ranks, limit = self._ranks, timeouts.STEP_SECONDS
+        ranks, limit = self._ranks, seconds or timeouts.STEP_SECONDS
         ranks.deadline = deadline = time.monotonic() + limit
         try:
             yield

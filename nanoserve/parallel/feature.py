@@ -18,6 +18,7 @@ from nanoserve.backends.select import select_device
 from nanoserve.config import EngineConfig
 from nanoserve.families.registry import FAMILIES
 from nanoserve.loading.loader import Plugin
+from nanoserve.loading.models import LocalModels
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.parallel.executor import LeadExecutor, follow
 from nanoserve.parallel.launch import (
@@ -124,13 +125,13 @@ class TensorParallel:
         self.ranks.barrier("loaded")
         return self.ranks.least(blocks)
 
-    def lead_or_follow(self, runner: Runner, guard: Guard) -> LeadExecutor:
+    def lead_or_follow(self, runner: Runner, models: LocalModels, guard: Guard) -> LeadExecutor:
         """On rank 0, return the executor. Other ranks run its plans, and then exit the process."""
         self.ranks.discard_graphs = runner.discard_graphs
         self.ranks.barrier("warmed up")
         self.ranks.begin_serving()
         if self.rank.index:
-            follow(runner, self.ranks)
+            follow(runner, models, self.ranks)
             self.ranks.disconnect()
             self._ranks = None  # so that `starting` does not take the exit for a failure
             raise SystemExit(0)

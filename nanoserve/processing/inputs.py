@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
+from nanoserve.processing.adapters import OpenAdapter, adapters_for, no_adapters, salted
 from nanoserve.processing.chats import CHAT_OPTIONS, RenderedChat, render_chat
 from nanoserve.processing.request_group import Completion, RequestGroup
-from nanoserve.request import Request
+from nanoserve.request import Adapter, Request
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.seams.replies import ReplyFormat, Structure
 from nanoserve.support import checks
@@ -41,6 +42,7 @@ class TokenizedPrompt:
     kv_boundary: int | None = None
     chunk_ends: tuple[int, ...] = ()  # of all its `chunks` but the last
     reply: ReplyFormat | None = None  # of a chat in which the model may reason or call tools
+    adapter: Adapter | None = None
 
 
 class Accepted(NamedTuple):
@@ -73,7 +75,9 @@ class InputProcessor:
         config: EngineConfig,
         check: PromptCheck | None,
         structure: Callable[[], Structure],  # is called only if a request needs it
+        open_adapter: OpenAdapter = no_adapters,
     ) -> None:
+        self.open_adapter = open_adapter
         self.structure, self._reasons = structure, bool(config.reasoning_parser)
         self.model, self._tokenizer, self._limits = checkpoint.name, tokenizer, limits
         self._accept = check or (lambda *_: Accepted(limits.max_model_len))
@@ -104,37 +108,45 @@ class InputProcessor:
             )
         return self._tokenizer
 
-    def prompt_groups(self, prompts: Any, params: OneOrEach) -> list[RequestGroup]:
+    def prompt_groups(
+        self, prompts: Any, params: OneOrEach, lora: Any = None
+    ) -> list[RequestGroup]:
         """For one prompt or many."""
         one = isinstance(prompts, str | Mapping)
         many = [prompts] if one else checks.listed("prompts", prompts)
         if many and isinstance(many[0], numbers.Number):
             many = [many]
-        return self._groups(many, params, self.tokenize)
+        return self._groups(many, params, lora, self.tokenize)
 
-    def prompt_group(self, prompt: Any, params: SamplingParams | None) -> RequestGroup:
-        return self._groups([prompt], [params], self.tokenize)[0]
+    def prompt_group(
+        self, prompt: Any, params: SamplingParams | None, lora: Any = None
+    ) -> RequestGroup:
+        return self._groups([prompt], [params], [lora], self.tokenize)[0]
 
-    def chat_groups(self, messages: Any, params: OneOrEach, **options: Any) -> list[RequestGroup]:
+    def chat_groups(
+        self, messages: Any, params: OneOrEach, lora_request: Any = None, **options: Any
+    ) -> list[RequestGroup]:
         """For one conversation or many."""
         many = checks.listed("messages", messages)
         if many and not isinstance(many[0], list | tuple):
             many = [many]
-        return self._groups(many, params, partial(self.tokenize_chat, **options))
+        return self._groups(many, params, lora_request, partial(self.tokenize_chat, **options))
 
     def stream_group(self, prompt: Any, params: Any, chat_options: dict[str, Any]) -> RequestGroup:
         """For one prompt or one conversation, whose output is one text."""
-        checks.known_names("keyword", chat_options, CHAT_OPTIONS)
+        checks.known_names("keyword", chat_options, (*CHAT_OPTIONS, "lora_request"))
+        chat_options = dict(chat_options)
+        lora = chat_options.pop("lora_request", None)
         self.tokenizer  # noqa: B018 (it raises if there is none, and so no text to stream)
         if isinstance(params, SamplingParams) and params.n != 1:
             raise ValueError("a stream is one completion; for n > 1 use generate() or step()")
         if isinstance(params, SamplingParams) and not params.detokenize:
             raise ValueError("a stream is text, so it needs detokenize=True")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.chat_groups([prompt], [params], **chat_options)[0]
+            return self.chat_groups([prompt], [params], [lora], **chat_options)[0]
         if chat_options:
             raise TypeError(f"{next(iter(chat_options))} is for conversations, not plain prompts")
-        return self.prompt_group(prompt, params)
+        return self.prompt_group(prompt, params, lora)
 
     def tokenize(
         self, prompt: Any, params: SamplingParams | None = None, add_special_tokens: bool = True
@@ -180,7 +192,11 @@ class InputProcessor:
             raise self._too_long(f"{len(prompt.ids)} tokens")
 
     def _groups(
-        self, prompts: list[Any], params: OneOrEach, tokenize: Callable[..., TokenizedPrompt]
+        self,
+        prompts: list[Any],
+        params: OneOrEach,
+        lora: Any,
+        tokenize: Callable[..., TokenizedPrompt],
     ) -> list[RequestGroup]:
         """Check everything first, so that a refusal uses up no id and no seed."""
         one = not isinstance(params, list | tuple)
@@ -191,10 +207,14 @@ class InputProcessor:
                 "pass one SamplingParams, or one for each prompt"
             )
         checked: list[tuple[TokenizedPrompt, SamplingParams, Accepted]] = []
+        adapters = adapters_for(lora, len(prompts), self.open_adapter)
         for index, (prompt, given) in enumerate(zip(prompts, each, strict=True)):
             try:
                 own = checked[0][1] if one and checked else self._check_params(given)
                 tokenized = tokenize(prompt, own)
+                adapter = tokenized.adapter or adapters[index]
+                salt = salted(tokenized.cache_salt, adapter)
+                tokenized = replace(tokenized, adapter=adapter, cache_salt=salt)
                 checked.append((tokenized, own, self._check_prompt(tokenized, own)))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -310,6 +330,7 @@ class InputProcessor:
                 seed=seed,
                 index=index,
                 cache_salt=prompt.cache_salt,
+                adapter=prompt.adapter,
                 stop_ids=self._stop_ids(params),
                 bad_words=bad_words,
                 grammar=accepted.new_grammar() if accepted.new_grammar else None,

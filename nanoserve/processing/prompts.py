@@ -1,5 +1,7 @@
-"""Types for the prompts that are dicts, under vLLM's names. Calling one makes a plain dict."""
+"""What goes with a prompt, under vLLM's names. Calling a `TypedDict` makes a plain dict."""
 
+import os
+from dataclasses import dataclass
 from typing import TypedDict
 
 
@@ -14,3 +16,12 @@ class TextPrompt(_Options):
 
 class TokensPrompt(_Options):
     prompt_token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names a PEFT adapter. Only its files' content matters: the name and id are yours to use."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]  # a folder or a hub id

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nanoserve.runner.runner import Runner
+
 
 class BlockBytes(Protocol):
     """Call both between launches. They are ordered with the steps, and do not wait for a GPU."""
@@ -19,13 +21,19 @@ class BlockBytes(Protocol):
 class LocalBlockBytes:
     """Those of one runner."""
 
-    def __init__(self, kv: Tensor) -> None:
-        self._memory = kv.flatten(2).view(torch.uint8).transpose(0, 1)  # [blocks, layers, bytes]
-        self.block_bytes = self._memory[0].numel()
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner  # not its pool, which it may drop and make again
+        self.block_bytes = self._memory()[0].numel()
+
+    def _memory(self) -> Tensor:
+        """[blocks, layers, bytes]"""
+        return self._runner.kv.flatten(2).view(torch.uint8).transpose(0, 1)
 
     def read_blocks(self, blocks: Sequence[int]) -> Tensor:
-        return torch.stack([self._memory[block] for block in blocks]).flatten(1)
+        memory = self._memory()
+        return torch.stack([memory[block] for block in blocks]).flatten(1)
 
     def write_blocks(self, blocks: Sequence[int], rows: Tensor) -> None:
+        memory = self._memory()
         for block, row in zip(blocks, rows, strict=True):
-            self._memory[block].copy_(row.view(self._memory.shape[1:]))
+            memory[block].copy_(row.view(memory.shape[1:]))

@@ -1,13 +1,13 @@
 """Cuts rows of log-probabilities down to the few entries that a request asked for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Backend
+from nanoserve.backends.base import Backend, SamplingBatch
 from nanoserve.models.decoder import Decoder
 from nanoserve.outputs import Logprob, Logprobs
 from nanoserve.runner.transfer import download, upload
@@ -55,22 +55,58 @@ def score_prompts(
     return rankings
 
 
-def raw_logprobs(
-    backend: Backend, chunks: Sequence[Chunk], logits: Tensor
-) -> Callable[[Tensor], list[Ranking]]:
-    """Take the log-softmax of the rows that want it. Give the result the sampled tokens."""
-    # Rows are grouped by k, because topk orders ties differently for different k.
-    asking: dict[int, list[int]] = defaultdict(list)
-    owners = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]
-    for row, owner in enumerate(owners):
-        if (top := chunks[owner].samples[0].params.logprobs) is not None:
-            asking[top].append(row)
-    indices = upload(logits.device, np.int64, *asking.values()) if asking else []
-    logprobs = [backend.log_softmax(logits[rows]) for rows in indices]
-    return lambda tokens: [
-        Ranking([owners[row] for row in asking[top]], tokens[rows], top, [own])
-        for top, rows, own in zip(asking, indices, logprobs, strict=True)
-    ]
+class SampledLogprobs:
+    """Of the sampled rows that want them, in the form that `logprobs_mode` names."""
+
+    def __init__(self, backend: Backend, chunks: Sequence[Chunk], mode: str) -> None:
+        self._backend, self._kept = backend, list[Tensor]()
+        self._processed, self._normalized = mode.startswith("processed"), mode.endswith("logprobs")
+        # Rows are grouped by k, because topk orders ties differently for different k.
+        self._asking: dict[int, list[int]] = defaultdict(list)
+        self._owners = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]
+        for row, owner in enumerate(self._owners):
+            if (top := chunks[owner].samples[0].params.logprobs) is not None:
+                self._asking[top].append(row)
+        self._rows = (
+            upload(backend.device, np.int64, *self._asking.values()) if self._asking else []
+        )
+        self._filters = self._processed and any(
+            s.params.top_p < 1 or s.params.min_p for chunk in chunks for s in chunk.samples
+        )
+
+    def keep(self, logits: Tensor, *, edited: bool) -> None:
+        """Call it before the edits and after them. It copies the rows at one of those times."""
+        if edited == self._processed:
+            self._kept = [logits[rows] for rows in self._rows]
+
+    def rankings(self, tokens: Tensor, settings: SamplingBatch) -> list[Ranking]:
+        rankings = []
+        for top, rows, scores in zip(self._asking, self._rows, self._kept, strict=True):
+            if self._processed:
+                scores = self._as_sampled(scores, tokens[rows], rows, settings)
+            scores = self._backend.log_softmax(scores) if self._normalized else scores
+            owners = [self._owners[row] for row in self._asking[top]]
+            rankings.append(Ranking(owners, tokens[rows], top, [scores]))
+        return rankings
+
+    def _as_sampled(
+        self, logits: Tensor, tokens: Tensor, rows: Tensor, settings: SamplingBatch
+    ) -> Tensor:
+        """With the temperature, min-p and top-p of `Backend.sample`. Greedy rows have none."""
+        heat, top_p, min_p = (
+            x[rows, None] for x in (settings.temperature, settings.top_p, settings.min_p)
+        )
+        logits /= heat.where(heat > 1e-30, 1)
+        if not self._filters:
+            return logits
+        floor = logits.amax(1, keepdim=True) + min_p.log()
+        ordered = logits.masked_fill(logits < floor, -torch.inf).sort(descending=True).values
+        chances = self._backend.log_softmax(ordered).double().exp()
+        inside = ((chances.cumsum(1) - chances < top_p) | (top_p == 1)).sum(1, keepdim=True)
+        floor = floor.maximum(ordered.gather(1, (inside - 1).clamp(min=0)))
+        # The sampler may round otherwise at the very edge, and what it drew was possible.
+        floor = floor.minimum(logits.gather(1, tokens.clamp(min=0)[:, None]))
+        return logits.masked_fill_((logits < floor) & (heat > 0), -torch.inf)
 
 
 def rankings_by_chunk(rankings: Sequence[Ranking]) -> dict[int, tuple[Logprobs, ...]]:

@@ -14,12 +14,13 @@ from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.geometry import Geometry
 from nanoserve.runner.graphs import HeadGraphs, LayerGraphs
-from nanoserve.runner.logprobs import Ranking, rankings_by_chunk, raw_logprobs, score_prompts
+from nanoserve.runner.logprobs import Ranking, SampledLogprobs, rankings_by_chunk, score_prompts
 from nanoserve.runner.memory import explaining_out_of_memory
 from nanoserve.runner.overlap import carry_tokens
 from nanoserve.runner.sampler import edit_logits, sampling_batch
 from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import download, fence, upload
+from nanoserve.seams.adapters import AdapterSlots
 from nanoserve.seams.runner import ForwardHook
 from nanoserve.step import Chunk, ChunkResult, StepPlan, StepResult
 
@@ -47,17 +48,28 @@ class Launched(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Decoder, kv: Tensor, geometry: Geometry, hook: ForwardHook | None = None
+        self, model: Decoder, geometry: Geometry, slots: AdapterSlots | None, logprobs_mode: str
     ) -> None:
-        """`kv` is [layers in a block, blocks, ...]. The back end chooses the other dimensions."""
-        self.model, self.backend, self.hook = model, model.backend, hook
-        self.layout = geometry.layout
-        self.kv, self.caches = kv, geometry.caches(kv, model.backend)  # one for each layer
-        self.planner = model.backend.planner(model.config.layers, self.caches)
+        self.model, self.backend, self.slots = model, model.backend, slots
+        self.geometry, self.layout, self.logprobs_mode = geometry, geometry.layout, logprobs_mode
         # On a GPU, loading/runners.py sets these.
         self.tables: DeviceTables | None = None
         self.layer_graphs: LayerGraphs | None = None
         self.head_graphs: HeadGraphs | None = None
+
+    def take_pool(self, kv: Tensor, hook: ForwardHook | None) -> None:
+        """`kv` is [layers in a block, blocks, ...]. The back end chooses the other dimensions."""
+        self.kv, self.hook = kv, hook
+        self.caches = self.geometry.caches(kv, self.backend)  # one for each layer
+        self.planner = self.backend.planner(self.model.config.layers, self.caches)
+
+    def drop_pool(self) -> None:
+        """Let go of all that refers to it."""
+        self.discard_graphs()
+        self.hook = self.planner = self.tables = self.layer_graphs = self.head_graphs = None
+        self.kv, self.caches = torch.empty(0), []
+        if self.model.fused:
+            self.model.fused.forget_caches()
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
@@ -72,6 +84,8 @@ class Runner:
             ends = list(accumulate(chunk.size for chunk in chunks))  # of each chunk's rows
             if previous is not None:
                 carry_tokens(previous.plan, previous.tokens, chunks, ends, batch)
+            if self.slots:
+                self.slots.select(plan)
             hidden = hook.forward(plan, batch, self.forward) if hook else self.forward(batch)
             scores = score_prompts(self.model, chunks, ends, hidden)
             tokens, logprobs = self._sample(chunks, ends, batch, hidden)
@@ -104,7 +118,10 @@ class Runner:
         settings = sampling_batch(samples, hidden.device)
         replayed = self.head_graphs(hidden, settings) if self.head_graphs else None
         logits, tokens = replayed or (self.model.logits(hidden), None)  # [samples, vocabulary]
-        logprobs_of = raw_logprobs(self.backend, chunks, logits)  # before any edits
-        if edit_logits(logits, samples, last_tokens) or tokens is None:
+        logprobs = SampledLogprobs(self.backend, chunks, self.logprobs_mode)
+        logprobs.keep(logits, edited=False)
+        has_edits = edit_logits(logits, samples, last_tokens)
+        logprobs.keep(logits, edited=True)
+        if has_edits or tokens is None:
             tokens = self.backend.sample(logits, settings)
-        return tokens, logprobs_of(tokens)
+        return tokens, logprobs.rankings(tokens, settings)

@@ -59,6 +59,7 @@ class Speculation:
             disable_sliding_window=False,
             block_size=target.layout.block_size,
             tensor_parallel_size=1,
+            logprobs_mode="raw_logprobs",
         )
         # A draft model's time goes to reading its weights, so int8 makes it faster. Rounding can
         # change the drafts, but never the output.

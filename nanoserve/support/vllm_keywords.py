@@ -13,6 +13,7 @@ _IGNORED = {
     *("swap_space", "max_seq_len_to_capture", "use_tqdm_on_load"),
     *("enable_chunked_prefill", "compilation_config", "limit_mm_per_prompt"),
     *("enable_auto_tool_choice", "guided_decoding_backend"),
+    *("enable_sleep_mode", "max_cpu_loras", "fully_sharded_loras"),
 }
 # The values that describe what nanoserve does anyway, and why it can honour no other.
 Fixed = dict[str, tuple[tuple[object, ...], str]]
@@ -20,19 +21,16 @@ _FIXED: Fixed = {
     "tokenizer_mode": (("auto", "hf", "slow"), "the tokenizer comes from tokenizer.json"),
     "hf_overrides": (({},), "edit config.json in a copy of the model's folder"),
     "hf_token": ((True,), "log in with `hf auth login`, or set HF_TOKEN"),
-    "enable_sleep_mode": ((False,), "close the engine to free its memory"),
     "pipeline_parallel_size": ((1,), "use tensor_parallel_size"),
     "data_parallel_size": ((1,), "start one engine for each replica"),
     "distributed_executor_backend": (("mp", "uni"), "ranks are local processes"),
     "cpu_offload_gb": ((0,), "weights stay on their device"),
     "kv_offloading_backend": (("native",), "use kv_offloading_size and kv_cache_dir"),
-    "enable_lora": ((False,), "merge the adapter into its base model"),
     "generation_config": (("auto",), "pass SamplingParams to override the model's defaults"),
     "task": (("auto", "generate"), "models only generate and score text"),
     "runner": (("auto", "generate"), "models only generate and score text"),
 }
 _FIXED_IN_CALLS: Fixed = {
-    "lora_request": ((), "merge the adapter into its base model"),
     "chat_template_content_format": (("auto", "string"), "templates get each content as a string"),
 }
 FIXED_IN_SAMPLING: Fixed = {

@@ -116,11 +116,14 @@ class CpuLayers:
         self.parts, self.threads = parts, threads
         self._mlp_size = max(part.up.width if part.up else 0 for part in parts)
         self._experts = next((part.experts for part in parts if part.experts), None)
+        self.forget_caches()
+
+    def forget_caches(self) -> None:
         self._caches: Sequence[Tensor] = ()
+        self._layers: list[layers.Layer] = []
 
     def _bind(self, caches: Sequence[Tensor]) -> None:
-        self._caches = ()  # until the table is whole
-        self._layers: list[layers.Layer] = []
+        self.forget_caches()  # until the table is whole
         self._table = np.empty((len(caches), callbacks.RECORD_BYTES), np.uint8)
         for part, cache, row in zip(self.parts, caches, self._table, strict=True):
             products = [(x or part.out).packed for x in (part.qkv, part.out, part.up, part.down)]
@@ -146,7 +149,8 @@ class CpuLayers:
         arrays = batch.slot_mapping.numpy(), batch.tables.numpy(), batch.starts.numpy()
         queries = _floats(len(rows), spec.heads, spec.head_size)
         stage: Any = batch.stage or stages.NO_STAGE
-        step = layers.Step(rows, ropes, *arrays, batch.lengths.numpy(), queries, stage, True, True)
+        tokens, lengths = np.arange(len(rows)), batch.lengths.numpy()
+        step = layers.Step(rows, tokens, ropes, *arrays, lengths, queries, stage, True, True)
         if not batch.outputs or batch.stage:
             self._run(step, self._table)
             return x
@@ -156,8 +160,8 @@ class CpuLayers:
         starts = np.cumsum([0, *batch.outputs], dtype=np.int32)
         read = np.repeat(step.starts[1:] - starts[1:], batch.outputs) + np.arange(starts[-1])
         if len(read):
-            step = step._replace(x=rows[read], starts=starts, queries=queries[read], stores=False)
-            self._run(step, self._table[-1:])
+            step = step._replace(x=rows[read], tokens=read, starts=starts, queries=queries[read])
+            self._run(step._replace(stores=False), self._table[-1:])
             rows[read] = step.x
         return x
 
@@ -205,6 +209,7 @@ class CpuBackend:
             float(norm.eps) if norm else 0.0,
             *(base.SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
             base.SWIGLU_LIMITS.get(activation, 0.0),
+            linear.NO_ADDEND,
         )
         return CpuLinear(packed, own, layer.matrix.shape, self.threads)
 
@@ -274,10 +279,13 @@ class CpuBackend:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Cut from large NumPy slabs, which get huge pages and cost nothing until touched."""
         size = math.prod(shape) * dtype.itemsize
-        if len(self._slab) < size + 64:
-            self._slab = np.empty(max(size + 64, SLAB_BYTES), np.uint8)
-        start = -self._slab.ctypes.data % 64  # on a cache line
-        memory, self._slab = self._slab[start : start + size], self._slab[start + size :]
+        slab = self._slab
+        if len(slab) < size + 64:
+            slab = np.empty(max(size + 64, SLAB_BYTES), np.uint8)
+        start = -slab.ctypes.data % 64  # on a cache line
+        memory = slab[start : start + size]
+        if size + 64 < SLAB_BYTES:  # a larger tensor has a slab to itself, and frees it
+            self._slab = slab[start + size :]
         return torch.from_numpy(memory).view(dtype).view(shape)
 
     def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:

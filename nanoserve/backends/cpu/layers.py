@@ -60,6 +60,7 @@ class Step(NamedTuple):
     """A batch, and buffers for the activations between stages."""
 
     x: Array
+    tokens: Array  # each row's place in the batch
     cos_sin: Array  # [rope, token, ...]
     slot_mapping: Array
     tables: Array
@@ -114,6 +115,7 @@ def _half(
 ) -> None:  # fmt: skip
     """The stages before a layer's attention, or those after it, for some rows."""
     x, (qkv, attended, inner, spare) = step.x[top:bottom], buffers
+    room = Scratch(room.inputs, room.sums, room.line, step.tokens[top:bottom])
     if after_attention:
         _add_product(thread, attended[top:bottom], layer.out, layer.out_norm, x, spare, room, jobs)
         if not layer.experts.function:
@@ -144,7 +146,8 @@ def _share_out(
     if alone:
         mine, (qkv, attended, inner, spare) = thread * ceil_div(rows, bands), buffers
         buffers = Buffers(qkv[mine:], attended, inner[mine:], spare[mine:])
-        room = Scratch(room.inputs[mine:], room.sums[thread : thread + 1], room.line[thread:])
+        sums = room.sums[thread : thread + 1]
+        room = Scratch(room.inputs[mine:], sums, room.line[thread:], room.tokens)
     member, counters = 0 if alone else thread, own_jobs if alone else jobs
     for turn in range(bands):
         band = (thread * bands // threads + turn) % bands  # the same ones first, in every layer

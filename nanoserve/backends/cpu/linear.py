@@ -9,8 +9,9 @@ on the other rows of the batch, or on the threads.
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
-from nanoserve.backends.cpu import products, simd, team
+from nanoserve.backends.cpu import callbacks, products, simd, team
 from nanoserve.backends.cpu.jit import allocating, helper, kernel
 from nanoserve.backends.cpu.products import MAX_PANELS, Weights
 from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize, sigmoid
@@ -18,6 +19,21 @@ from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
 
 BAND = 96  # rows that share one pass over the weights; their inputs stay in the L2 cache
 RUN = 1 << 20  # bytes of weights that keep the prefetchers busy
+
+
+bind_read, _call_read = callbacks.callback(types.intp, types.float32[::1])
+bind_write, _call_write = callbacks.callback(types.intp, types.intp[::1], types.float32[:, :, ::1])
+
+
+class OwnAddend(NamedTuple):
+    """Two callbacks whose result is added to the product, before any activation; or zeros."""
+
+    read: int  # f(record, token, input) is called with each row after its norm
+    write: int  # f(record, unit, tokens, out) then sets a unit's out[panel, row]
+    record: Array
+
+
+NO_ADDEND = OwnAddend(0, 0, np.empty(0, np.uint8))
 
 
 class Packed(NamedTuple):
@@ -28,21 +44,23 @@ class Packed(NamedTuple):
     linear_term: float  # these two are the activation's sigmoid form, or zero
     cubic_term: float
     limit: float  # see `SWIGLU_LIMITS`; or zero
+    addend: OwnAddend
 
 
 class Scratch(NamedTuple):
     inputs: Array  # [row, input], and then a vector of room for the row's scale
-    sums: Array  # [thread, panel, row, 16]
+    sums: Array  # [thread, panel, row, 16]. An addend's panels come after the product's
     line: Array  # [thread, input], spare
+    tokens: Array  # [row]: its place in the step's batch, for an addend
 
 
 @allocating
 def scratch(rows: int, depth: int, threads: int) -> Scratch:
     # Rows that lay a power of two apart would compete for the same few lines of the L1 cache.
     width = ((ceil_div(depth, LANES) + 1) | 1) * LANES
-    sums = matrix(threads * MAX_PANELS, (BAND + 5) * LANES)
-    by_panel = sums.reshape(threads, MAX_PANELS, BAND + 5, LANES)
-    return Scratch(matrix(rows, width), by_panel, matrix(threads, width))
+    sums = matrix(threads * 2 * MAX_PANELS, (BAND + 5) * LANES)
+    by_panel = sums.reshape(threads, 2 * MAX_PANELS, BAND + 5, LANES)
+    return Scratch(matrix(rows, width), by_panel, matrix(threads, width), np.arange(rows))
 
 
 @helper
@@ -58,6 +76,12 @@ def _at_most(limit: float, value: Any) -> Any:
 
 
 @helper
+def _result(sums: Array, layer: Packed, unit: int, panel: int, x: Array, row: int) -> Any:
+    value = products.result(sums, layer.weights, unit, panel, x, row)
+    return value + simd.load(sums, MAX_PANELS + panel, row, 0) if layer.addend.write else value
+
+
+@helper
 def _write(sums: Array, layer: Packed, unit: int, x: Array, residual: Array, y: Array) -> None:
     """A unit's columns of y."""
     weights, width, step = layer.weights, y.shape[1], 2 if layer.gated else 1
@@ -65,11 +89,11 @@ def _write(sums: Array, layer: Packed, unit: int, x: Array, residual: Array, y: 
     for row in range(len(y)):
         column = unit * panels * LANES // step
         for panel in range(0, panels, step):
-            value = products.result(sums, weights, unit, panel, x, row)
+            value = _result(sums, layer, unit, panel, x, row)
             if layer.linear_term:
                 value = _activate(_at_most(layer.limit, value) if layer.limit else value, layer)
             if layer.gated:
-                other = products.result(sums, weights, unit, panel + 1, x, row)
+                other = _result(sums, layer, unit, panel + 1, x, row)
                 if layer.limit:
                     other = simd.maximum(simd.splat(-layer.limit), _at_most(layer.limit, other))
                     other = other + simd.splat(1)
@@ -86,13 +110,15 @@ def stage(
 ) -> None:
     """One thread's part of y = layer(x) + residual. It takes two sets of counters."""
     weights, bands, threads = layer.weights, ceil_div(len(x), BAND), len(room.sums)
-    panels, units, done = weights.panels, len(weights.panels), 0
+    panels, units, addend, done = weights.panels, len(weights.panels), layer.addend, 0
     while True:  # first, each row is normed and rounded once
         top = team.claim(counters[0]) * 4
         if top >= len(x):
             break
         for row in range(top, min(top + 4, len(x))):
             normalize(x[row], layer.norm, layer.eps, room.inputs[row])
+            if addend.read:
+                _call_read(addend.read, addend.record, room.tokens[row], room.inputs[row])
             products.prepare(weights, room.inputs[row], room.line[thread])
             done += 1
     team.finish(counters[0], done, len(x))
@@ -114,7 +140,10 @@ def stage(
             top = len(x) * (band * slices + max(first - unit * slices, 0)) // (bands * slices)
             bottom = len(x) * (band * slices + min(end - unit * slices, slices)) // (bands * slices)
             inputs = room.inputs[top:bottom]
-            products.multiply(weights, unit, inputs, sums)
+            products.multiply(weights, unit, inputs, sums[:MAX_PANELS])
+            if addend.write:
+                tokens = room.tokens[top:bottom]
+                _call_write(addend.write, addend.record, unit, tokens, sums[MAX_PANELS:])
             _write(sums, layer, unit, inputs, residual[top:bottom], y[top:bottom])
         done += 1
     team.finish(counters[1], done, bands * shares)

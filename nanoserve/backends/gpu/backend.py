@@ -23,23 +23,26 @@ class TritonLinear:
     activation: Activation | None
     gated: bool
     gpu: Gpu
+    addend: base.Addend | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         matrix, bias = self.layer.matrix, self.layer.bias
         if self.norm is not None:
             x = elementwise.normalize(x, self.norm)
+        added = self.addend(x) if self.addend else None
         if isinstance(matrix, Int8Matrix):
             y = int8.product(self.gpu, x, matrix, bias)
         elif not isinstance(matrix, FloatMatrix):
             y = matrix.own_kernel("triton")(self.gpu, x, matrix, bias)
         elif self.activation or self.gpu.invariant:
-            fused = bias, residual, self.activation, self.gated
+            fused = bias, residual, self.activation, self.gated, added
             return dense.product(self.gpu, x, matrix.values, *fused)
         elif residual is None:
             y = F.linear(x, matrix.values, bias)
         else:  # cuBLAS adds the product to the residual in place, which saves a kernel
-            residual.addmm_(x, matrix.values.T)
-            return residual if bias is None else residual.add_(bias)
+            y, residual = residual.addmm_(x, matrix.values.T), None
+            y = y if bias is None else y.add_(bias)
+        y = y if added is None else y.add_(added)
         if self.activation:
             return elementwise.activate(y, self.activation, gated=self.gated)
         return y if residual is None else residual.add_(y)

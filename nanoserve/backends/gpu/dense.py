@@ -18,8 +18,8 @@ SHORT, MEDIUM, TALL = (16, 32, 128), (64, 64, 64), (128, 64, 64)  # rows, output
 
 @triton.jit(do_not_specialize=["rows"])
 def _dense(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, added: tl.tensor, residual: tl.tensor,
+    out: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
     LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -43,9 +43,14 @@ def _dense(
         total += load_floats(bias + output, output < WIDTH)
         if GATED:
             value += load_floats(bias + WIDTH + output, output < WIDTH)
+    wanted = (row < rows) & (output < WIDTH)
+    if added is not None:
+        own = added + row * (WIDTH + GATED * WIDTH) + output
+        total += load_floats(own, wanted)
+        if GATED:
+            value += load_floats(own + WIDTH, wanted)
     if LINEAR is not None:
         total = activated(total, value, LINEAR, CUBIC, LIMIT, GATED)
-    wanted = (row < rows) & (output < WIDTH)
     if residual is not None:
         total += load_floats(residual + row * WIDTH + output, wanted)
     tl.store(out + row * WIDTH + output, total, mask=wanted)
@@ -59,6 +64,7 @@ def product(
     residual: Tensor | None = None,
     activation: Activation | None = None,
     gated: bool = False,
+    added: Tensor | None = None,  # what an `Addend` gave
 ) -> Tensor:
     tile = MEDIUM if gpu.invariant else SHORT if len(x) <= 32 else TALL
     if gpu.old or x.dtype == torch.float32:  # without tensor cores, a larger tile would spill
@@ -66,8 +72,8 @@ def product(
     width, form = len(weight) // (1 + gated), SIGMOID_FORMS[activation] if activation else (None, 0)
     out = x.new_empty((len(x), width))
     _dense[triton.cdiv(width, tile[1]), triton.cdiv(len(x), tile[0])](
-        x.contiguous(), weight, bias, None if residual is None else residual.contiguous(), out,
-        len(x), width, x.shape[1], *form, SWIGLU_LIMITS.get(activation), gated, *tile,
+        x.contiguous(), weight, bias, added, None if residual is None else residual.contiguous(),
+        out, len(x), width, x.shape[1], *form, SWIGLU_LIMITS.get(activation), int(gated), *tile,
         num_warps=8 if tile == TALL else 4,
         num_stages=4 if gpu.capability in ((8, 0), (9, 0)) else 3,  # those have more shared memory
         maxnreg=255,  # as for attention

@@ -92,6 +92,11 @@ def _with_model(p: PolicySet, r: Resolved) -> Iterator[Rule]:
         f"it acts on layers with full attention, and this model has none; {_NO_WINDOWS}",
     )
     yield Rule(
+        p.blend and r.config.enable_lora,
+        "blend recomputes tokens outside the step's batch, where they have no adapter; "
+        "leave blend or enable_lora out",
+    )
+    yield Rule(
         p.blend and any(windows),
         f"blend needs documents whole, and this model's windows free them; {_NO_WINDOWS}",
     )

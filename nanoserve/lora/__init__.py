@@ -1,0 +1,1 @@
+"""LoRA adapters: each request may add its own low-rank products to the model's linear layers."""

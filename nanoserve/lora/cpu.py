@@ -1,0 +1,125 @@
+"""Adapters on the `cpu` back end, inside the kernels of the linear layers.
+
+Each row is multiplied by its own adapter alone, in a fixed order, so no neighbour changes its bits.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanoserve.backends.base import Linear
+from nanoserve.backends.cpu import linear, simd
+from nanoserve.backends.cpu.callbacks import RECORD_BYTES
+from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.rows import Array, padded, raw
+from nanoserve.backends.cpu.simd import LANES
+from nanoserve.lora.files import Factors
+
+PEAK = 2.0**14  # weights are scaled up to this, so that float16 keeps all the digits of small ones
+
+
+class _Record(NamedTuple):
+    slot_of_token: Array
+    low: Array  # [token, rank]: a @ input
+    a: Array  # [slot, 16 ranks, input, 16]
+    b: Array  # [slot, rank of a panel, 16]. Each panel has only the ranks that are not zero in it
+    spans: Array  # [slot, unit, panel, 3]: those ranks' first, their number, and their place in b
+    blocks: Array  # [slot]: how many times 16 ranks are in use
+    scales: Array  # [slot]
+
+
+@helper
+def _read(own: _Record, token: int, x: Array) -> None:
+    slot, inputs = own.slot_of_token[token], own.a.shape[2]
+    for block in range(own.blocks[slot] if slot >= 0 else 0):
+        a = own.a[slot, block]
+        s0 = s1 = s2 = s3 = simd.splat(0)  # four sums, so that none waits for the last
+        for k in range(0, inputs - 3, 4):
+            s0 = simd.fma(simd.splat(x[k]), simd.load(a, k, 0), s0)
+            s1 = simd.fma(simd.splat(x[k + 1]), simd.load(a, k + 1, 0), s1)
+            s2 = simd.fma(simd.splat(x[k + 2]), simd.load(a, k + 2, 0), s2)
+            s3 = simd.fma(simd.splat(x[k + 3]), simd.load(a, k + 3, 0), s3)
+        for k in range(inputs - inputs % 4, inputs):
+            s0 = simd.fma(simd.splat(x[k]), simd.load(a, k, 0), s0)
+        total = (s0 + s1) + (s2 + s3)
+        simd.store(total * simd.splat(own.scales[slot]), own.low, token, block * LANES)
+
+
+@helper
+def _write(own: _Record, unit: int, tokens: Array, out: Array) -> None:
+    for row in range(len(tokens)):
+        slot, low = own.slot_of_token[tokens[row]], own.low[tokens[row]]
+        for panel in range(own.spans.shape[2]):
+            s0 = s1 = simd.splat(0)
+            if slot >= 0:
+                span, b = own.spans[slot, unit, panel], own.b[slot]
+                first, at = span[0], span[2]
+                for k in range(0, span[1], 2):
+                    s0 = simd.fma(simd.splat(low[first + k]), simd.load(b, at + k, 0), s0)
+                    s1 = simd.fma(simd.splat(low[first + k + 1]), simd.load(b, at + k + 1, 0), s1)
+            simd.store(s0 + s1, out, panel, row, 0)
+
+
+_bind_read, _bind_write = linear.bind_read(_read), linear.bind_write(_write)
+
+
+@kernel
+def _bind(own: _Record, record: Array) -> tuple[int, int]:
+    return _bind_read(own, record), _bind_write(own, record)
+
+
+class CpuSite:
+    def __init__(
+        self, slots: int, slot_of_token: Tensor, low: Array, rank: int, half: bool
+    ) -> None:
+        """`low` is room for `_Record.low`, which all sites can share. `half` stores float16."""
+        self._slots, self._shared, self._rank = slots, (slot_of_token.numpy(), low), padded(rank)
+        self._dtype = torch.float16 if half else torch.float32
+        self._own: _Record | None = None
+
+    def attach(self, layer: Any) -> Linear:
+        if self._own is None:
+            units, panels, _ = layer.packed.weights.bias.shape
+            self._parts, kind = 1 + layer.packed.gated, raw(torch.empty(0, dtype=self._dtype)).dtype
+            self._own = _Record(  # the pages that no adapter needs are never touched
+                *self._shared,
+                np.zeros((self._slots, self._rank // LANES, layer.depth, LANES), kind),
+                np.zeros((self._slots, units * panels * self._rank, LANES), kind),
+                np.zeros((self._slots, units, panels, 3), np.intp),
+                np.zeros(self._slots, np.intp),
+                np.zeros(self._slots, np.float32),
+            )
+            record = np.empty(RECORD_BYTES, np.uint8)
+            self._addend = linear.OwnAddend(*_bind(self._own, record), record)
+        adapted = copy.copy(layer)
+        adapted.packed, adapted.site = layer.packed._replace(addend=self._addend), self
+        result: Linear = adapted
+        return result
+
+    def load(self, slot: int, factors: Factors) -> None:
+        own, rank = self._own, padded(len(factors.a))
+        assert own
+        own.blocks[slot], own.spans[slot] = rank // LANES, 0
+        if not rank:
+            return
+        peaks = [max(float(factor.abs().max()), 1e-15) / PEAK for factor in factors]
+        a, b = ((x / peak).to(self._dtype) for x, peak in zip(factors, peaks, strict=True))
+        own.scales[slot] = peaks[0] * peaks[1]
+        a = F.pad(a, (0, 0, 0, rank - len(a))).view(-1, LANES, a.shape[1])
+        own.a[slot, : len(a)] = raw(a.transpose(1, 2))
+
+        # As in the layer itself, a gate's panels and the layer's take turns.
+        panels, b = own.spans[slot].size // 3, b.unflatten(0, (self._parts, -1))
+        b = F.pad(b, (0, rank - b.shape[2], 0, panels // self._parts * LANES - b.shape[1]))
+        b = b.view(self._parts, -1, LANES, rank).permute(1, 0, 3, 2).reshape(panels, -1, 2, LANES)
+        used = b.flatten(2).any(2)  # [panel, pair of ranks]
+        begun = used.cumsum(1) > 0
+        kept = begun & (used.flip(1).cumsum(1) > 0).flip(1)
+        counts = kept.sum(1)
+        spans = torch.stack([(~begun).sum(1), counts, counts.cumsum(0) - counts], 1) * 2
+        own.spans[slot] = spans.view(own.spans.shape[1:]).numpy()
+        own.b[slot, : 2 * int(counts.sum())] = raw(b[kept].flatten(0, 1))
