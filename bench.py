@@ -14,6 +14,7 @@ These also need the benchmarks/ folder of a checkout, next to this file:
     python bench.py policies perplexity          what lossy settings save, and what they lose
     python bench.py serving http stall           the server, through HTTP
     python bench.py structured                   what a JSON Schema costs and saves
+    python bench.py lora update                  what adapters and new weights cost
     python bench.py soak                         long runs and huge prompts, on a tiny model
 
 Each contestant runs in its own process and is warmed up. The contestants then take turns, so that
@@ -114,7 +115,7 @@ WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
     *("startup", "memory", "scheduler", "host", "decode", "perplexity", "policies"),
     *("serving", "http", "stall", "soak", "restart", "storing", "index", "loading", "divergence"),
-    "structured",
+    *("structured", "lora", "update"),
 ]
 PEERS = ["transformers", "openvino", "llama.cpp"]
 

@@ -1,7 +1,7 @@
 """The measurements that are not races: which function each name runs, and how results print."""
 
 from bench import Contestant, Figures, print_table
-from benchmarks import costs, decode, quantized, restart, serving, structured
+from benchmarks import costs, decode, quantized, restart, serving, structured, training
 
 
 def soak_costs(who: Contestant, repeats: int) -> list[Figures]:
@@ -27,6 +27,8 @@ COSTS = {
     "loading": quantized.loading_costs,
     "structured": structured.structured_costs,
     "divergence": quantized.divergence_costs,
+    "lora": training.lora_costs,
+    "update": training.update_costs,
 }
 SERVING_COLUMNS = {
     "workload": ("workload", "{}"),

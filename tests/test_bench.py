@@ -13,7 +13,7 @@ import pytest
 import bench
 import nanoserve
 from bench import SHAPES, Contestant, make_work
-from benchmarks import costs, decode, extras
+from benchmarks import costs, decode, extras, training
 from benchmarks.limit import gpu_ceilings, limit_seconds, model_shape
 from benchmarks.serving import send_all
 from tests import checkpoints
@@ -98,6 +98,12 @@ def test_a_decode_step_is_split_into_python_and_attention(model, monkeypatch):
         Contestant("nanoserve", str(model), "", {"load_format": "dummy", "num_threads": 1}), 1
     )
     assert python["measured"] > 0 and share["measured"] == rate["measured"] / 4
+
+
+def test_adapters_and_updates_are_measured(model):
+    who = Contestant("nanoserve", str(model), "", {"num_threads": 1})
+    rows = training.lora_costs(who, 1) + training.update_costs(who, 1)
+    assert [row["measured"] > 0 for row in rows] == [True, True]
 
 
 def test_a_copy_of_the_file_alone_prints_a_race_without_the_limit(run_alone, model):

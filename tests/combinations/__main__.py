@@ -39,6 +39,8 @@ WIDER = DIMENSIONS | {
     "layers": [2, 3, 7],
     "drafts": [0, 1, 2, 5],  # 0 is adaptive
     "seqs": [1, 2, 3, 256, 256],
+    "slots": [1, 2, 4],  # for adapters
+    "updated": [False, False, True],  # the engine sleeps and gets its weights again first
     "eviction": ["lru", "fifo", "lfu"],
     "spare": [0, 0, 1, 3],  # blocks, in a tight pool
     "rounds": [1, 2],  # the second finds the cache warm

@@ -51,6 +51,7 @@ DIMENSIONS = {
     "proposer": ["none", "ngram", "itself", "scripted"],
     "kv": ["float16", "float32", "fp8"],
     "weights": ["plain", "int8", "int4"],
+    "adapters": [False, True],
     "sampling": list(SAMPLING),
     "n": [1, 2],
 }
@@ -87,6 +88,7 @@ def rules(case):
         "this model has none": policies and family in ALL_WINDOWS,
         "needs documents whole": "blend" in policies and family in SOME_WINDOWS,
         "learned positions": "blend" in policies and family == "gpt2",
+        "where they have no adapter": "blend" in policies and case.get("adapters"),
         "moves keys together": policies & _REORDERING and family == "bloom",
         "multiple of kivi's group": "kivi" in policies and size and size < 16,
         "multiple of block_size": "minference" in policies and size and size > 16,

@@ -4,6 +4,7 @@ import math
 import random
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from os.path import commonprefix
 
 import pytest
@@ -24,7 +25,8 @@ from tests.combinations.cases import (
 )
 from tests.gpu.device import triton_device
 from tests.gpu.test_flash import install_stand_in
-from tests.helpers import answer, assert_idle, blocks_to_finish, evict_all, run
+from tests.helpers import answer, assert_idle, blocks_to_finish, evict_all
+from tests.lora import adapters
 from tests.rounding import SharedRows, assert_rounded, float64_arithmetic
 from tests.speculation.test_same_answer import Scripted
 
@@ -57,6 +59,13 @@ class Models:
 
     def of(self, case):
         return self.get(case["family"], case.get("layers") or layers_for(case))
+
+    def run(self, engine, case, prompts, params):
+        """With adapters, the loop has one, and the prompt and its twin have another."""
+        base, each = self.of(case), None
+        if case["adapters"]:
+            each = [adapters.random_for(base, seed=int(prompt == LOOP)) for prompt in prompts]
+        return engine.generate(prompts, params, lora_request=each, use_tqdm=False)
 
 
 def layers_for(case):
@@ -174,6 +183,7 @@ def build(models, case, backend=None, **options):
         kv_cache_dtype="auto" if (backend, case["kv"]) == ("cpu", "float16") else case["kv"],
         kv_policy=policies or None,
         quantization=None if case["weights"] == "plain" else case["weights"],
+        enable_lora=case["adapters"],
         enforce_eager=True,
         **{"device": device, "num_blocks": 256, "num_threads": 1} | options,
     )
@@ -205,6 +215,7 @@ def exact_options(models, case, plain, rng):
         "speculative_model": proposer,
         "num_speculative_tokens": case.get("drafts", 2) or None if proposer else None,
         "max_num_seqs": case.get("seqs"),
+        "max_loras": case.get("slots"),
         "prefix_cache_eviction": case.get("eviction"),
         "num_threads": case.get("threads", 1),
     }
@@ -251,15 +262,18 @@ def tokens(outputs):
     return [(c.token_ids, c.finish_reason) for out in outputs for c in out.outputs]
 
 
-def run_case(engine, case, prompts, params):
+def run_case(models, engine, case, prompts, params):
     """With a lower tier, the first prompt's twin can find its prefix only there."""
+    run = partial(models.run, engine, case)
+    if case.get("updated"):
+        engine.update_weights({})
     if case["tier"] == "none":
-        return run(engine, prompts, params)
-    first = run(engine, prompts[:1], params[:1])
+        return run(prompts, params)
+    first = run(prompts[:1], params[:1])
     evict_all(engine)
     if case["pool"] == "roomy":
-        return first + run(engine, prompts[1:], params[1:])
-    *others, again = run(engine, [*prompts[1:], prompts[0]], [*params[1:], params[0]])  # a crowd
+        return first + run(prompts[1:], params[1:])
+    *others, again = run([*prompts[1:], prompts[0]], [*params[1:], params[0]])  # a crowd
     return [again, *others]
 
 
@@ -272,7 +286,7 @@ def compute(models, case, seed):
         one_at_a_time |= {"backend": "reference", "device": triton_device()}
     with libraries(case["backend"]), same_rounding(case["backend"]):
         alone = build(models, case, **one_at_a_time)
-        plain = run(alone, prompts, params)
+        plain = models.run(alone, case, prompts, params)
         options = exact_options(models, case, plain, rng)
         if case["pool"] == "tight":
             fewest = fewest_blocks(models, case, prompts, params)
@@ -280,7 +294,9 @@ def compute(models, case, seed):
         with build(models, case, **options) as engine:
             happened, rounds = watch(engine), case.get("rounds", 1)
             outputs = [
-                out for _ in range(rounds) for out in run_case(engine, case, prompts, params)
+                out
+                for _ in range(rounds)
+                for out in run_case(models, engine, case, prompts, params)
             ]
             assert_idle(engine)
     return outputs, plain * rounds, happened
@@ -290,7 +306,8 @@ def check_refused(models, case, seed=0):
     rng = random.Random(seed)
     try:
         with libraries(case["backend"]):
-            run(build(models, case, **exact_options(models, case, [], rng)), *workload(case, rng))
+            engine = build(models, case, **exact_options(models, case, [], rng))
+            models.run(engine, case, *workload(case, rng))
     except ValueError as refusal:
         assert any(words in str(refusal) for words in refusals(case)), refusal
     else:

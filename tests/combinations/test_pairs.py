@@ -68,3 +68,10 @@ def test_a_case_gives_the_plain_runs_answer(models, case):
 @pytest.mark.parametrize("case", REFUSED, ids=name_of)
 def test_a_refused_pair_gets_the_manuals_reason(models, case):
     check.check_refused(models, case)
+
+
+def test_adapters_change_the_answer(models):
+    prompts, params = check.workload(HARMLESS, random.Random(0))
+    cases = HARMLESS, HARMLESS | {"adapters": True}
+    base, adapted = (models.run(check.build(models, case), case, prompts, params) for case in cases)
+    assert all(check.distance([a], [b]) > 0.02 for a, b in zip(base, adapted, strict=True))

@@ -234,7 +234,7 @@ LORA = {
 adapter_config = edit(
     "adapter_config.json",
     peft_type="LORA",
-    base_model_name_or_path="acme/base",
+    base_model_name_or_path="/no/such/base",
     r=2,
     target_modules=["q_proj"],
 )

@@ -210,11 +210,11 @@ FOLDERS = {
     ),
     # Adapters.
     "an adapter beside its base": refused("adapter.*merge", "llama", saved.adapter),
-    "an adapter alone": refused(
-        "adapter.*merge", "llama", remove("*config.json", "model.safetensors"), saved.adapter
+    "an adapter whose base is gone": refused(
+        "base of the adapter", "llama", remove("*config.json", "model.safetensors"), saved.adapter
     ),
-    "an adapter with a config": refused(
-        "adapter.*merge", "llama", remove("model.safetensors"), saved.adapter
+    "the same with a config": refused(
+        "base of the adapter", "llama", remove("model.safetensors"), saved.adapter
     ),
     "an adapter that was not merged": refused("adapter|lora", "llama", saved.unmerged_adapter),
     "a merged adapter's leftover config": alike("llama", saved.adapter_config),
