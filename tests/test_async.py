@@ -5,11 +5,13 @@ import sys
 import threading
 
 import pytest
+from safetensors.torch import load_file
 
 from nanoserve import AsyncEngine, SamplingParams
+from nanoserve.loading.models import LocalModels
 from nanoserve.runner.runner import Runner
 from tests.helpers import greedy, run
-from tests.server.serving import HELLO, OPTIONS, wait_for
+from tests.server.serving import HELLO, OPTIONS, held_up, stepping_only_until, wait_for
 from tests.test_not_finite import CURSED, spoil
 
 ENDLESS = SamplingParams(max_tokens=1000, ignore_eos=True)
@@ -93,6 +95,70 @@ def test_errors_are_those_of_an_engine(engine, tiny, tiny_copy):
     assert [output.finish_reason for output in outputs] == ["error", "length"]
     with pytest.raises(RuntimeError, match="non-finite"):
         asyncio.run(spoilt.generate([CURSED]))
+
+
+def test_new_weights_load_on_the_engines_thread_and_later_calls_wait(engine, make_engine, tiny):
+    name, plain, threads = "model.layers.0.mlp.down_proj.weight", make_engine(), []
+    new = {name: -9 * load_file(tiny / "model.safetensors")[name]}
+
+    def tensors():
+        threads.append(threading.current_thread().name)
+        yield from new.items()
+
+    async def update():
+        (old,) = await engine.generate("abcdefghi", greedy())
+        with pytest.raises(ValueError, match="no weight called nonsense"):
+            await engine.update_weights({"nonsense": new[name]})
+        with held_up(LocalModels, "load") as waiting:
+            updating = asyncio.create_task(engine.update_weights(tensors()))
+            await asyncio.to_thread(wait_for, lambda: waiting)
+            later = asyncio.create_task(engine.generate("abcdefghi", greedy()))
+            given_up = asyncio.create_task(engine.sleep())
+            await asyncio.sleep(0)
+            given_up.cancel()
+            await asyncio.to_thread(wait_for, lambda: engine._driver.open_choices)
+            assert not engine.is_sleeping()
+        await updating
+        return old.token_ids, (await later)[0].token_ids
+
+    before, after = asyncio.run(update())
+    plain.update_weights(new)
+    assert before != after == run(plain, "abcdefghi", greedy())[0].token_ids
+    assert threads == ["nanoserve"]
+
+
+def test_a_sleeping_engine_refuses_requests_and_wakes_unharmed(engine):
+    async def nap():
+        (before,) = await engine.generate("a", greedy())
+        await engine.sleep()
+        for call in (engine.generate("a"), engine.chat(HELLO), anext(engine.stream("a"))):
+            with pytest.raises(RuntimeError, match="asleep; call wake_up"):
+                await call
+        assert engine.is_sleeping()
+        await engine.wake_up()
+        assert not engine.is_sleeping()
+        assert (await engine.generate("a", greedy()))[0].outputs == before.outputs
+        await engine.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            await engine.wake_up()
+
+    asyncio.run(nap())
+
+
+def test_a_busy_engine_refuses_to_change_until_its_calls_end(engine):
+    async def interrupt():
+        with stepping_only_until(engine._engine, 2):
+            task = await started(engine, engine.generate("a", ENDLESS))
+            for call in (engine.sleep(), engine.update_weights({})):
+                with pytest.raises(RuntimeError, match="idle engine, and it has 1 request"):
+                    await call
+            assert not task.done()
+            task.cancel()
+            await asyncio.wait([task])
+            await engine.sleep()
+        assert engine.is_sleeping()
+
+    asyncio.run(interrupt())
 
 
 def test_a_step_that_fails_leaves_no_call_waiting(engine, monkeypatch):

@@ -1,8 +1,8 @@
 """The one thread that steps the engine, and the queues between it and event loops.
 
-Commands to add or abort a job go in through one queue, and run between steps. Updates come out
-through one queue for each job. The engine never waits for a slow reader: its updates pile up, and
-if they pass a limit, its job is aborted.
+Commands to add or abort a job, or to change the engine, go in through one queue, and run between
+steps. Updates come out through one queue for each job. The engine never waits for a slow reader:
+its updates pile up, and if they pass a limit, its job is aborted.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -38,12 +39,12 @@ class Updates:
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.queue: asyncio.Queue[Progress | JobEndedError] = asyncio.Queue()
+        self.queue: asyncio.Queue[Progress | Exception] = asyncio.Queue()
 
     async def next(self) -> Progress:
         if not self.queue.empty():  # `get` would not wait, so other tasks would get no turn
             await asyncio.sleep(0)
-        if isinstance(update := await self.queue.get(), JobEndedError):
+        if isinstance(update := await self.queue.get(), Exception):
             raise update
         return update
 
@@ -56,6 +57,7 @@ class Driver:
         self._open: dict[Job, Updates] = {}
         self._refusal: str | None = None  # why it takes no more jobs
         self._max_backlog, self.failed = max_backlog, False
+        self.asleep = engine.is_sleeping()  # between commands: update_weights also sleeps a while
         self._last_turn = time.monotonic()  # when the engine's thread last went round its loop
         if engine._inputs._tokenizer:
             # This holds the GIL for up to a second, which would stall any stream that had begun.
@@ -85,11 +87,23 @@ class Driver:
 
     def submit(self, job: Job) -> Updates:
         """Start a job. The caller must `release` it in the end."""
+        return self._enqueue(job, self._start)
+
+    async def change(self, action: Callable[[], None]) -> None:
+        """Call one of the engine's methods on its own thread, and raise what that raises."""
+        job = Job([])  # which lets `stop` end the wait, as it does for any other job
+        updates = self._enqueue(job, partial(self._change, action))
+        try:
+            await updates.next()
+        finally:
+            self.release(job)
+
+    def _enqueue(self, job: Job, command: Callable[[Job], None]) -> Updates:
         self._open[job] = updates = Updates()  # before the check, so that no `stop` can miss it
         if self._refusal:
             del self._open[job]
             self.check_alive()
-        self._commands.put(lambda: self._tracker.add(job))
+        self._commands.put(lambda: command(job))
         return updates
 
     def release(self, job: Job) -> None:
@@ -97,7 +111,7 @@ class Driver:
         self._commands.put(lambda: self._tracker.remove(job))
         self._open.pop(job).queue.put_nowait(CancelledJobError("the request was cancelled"))
 
-    def _deliver(self, updates: Mapping[Job, Progress | JobEndedError]) -> None:
+    def _deliver(self, updates: Mapping[Job, Progress | Exception]) -> None:
         for job, update in updates.items():
             if job in self._open:
                 queue = self._open[job].queue
@@ -131,8 +145,25 @@ class Driver:
             self.failed = True
             self.stop("the engine has failed; see its log, and restart it")
 
-    def _post(self, updates: Mapping[Job, Progress | JobEndedError]) -> None:
-        by_loop = defaultdict[asyncio.AbstractEventLoop, dict[Job, Progress | JobEndedError]](dict)
+    def _start(self, job: Job) -> None:
+        if self.asleep:
+            self._post({job: JobEndedError("this engine is asleep; call wake_up() first")})
+        else:
+            self._tracker.add(job)
+
+    def _change(self, action: Callable[[], None], job: Job) -> None:
+        if job not in self._open:  # it was cancelled while it waited
+            return
+        outcome: Progress | Exception = Progress([], [])
+        try:
+            action()
+        except Exception as error:
+            outcome = error
+        self.asleep = self._engine.is_sleeping()
+        self._post({job: outcome})
+
+    def _post(self, updates: Mapping[Job, Progress | Exception]) -> None:
+        by_loop = defaultdict[asyncio.AbstractEventLoop, dict[Job, Progress | Exception]](dict)
         for job, update in updates.items():
             if reader := self._open.get(job):
                 by_loop[reader.loop][job] = update

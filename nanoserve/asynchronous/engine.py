@@ -13,9 +13,11 @@ from nanoserve.asynchronous.driver import Driver
 from nanoserve.asynchronous.tracker import Job, failure
 from nanoserve.config import engine_signature
 from nanoserve.engine import Engine
+from nanoserve.loading.updates import NamedTensors
 from nanoserve.outputs import RequestOutput, Stats
 from nanoserve.processing.chats import CHAT_OPTIONS
 from nanoserve.processing.inputs import OneOrEach, Prompt
+from nanoserve.processing.prompts import LoRARequest
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import vllm_keywords
@@ -45,11 +47,12 @@ class AsyncEngine:
         sampling_params: OneOrEach = None,
         *,
         use_tqdm: bool = False,  # it has no effect: one bar could not show several calls
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         vllm_keywords.check_call(self.generate, vllm_options)
-        read = self._engine._inputs.prompt_groups
-        return await self._complete(await asyncio.to_thread(read, prompts, sampling_params))
+        read = partial(self._engine._inputs.prompt_groups, prompts, sampling_params, lora_request)
+        return await self._complete(await asyncio.to_thread(read))
 
     async def chat(
         self,
@@ -57,13 +60,14 @@ class AsyncEngine:
         sampling_params: OneOrEach = None,
         *,
         use_tqdm: bool = False,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """The `options` are those of `Engine.chat`."""
         inputs = self._engine._inputs
         own = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
         vllm_keywords.check_call(self._engine.chat, options)
-        read = partial(inputs.chat_groups, messages, sampling_params, **own)
+        read = partial(inputs.chat_groups, messages, sampling_params, lora_request, **own)
         return await self._complete(await asyncio.to_thread(read))
 
     async def stream(
@@ -88,6 +92,20 @@ class AsyncEngine:
 
     async def reset_prefix_cache(self) -> None:
         await asyncio.to_thread(self._engine.reset_prefix_cache)
+
+    async def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Leave the tensors as they are until it returns. Calls made meanwhile wait for it."""
+        await self._driver.change(partial(self._engine.update_weights, named_tensors))
+
+    async def sleep(self, level: int = 1) -> None:
+        await self._driver.change(partial(self._engine.sleep, level))
+
+    async def wake_up(self) -> None:
+        await self._driver.change(self._engine.wake_up)
+
+    def is_sleeping(self) -> bool:
+        self._driver.check_alive()
+        return self._driver.asleep
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.get_tokenizer()

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from nanoserve.cli.flags import DEFAULT_MODEL, add_engine_flags, engine_options
+from nanoserve.cli.adapters import add_adapter_flag, options_with_adapters
+from nanoserve.cli.flags import DEFAULT_MODEL, add_engine_flags
 
 
 def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -20,6 +21,7 @@ def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
         default=DEFAULT_MODEL,
         help="a hub id, folder or GGUF file (default: %(default)s)",
     )
+    add_adapter_flag(batch)
     add_engine_flags(batch)
     batch.set_defaults(run=_batch)
 
@@ -27,5 +29,6 @@ def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
 def _batch(args: argparse.Namespace) -> int:
     from nanoserve.server.batch import run_batch
 
-    run_batch(args.input, args.output, args.model, engine_options(args), restart=args.restart)
+    options = options_with_adapters(args)
+    run_batch(args.input, args.output, args.model, options, args.lora_modules, restart=args.restart)
     return 0

@@ -12,7 +12,8 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import nanoserve
-from nanoserve.cli.flags import add_engine_flags, engine_options
+from nanoserve.cli.adapters import add_adapter_flag, options_with_adapters
+from nanoserve.cli.flags import add_engine_flags
 from nanoserve.config import EngineConfig
 from nanoserve.server.limits import Timeouts
 from nanoserve.support import checks
@@ -41,8 +42,9 @@ def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     model.add_argument("-m", "--model", dest="flagged", metavar="MODEL", help="the same, as a flag")
     serve.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     serve.add_argument("--port", type=int, default=8000, help="0 takes any (default: %(default)s)")
-    serve.add_argument("--api-key", help=f"that /v1 requests must carry; or set {KEY_VARIABLE}")
+    serve.add_argument("--api-key", help=f"that requests must carry; or set {KEY_VARIABLE}")
     serve.add_argument("--served-model-name", help="the name for clients (default: the model's)")
+    add_adapter_flag(serve)
     serve.add_argument(
         "--max-queue", type=int, default=1024, help="open choices before 429 (default: %(default)s)"
     )
@@ -79,6 +81,7 @@ def _origins(text: str) -> list[str]:
 
 def _serve(args: argparse.Namespace) -> int:
     try:
+        from nanoserve.server.adapters import check_names
         from nanoserve.server.app import Server
     except ImportError as error:
         raise ImportError(f"{error}. To serve, run: pip install 'nanoserve[server]'") from None
@@ -91,10 +94,11 @@ def _serve(args: argparse.Namespace) -> int:
         checks.number(f"--{name}-timeout", value, 0 if name == "shutdown" else 0.1, 10**6)
     timeouts = Timeouts(**seconds)
     model = args.flagged if args.model is None else args.model
+    name, options = args.served_model_name or model, options_with_adapters(args)
+    check_names(name, args.lora_modules)
     # Bind the port first, to fail early: a model can take minutes to load.
     with _listen(args.host, args.port) as listener:
-        engine = _start_engine(model, engine_options(args))
-        name = args.served_model_name or model
+        engine = _start_engine(model, options)
         server = Server(
             engine,
             model=name,
@@ -102,6 +106,7 @@ def _serve(args: argparse.Namespace) -> int:
             max_queue=args.max_queue,
             timeouts=timeouts,
             allowed_origins=args.allowed_origins,
+            lora_modules=args.lora_modules,
         )
 
         def stop(number: int, _: object) -> None:

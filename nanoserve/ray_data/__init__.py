@@ -3,11 +3,14 @@
 import os
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import nanoserve
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
+from nanoserve.processing.inputs import TokenizedPrompt
+from nanoserve.processing.prompts import LoRARequest
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
 
@@ -40,6 +43,7 @@ def generate(
     actors: int = 1,
     batch_size: int = 256,
     actor_options: Mapping[str, Any] | None = None,
+    lora_request: LoRARequest | None = None,
     **engine_options: Any,
 ) -> Dataset:
     """Add an answer or an error to each row of the dataset. Like all of Ray Data, it is lazy."""
@@ -48,6 +52,10 @@ def generate(
         raise TypeError(
             f"sampling_params must be SamplingParams, not {checks.brief(sampling_params)}"
         )
+    if not isinstance(lora_request, LoRARequest | None):
+        raise TypeError(f"lora_request must be a LoRARequest, not {checks.brief(lora_request)}")
+    if lora_request:
+        engine_options.setdefault("enable_lora", True)
     if "seed" in engine_options:
         raise ValueError("rows reach the actors in no fixed order; give the seed in SamplingParams")
     p = sampling_params
@@ -61,7 +69,7 @@ def generate(
     start_ray()  # or running the job could start Ray with its default settings
     return dataset.map_batches(
         _Actor,
-        fn_constructor_args=(model, sampling_params, engine_options | own),
+        fn_constructor_args=(model, sampling_params, lora_request, engine_options | own),
         batch_format="pyarrow",
         batch_size=checks.integer("batch_size", batch_size, 1),
         compute=ActorPoolStrategy(size=checks.integer("actors", actors, 1)),
@@ -70,9 +78,16 @@ def generate(
 
 
 class _Actor:
-    def __init__(self, model: str, params: SamplingParams | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: str,
+        params: SamplingParams | None,
+        lora: LoRARequest | None,
+        options: dict[str, Any],
+    ) -> None:
         seed = secrets.randbits(63)  # or actors would repeat each other's unseeded samples
         self.engine, self.params = nanoserve.Engine(model, **options, seed=seed), params
+        self.adapter = self.engine._inputs.open_adapter(lora)  # so a bad one fails the whole job
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         inputs = [name for name in _INPUTS if name in batch.column_names]
@@ -84,7 +99,8 @@ class _Actor:
         waiting = {}
         for row, result in zip(batch.select(inputs).to_pylist(), results, strict=True):
             try:
-                waiting[self.engine.add_request(self._prompt(row), self.params)] = result
+                prompt = replace(self._prompt(row), adapter=self.adapter)
+                waiting[self.engine.add_request(prompt, self.params)] = result
             except (TypeError, ValueError) as error:
                 result["error"] = str(error).removeprefix("prompt 0: ")
         while self.engine.has_unfinished_requests():
@@ -95,12 +111,12 @@ class _Actor:
             batch = batch.append_column(field, values)
         return batch
 
-    def _prompt(self, row: dict[str, Any]) -> Any:
+    def _prompt(self, row: dict[str, Any]) -> TokenizedPrompt:
         given = {name: value for name, value in row.items() if value is not None}
         if len(given) != 1:
             raise ValueError(f"a row needs exactly one of {', '.join(_INPUTS)}")
         if "messages" not in given:
-            return given
+            return self.engine._inputs.tokenize(given, self.params)
         # Arrow gives every message the keys of all the others, with nulls.
         messages = [
             {k: v for k, v in message.items() if v is not None}

@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,15 +22,17 @@ from starlette.requests import ClientDisconnect
 
 from nanoserve.asynchronous.driver import Driver, JobEndedError, Updates
 from nanoserve.asynchronous.tracker import Job, Progress
-from nanoserve.server import messages, responses
+from nanoserve.processing.prompts import LoRARequest
+from nanoserve.server import messages, responses, tokens
+from nanoserve.server.adapters import ServedModels
 from nanoserve.server.connections import HttpServer
 from nanoserve.server.dialect import BlockReply
 from nanoserve.server.errors import ApiError, refusing
 from nanoserve.server.intake import Intake
-from nanoserve.server.json_text import Json, read_object, to_json
+from nanoserve.server.json_text import Json, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BACKLOG, Timeouts
 from nanoserve.server.metrics import Metrics
-from nanoserve.server.protocol import count_tokens, parse_request, prepare
+from nanoserve.server.protocol import parse_request, prepare
 from nanoserve.server.replies import Reply
 from nanoserve.server.workers import BLOCK, Workers
 from nanoserve.support.checks import brief
@@ -55,23 +57,19 @@ class Server:
         max_queue: int,
         timeouts: Timeouts | None = None,
         allowed_origins: Sequence[str] = (),  # of web pages that may call it
+        lora_modules: Sequence[LoRARequest] = (),
     ) -> None:
         self._timeouts = timeouts or Timeouts()
-        self._engine, self._model, self._api_key = engine, model, api_key
-        self._model_info = {
-            "id": model,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "nanoserve",
-            "max_model_len": engine.max_model_len,
-        }
+        self._engine, self._api_key = engine, api_key
+        self._models, self._started = ServedModels(engine, model, lora_modules), int(time.time())
         self._driver, self._max_queue = Driver(engine, MAX_BACKLOG), max_queue
         self._watchers: dict[Job, asyncio.Task[None]] = {}
         self._metrics = Metrics(engine, self._driver)
         self._intake, self._writers = Intake(self._check_room), Workers(2)
         self._workers = *self._intake.workers, self._writers
 
-        v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._check_key)])
+        keyed = [Depends(self._check_key)]
+        v1 = APIRouter(prefix="/v1", dependencies=keyed)
         for route in ("/completions", "/chat/completions", *_TRANSLATIONS):
             v1.post(route)(self._complete)
         v1.post("/messages/count_tokens")(self._count_tokens)
@@ -79,6 +77,8 @@ class Server:
         v1.get("/models/{name:path}")(self._show_model)
         app = FastAPI(openapi_url=None, redirect_slashes=False)
         app.include_router(v1)
+        app.post("/tokenize", dependencies=keyed)(self._tokenize)
+        app.post("/detokenize", dependencies=keyed)(self._detokenize)
         app.get("/health")(self._health)
         app.get("/metrics")(self._show_metrics)
         for kind in (ApiError, JobEndedError, HTTPException, ClientDisconnect, Exception):
@@ -109,11 +109,6 @@ class Server:
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             raise ApiError(401, message, code="invalid_api_key")
 
-    def _check_model(self, name: Any) -> None:
-        if name != self._model:
-            message = f"the model {brief(name)} is not served here; {self._model!r} is"
-            raise ApiError(404, message, code="model_not_found", param="model")
-
     async def _health(self) -> Response:
         self._driver.check_alive()
         for what, seconds in [
@@ -132,11 +127,21 @@ class Server:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _list_models(self) -> Response:
-        return _json({"object": "list", "data": [self._model_info]})
+        names = self._models.model, *self._models.adapters
+        return _json({"object": "list", "data": list(map(self._model_card, names))})
 
     async def _show_model(self, name: str) -> Response:
-        self._check_model(name)
-        return _json(self._model_info)
+        return _json(self._model_card(self._models.choose(name)))
+
+    def _model_card(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "nanoserve",
+            "max_model_len": self._engine.max_model_len,
+            "parent": self._models.model if name in self._models.adapters else None,
+        }
 
     async def _complete(self, request: Request) -> Response:
         # All checks come first, since a stream cannot change its HTTP status later.
@@ -149,7 +154,10 @@ class Server:
         if job.stream:
             events, headers = self._events(reply, updates), {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        blocks = self._writers.blocks(reply.pieces((await self._next(updates)).outputs))
+        return await self._send(reply.pieces((await self._next(updates)).outputs))
+
+    async def _send(self, pieces: Iterable[str]) -> Response:
+        blocks = self._writers.blocks(pieces)
         if len(first := await anext(blocks)) < BLOCK:
             return Response(first, media_type="application/json")
         return StreamingResponse(_chain(first, blocks), media_type="application/json")
@@ -167,29 +175,45 @@ class Server:
             message = f"the queue is full, with {choices} choices open; try again later"
             raise ApiError(429, message, code="rate_limit_exceeded")
 
-    def _read(self, data: bytes) -> Json:
+    def _read(self, data: bytes) -> tuple[Json, str]:
+        """The body, and the name of the model or adapter that it asks for."""
         body = read_object(data, "the body")
-        self._check_model(body.get("model", self._model))
-        return body
+        return body, self._models.choose(body.get("model"))
 
     def _parse(self, route: str, data: bytes) -> tuple[Job, Reply | BlockReply]:
-        body = self._read(data)
+        body, model = self._read(data)
         with refusing():
             translated = _TRANSLATIONS.get(route, dict)(body)
-        request = parse_request(self._engine, translated, chat=route != "/completions")
+        chat, adapter = route != "/completions", self._models.adapters.get(model)
+        request = parse_request(self._engine, translated, chat=chat, adapter=adapter)
         job = prepare(self._engine, request)
         if route == "/responses":
-            return job, responses.ResponsesReply(self._model, request, body)
+            return job, responses.ResponsesReply(model, request, body)
         if route == "/messages":
-            return job, messages.MessagesReply(self._model, request)
-        return job, Reply(self._engine, self._model, request)
+            return job, messages.MessagesReply(model, request)
+        return job, Reply(self._engine, model, request)
 
     async def _count_tokens(self, request: Request) -> Response:
-        def count(data: bytes) -> int:
-            with refusing():
-                return count_tokens(self._engine, messages.to_chat(self._read(data), counting=True))
+        def count(engine: "Engine", body: Json) -> Json:
+            ids = tokens.prompt_ids(engine, messages.to_chat(body, counting=True))
+            return {"input_tokens": len(ids)}
 
-        return _json({"input_tokens": await self._intake.take(request, count, chat=True)})
+        return await self._without_generating(request, count, chat=True)
+
+    async def _tokenize(self, request: Request) -> Response:
+        return await self._without_generating(request, tokens.tokenize, chat=True)
+
+    async def _detokenize(self, request: Request) -> Response:
+        return await self._without_generating(request, tokens.detokenize, chat=False)
+
+    async def _without_generating(
+        self, request: Request, answer: Callable[["Engine", Json], Json], *, chat: bool
+    ) -> Response:
+        def work(data: bytes) -> Json:
+            with refusing():
+                return answer(self._engine, self._read(data)[0])
+
+        return await self._send(json_pieces(await self._intake.take(request, work, chat=chat)))
 
     async def _next(self, updates: Updates) -> Progress:
         progress = await updates.next()

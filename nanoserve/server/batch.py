@@ -5,7 +5,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -19,7 +19,9 @@ import nanoserve
 from nanoserve.asynchronous.tracker import Job, RequestTracker
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
+from nanoserve.processing.prompts import LoRARequest
 from nanoserve.server import batch_input, batch_output
+from nanoserve.server.adapters import ServedModels, check_names
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json
 from nanoserve.server.protocol import ApiRequest, parse_request, prepare
@@ -36,29 +38,43 @@ class _OpenLine:
     """A line that the engine is working on."""
 
     record: Json  # the ids of its result
+    model: str  # or the adapter that answers it
     request: ApiRequest
     parts: list[Job]  # one for each prompt, so that each can have its own seed
     outputs: dict[Job, RequestOutput] = field(default_factory=dict)  # of the finished parts
 
 
 def run_batch(
-    source: Path, target: Path, model: str, options: dict[str, Any], *, restart: bool = False
+    source: Path,
+    target: Path,
+    model: str,
+    options: dict[str, Any],
+    lora_modules: Sequence[LoRARequest] = (),
+    *,
+    restart: bool = False,
 ) -> None:
     config = EngineConfig.from_keywords(options)
+    check_names(model, lora_modules)
     _check_paths(source, target)
     with _lock(target):
         pending = batch_input.survey(source)  # for each line: does it lack a result?
         total, errors = sum(pending), batch_output.ErrorLog()
         origin = batch_output.describe_origin(source, model, options)
-        if resuming := batch_output.has_content(target) and not restart:
-            batch_output.resume(target, origin, pending, errors)
+        resuming = batch_output.has_content(target) and not restart
+        earlier = batch_output.read_earlier(target, origin, pending, errors) if resuming else None
+        # Only an engine can tell whether the adapters are those of the earlier run.
+        needed = any(pending) or lora_modules or (earlier and earlier.adapters)
         # The model loads first, so that a mistake in its name leaves an old output where it is.
-        with nanoserve.Engine(model, **options) if any(pending) else nullcontext() as engine:
-            if not resuming:
-                batch_output.start(target, origin)
-            if engine is not None:
+        with nanoserve.Engine(model, **options) if needed else nullcontext() as engine:
+            models = ServedModels(engine, model, lora_modules) if engine else None
+            adapters = models.digests() if models else {}
+            if earlier:
+                batch_output.resume(target, earlier, adapters)
+            else:
+                batch_output.start(target, origin, adapters)
+            if engine and models:
                 lines = compress(batch_input.numbered_lines(source), pending)
-                results = _results(engine, model, config, lines)
+                results = _results(engine, models, config, lines)
                 _append(target, results, errors, done=total - sum(pending), total=total)
     logger.info(f"The output has all {total} results; {errors.count} of them are errors.")
 
@@ -94,7 +110,7 @@ def _append(
 
 
 def _results(
-    engine: "Engine", model: str, config: EngineConfig, lines: Iterator[tuple[int, str]]
+    engine: "Engine", models: ServedModels, config: EngineConfig, lines: Iterator[tuple[int, str]]
 ) -> Iterator[Json]:
     """Yield results as they finish. Lines are read only when the engine has room for them."""
     tracker, load, warned = RequestTracker(engine, fair=False), 0, False
@@ -106,12 +122,14 @@ def _results(
             try:
                 record["custom_id"], fields = batch_input.read_line(number, text)
                 body, chat = batch_input.read_body(fields)
+                # Without adapters there is no choice to get wrong, so any name will do.
+                model = models.choose(body.get("model")) if models.adapters else models.model
                 if not warned and (warned := body.get("model", model) != model):
                     asked = f"Line {number} asks for the model {brief(body['model'])}"
                     logger.warning(f"{asked}. {model} answers every line; --model sets another.")
-                request = parse_request(engine, body, chat=chat)
+                request = parse_request(engine, body, chat=chat, adapter=models.adapters.get(model))
                 parts = _add_all(engine, tracker, _seeded_parts(request, f"{config.seed} {number}"))
-                owners |= dict.fromkeys(parts, _OpenLine(record, request, parts))
+                owners |= dict.fromkeys(parts, _OpenLine(record, model, request, parts))
                 load += sum(part.size for part in parts)
             except ApiError as error:
                 yield _error(record, error.code or "invalid_request", str(error))
@@ -122,7 +140,7 @@ def _results(
                 line, load = owners.pop(part), load - part.size
                 line.outputs[part] = progress.outputs[0]
                 if len(line.outputs) == len(line.parts):
-                    yield _result(engine, model, line)
+                    yield _result(engine, line)
 
 
 def _seeded_parts(request: ApiRequest, place: str) -> list[ApiRequest]:
@@ -156,14 +174,14 @@ def _add_all(engine: "Engine", tracker: RequestTracker, parts: list[ApiRequest])
     return prepared
 
 
-def _result(engine: "Engine", model: str, line: _OpenLine) -> Json:
+def _result(engine: "Engine", line: _OpenLine) -> Json:
     """The line's answer, or an error if the engine could not compute one of its choices."""
     outputs = [line.outputs[part] for part in line.parts]
     for output in outputs:
         for completion in output.outputs:
             if completion.finish_reason == "error":
                 return _error(line.record, "server_error", str(completion.stop_reason))
-    body = Reply(engine, model, line.request).whole(outputs)
+    body = Reply(engine, line.model, line.request).whole(outputs)
     response = {"status_code": 200, "request_id": body["id"], "body": body}
     return {**line.record, "response": response, "error": None}
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nanoserve.server.errors import ApiError
-from nanoserve.server.json_text import Json, read_object
+from nanoserve.server.json_text import Json, present, read_object
 from nanoserve.support.log import logger
 from nanoserve.support.terminal import harmless
 
@@ -37,8 +37,14 @@ class ErrorLog:
         self.count += 1
 
 
+@dataclass(frozen=True, slots=True)
+class EarlierRun:
+    adapters: Json  # the digest of each, by name
+    size: int  # of its whole lines, in bytes
+
+
 def describe_origin(source: Path, model: str, options: dict[str, Any]) -> Json:
-    """What the results depend on. A run can resume only if this is unchanged."""
+    """What the results depend on, beside adapters. A run can resume only if this is unchanged."""
     digest = hashlib.sha256()
     with source.open("rb") as file:
         while piece := file.read(2**20):
@@ -63,24 +69,27 @@ def has_content(target: Path) -> bool:
     return target.exists() and target.stat().st_size > 0
 
 
-def start(target: Path, origin: Json) -> None:
+def start(target: Path, origin: Json, adapters: Json) -> None:
     """Make an empty output. What the file held before is kept under another name."""
     if has_content(target):
         _set_aside(target)
     with _resume_file(target).open("w", encoding="utf-8") as file:
-        print(json.dumps(origin), file=file, flush=True)
+        print(
+            json.dumps(origin | ({"adapters": adapters} if adapters else {})), file=file, flush=True
+        )
         os.fsync(file.fileno())
     target.touch()
 
 
-def resume(target: Path, origin: Json, pending: bytearray, errors: ErrorLog) -> None:
+def read_earlier(target: Path, origin: Json, pending: bytearray, errors: ErrorLog) -> EarlierRun:
     """Mark the lines that have results as done in `pending`, and note their errors.
 
-    If the output cannot be resumed, this raises and changes no file.
+    This changes no file. It raises if the output has another origin, or is damaged.
     """
     note = _resume_file(target)
     try:
         stored = read_object(note.read_bytes(), note.name)
+        adapters = present(stored.get("adapters", {}), f"adapters in {note.name}")
     except (FileNotFoundError, ApiError) as error:
         raise ValueError(f"{target} exists, and cannot be resumed: {error}. {_ADVICE}") from None
     for key, value in origin.items():
@@ -90,10 +99,9 @@ def resume(target: Path, origin: Json, pending: bytearray, errors: ErrorLog) -> 
                 change = f"the input has changed ({change})"
             raise ValueError(f"{target} cannot be resumed: {change}. {_ADVICE}")
     kept = 0
-    with target.open("r+b") as results:
+    with target.open("rb") as results:
         for number, line in enumerate(results, 1):
             if not line.endswith(b"\n"):  # the process was killed while writing this line
-                results.truncate(kept)
                 break
             try:
                 record = json.loads(line)
@@ -102,6 +110,19 @@ def resume(target: Path, origin: Json, pending: bytearray, errors: ErrorLog) -> 
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ValueError(f"{target} has no result on line {number}. {_ADVICE}") from None
             kept += len(line)
+    return EarlierRun(adapters, kept)
+
+
+def resume(target: Path, earlier: EarlierRun, adapters: Json) -> None:
+    """Make the output ready for more results, unless other adapters would give them."""
+    for name in sorted(earlier.adapters.keys() | adapters.keys()):
+        was, now = earlier.adapters.get(name), adapters.get(name)
+        if was != now:
+            which = f"the adapter {name!r}" if name else "the adapter given as --model"
+            change = "has changed" if was and now else "is new" if now else "is no longer given"
+            raise ValueError(f"{target} cannot be resumed: {which} {change}. {_ADVICE}")
+    if target.stat().st_size > earlier.size:
+        os.truncate(target, earlier.size)
 
 
 def _resume_file(target: Path) -> Path:

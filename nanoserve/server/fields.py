@@ -21,6 +21,7 @@ _SHARED = {
     "stream_options",
     "cache_salt",
     "response_format",
+    "return_token_ids",
 }
 _TEXT = {*_SHARED, "prompt", "echo", "add_special_tokens", "kv_boundary"}
 _CHAT = {
@@ -53,7 +54,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "priority": [0],
     "include_reasoning": [True],
     "truncation_side": ["left"],
-    "return_token_ids": [False],
     "return_tokens_as_token_ids": [False],
     "return_prompt_text": [False],
     "logits_processors": [[]],

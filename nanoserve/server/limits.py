@@ -21,6 +21,7 @@ MAX_ITEMS = {
 MAX_CHARACTERS = {"stop": 256, "bad_words": 64, "cache_salt": 1024}  # of each string
 MAX_TOKENS = 10_000_000  # in all the choices of a request, each with its prompt
 MAX_LOGPROBS = 3_000_000  # in a reply
+MAX_DETOKENIZED = 250_000  # ids in one call of /detokenize, unless max_model_len is more
 MAX_BACKLOG = 500_000  # tokens that a stream's reader may fall behind
 
 

@@ -1,5 +1,6 @@
 """Formats log-probabilities in OpenAI's two ways: one for chats, and one for completions."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
@@ -86,4 +87,5 @@ def _ranked(row: Logprobs) -> list[int]:
 
 
 def _finite(entry: Logprob) -> float:
-    return max(-9999.0, entry.logprob)  # JSON has no infinity; this is OpenAI's stand-in
+    """JSON has no infinity. -9999 is OpenAI's stand-in, and only a logit can be positive."""
+    return min(max(-9999.0, entry.logprob), sys.float_info.max)

@@ -25,6 +25,8 @@ _COUNTERS = {
     "draft_tokens": "Drafts proposed",
     "accepted_tokens": "Drafts accepted",
     "forced_tokens": "Accepted drafts that a grammar supplied",
+    "failed_requests": "Requests that ended with an error",
+    "adapter_loads": "Adapters loaded into a slot",
 }
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanoserve.asynchronous.tracker import Job
 from nanoserve.processing.inputs import PromptTooLongError, TokenizedPrompt
+from nanoserve.request import Adapter
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.seams.replies import ReplyFormat
 from nanoserve.server.conversation import read_messages, template_options
@@ -31,12 +32,16 @@ class ApiRequest:
     echoes: list[str] | None  # each prompt's text, if the answer starts with it
     params: SamplingParams
     reply: ReplyFormat | None
+    adapter: Adapter | None
     cache_salt: str | None
+    return_token_ids: bool
     stream: bool
     stream_usage: bool
 
 
-def parse_request(engine: "Engine", body: Json, *, chat: bool) -> ApiRequest:
+def parse_request(
+    engine: "Engine", body: Json, *, chat: bool, adapter: Adapter | None = None
+) -> ApiRequest:
     check_fields(body, chat)
     body = {name: _whole(value) for name, value in body.items()}
     with refusing():
@@ -59,7 +64,9 @@ def parse_request(engine: "Engine", body: Json, *, chat: bool) -> ApiRequest:
             echoes=[_text(engine, prompt, params) for prompt in prompts] if echo else None,
             params=params,
             reply=prompts[0].reply,
+            adapter=adapter,
             cache_salt=body.get("cache_salt"),
+            return_token_ids=checks.flag("return_token_ids", body.get("return_token_ids", False)),
             stream=checks.flag("stream", body.get("stream", False)),
             stream_usage=checks.flag("include_usage", options.get("include_usage", False)),
         )
@@ -70,7 +77,7 @@ def prepare(engine: "Engine", request: ApiRequest) -> Job:
     with refusing():
         salt = checks.text("cache_salt", "" if request.cache_salt is None else request.cache_salt)
         prompts = [
-            TokenizedPrompt(None, ids, salt, boundary, reply=request.reply)
+            TokenizedPrompt(None, ids, salt, boundary, reply=request.reply, adapter=request.adapter)
             for ids, boundary in zip(request.prompts, request.boundaries, strict=True)
         ]
         groups = engine._inputs.prompt_groups(prompts, request.params)
@@ -79,13 +86,6 @@ def prepare(engine: "Engine", request: ApiRequest) -> Job:
         # its log-probabilities on the engine's thread, and all other requests would wait.
         group.tokenizer = None
     return Job(groups, request.stream)
-
-
-def count_tokens(engine: "Engine", body: Json) -> int:
-    """The length of a chat's prompt, even if that is too long to be answered."""
-    check_fields(body, chat=True)
-    text, _, _ = engine._inputs.render_chat(read_messages(body), **template_options(body))
-    return len(engine.get_tokenizer().encode(text, add_special_tokens=False))
 
 
 def _whole(value: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from nanoserve.asynchronous.tracker import Progress, failure
 from nanoserve.outputs import CompletionOutput, Delta, Logprobs, Part, RequestOutput
 from nanoserve.server.errors import ApiError
-from nanoserve.server.json_text import Json, event, json_pieces
+from nanoserve.server.json_text import Json, Rows, event, json_pieces
 from nanoserve.server.logprobs import LogprobFormat
 from nanoserve.server.protocol import ApiRequest
 
@@ -50,7 +50,8 @@ class Reply:
         """The body as JSON text."""
         check_outputs(outputs)
         choices = self._choices(outputs, "message")
-        yield from json_pieces({**self._head, "choices": choices, "usage": usage(outputs)})
+        head = self._head | self._chat_prompt()
+        yield from json_pieces({**head, "choices": choices, "usage": usage(outputs)})
 
     def chunks(self, progress: Progress) -> Iterator[Json]:
         """Write each chunk, with `to_json` or `json_pieces`, before taking the next."""
@@ -66,9 +67,17 @@ class Reply:
         # The prompt's log-probabilities go first, but the engine reports them only at the end.
         else:
             choices = self._choices(progress.outputs, "delta")
-        yield from ({**head, "choices": [choice]} for choice in choices)
+        once = {} if self._begun else self._chat_prompt()  # for the stream's first chunk
+        for choice in choices:
+            yield {**head, **once, "choices": [choice]}
+            once = {}
         if progress.outputs and request.stream_usage:
             yield {**head, "choices": [], "usage": usage(progress.outputs)}
+
+    def _chat_prompt(self) -> Json:
+        """As in vLLM, a chat's prompt ids stand beside its choices, and not in each."""
+        wanted = self._request.chat and self._request.return_token_ids
+        return {"prompt_token_ids": Rows(self._request.prompts[0])} if wanted else {}
 
     def _parts(self, delta: Delta) -> Iterator[Json]:
         """The stream's choices for one delta. A chat's role is sent in a chunk of its own.
@@ -106,6 +115,10 @@ class Reply:
         else:
             echo = request.echoes[index // request.params.n] if request.echoes and first else ""
             choice["text"] = echo + part.text
+        if request.return_token_ids:
+            choice["token_ids"] = Rows(part.token_ids)
+            if first and not request.chat:
+                choice["prompt_token_ids"] = Rows(request.prompts[index // request.params.n])
         if self._logprobs and part.logprobs is not None:
             choice["logprobs"] = self._logprobs.of(
                 index, part.token_ids, part.logprobs, prompt_rows

@@ -73,7 +73,7 @@ class Served:
 
 
 @contextmanager
-def serve(engine, api_key=KEY, max_queue=1024, origins=(), **seconds):
+def serve(engine, api_key=KEY, max_queue=1024, origins=(), adapters=(), **seconds):
     timeouts = Timeouts(**seconds)
     server = Server(
         engine,
@@ -82,6 +82,7 @@ def serve(engine, api_key=KEY, max_queue=1024, origins=(), **seconds):
         max_queue=max_queue,
         timeouts=timeouts,
         allowed_origins=origins,
+        lora_modules=adapters,
     )
     with engine, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # a slow reader soon shows

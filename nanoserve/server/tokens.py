@@ -1,0 +1,60 @@
+"""The routes that only turn text into token ids, or ids into text.
+
+A prompt may be too long to be answered, since clients come here to find that out.
+"""
+
+from typing import TYPE_CHECKING
+
+from nanoserve.server.conversation import read_messages, template_options
+from nanoserve.server.errors import ApiError, unsupported
+from nanoserve.server.fields import check_fields
+from nanoserve.server.json_text import Json, Rows
+from nanoserve.server.limits import MAX_DETOKENIZED
+from nanoserve.server.protocol import parse_request
+from nanoserve.support import checks
+
+if TYPE_CHECKING:
+    from nanoserve.engine import Engine
+
+
+def prompt_ids(engine: "Engine", body: Json) -> list[int]:
+    """What the model would read, if the body were sent for a completion or a chat completion."""
+    check_fields(body, chat := "messages" in body)
+    if not chat:
+        checks.text("prompt", body["prompt"])
+    if "truncate_prompt_tokens" in body:
+        return parse_request(engine, body, chat=chat).prompts[0]
+    if chat:
+        text = engine._inputs.render_chat(read_messages(body), **template_options(body)).text
+        return engine.get_tokenizer().encode(text, add_special_tokens=False)
+    special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
+    return engine.get_tokenizer().encode(body["prompt"], add_special_tokens=special)
+
+
+def tokenize(engine: "Engine", body: Json) -> Json:
+    body = dict(body)
+    spelt = checks.flag("return_token_strs", body.pop("return_token_strs", False))
+    if ("prompt" in body) == ("messages" in body):
+        raise ValueError("send either prompt or messages")
+    ids, spell = prompt_ids(engine, body), engine.get_tokenizer().convert_ids_to_tokens
+    return {
+        "count": len(ids),
+        "max_model_len": engine.max_model_len,
+        "tokens": Rows(ids),
+        "token_strs": Rows(map(spell, ids)) if spelt else None,
+    }
+
+
+def detokenize(engine: "Engine", body: Json) -> Json:
+    if "tokens" not in body:
+        raise ApiError(400, "tokens is required", param="tokens")
+    if others := body.keys() - {"model", "tokens"}:
+        raise unsupported(min(others))
+    ids, tokenizer = checks.listed("tokens", body["tokens"]), engine.get_tokenizer()
+    if len(ids) > (most := max(MAX_DETOKENIZED, engine.max_model_len)):
+        raise ApiError(400, f"tokens has {len(ids)} items, and the limit is {most}", param="tokens")
+    # A model may have, and generate, more ids than its tokenizer. Those have no text.
+    last = max(len(tokenizer), engine._limits.vocab_size) - 1
+    for token in ids:
+        checks.integer("each id in tokens", token, 0, last)
+    return {"prompt": tokenizer.decode(ids)}
