@@ -18,8 +18,10 @@ def _weights(who: Contestant) -> dict[str, Any]:
     import torch
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(who.model)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    auto: Any = transformers.AutoModelForCausalLM
+    model = auto.from_config(
+        transformers.AutoConfig.from_pretrained(who.model), dtype=torch.float32
+    )
     return dict(model.named_parameters())
 
 

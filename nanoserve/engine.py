@@ -2,21 +2,17 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nanoserve.builder import build
 from nanoserve.config import EngineConfig, engine_signature
-from nanoserve.loading.models import Models
 from nanoserve.loading.updates import NamedTensors
 from nanoserve.outputs import RequestOutput, Stats
 from nanoserve.processing.inputs import OneOrEach, Prompt
-from nanoserve.processing.outputs import OutputProcessor, fail_together
-from nanoserve.processing.progress import progress
+from nanoserve.processing.loop import StepLoop
 from nanoserve.processing.prompts import LoRARequest
-from nanoserve.processing.request_group import RequestGroup
 from nanoserve.report.snapshot import Snapshot
 from nanoserve.report.step_report import StepReport
 from nanoserve.runner.executor import Executor, Interruptible
@@ -26,7 +22,7 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import StepPlan
 from nanoserve.support import checks, vllm_keywords
-from nanoserve.support.events import Event, counted
+from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
 from nanoserve.support.startup import collector_paused
 from nanoserve.text.chat_template import Message
@@ -64,16 +60,14 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._guard = Guard()
         parts = build(model, EngineConfig.from_keywords(options), self._guard)
-        self._inputs, self._outputs, self._host = parts.inputs, OutputProcessor(), parts.host
-        self._scheduler, self._limits, self._on_close = parts.scheduler, parts.limits, parts.close
-        self._models: Models | None = parts.models
+        self._inputs, self._host, self._on_close = parts.inputs, parts.host, parts.close
+        self._scheduler, self._limits = parts.scheduler, parts.limits
         runner = Interruptible(parts.runner, self._guard)
-        self._core: EngineCore | None = EngineCore(parts.scheduler, runner, parts.limits.overlap)
-        self._interrupted: deque[StepReport] = deque()  # reports that a Ctrl-C held back
-        self._watchers: list[Callable[[StepReport, Snapshot], None]] = []  # told of every step
+        core = EngineCore(parts.scheduler, runner, parts.limits.overlap)
+        self._loop = StepLoop(core, parts.models, parts.limits, self._guard)
 
     def __repr__(self) -> str:
-        state = f"{self._scheduler}, {self._scheduler.blocks.pool}" if self._core else "closed"
+        state = f"{self._scheduler}, {self._scheduler.blocks.pool}" if self._loop.core else "closed"
         return f"Engine({self._inputs.model!r}, {state})"
 
     def generate(
@@ -88,7 +82,7 @@ class Engine:
         """Complete one prompt or many. Outputs are in the order of the prompts."""
         vllm_keywords.check_call(self.generate, vllm_options)
         groups = self._inputs.prompt_groups(prompts, sampling_params, lora_request)
-        return self._complete(groups, use_tqdm)
+        return self._loop.complete(groups, use_tqdm)
 
     def chat(
         self,
@@ -120,7 +114,7 @@ class Engine:
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
         )
-        return self._complete(groups, use_tqdm)
+        return self._loop.complete(groups, use_tqdm)
 
     def stream(
         self,
@@ -129,7 +123,7 @@ class Engine:
         **chat_options: Any,
     ) -> Generator[str, None, None]:
         """Yield one completion in pieces. Closing or dropping the stream cancels it."""
-        return self._stream_text(self._inputs.stream_group(prompt, sampling_params, chat_options))
+        return self._loop.stream(self._inputs.stream_group(prompt, sampling_params, chat_options))
 
     def add_request(
         self,
@@ -140,23 +134,12 @@ class Engine:
     ) -> str:
         """Queue a prompt for `step` to work on, and return its id."""
         group = self._inputs.prompt_group(prompt, sampling_params, lora_request)
-        with self._guard.held():
-            self._queue([group], via_step=True)
+        self._loop.add([group], via_step=True)
         return group.id
 
     def step(self) -> StepReport:
         """Run one batch, and report what became of the requests from `add_request`."""
-        report, unreturned = None, self._interrupted
-        try:
-            with self._guard.held():
-                report = self._outputs.attach_outputs(
-                    unreturned.popleft() if unreturned else self._report(*self._advance())
-                )
-            return report
-        except BaseException:  # a Ctrl-C during the bookkeeping is raised after it
-            if report:
-                unreturned.appendleft(report)
-            raise
+        return self._loop.step()
 
     def snapshot(self) -> Snapshot:
         """The queues, the block tables and the pool, as they stand between two steps."""
@@ -165,16 +148,11 @@ class Engine:
 
     def abort_request(self, request_id: str) -> None:
         """Free a request now; the next step reports its output. A finished one is left alone."""
-        if group := self._outputs.unfinished.get(checks.text("request_id", request_id)):
-            self._guard.run(lambda: self._abort([group]))
+        self._loop.abort(checks.text("request_id", request_id))
 
     def has_unfinished_requests(self) -> bool:
         """Whether any request is unfinished, or has output that `step` has yet to return."""
-        with self._guard.held():
-            return (
-                bool(self._outputs.unfinished or self._interrupted)
-                or self._outputs.has_unreported()
-            )
+        return self._loop.has_work()
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix. Running requests keep their blocks."""
@@ -182,22 +160,22 @@ class Engine:
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Replace weights, by their names in transformers. It also empties the prefix cache."""
-        with self._idle("update_weights") as models:
+        with self._loop.idle("update_weights") as models:
             models.update(named_tensors, self._scheduler.forget_prefixes)
 
     def sleep(self, level: int = 1) -> None:
         """Free the KV pool until `wake_up`. The weights stay, at either of vLLM's levels."""
         checks.integer("level", level, 1, 2)
-        with self._idle("sleep") as models:
+        with self._loop.idle("sleep") as models:
             self._scheduler.forget_prefixes()
             models.sleep()
 
     def wake_up(self) -> None:
         with self._guard.held():
-            self._open_models().wake_up()
+            self._loop.open_models().wake_up()
 
     def is_sleeping(self) -> bool:
-        return self._open_models().asleep
+        return self._loop.open_models().asleep
 
     def get_tokenizer(self) -> Tokenizer:
         return self._inputs.tokenizer
@@ -226,106 +204,7 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _advance(self) -> tuple[StepPlan, list[Event], list[RequestGroup]]:
-        """Step the core, or roll it back if that fails. Also returns the groups that ran."""
-        core, earlier = self._open_core(), self._scheduler.take_events()  # such as aborts
-        while core.in_flight and not self._scheduler.running:  # nobody needs its results any more
-            earlier += core.in_flight.pop()[1]
-        try:
-            plan, events = core.step()
-            ran = self._outputs.groups_in(plan)
-            if any(event.kind == "finished" for event in events):
-                events += fail_together(self._scheduler, ran)
-            self._outputs.note_changes(ran)
-        except BaseException:
-            self._roll_back()
-            raise
-        for watcher in self._watchers:
-            snapshot = Snapshot.of(self._scheduler, self._limits, RequestGroup.all_requests(ran))
-            watcher(self._report(plan, earlier + events, ran), snapshot)
-        return plan, earlier + events, ran
-
-    def _roll_back(self) -> None:
-        self._open_core().in_flight.clear()
-        self._scheduler.roll_back()
-        self._outputs.note_changes([g for g in self._outputs.unfinished.values() if g.finished])
-
-    def _report(self, plan: StepPlan, events: list[Event], ran: list[RequestGroup]) -> StepReport:
-        return StepReport.of(self._scheduler, plan, events, RequestGroup.all_requests(ran))
-
-    def _complete(self, groups: Sequence[RequestGroup], use_tqdm: bool) -> list[RequestOutput]:
-        with self._queued(groups), progress(groups, self._scheduler.stats, use_tqdm) as update:
-            for group in groups:
-                while not group.finished:
-                    with self._guard.held():
-                        _, _, ran = self._advance()
-                    update(ran)
-        if groups and all(group.error for group in groups):  # otherwise, the others' work is kept
-            raise RuntimeError(groups[0].error)
-        return [group.output() for group in groups]
-
-    def _stream_text(self, group: RequestGroup) -> Generator[str, None, None]:
-        with self._queued([group]):
-            finished = False
-            while not finished:
-                with self._guard.held():
-                    if not group.finished:
-                        self._advance()
-                    deltas, finished = group.take_deltas(), group.finished
-                yield from (delta.text for delta in deltas if delta.text)
-        group.end_stream()
-
-    @contextmanager
-    def _queued(self, groups: Sequence[RequestGroup]) -> Iterator[None]:
-        """Queue the groups, and abort any that are unfinished when the caller leaves."""
-        try:
-            with self._guard.held():
-                self._queue(groups, via_step=False)
-            yield
-        finally:  # the garbage collector may run this at any point, so it must not wait for a lock
-            self._guard.run(lambda: self._abort(groups), wait=False)
-
-    def _queue(self, groups: Sequence[RequestGroup], *, via_step: bool) -> None:
-        if self.is_sleeping():
-            raise RuntimeError("this engine is asleep; call wake_up() first")
-        self._outputs.add(groups, via_step=via_step)
-        for request in RequestGroup.all_requests(groups):
-            self._scheduler.add(request)
-
-    def _abort(self, groups: Sequence[RequestGroup]) -> None:
-        live = [group for group in groups if group.id in self._outputs.unfinished]
-        try:
-            for request in [request for group in live for request in group.unfinished]:
-                self._scheduler.finish(request, "abort")
-        except MemoryError:  # its blocks may be half released
-            self._roll_back()
-            raise
-        self._outputs.note_changes(live)
-
-    @contextmanager
-    def _idle(self, action: str) -> Iterator[Models]:
-        with self._guard.held():
-            if count := len(self._outputs.unfinished):
-                raise RuntimeError(
-                    f"{action}() needs an idle engine, and it has {counted(count, 'request')} in "
-                    "flight; wait for the end of each, or abort it"
-                )
-            yield self._open_models()
-
-    def _open_models(self) -> Models:
-        self._open_core()
-        assert self._models
-        return self._models
-
-    def _open_core(self) -> EngineCore:
-        if self._core is None:
-            raise RuntimeError("this engine is closed")
-        return self._core
-
     def _shut_down(self) -> None:
-        self._abort(list(self._outputs.unfinished.values()))
-        self._outputs, self._core, self._models = OutputProcessor(), None, None
-        self._interrupted.clear()
-        self._scheduler.close()
+        self._loop.close()
         self._on_close()
         return_memory()

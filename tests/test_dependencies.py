@@ -22,6 +22,8 @@ EXTRAS = {
     "nanoserve/ray_data": ["ray"],
     "nanoserve/server": ["server"],
     "examples": ["charts", "ray"],
+    "examples/reinforce.py": ["dev"],  # for transformers, which its trainer uses
+    "benchmarks/training.py": ["dev"],
     "bench.py": [],
     "benchmarks": ["charts"],
     "tests": ["dev", "ray"],

@@ -9,10 +9,10 @@ from nanoserve import scheduler
 from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.engine import Engine
 from nanoserve.models.decoder import Decoder, Mlp
 from nanoserve.policies.runtime import forward as policy_runner
 from nanoserve.policies.stored import Stored
+from nanoserve.processing.loop import StepLoop
 from nanoserve.processing.request_group import RequestGroup
 from nanoserve.runner import runner
 from nanoserve.scheduler import Scheduler
@@ -37,7 +37,7 @@ STAGES = {
     "hash": (BlockPool, "cache"),
     "prepare": (runner, "build_batch"),
     "forward": (Decoder, "embed"),  # its blocks are in the cache, and not yet written
-    "sample": (runner, "sample"),
+    "sample": (runner, "sampling_batch"),
     "wait": (runner.Launched, "wait"),
     "detokenize": (Tokenizer, "decode"),
     "commit": (BlockManager, "commit"),
@@ -86,12 +86,12 @@ def start(make_engine, tiny, setup):
 
 def during_steps(patch, owner, name, action):
     """Do `action` before each call that a step makes."""
-    original, advance, inside = getattr(owner, name), Engine._advance, []
+    original, advance, inside = getattr(owner, name), StepLoop._advance, []
 
-    def advancing(engine):
+    def advancing(loop):
         inside.append(True)
         try:
-            return advance(engine)
+            return advance(loop)
         finally:
             inside.pop()
 
@@ -100,7 +100,7 @@ def during_steps(patch, owner, name, action):
             action()
         return original(*args, **keywords)
 
-    patch.setattr(Engine, "_advance", advancing)
+    patch.setattr(StepLoop, "_advance", advancing)
     patch.setattr(owner, name, patched)
 
 
@@ -177,7 +177,7 @@ def test_threads_may_step_stream_abort_and_generate_at_once(make_engine):
     prompts = [random_ids(9, seed) for seed in range(12)]
     expected = [out.text for out in run(make_engine(), prompts, params)]
     batch_sizes = set()
-    engine._watchers.append(lambda report, _: batch_sizes.add(len(report.plan.chunks)))
+    engine._loop.watchers.append(lambda report, _: batch_sizes.add(len(report.plan.chunks)))
 
     def generate(prompt):
         return run(engine, prompt, params)[0].text

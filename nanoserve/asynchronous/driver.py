@@ -16,6 +16,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from nanoserve.asynchronous.tracker import Job, Progress, RequestTracker
+from nanoserve.processing.loop import ASLEEP
 from nanoserve.support.log import logger
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ class Driver:
 
     def _start(self, job: Job) -> None:
         if self.asleep:
-            self._post({job: JobEndedError("this engine is asleep; call wake_up() first")})
+            self._post({job: JobEndedError(ASLEEP)})
         else:
             self._tracker.add(job)
 

@@ -60,7 +60,7 @@ class RequestTracker:
     def add(self, job: Job) -> None:
         """It starts in the next step, if there is room."""
         with self._engine._guard.held():
-            self._engine._outputs.add(job.groups, via_step=True)
+            self._engine._loop.outputs.add(job.groups, via_step=True)
         self._held[job] = deque(RequestGroup.all_requests(job.groups))
         self._released[job], self._outputs[job], first = [], {}, 0
         for group in job.groups:

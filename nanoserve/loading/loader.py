@@ -17,11 +17,11 @@ from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.loading.updates import UpdatedWeights
 from nanoserve.models.decoder import Decoder
 from nanoserve.models.weights import Weights
+from nanoserve.runner.hook import ForwardHook
 from nanoserve.runner.memory import readable
 from nanoserve.runner.runner import Runner
 from nanoserve.seams.adapters import AdapterSlots
 from nanoserve.seams.layers import LayerKinds
-from nanoserve.seams.runner import ForwardHook
 from nanoserve.support.log import logger
 
 

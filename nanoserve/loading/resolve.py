@@ -74,7 +74,7 @@ def rules(r: Resolved) -> list[Rule]:
         Rule(
             head_size not in traits.head_sizes,
             f"{backend} has no kernel for head size {head_size}; "
-            + (use_triton if traits.half_only else "use backend='reference'"),
+            f"use backend={'triton' if traits.half_only else 'reference'!r}",
         ),
         Rule(
             not traits.alibi and any(spec.alibi_slopes for spec in model.layers),

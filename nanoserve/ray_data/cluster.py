@@ -31,7 +31,11 @@ def start_ray(*, num_cpus: int | None = None, num_gpus: int | None = None) -> No
         return
     # Actors need the real home folder, which holds downloaded models and credentials.
     actor_variables = {_HOME: os.path.expanduser("~")}
-    with _local_settings():
+    # Ray Data collects usage in this process and later on, and asks a local Prometheus for it.
+    os.environ.setdefault("RAY_DATA_USAGE_DISABLED", "1")
+    with _local_settings() as home:
+        if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # Ray writes its token to the stand-in
+            actor_variables["RAY_AUTH_TOKEN_PATH"] = os.path.join(home, ".ray", "auth_token")
         ray.init(
             address="local",
             num_cpus=num_cpus,
@@ -44,8 +48,8 @@ def start_ray(*, num_cpus: int | None = None, num_gpus: int | None = None) -> No
 
 
 @contextmanager
-def _local_settings() -> Iterator[None]:
-    """Settings for the processes that Ray starts meanwhile. This process gets its own back."""
+def _local_settings() -> Iterator[str]:
+    """Settings for the processes that Ray starts meanwhile. It yields their home folder."""
     # The folder is never removed: Ray reads the file in the background, and asks if it is gone.
     home = tempfile.mkdtemp(prefix="nanoserve-ray-")
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n", "utf-8")
@@ -62,7 +66,7 @@ def _local_settings() -> Iterator[None]:
     try:
         os.environ.update(variables)
         ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable at import
-        yield
+        yield home
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = clusters_enabled
         for name in variables:

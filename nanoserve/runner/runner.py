@@ -14,6 +14,7 @@ from nanoserve.models.decoder import Decoder
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.geometry import Geometry
 from nanoserve.runner.graphs import HeadGraphs, LayerGraphs
+from nanoserve.runner.hook import ForwardHook
 from nanoserve.runner.logprobs import Ranking, SampledLogprobs, rankings_by_chunk, score_prompts
 from nanoserve.runner.memory import explaining_out_of_memory
 from nanoserve.runner.overlap import carry_tokens
@@ -21,7 +22,6 @@ from nanoserve.runner.sampler import edit_logits, sampling_batch
 from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import download, fence, upload
 from nanoserve.seams.adapters import AdapterSlots
-from nanoserve.seams.runner import ForwardHook
 from nanoserve.step import Chunk, ChunkResult, StepPlan, StepResult
 
 

@@ -68,13 +68,13 @@ class Recorder:
             "blockBytes": start.block_bytes,
         }
         self._add_frame(Frame.first(engine.stats.steps, start), start)
-        engine._guard.run(lambda: engine._watchers.append(self._watch))
+        engine._guard.run(lambda: engine._loop.watchers.append(self._watch))
         return self
 
     def __exit__(self, *_: object) -> None:
         engine, self._engine = self._engine, None  # a trace must not keep the weights alive
         if engine is not None:
-            engine._guard.run(lambda: engine._watchers.remove(self._watch))
+            engine._guard.run(lambda: engine._loop.watchers.remove(self._watch))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page. It needs no network, and holds the text of prompts and outputs."""

@@ -46,7 +46,7 @@ class Stepper(cmd.Cmd):
         self._ended: dict[str, RequestState] = {}
         self._last_holders = LastHolders()
         self._retold: dict[int, list[Event]] = {}  # events that are yet to be printed, by step
-        self._engine._watchers.append(self._watch)
+        self._engine._loop.watchers.append(self._watch)
         self._interactive, self._refusals = sys.stdin.isatty(), 0
         self.prompt = "(nanoserve) " if self._interactive else ""
 

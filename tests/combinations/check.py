@@ -230,7 +230,7 @@ def watch(engine):
         for event in events:
             waits = event.kind == "waiting" and event.reason.startswith("it needs")
             happened.update([event.kind, "short of blocks"] if waits else [event.kind])
-        happened.update(["overlapped"] if engine._core.in_flight else [])
+        happened.update(["overlapped"] if engine._loop.core.in_flight else [])
         return events
 
     engine._scheduler.take_events = noting

@@ -13,7 +13,7 @@ RULE_FILES = ["loading/resolve.py", "policies/runtime/rules.py", "parallel/featu
 # These refuse mostly bad input, but also a few combinations.
 OTHER_FILES = ["policies/runtime/policy_set.py", "speculative/feature.py", "config.py"]
 OTHER_FILES += ["policies/runtime/feature.py"]
-OTHER_FILES += ["backends/cpu/backend.py", "backends/gpu/backend.py", "offload/feature.py"]
+OTHER_FILES += ["backends/cpu/backend.py", "backends/gpu/device.py", "offload/feature.py"]
 
 
 def messages(files):

@@ -10,7 +10,7 @@ from nanoserve import LoRARequest
 
 
 def save(base, folder, seed=0, **settings):
-    """Made by peft. Returns its request and the model. B starts random, since zero tests nothing."""
+    """Made by peft. Returns its request and the model. B is random, since zero tests nothing."""
     import peft
     import transformers
 

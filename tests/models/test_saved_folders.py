@@ -281,12 +281,14 @@ def test_a_saved_folder_loads_as_in_transformers_or_is_refused_by_cause(
         assert re.search(cause, message, re.IGNORECASE | re.DOTALL), message
         return
 
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not loading["missing_keys"], "transformers made up weights, so it is no oracle here"
     with make_engine(folder, **options) as engine:
+        # transformers ignores a leftover config only where peft is not installed.
+        (folder / "adapter_config.json").unlink(missing_ok=True)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        assert not loading["missing_keys"], "transformers made up weights, so it is no oracle here"
         assert_same_text(engine.get_tokenizer(), tokenizer)
         assert_same_logprobs(engine, model)
         assert_same_stops(engine, model, tokenizer)

@@ -59,6 +59,7 @@ def cluster(tmp_path_factory):
         patch.setattr(services, "node_ip_address_from_perspective", own_address)
         patch.setattr(tpu, "_get_tpu_metadata", lambda key: lookups.append(key))
         patch.setattr(tpu.TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 4)
+        patch.setattr("requests.get", lambda url, **_: lookups.append(url))  # Ray Data's usage
         start_ray(num_cpus=4, num_gpus=0)
         yield folder / "provider", lookups
         ray.shutdown()

@@ -49,7 +49,7 @@ def test_requests_take_turns_in_a_small_host_and_push_cached_blocks_out(make_eng
         used.append(engine.stats.host_bytes_used)
         reasons.update(event.reason for event in report.events)
 
-    engine._watchers.append(watch)
+    engine._loop.watchers.append(watch)
     assert list(map(answer, run(engine, prompts, greedy()))) == list(map(answer, expected))
     assert "host memory has no room for its KV" in reasons and max(used) <= capacity
     assert 0 < kept_on_host(engine) <= engine.stats.host_bytes_used

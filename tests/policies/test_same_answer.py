@@ -53,7 +53,7 @@ def check(make_engine, model, policy):
         if not requeued and any(len(r.token_ids) == r.prompt_length + 20 for r in snapshot.running):
             requeued.append(tight._scheduler.roll_back())
 
-    tight._watchers.append(requeue_all_once)
+    tight._loop.watchers.append(requeue_all_once)
     same(tight)
     assert requeued
 

@@ -37,7 +37,7 @@ def test_held_and_saved_add_up_to_what_a_plain_engine_holds(name, options):
     saving = memory(record(experiment(name, **options).engine))
     off = {"kv_policy": None, "enable_prefix_caching": False}
     plain = experiment(name, **options | off).engine
-    runner = plain._core.runner.inner
+    runner = plain._loop.core.runner.inner
     taken, launch = [], runner.launch
 
     def counting(*args, **keywords):
