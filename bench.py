@@ -327,9 +327,11 @@ def take_turns(contestants: list[Contestant], name: str, works: list[Work]) -> l
     return [list(runs) for runs in zip(*turns, strict=True)]
 
 
-def race(contestants: list[Contestant], name: str, works: list[Work]) -> list[Figures]:
+def race(
+    contestants: list[Contestant], name: str, works: list[Work], apart: bool = False
+) -> list[Figures]:
     """One row for each contestant, from its run with the median time."""
-    groups = [[who] for who in contestants] if on_gpu(contestants[0]) else [contestants]
+    groups = [[who] for who in contestants] if apart or on_gpu(contestants[0]) else [contestants]
     all_runs = [runs for group in groups for runs in take_turns(group, name, works)]
     medians = [sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2] for runs in all_runs]
     first = medians[0]["seconds"]
@@ -395,6 +397,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peer-python", help="an interpreter that has the peer installed")
     parser.add_argument("--rate", type=float, default=1, help="requests a second, for serving")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contestant")
+    parser.add_argument("--apart", action="store_true", help="load one contestant at a time")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--chart", metavar="FILE", help="draw the races; needs matplotlib")
     output.add_argument("--json", action="store_true", help="print one JSON object")
@@ -437,7 +440,7 @@ def measure(ours: Contestant, args: argparse.Namespace) -> Figures:
         if IN_CHECKOUT:
             report["machine"] = limit.measure_machine(ours, report["machine"])
         works[name] = work_for_turns(ours, name, args.repeats)
-        report["races"] += race(choose_contestants(ours, name, args), name, works[name])
+        report["races"] += race(choose_contestants(ours, name, args), name, works[name], args.apart)
     if IN_CHECKOUT:  # this comes last, so that all rows use the best ceilings that were measured
         for row in report["races"]:
             name = row["workload"]
