@@ -12,6 +12,7 @@ from nanoserve.models.decoder import Decoder
 from nanoserve.models.layer_ends import Embeddings, End, LayerEnds
 from nanoserve.models.rope import Rope
 from nanoserve.models.weights import LayerEnd, Weights
+from nanoserve.support.host import trim_heap
 
 
 def load_decoder(family: Llama, weights: Weights, parts: Parts) -> Decoder:
@@ -27,7 +28,11 @@ def load_decoder(family: Llama, weights: Weights, parts: Parts) -> Decoder:
         by_layer = Embeddings(table, own.scale, projection, backend.norm(own.norm))
     del outer, own
     ropes, indices = list(dict.fromkeys(config.ropes)), range(len(config.layers))
-    layers, ops = zip(*(load_layer(family, weights, parts, i) for i in indices), strict=True)
+    loaded = []
+    for i in indices:
+        loaded.append(load_layer(family, weights, parts, i))
+        trim_heap()  # or the copies made for many experts can double the model's memory
+    layers, ops = zip(*loaded, strict=True)
     ends = (
         [_end(family.layer_end(weights, i), parts) for i in indices]
         if isinstance(family, HasLayerEnds)

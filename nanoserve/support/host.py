@@ -1,7 +1,9 @@
 """The cores and memory that this process may use, with container limits counted."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -55,3 +57,9 @@ def available_memory() -> int:
             files = sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
             limits.append(int(limit[0]) - int(used[0]) + files)
     return max(0, min(limits))
+
+
+def trim_heap() -> None:
+    """glibc keeps the pages of freed tensors if any small object lies beyond them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
