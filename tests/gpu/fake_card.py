@@ -110,7 +110,9 @@ class FakeGpu(TorchFunctionMode):
             "stream": nullcontext,
             "graph_pool_handle": object,
             "graph": lambda *_, **__: nullcontext(),
-            "CUDAGraph": lambda: SimpleNamespace(replay=lambda: self.log.append("replay")),
+            "CUDAGraph": lambda: SimpleNamespace(
+                replay=lambda: self.log.append("replay"), reset=lambda: None
+            ),
         }
         with ExitStack() as stack:
             for patch in (

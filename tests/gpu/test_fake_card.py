@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.fx.experimental import _config as meta_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,6 +16,7 @@ from tests.gpu.cases import PARAMS, PROMPTS
 from tests.gpu.device import stands_in_for_gpu
 from tests.gpu.fake_card import GB, META, FakeGpu
 from tests.helpers import assert_idle, evict_all, greedy, run, runner_of
+from tests.lora import adapters
 from tests.policies import cases
 
 pytestmark = stands_in_for_gpu
@@ -49,6 +51,19 @@ def test_a_draft_model_and_verification_replay_graphs_too(build, tiny_copy):
         run(engine, [1, 2], greedy(7))
     assert engine.stats.accepted_tokens == 4
     assert gpu.log.count("replay") == 2 * gpu.log.count("launch")
+
+
+def test_adapters_sleep_and_new_weights_keep_the_graphs(build, tiny):
+    lora = adapters.random_for(tiny, 0)
+    with card() as gpu:
+        engine = build(max_num_batched_tokens=8, enable_lora=True)
+        engine.sleep()
+        engine.update_weights(load_file(tiny / "model.safetensors"))
+        engine.wake_up()
+        gpu.log.clear()
+        engine.generate([[1, 2]] * 2, greedy(3), lora_request=[lora, None])
+    assert gpu.log.count("replay") == 2 * gpu.log.count("launch") > 0
+    assert engine.stats.adapter_loads == 1
 
 
 class Operations(TorchDispatchMode):

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import combinations
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from tests.gpu.cases import assert_same_as_reference, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, skip_unless_the_card_has, stands_in_for_gpu, triton_device
 from tests.gpu.replay import FakeGraph, HostSync, fake_cuda_graphs
 from tests.helpers import answer, greedy, random_ids, run, runner_of
+from tests.lora import adapters
 
 
 @pytest.fixture(autouse=True)
@@ -119,6 +121,25 @@ def test_drafts_are_made_and_verified_in_graphs(graphed_engine, make_engine, tin
     ours, theirs = (run(e, prompts, params) for e in (engine, make_engine(backend="reference")))
     assert [out.token_ids for out in ours] == [out.token_ids for out in theirs]
     assert engine.stats.accepted_tokens == engine.stats.draft_tokens > 8
+
+
+def test_adapters_that_arrive_after_the_recording_are_replayed(graphed_engine, make_engine, tiny):
+    first, second = (adapters.random_for(tiny, seed) for seed in (0, 1))
+    engines = (
+        graphed_engine(enable_lora=True, max_loras=1),
+        make_engine(enable_lora=True, backend="reference"),
+    )
+    ours, theirs = (
+        [
+            out.outputs[0].cumulative_logprob
+            for out in e.generate(
+                [[5, 6]] * 3, greedy(2, logprobs=0), lora_request=[first, None, second]
+            )
+        ]
+        for e in engines
+    )
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert min(abs(a - b) for a, b in combinations(theirs, 2)) > 0.01
 
 
 def test_seventeen_of_twenty_requests_and_one_at_the_longest_length(graphed_engine, make_engine):

@@ -13,6 +13,7 @@ from tests import checkpoints
 from tests.gpu.cases import PARAMS, PROMPTS, assert_same_as_reference
 from tests.gpu.device import sum_dots_in_order, triton_device
 from tests.helpers import answer, greedy, random_ids, run
+from tests.lora import adapters
 from tests.quantized import forms
 
 
@@ -41,6 +42,21 @@ def test_batching_chunking_cache_hits_preemption_and_drafts_change_no_bit(make, 
         assert list(map(answer, run(engine, PROMPTS, PARAMS))) == expected
     assert crowded.stats.preemptions and crowded.stats.cached_tokens
     assert drafting.stats.accepted_tokens
+
+
+def test_no_neighbours_adapter_or_slot_changes_a_bit(make, tiny):
+    first, second = (adapters.random_for(tiny, seed) for seed in (0, 1))
+
+    def answers(each, **options):
+        outputs = make(**options).generate(
+            [[5, 6]] * len(each), greedy(2, logprobs=3), lora_request=each
+        )
+        return list(map(answer, outputs))
+
+    _, base, adapted = answers([first, None, second], enable_lora=True, max_loras=2)
+    assert (
+        [base] == answers([None]) != [adapted] == answers([second], enable_lora=True, max_loras=2)
+    )
 
 
 def test_it_follows_the_reference(make, make_engine):
