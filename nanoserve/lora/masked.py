@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from nanoserve.backends.base import Linear
 from nanoserve.loading.resolved import Resolved
 from nanoserve.lora.files import Factors
+from nanoserve.runner.transfer import upload
 
 STEP = 16  # ranks that a tensor core sums at once. Every slot starts at a multiple, so sums alike
 
@@ -39,12 +41,10 @@ class MaskedSite:
         return own
 
     def load(self, slot: int, factors: Factors) -> None:
-        ranks, spare = (
-            slice(slot * self._rank, (slot + 1) * self._rank),
-            self._rank - len(factors.a),
-        )
-        self._a[ranks].copy_(F.pad(factors.a, (0, 0, 0, spare)))
-        self._b[:, ranks].copy_(F.pad(factors.b, (0, spare)))
+        first, spare = slot * self._rank, self._rank - len(factors.a)
+        padded = F.pad(factors.a, (0, 0, 0, spare)), F.pad(factors.b, (0, spare))
+        a, b = upload(self._a.device, np.float32, *(factor.numpy() for factor in padded))
+        self._a[first : first + self._rank], self._b[:, first : first + self._rank] = a, b
 
     def _add(self, x: Tensor) -> Tensor:
         others = self._slot_of_token[: len(x), None] != self._slot_of_rank
