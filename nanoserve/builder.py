@@ -165,7 +165,7 @@ def build(
     if lora:
         executor = lora.executor(executor, scheduler)
     on_update = partial(offload.on_update, loaders[0]) if offload else lambda: None
-    models = Models(local, leader.on_all_ranks if leader else None, on_update)
+    models = Models(checkpoint, local, leader.on_all_ranks if leader else None, on_update)
     return Parts(inputs, scheduler, executor, limits, host, models, closing.close)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nanoserve.builder import build
 from nanoserve.config import EngineConfig, engine_signature
-from nanoserve.loading.updates import NamedTensors
+from nanoserve.loading.updates import NamedTensors, host_copies
 from nanoserve.outputs import RequestOutput, Stats
 from nanoserve.processing.inputs import OneOrEach, Prompt
 from nanoserve.processing.loop import StepLoop
@@ -160,8 +160,9 @@ class Engine:
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Replace weights, by their names in transformers. It also empties the prefix cache."""
+        tensors = host_copies(named_tensors)
         with self._loop.idle("update_weights") as models:
-            models.update(named_tensors, self._scheduler.forget_prefixes)
+            models.update(tensors, self._scheduler.forget_prefixes)
 
     def sleep(self, level: int = 1) -> None:
         """Free the KV pool until `wake_up`. The weights stay, at either of vLLM's levels."""

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.gpu.device import triton_device
 from tests.helpers import answer, assert_idle, greedy, run
 
 CURSED = 77
@@ -55,6 +56,14 @@ def test_only_the_affected_request_fails(make_engine, tiny_copy, setup, caplog):
     assert "non-finite" in bad.outputs[2].stop_reason and "non-finite" in caplog.text
     assert answer(run(engine, prompts[0], fine)[0]) == answer(alone)
     assert_idle(engine)
+
+
+def test_tritons_cache_keeps_an_earlier_tokens_nan(make_engine, tiny_copy):
+    spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
+    options = {"device": triton_device(), "kv_cache_dtype": "float16", "num_blocks": 8}
+    engine = make_engine(tiny_copy, backend="triton", **options)
+    with pytest.raises(RuntimeError, match="non-finite"):
+        run(engine, [1, CURSED, 2, 3], greedy(1))
 
 
 def test_a_broken_draft_model_changes_no_answer(make_engine, tiny_copy):

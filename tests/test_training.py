@@ -123,6 +123,7 @@ def test_adapters_outlast_an_update(make_engine, tiny, tmp_path):
         (("model.layers.9.mlp.up_proj.weight", torch.ones(1)), "no weight called model.layers.9"),
         (("lm_head.weight", torch.ones(3, 2)), r"lm_head.weight has shape \[3, 2\], and must be"),
         (("lm_head.weight", torch.ones(3).int()), "must be a tensor of bfloat16"),
+        (("lm_head.weight", torch.tensor([1, torch.nan, 2])), "not finite"),
         (("model.norm.weight", torch.ones(1)), "given twice"),
         (torch.ones(2), "pairs of a name and a tensor"),
     ],
@@ -135,6 +136,37 @@ def test_a_wrong_update_changes_nothing(make_engine, wrong, words):
     assert scored(engine) == before and engine.stats.cached_tokens == 20
     engine.update_weights([])
     assert scored(engine) == before
+
+
+def test_weights_that_are_not_given_never_come_from_a_changed_file(
+    make_engine, tiny_copy, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tiny_copy.parent)
+    engine = make_engine(tiny_copy.name)
+    before = scored(engine)
+    monkeypatch.chdir(tiny_copy)
+    engine.update_weights({})
+    model = trained(tiny_copy, tmp_path / "new")
+    model.save_pretrained(tiny_copy)
+    with pytest.raises(ValueError, match="has changed since the engine started"):
+        engine.update_weights({})
+    assert scored(engine) == before
+    engine.update_weights(model.state_dict())
+    assert scored(engine) == scored(make_engine(tmp_path / "new"))
+
+
+@pytest.mark.parametrize("part", ["gate_up_proj", "down_proj"])
+def test_stacked_experts_go_together(make_engine, tmp_path, part):
+    (family,) = (family for family in FAMILIES if family.model_type == "mixtral")
+    engine = make_engine(checkpoints.save_family(tmp_path, family, layers=1))
+    with pytest.raises(ValueError, match="only together with"):
+        engine.update_weights({f"model.layers.0.mlp.experts.{part}": torch.ones(1)})
+
+
+def test_an_engine_made_from_an_adapter_warns_that_it_stays(make_engine, tiny, tmp_path, caplog):
+    adapters.save(tiny, tmp_path / "lora")
+    make_engine(tmp_path / "lora").update_weights(trained(tiny, tmp_path / "new").state_dict())
+    assert "it counts twice" in caplog.text
 
 
 def test_an_update_that_fails_half_way_keeps_the_old_weights(

@@ -56,6 +56,10 @@ class Matrix(ABC):
         warn_of_unpacking()
         return FloatMatrix(torch.cat([matrix.dense() for matrix in (self, *others)]))
 
+    def without_order(self) -> tuple["Matrix", Tensor | None]:
+        """If its columns are shuffled: them as they are stored, and the input of each."""
+        return self, None
+
     def own_kernel(self, backend: str) -> Any:
         """What multiplies by it on that back end, in the back end's terms; None if that knows."""
         return None

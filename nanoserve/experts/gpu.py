@@ -27,12 +27,20 @@ class _Stack:
     """The same layer of every expert."""
 
     def __init__(self, layers: Sequence[Affine]) -> None:
+        # With GPTQ's desc_act, each expert reads its inputs in an order of its own.
+        matrices, orders = zip(*(layer.matrix.without_order() for layer in layers), strict=True)
+        self._orders: Tensor | None = None
+        if all(order is not None and order.shape == orders[0].shape for order in orders):
+            self._orders = torch.stack(orders).long()
+            layers = [Affine(own, x.bias) for own, x in zip(matrices, layers, strict=True)]
         self._width, stacked = layers[0].matrix.shape[0], layers[0].stack(*layers[1:])
         self._matrix = stacked.matrix.map(Tensor.contiguous)
         self._bias = None if stacked.bias is None else stacked.bias.view(len(layers), -1)
         self._product: Any = self._matrix.own_kernel("triton, grouped") or int8.grouped_product
 
     def __call__(self, x: Tensor, experts: Tensor, tiles: Tensor) -> Tensor:
+        if self._orders is not None:  # an order may also name the column after the last
+            x = F.pad(x, (0, 1)).gather(1, self._orders[experts])
         y: Tensor = self._product(x, self._matrix, self._width, tiles)
         return y if self._bias is None else y.add_(self._bias[experts])
 

@@ -4,6 +4,7 @@ Small sizes reuse earlier layers' KV in their last layers, and add an embedding 
 every layer. Large ones use a full layer's keys as its values. One has experts beside its MLP.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -36,10 +37,19 @@ _ROPES = {
         "rope_theta": 1e6,
     },
 }
+# The "unified" models have the same text model, with other defaults.
+_UNIFIED = {
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262_144,
+}
 
 
 class Gemma4(HasExperts, HasLayerEnds):
-    architectures = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+    architectures = (
+        *("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
+        *("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"),
+    )
     model_type = "gemma4_text"
     activation_key = "hidden_activation"
     defaults = {
@@ -54,7 +64,8 @@ class Gemma4(HasExperts, HasLayerEnds):
     }
 
     def __init__(self, config_json: Mapping[str, Any]) -> None:
-        super().__init__(text_config(config_json))
+        text = text_config(config_json, "gemma4", "gemma4_unified")
+        super().__init__(_UNIFIED | text if "unified" in str(text.get("model_type")) else text)
 
     def read_config(self, settings: Settings) -> ModelConfig:
         settings.require("use_bidirectional_attention", "vision")  # which leaves text causal
@@ -118,7 +129,10 @@ class Gemma4(HasExperts, HasLayerEnds):
         return spec and replace(spec, beside_mlp=True)
 
     def rename(self, stored_name: str) -> str | None:
-        return text_tensor(stored_name)
+        """Checkpoints keep weights for the keys and values of layers that share another's."""
+        own = re.search(r"\blayers\.(\d+)\.self_attn\.[kv]_", stored_name)
+        sharing = [str(i) for i, spec in enumerate(self.config.layers) if spec.kv_from is not None]
+        return None if own and own[1] in sharing else text_tensor(stored_name)
 
     def outer(self, weights: Weights) -> OuterWeights:
         outer, config, half = super().outer(weights), self.config, 0.5**0.5

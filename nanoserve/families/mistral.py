@@ -59,7 +59,7 @@ class Ministral3(Mistral):
     defaults = {**Mistral.defaults, "sliding_window": None, "head_dim": 128, "rms_norm_eps": 1e-5}
 
     def __init__(self, config_json: Mapping[str, Any]) -> None:
-        super().__init__(text_config(config_json))
+        super().__init__(text_config(config_json, "ministral3", "ministral", "mistral"))
 
     def rope(self, settings: Settings, head_size: int) -> Rope:
         stated = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})

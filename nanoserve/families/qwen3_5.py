@@ -36,7 +36,7 @@ class Qwen35(HasRecurrence):
     defaults = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
 
     def __init__(self, config_json: Mapping[str, Any]) -> None:
-        super().__init__(text_config(config_json))
+        super().__init__(text_config(config_json, "qwen3_5", "qwen3_5_moe"))
 
     def read_config(self, settings: Settings) -> ModelConfig:
         for name, supported in [
@@ -45,6 +45,9 @@ class Qwen35(HasRecurrence):
             ("attn_output_gate", True),
         ]:
             settings.require(name, supported)
+        checks.one_of(
+            "output_gate_type", settings.get("output_gate_type", "silu"), ("silu", "swish")
+        )
         config, kinds = super().read_config(settings), ("full_attention", "linear_attention")
         heads, key_heads = (
             settings.size("linear_num_value_heads", 32),

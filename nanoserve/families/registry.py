@@ -29,7 +29,7 @@ _OTHER_TYPES: dict[str, type[Llama]] = {
     "ministral": Mistral,
     "mistral3": Ministral3,
     "gemma3": Gemma3,
-    "gemma4": Gemma4,
+    **dict.fromkeys(("gemma4", "gemma4_unified", "gemma4_unified_text"), Gemma4),
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35Moe,
 }

@@ -17,6 +17,7 @@ from nanoserve.models.weights import (
     RecurrentWeights,
     Weights,
 )
+from nanoserve.support.checks import brief
 
 
 class HasRecurrence(Llama, ABC):
@@ -101,9 +102,12 @@ def layer_weights(
     )
 
 
-def text_config(config_json: Mapping[str, Any]) -> dict[str, Any]:
+def text_config(config_json: Mapping[str, Any], *types: str) -> dict[str, Any]:
     """The settings of a multimodal checkpoint's text model. Either level may tie its head."""
-    merged = {**config_json, **(config_json.get("text_config") or {})}
+    inner = config_json.get("text_config") or {}
+    if (kind := inner.get("model_type")) and str(kind).removesuffix("_text") not in types:
+        raise ValueError(f"text_config has the model_type {brief(kind)}, which is not supported")
+    merged = {**config_json, **inner}
     return merged | (
         {"tie_word_embeddings": True} if config_json.get("tie_word_embeddings") else {}
     )
@@ -115,6 +119,7 @@ def text_tensor(stored_name: str) -> str | None:
     others = (
         "visual",
         "vision_tower",
+        "vision_embedder",
         "audio_tower",
         "embed_vision",
         "embed_audio",

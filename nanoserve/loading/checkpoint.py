@@ -13,7 +13,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nanoserve.loading.files import MERGE_FIRST, ModelFiles
+from nanoserve.loading.files import MERGE_FIRST, ModelFiles, Unchanged
 from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.models.weights import Weights
 from nanoserve.support.checks import brief
@@ -84,7 +84,9 @@ class StoredWeights(Weights):
             raise ValueError(f"{files.name} holds both a model and an adapter. {MERGE_FIRST}")
         sizes = dict.fromkeys(FLOATS, 0)
         self.homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        for path in _shards(files):
+        paths = [path.absolute() for path in _shards(files)]
+        self._unchanged = Unchanged(paths)
+        for path in paths:
             with opened_safetensors(path) as shard:
                 for stored in shard.keys():  # noqa: SIM118 (it is no dict)
                     if ".lora_" in stored:
@@ -120,6 +122,7 @@ class StoredWeights(Weights):
             )
         # Opened anew each time: the pages of a file that stays mapped would count as our memory.
         path, stored = self.homes[found]
+        self._unchanged.check(path)
         with opened_safetensors(path) as shard:
             tensor: Tensor = shard.get_tensor(stored)
         self.unread.discard(found)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -186,3 +187,22 @@ class ModelFiles:
             f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
             "then log in with `hf auth login` or set HF_TOKEN"
         )
+
+
+class Unchanged:
+    """Weights are read again after an update, and must then be those that were read at first."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._versions = {path: self._version(path) for path in set(paths)}
+
+    def check(self, path: Path) -> None:
+        if not path.exists() or self._version(path) != self._versions[path]:
+            raise ValueError(
+                f"{path} has changed since the engine started, so the weights that it held cannot "
+                "be read again. Give update_weights a whole state_dict(), or start a new engine"
+            )
+
+    @staticmethod
+    def _version(path: Path) -> tuple[int, int]:
+        facts = path.stat()
+        return facts.st_size, facts.st_mtime_ns

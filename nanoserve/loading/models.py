@@ -12,12 +12,14 @@ from typing import Any
 from torch import Tensor
 
 from nanoserve.cache.layout import Limits
+from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.runners import prepare_for_gpu
-from nanoserve.loading.updates import NamedTensors, UpdatedWeights, host_copies
+from nanoserve.loading.updates import UpdatedWeights
 from nanoserve.models.weights import Weights
 from nanoserve.runner.memory import explaining_out_of_memory, return_memory
 from nanoserve.runner.runner import Runner
+from nanoserve.support.log import logger
 
 
 class LocalModels:
@@ -55,10 +57,23 @@ OnAllRanks = Callable[..., None]  # calls a method of each rank's `LocalModels`,
 
 class Models:
     def __init__(
-        self, local: LocalModels, on_all_ranks: OnAllRanks | None, on_update: Callable[[], None]
+        self,
+        checkpoint: Checkpoint,
+        local: LocalModels,
+        on_all_ranks: OnAllRanks | None,
+        on_update: Callable[[], None],
     ) -> None:
         self._local, self._on_all_ranks, self._on_update = local, on_all_ranks, on_update
-        self.asleep = False
+        self.asleep, self._caveats = False, list[str]()  # they are logged at the first update
+        if checkpoint.bytes_per_weight:
+            self._caveats.append(
+                f"{checkpoint.name} is quantised, but new weights stay floats and take more memory."
+            )
+        if checkpoint.adapter:
+            self._caveats.append(
+                f"update_weights changes the base model, and {checkpoint.adapter.name} is still "
+                "added to it. If the new weights have it merged in, it counts twice."
+            )
 
     def sleep(self) -> None:
         self.asleep = True
@@ -74,9 +89,11 @@ class Models:
                 raise
             self.asleep = False
 
-    def update(self, named_tensors: NamedTensors, forget_prefixes: Callable[[], None]) -> None:
-        tensors, was_asleep = host_copies(named_tensors), self.asleep
+    def update(self, tensors: dict[str, Tensor], forget_prefixes: Callable[[], None]) -> None:
+        was_asleep = self.asleep
         self._local.check(tensors)
+        while tensors and self._caveats:
+            logger.warning(self._caveats.pop())
         forget_prefixes()
         self.sleep()
         try:

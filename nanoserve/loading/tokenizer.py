@@ -13,11 +13,15 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MORE_TEMPLATES = "additional_chat_templates"
 
 
-def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
+def load_tokenizer(files: ModelFiles, model_config: Json | None = None) -> Tokenizer | None:
+    """`model_config` is for a folder that has no config.json of its own."""
     definition = files.text("tokenizer.json")
     if definition is None:
         return None
-    config, model_config = files.json("tokenizer_config.json"), files.json("config.json")
+    config, model_config = (
+        files.json("tokenizer_config.json"),
+        model_config or files.json("config.json"),
+    )
     added_apart: Json = {}
     if "added_tokens_decoder" not in config:  # older checkpoints have files for what it holds
         config |= files.json("special_tokens_map.json")

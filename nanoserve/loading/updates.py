@@ -30,6 +30,8 @@ def host_copies(named_tensors: NamedTensors) -> dict[str, Tensor]:
         if name in copies:
             raise ValueError(f"{name} is given twice")
         copies[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if tensor.numel() and not all(end.isfinite() for end in copies[name].aminmax()):
+            raise ValueError(f"{name} has weights that are not finite")
     return copies
 
 
@@ -46,11 +48,18 @@ class UpdatedWeights(Weights):
         for own, name in self._unread.items():
             self._tensors.pop(find_name(own, self._tensors) or own, None)
             self._tensors[own] = given[name]
+        for own, name in self._unread.items():
+            layer, _, part = own.rpartition(".experts.")
+            other = {"gate_up_proj": "down_proj", "down_proj": "gate_up_proj"}.get(part)
+            if other and not (
+                self._find(pair := f"{layer}.experts.{other}") or pair in self._stored
+            ):
+                raise ValueError(f"{name} can be updated only together with its {other}")
         _read_all(family, self)
         if self._unread:
             raise ValueError(
                 f"the model has no weight called {min(self._unread.values())}; "
-                "use the names of transformers' named_parameters(), with any adapter merged"
+                "use the names of transformers' named_parameters(), without peft's wrapper"
             )
 
     def __contains__(self, name: str) -> bool:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from nanoserve.loading.checkpoint import Checkpoint, opened_safetensors
 from nanoserve.loading.files import ADAPTER_CONFIG, ModelFiles
 from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.support import checks
+from nanoserve.text.tokenizer import Tokenizer
 
 WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -57,10 +59,8 @@ def weights_file(files: ModelFiles) -> Path:
     files.require(ADAPTER_CONFIG)
     if path := files.find(WEIGHTS):
         return path
-    raise FileNotFoundError(
-        f"{files.name} has no {WEIGHTS}. Pickled weights (.bin) can run code and are never "
-        "loaded: save the adapter again with peft"
-    )
+    pickled = ". Pickled weights (.bin) can run code and are never loaded: save it again with peft"
+    raise files.missing(WEIGHTS, pickled if any(files.folder.glob("*.bin")) else "")
 
 
 def read_adapter(files: ModelFiles) -> Adapter:
@@ -81,29 +81,40 @@ def with_base_model(files: ModelFiles, open_model: Callable[..., Checkpoint]) ->
     """The checkpoint that an adapter was trained on, with the adapter's tokenizer if it has one."""
     weights_file(files)
     settings = files.json(ADAPTER_CONFIG)
-    name, fix = (
-        settings.get("base_model_name_or_path"),
-        ("Give Engine the base model with enable_lora=True, and the adapter as a lora_request"),
-    )
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    fix = "Give Engine the base model with enable_lora=True, and the adapter as a lora_request"
     if not name or not isinstance(name, str):
         raise ValueError(f"the adapter {files.name} does not name its base model. {fix}")
     if (Path(name) / WEIGHTS).exists():
         raise ValueError(f"the base model of the adapter {files.name} is an adapter. {fix}")
+    if revision == "unsloth" or Path(name).exists():  # Unsloth has left its mark there
+        revision = None
     try:
-        base = open_model(name, settings.get("revision"), files.cache)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"the base of the adapter {files.name}: {error}. {fix}") from None
-    if files.find("tokenizer.json"):
-        base = replace(base, read_tokenizer=lambda: load_tokenizer(files))
-    return replace(base, adapter=files)
+        base = open_model(name, revision, files.cache)
+    except (FileNotFoundError, ValueError) as error:
+        kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
+        at = f" at revision {checks.brief(revision)}" if revision else ""
+        raise kind(f"the base of the adapter {files.name}{at}: {error}. {fix}") from None
+    defaults = files.json("generation_config.json") or base.generation_config
+    read_tokenizer = partial(_tokenizer, files, base)
+    return replace(base, adapter=files, generation_config=defaults, read_tokenizer=read_tokenizer)
+
+
+def _tokenizer(files: ModelFiles, base: Checkpoint) -> Tokenizer | None:
+    if (own := load_tokenizer(files, base.config)) is None:
+        return base.read_tokenizer()
+    if own.chat_template is None and (usual := base.read_tokenizer()):
+        own.chat_template = usual.chat_template
+    return own
 
 
 def _check_settings(settings: dict[str, Any]) -> None:
     for key, value in settings.items():
-        if value and key not in _KNOWN and value not in _ALLOWED.get(key, []):
+        is_harmless = key in _KNOWN or key.startswith("unsloth_")
+        if value and not is_harmless and value not in _ALLOWED.get(key, []):
             raise ValueError(
                 f"{key}={checks.brief(value)} is not supported; merge the adapter into its base "
-                "model with peft's merge_and_unload()"
+                "model with peft's merge_and_unload(), or remove the key if it is only a note"
             )
 
 

@@ -37,12 +37,17 @@ from nanoserve.support.log import logger
 
 
 def _rules(r: Resolved) -> Iterator[Rule]:
-    size, spec = r.config.tensor_parallel_size, r.model.layers[0]
-    sizes = [str(n) for n in range(1, spec.heads + 1) if divides(r.model, n)]
+    model, size = r.model, r.config.tensor_parallel_size
+    heads = " and ".join(map(str, sorted({spec.heads for spec in model.layers})))
+    kv_heads = " and ".join(map(str, sorted({spec.kv_heads for spec in model.layers})))
+    width = (
+        f"{model.mlp_size} ({model.experts.size} in experts)" if model.experts else model.mlp_size
+    )
+    sizes = [str(n) for n in range(1, model.layers[0].heads + 1) if divides(model, n)]
     yield Rule(
-        not divides(r.model, size),
-        f"tensor_parallel_size={size} does not divide the model's {spec.heads} heads, "
-        f"{spec.kv_heads} KV heads and MLP width of {r.model.mlp_size}; use {' or '.join(sizes)}",
+        not divides(model, size),
+        f"tensor_parallel_size={size} does not divide the model's {heads} heads, "
+        f"{kv_heads} KV heads and MLP width of {width}; use {' or '.join(sizes)}",
     )
 
 

@@ -90,7 +90,8 @@ class InputProcessor:
         defaults = {name: stated[name] for name in _MODEL_DEFAULTS if stated.get(name) is not None}
         defaults["max_tokens"] = stated.get("max_new_tokens") or 256
         eos = stated.get("eos_token_id")
-        eos = checkpoint.config.get("eos_token_id") if eos is None else eos
+        for config_json in (checkpoint.config, checkpoint.config.get("text_config") or {}):
+            eos = config_json.get("eos_token_id") if eos is None else eos
         eos = [*(eos if isinstance(eos, list) else [eos]), tokenizer and tokenizer.eos_token_id]
         try:
             self.defaults = SamplingParams(**defaults)

@@ -25,3 +25,4 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str]  # a folder or a hub id
+    base_model_name: str | None = None  # as in vLLM; it is only a label too

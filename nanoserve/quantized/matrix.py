@@ -98,6 +98,9 @@ class QuantizedMatrix(Matrix):
         weights = weights[:, : self.inputs].contiguous()
         return weights if weights.is_cpu else weights.to(self.dtype)
 
+    def without_order(self) -> tuple[Matrix, Tensor | None]:
+        return replace(self, inputs=self.depth, order=None), self.order
+
     def own_kernel(self, backend: str) -> Any:
         module, function = _KERNELS[backend]
         return getattr(import_module(f"nanoserve.quantized.{module}"), function)

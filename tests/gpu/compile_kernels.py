@@ -91,6 +91,9 @@ def exercise_variants():
         quantized = backend.linear(Affine(forms.matrix(name, 32, 768)))
         quantized(x), quantized(x.new_empty((99, 768)))
     backend.linear(Affine(torch.ones(8, 768).half()), activation="gelu_tanh")(x)
+    gate = Affine(torch.ones(64, 768).half())
+    gated = backend.linear(gate, gate=gate, activation="silu")
+    replace(gated, addend=lambda x: x.new_empty((len(x), 128)))(x)  # as with an adapter
 
 
 def exercise_families(folder):

@@ -2,25 +2,24 @@
 
 import functools
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-ON_GPU = torch.cuda.is_available()
+_is_available = torch.cuda.is_available
+ON_GPU = _is_available()
 NEWER_TYPES = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 stands_in_for_gpu = pytest.mark.skipif(ON_GPU, reason="the real GPU is tested instead")
 
 
 def triton_device():
-    triton = pytest.importorskip("triton")
+    pytest.importorskip("triton")
     if not ON_GPU:
         _mend_interpreter()
         return "cpu"
-    # conftest.py hides the GPU from most tests. Triton looks for it once, and remembers.
-    with mock.patch("torch.cuda.is_available", return_value=True):
-        triton.runtime.driver.active.get_current_target()
+    # conftest.py hides the GPU from most tests. Triton and PyTorch's streams both ask for it.
+    torch.cuda.is_available = _is_available
     return "cuda"
 
 

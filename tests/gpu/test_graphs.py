@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nanoserve.families.llama import Llama
 from nanoserve.families.registry import FAMILIES
@@ -140,6 +141,19 @@ def test_adapters_that_arrive_after_the_recording_are_replayed(graphed_engine, m
     )
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert min(abs(a - b) for a, b in combinations(theirs, 2)) > 0.01
+
+
+def test_new_weights_reach_the_kernels_and_any_graphs(make_engine, tiny, device):
+    weights = {name: 1.5 * x for name, x in load_file(tiny / "model.safetensors").items()}
+    sizes = {"num_blocks": 8, "max_num_seqs": 1, "max_num_batched_tokens": 2}
+    engines = (
+        make_engine(backend="triton", device=device, **sizes),
+        make_engine(backend="reference"),
+    )
+    for engine in engines:
+        engine.update_weights(weights)
+    ours, theirs = (run(e, [5, 6], greedy(2, logprobs=0))[0].outputs[0] for e in engines)
+    assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
 
 
 def test_seventeen_of_twenty_requests_and_one_at_the_longest_length(graphed_engine, make_engine):

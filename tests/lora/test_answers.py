@@ -80,6 +80,19 @@ def test_an_adapters_folder_is_a_model(make_engine, tiny, tmp_path, ranks):
         assert engine.get_tokenizer().encode("a")
 
 
+def test_a_folder_with_unsloths_notes_and_part_of_a_tokenizer(make_engine, tiny, loras, tmp_path):
+    folder = shutil.copytree(loras[0].lora_path, tmp_path / "lora")
+    checkpoints.edit_json(
+        folder / "adapter_config.json", revision="unsloth", unsloth_training_method="qlora"
+    )
+    shutil.copy(tiny / "tokenizer.json", folder)
+    (folder / "generation_config.json").write_text('{"top_k": 7}')
+    engine, usual = make_engine(folder), make_engine(loras[0].lora_path)
+    assert scores(generate(engine, PROMPT, None)[0]).equal(scores(generate(usual, PROMPT, None)[0]))
+    assert engine.get_tokenizer().chat_template == usual.get_tokenizer().chat_template is not None
+    assert engine.get_default_sampling_params().top_k == 7
+
+
 @pytest.mark.parametrize(
     "lossy",
     [{}, {"kv_cache_dtype": "auto"}, {"quantization": "int8"}, {"quantization": "int4"}],

@@ -105,6 +105,8 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(
         ("gpt_oss", "swiglu_limit", 5.0),
         ("gemma4_text", "use_bidirectional_attention", "all"),
         ("gemma4_text", "num_kv_shared_layers", 1),
+        ("qwen3_5_text", "output_gate_type", "sigmoid"),
+        ("ministral3", "text_config", {"model_type": "mistral4"}),
         ("qwen3_5_text", "linear_conv_kernel_dim", 3),
         ("qwen3_5_text", "layer_types", ["mamba", "full_attention"]),
     ],
@@ -216,3 +218,27 @@ def test_prompts_that_arrive_together_share_a_snapshot(make_engine, hybrid):
     assert [output.num_cached_tokens for output in outputs] == [0, 512, 512]
     alone = run(make_engine(hybrid, enable_prefix_caching=False), prompts[2], greedy(2, logprobs=1))
     assert answer(outputs[2]) == answer(alone[0])
+
+
+def test_gemma_4s_unified_models(make_engine, tmp_path):
+    own = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 8, "attention_k_eq_v": True}
+    own |= {"layer_types": ["sliding_attention", "full_attention"], "num_global_key_value_heads": 1}
+    model = checkpoints.save(tmp_path, "gemma4_unified_text", **own)
+    assert error_from_transformers(make_engine(model), model) < 1e-3
+
+
+def test_gemma_4_skips_the_keys_and_values_of_layers_that_share(make_engine, tmp_path, caplog):
+    (family,) = (family for family in FAMILIES if family.model_type == "gemma4_text")
+    model = checkpoints.save_family(tmp_path, family, layers=4)
+    spare = {f"model.layers.3.self_attn.{x}.weight": torch.ones(1) for x in ("k_norm", "v_proj")}
+    edit_tensors(model, lambda stored: stored | spare)
+    assert run(make_engine(model), [1], greedy(1)) and "no use for" not in caplog.text
+
+
+def test_eos_may_be_stated_in_the_text_config_alone(make_engine, tmp_path):
+    path = save(tmp_path, "ministral3") / "config.json"
+    text = json.loads(path.read_text()) | {"eos_token_id": 9}
+    path.write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    (tmp_path / "generation_config.json").unlink()
+    (output,) = run(make_engine(tmp_path), [1], SamplingParams(allowed_token_ids=[9]))
+    assert (output.token_ids, output.finish_reason) == ([9], "stop")

@@ -11,7 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from nanoserve.backends.formats import warn_of_unpacking
 from tests import checkpoints
+from tests.gpu.device import triton_device
 from tests.quantized.answers import error_from_transformers
 
 GROUP = 32
@@ -88,7 +90,7 @@ def one_byte(shape, tile, dtype=torch.float8_e4m3fn, scale_name="weight_scale"):
     return {
         "weight": levels,
         scale_name: scales,
-        "input_scale": torch.ones(1),
+        "input_scale" if scale_name == "weight_scale" else "activation_scale": torch.ones(1),
     }, levels.float() * spread
 
 
@@ -138,10 +140,10 @@ FORMATS = {
 }
 
 
-def write(tmp_path, name, family="llama"):
+def write(tmp_path, name, family="llama", **settings):
     """The quantised folder, and one with the same weights as floats. One layer is left alone."""
     (config, quantize, options), floats = FORMATS[name], tmp_path / "floats"
-    checkpoints.save(floats, family, intermediate_size=96)
+    checkpoints.save(floats, family, intermediate_size=96, **settings)
     tensors, stored = load_file(floats / "model.safetensors"), {}
     for key, tensor in tensors.items():
         parts = {"weight": tensor}
@@ -161,6 +163,17 @@ def test_a_format(make_engine, tmp_path, caplog, name):
     folder, floats = write(tmp_path, name)
     assert error_from_transformers(make_engine(folder), floats) < 1e-3
     assert "no use for" not in caplog.text
+
+
+def test_experts_with_orders_of_their_own_stay_packed_on_triton(make_engine, tmp_path, caplog):
+    folder, floats = write(
+        tmp_path, "gptq, desc_act", "olmoe", num_experts=3, num_experts_per_tok=2
+    )
+    warn_of_unpacking.cache_clear()
+    options = {"device": triton_device(), "enforce_eager": True, "num_blocks": 8}
+    engine = make_engine(folder, backend="triton", **options)
+    assert error_from_transformers(engine, floats, length=5) < 1e-3
+    assert "kept as floats" not in caplog.text
 
 
 def test_fused_layers_with_reordered_inputs_on_two_ranks(make_engine, tmp_path):

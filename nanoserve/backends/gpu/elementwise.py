@@ -97,6 +97,12 @@ def _rotated(
     return x
 
 
+@triton.jit
+def _saturated(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """A clamp alone would turn NaN into a plausible number."""
+    return tl.where(x == x, tl.clamp(x, -LIMIT, LIMIT), x)
+
+
 @triton.jit(do_not_specialize_on_alignment=["slots"])
 def _rotate_and_store(
     qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, cos_sin: tl.tensor, slots: tl.tensor,
@@ -123,8 +129,8 @@ def _rotate_and_store(
         k = _rotated(source + HEADS * SIZE, k_norm, angles, at, stored, EPS, SIZE, DIMS, HALF)
         v = load_floats(source + (HEADS + KV_HEADS) * SIZE + at, stored)
         keys = cache + slot // BLOCK_SIZE * BLOCK_STRIDE + slot % BLOCK_SIZE * KV_HEADS * SIZE + at
-        tl.store(keys, tl.clamp(k, -LIMIT, LIMIT), mask=stored)
-        tl.store(keys + BLOCK_SIZE * KV_HEADS * SIZE, tl.clamp(v, -LIMIT, LIMIT), mask=stored)
+        tl.store(keys, _saturated(k, LIMIT), mask=stored)
+        tl.store(keys + BLOCK_SIZE * KV_HEADS * SIZE, _saturated(v, LIMIT), mask=stored)
 
 
 def rotate_and_store(

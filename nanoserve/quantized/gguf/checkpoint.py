@@ -14,7 +14,7 @@ from nanoserve.text.tokenizer import Tokenizer
 
 
 def open_gguf(model: str, revision: str | None, cache: str | None) -> Checkpoint:
-    paths = locate(model, revision, cache)
+    paths = [path.absolute() for path in locate(model, revision, cache)]
     header = _joined(paths)
     try:
         config, vocabulary = read_config(header), Vocabulary(header.metadata)
@@ -40,7 +40,7 @@ def open_gguf(model: str, revision: str | None, cache: str | None) -> Checkpoint
         config["dtype"] = "bfloat16"
     return Checkpoint(
         name=model,
-        path=paths[0].absolute(),
+        path=paths[0],
         config=config,
         generation_config={
             **sampling_defaults(header.metadata),

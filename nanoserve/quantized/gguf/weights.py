@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.backends.formats import Affine, Matrix
+from nanoserve.loading.files import Unchanged
 from nanoserve.models.weights import Weights
 from nanoserve.quantized.codes import in_pieces
 from nanoserve.quantized.gguf.header import Header, StoredTensor
@@ -43,6 +44,7 @@ class GgufWeights(Weights):
         self._source, self._tensors, self._config = source, header.tensors, config
         self._architecture = header.metadata["general.architecture"]
         self._unread = set(filter(self._is_needed, header.tensors))
+        self._unchanged = Unchanged(tensor.path for tensor in header.tensors.values())
         self.stored_dtype = getattr(torch, config["dtype"])
 
     def __contains__(self, name: str) -> bool:
@@ -126,6 +128,7 @@ class GgufWeights(Weights):
                 f"{holder} in {self._source} has shape {list(stored.shape)}, "
                 f"but the file's metadata implies {list(whole)}"
             )
+        self._unchanged.check(stored.path)
         self._unread.discard(holder)
         start = stored.start + first * stored.row_bytes
         return stored_name, replace(stored, start=start, shape=shape)

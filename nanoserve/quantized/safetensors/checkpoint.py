@@ -26,7 +26,9 @@ METHODS: dict[str, type[Method]] = {
     "mxfp4": Mxfp4,
 }
 # For rounding activations and KV, which is not done the checkpoint's way; and a record of a shape.
-_NOT_NEEDED = re.compile(r".*\.((input|output|[qkv]|kv)_(scale|zero_point)|weight_shape)")
+_NOT_NEEDED = re.compile(
+    r".*\.((input|output|activation|[qkv]|kv)_(scale|zero_point)|weight_shape)"
+)
 _OF_A_METHOD = re.compile(r".*\.\w*(scale|zero|g_idx|packed|qweight)\w*")
 
 
@@ -93,7 +95,7 @@ class QuantizedWeights(Weights):
         ):
             raise ValueError(
                 f"{self._stored.source} has tensors that would change its answers, and are not "
-                f"supported: {checks.brief(unknown)}"
+                f"supported, such as {unknown[0][:200]}"
             )
         self._stored.warn_of_unread()
 
