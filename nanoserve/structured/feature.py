@@ -102,7 +102,8 @@ class Structured:
             *(reasoning.markers if reasoning else ()),
         ]
         ids = frozenset(token for token, _ in special_tokens_in(self._tokenizer, " ".join(markers)))
-        opened = bool(reasoning and (end.endswith(reasoning.opener) or reasoning.opener in begun))
+        opener = reasoning.opener + reasoning.label if reasoning else ""
+        opened = bool(opener) and (end.endswith(opener) or opener in begun)
         return Replies(reasoning, opened, calling, ids) if markers else None
 
     def grammars(

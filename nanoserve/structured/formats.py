@@ -6,12 +6,13 @@ from itertools import chain, repeat
 from typing import Any
 
 from nanoserve.config import EngineConfig
+from nanoserve.structured import bare
 from nanoserve.support import checks
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """Unless `name_end` or `tags` is set, a call is a JSON object with a name and arguments."""
+    """Without `name_end`, `tags` or `bare_keys`, a call is JSON with a name and arguments."""
 
     opener: str  # without one, a call can only be the start of the reply
     other_opener: str = ""  # which some models write, whatever their template says
@@ -23,15 +24,15 @@ class ToolFormat:
     name_end: str = ""  # the name is plain text up to this marker, and the arguments follow
     id_start: str = ""  # between the name and `name_end` stands this marker, and an id
     tags: bool = False  # the name and each argument have a tag, and strings have no quotes
+    bare_keys: bool = False  # Gemma 4's: `call:`, the name, and arguments as `bare.py` has them
     channels: bool = False  # gpt-oss's: a reply is messages, whose headers say what each one is
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (
-            HEADER_MARKERS
-            if self.channels
-            else (self.opener, self.closer, self.name_end, self.id_start)
-        )
+        if self.channels:
+            return HEADER_MARKERS
+        quote = bare.QUOTE if self.bare_keys else ""
+        return self.opener, self.closer, self.name_end, self.id_start, quote
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -54,6 +55,8 @@ class ToolFormat:
             values = ((key, x if isinstance(x, str) else to_json(x)) for key, x in pairs)
             lines = "".join(f"{PARAMETER}{key}>\n{x}\n{END_PARAMETER}\n" for key, x in values)
             return f"{FUNCTION}{name}>\n{lines}{END_FUNCTION}"
+        if self.bare_keys:
+            return f"{CALL}{name}{bare.write(arguments)}"
         if self.name_end:
             marked_id = self.id_start and self.id_start + call_id
             return f"{name}{marked_id}{self.name_end}{to_json(arguments)}"
@@ -64,6 +67,7 @@ class ToolFormat:
 class ReasoningFormat:
     opener: str
     closer: str
+    label: str = ""  # a word that follows the opener, and is not part of the reasoning
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -75,6 +79,7 @@ class ReasoningFormat:
 
 
 to_json = json.JSONEncoder(ensure_ascii=False).encode
+CALL = "call:"
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
@@ -98,6 +103,7 @@ TOOL_FORMATS = {
     "granite4": (HERMES,),
     "llama3_json": (_LLAMA,),
     "openai": (ToolFormat(opener=CHANNEL, channels=True),),
+    "gemma4": (ToolFormat(opener="<|tool_call>", closer="<tool_call|>", bare_keys=True),),
 }
 CHANNELS = ReasoningFormat(f"{CHANNEL}analysis{MESSAGE}", END)
 _THINK = ReasoningFormat("<think>", "</think>")
@@ -107,6 +113,7 @@ REASONING_FORMATS = {
     "olmo3": _THINK,
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "openai_gptoss": CHANNELS,
+    "gemma4": ReasoningFormat("<|channel>", "<channel|>", label="thought"),
     "none": None,
 }
 

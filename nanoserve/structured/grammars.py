@@ -1,6 +1,7 @@
 """States the form of a reply as llguidance's grammars: a Lark grammar, and others that it names."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,11 +9,12 @@ from llguidance import grammar_from
 from llguidance.gbnf_to_lark import any_to_lark
 
 from nanoserve.sampling_params import StructuredOutputsParams
-from nanoserve.structured import formats
+from nanoserve.structured import bare, formats
 from nanoserve.structured.formats import ReasoningFormat, ToolFormat, to_json
 from nanoserve.structured.tools import ANNOTATIONS, Schema, Tool, ToolSet, is_free_text
 
 MAX_DEPTH = 64  # of the lists and objects in a schema
+MAX_BARE_KEYS = 32  # of an object in Gemma 4's notation, whose rules are a chain of that length
 _ANY_TEXT = "/(?s:.)*/"
 # Keywords whose values are data and not schemas; and those whose keys are names and not keywords.
 _DATA = ("const", "enum", "default", "examples")
@@ -108,6 +110,12 @@ class GrammarWriter:
             lines = " ".join(self._tagged(tool)) if checked else self._any_tagged()
             start = to_json(f"{formats.FUNCTION}{name}>\n")
             return f"{start} {lines} {to_json(formats.END_FUNCTION)}"
+        if form.bare_keys:
+            if "{" in name:
+                raise ValueError(f"this model cannot call a tool with {{ in its name: {name!r}")
+            anything = f'"{{" (/[^<]+/ | {self._bare_string()})*'
+            arguments = self._bare_arguments(tool) if checked else anything
+            return f"{to_json(formats.CALL + name)} {arguments}"
         arguments = self._arguments(tool, tools.required)
         if form.name_end:
             call_id = form.id_start and self._marker(form.id_start) + " /[a-zA-Z0-9]{9}/"
@@ -140,6 +148,45 @@ class GrammarWriter:
     def _any_tagged(self) -> str:
         value = self._text_through(formats.END_PARAMETER)
         return rf'({to_json(formats.PARAMETER)} /[^>\n]+>\n/ {value} "\n")*'
+
+    def _bare_arguments(self, tool: Tool) -> str:
+        """A reference needs the whole schema, so a schema that has one stays in one piece."""
+        schema = _checked({"type": "object"} | tool.parameters, closed=False)
+        if _has_bare_keys(schema) and '"$ref"' not in to_json(schema):
+            return self._bare_object(schema)
+        return self._arguments(tool, required=True)
+
+    def _bare_value(self, schema: Any) -> str:
+        """In Gemma 4's notation, or else as JSON. Numbers, booleans and null are alike in both."""
+        if not isinstance(schema, dict):
+            return self._json({"allOf": [schema]})
+        if is_free_text(schema):
+            return self._bare_string()
+        if _has_bare_keys(schema):
+            return self._bare_object(schema)
+        if _is_only(schema, "array", "items") and schema.get("items"):
+            item = self._rule(self._bare_value(schema["items"]))
+            return f'"[" ({item} ("," {item})*)? "]"'
+        options, quote = schema.get("enum"), self._marker(bare.QUOTE)
+        listed = _is_only(schema, "string", "enum") and isinstance(options, list) and options
+        if listed and all(isinstance(text, str) and "<" not in text for text in listed):
+            return f"{quote} ({' | '.join(map(to_json, listed))}) {quote}"
+        return self._json(schema)
+
+    def _bare_string(self) -> str:
+        return f"{self._marker(bare.QUOTE)} {self._text_through(bare.QUOTE)}"
+
+    def _bare_object(self, schema: Schema) -> str:
+        """The keys are sorted, as Gemma 4's template shows them. The rules start from the last."""
+        first = later = '""'  # the pairs from this key on: if none came before, and if some did
+        for key in sorted(schema["properties"], key=str.lower, reverse=True):
+            pair = self._rule(f"{to_json(key + ':')} {self._bare_value(schema['properties'][key])}")
+            if key in schema.get("required", []):
+                first, later = f"{pair} {later}", f'"," {pair} {later}'
+            else:
+                first, later = f"{pair} {later} | {first}", f'("," {pair})? {later}'
+            first, later = self._rule(first), self._rule(later)
+        return f'"{{" {first} "}}"'
 
     def _json(self, schema: Schema, closed: bool = False, spaces: str | None = None) -> str:
         """By default it is spaced as `json.dumps` does, so that more of its tokens are forced."""
@@ -176,6 +223,25 @@ class GrammarWriter:
     def _refer(self, **grammar: Any) -> str:
         self._named.append({"name": f"grammar_{len(self._named)}", **grammar})
         return f"@{self._named[-1]['name']}"
+
+
+def _is_only(schema: Schema, kind: str, *keywords: str) -> bool:
+    """Whether it has this type, and nothing else but these keywords restricts its values."""
+    return schema.get("type") == kind and schema.keys() <= {"type", *keywords, *ANNOTATIONS}
+
+
+def _has_bare_keys(schema: Schema) -> bool:
+    """Whether it is an object that only lists its properties, and their names need no quotes."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        _is_only(schema, "object", "properties", "required", "additionalProperties", "$schema")
+        and schema.get("additionalProperties", False) is False
+        and isinstance(listed, dict)
+        and 0 < len(listed) <= MAX_BARE_KEYS
+        and all(re.fullmatch(r"[\w.-]+", key) and listed[key] is not False for key in listed)
+        and isinstance(required, list)
+        and all(key in list(listed) for key in required)
+    )
 
 
 def _checked(value: Any, closed: bool, depth: int = 0, key: str = "") -> Any:

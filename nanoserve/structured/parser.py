@@ -12,12 +12,10 @@ from itertools import groupby
 from typing import Any
 
 from nanoserve.outputs import Part
-from nanoserve.structured import formats
+from nanoserve.structured import bare, formats
 from nanoserve.structured.cursor import Cursor, Waiting
 from nanoserve.structured.formats import ReasoningFormat, ToolFormat, to_json
 from nanoserve.structured.tools import Schema, ToolSet, is_free_text
-
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
 
 
 class Parser:
@@ -64,6 +62,7 @@ class Parser:
     def _reply(self, reasoning: ReasoningFormat | None, opened: bool, calls: bool) -> Waiting[None]:
         cursor, content = self._cursor, partial(self._add, "content")
         if reasoning and (opened or (yield from cursor.skip_padded(reasoning.opener))):
+            yield from cursor.skip("" if opened else reasoning.label)
             yield from cursor.skip_spaces()
             yield from cursor.until((reasoning.closer,), partial(self._add, "reasoning"), trim=True)
             yield from cursor.skip_spaces("\n")
@@ -92,14 +91,13 @@ class Parser:
         """Read the calls of one opener, which stands at `start`."""
         cursor, form = self._cursor, self._format
         self._claimed = start
-        read = (
-            self._tagged_call
-            if form.tags
-            else self._named_call
-            if form.name_end
-            else self._json_calls
-        )
-        if (yield from read()):
+        if form.tags:
+            reading = self._tagged_call()
+        elif form.bare_keys:
+            reading = self._bare_call()
+        else:
+            reading = self._named_call() if form.name_end else self._json_calls()
+        if (yield from reading):
             yield from cursor.skip_padded(form.closer)
             yield from cursor.skip_spaces()
         elif not form.opener or not (yield from cursor.is_cut_here()):
@@ -163,6 +161,20 @@ class Parser:
         yield from self._json_arguments(self._arguments)
         return True
 
+    def _bare_call(self) -> Waiting[bool]:
+        """The arguments are turned into JSON. A call that has none may lack the braces too."""
+        if not (yield from self._cursor.skip_padded(formats.CALL)):
+            return False
+        name, marker = yield from self._cursor.text_until("{", self._format.closer)
+        if not (marker and name.strip()):
+            return False
+        self._start_call(name.strip())
+        if marker == "{":
+            yield from bare.read_object(self._cursor, self._arguments)
+        else:
+            self._arguments("{}")
+        return True
+
     def _tagged_call(self) -> Waiting[bool]:
         """The arguments are turned into JSON. Only the tool's schema can tell their types."""
         cursor, separator = self._cursor, ""
@@ -213,7 +225,7 @@ def _loaded(text: str, default: Any = None) -> Any:
 
 def _typed(text: str, schema: Schema) -> str:
     """The JSON for a value that has a tag. A text that is JSON is taken as such, if it may be."""
-    spelt, options = _PYTHON_WORDS.get(text.strip(), text.strip()), schema.get("enum")
+    spelt, options = bare.PYTHON_WORDS.get(text.strip(), text.strip()), schema.get("enum")
     value = _loaded(spelt, ...)
     if value is ... or (isinstance(options, list) and text in options):
         return to_json(text)

@@ -44,6 +44,7 @@ class Traits:
     system: bool
     late_system: bool  # a system message that is not the first
     any_order: bool  # a user's message after another, or after a result
+    text_first: bool  # the text of a message with calls does not come after their results
     parallel: bool  # several calls in a message
     any_ids: bool  # of calls, and not only nine characters
     bare_tools: bool  # without a description or parameters
@@ -73,7 +74,9 @@ def probe(apply_template: Callable[..., str], source: str, override: str | None)
     question, called, result = _TALK
     (call,), rule = called["tool_calls"], {"role": "system", "content": _RULE}
     long_id = [question, called | {"tool_calls": [call | {"id": "x" * 20}]}, result]
+    with_text = render([question, called | {"content": _RULE}, result])
     return Traits(
+        text_first=_RULE not in with_text.partition(_RESULT)[2],
         late_system=_RULE in render([rule | {"content": "A"}, question, _ANSWER, rule, question]),
         any_order=bool(render([question, question]) and (render([*_TALK, question]) or not talk)),
         parallel=bool(
@@ -94,6 +97,8 @@ def fit_to_template(chat: Conversation, traits: Traits) -> Conversation:
     messages = [_with_calls(m, f"message {i}", traits) for i, m in enumerate(chat.messages)]
     if not traits.results:
         messages = list(_results_as_user_turns(messages))
+    if not traits.text_first:
+        messages = list(_text_before_calls(messages))
     messages = list(_in_order(messages, traits))
     if chat.tools and not traits.bare_tools:
         chat = replace(chat, tools=list(map(_filled, chat.tools)))
@@ -118,7 +123,8 @@ def _with_calls(message: Any, name: str, traits: Traits) -> Any:
     calls = [
         _read_call(call) for call in checks.listed("tool_calls", message.get("tool_calls") or ())
     ]
-    for call in calls if traits.format.tags else ():  # such templates loop over the arguments
+    loops = traits.format.tags or traits.format.bare_keys  # the template, over the arguments
+    for call in calls if loops else ():
         if not isinstance(call["function"]["arguments"], dict):
             call["function"]["arguments"] = {}
     if not traits.any_ids:
@@ -159,6 +165,16 @@ def _in_order(messages: list[Any], traits: Traits) -> Iterator[Any]:
             yield last
         last = message
     yield from filter(None, [last])
+
+
+def _text_before_calls(messages: list[Any]) -> Iterator[Any]:
+    """Gemma 4's template takes text beside calls for the answer to them, and ends the turn."""
+    for message in messages:
+        if message.get("tool_calls") and message.get("content"):
+            yield {**message, "tool_calls": None}
+            yield {"role": message["role"], "tool_calls": message["tool_calls"]}
+        else:
+            yield message
 
 
 def _read_call(call: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tests import checkpoints
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call|>", "<|python_tag|>"]
 SPECIAL += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+SPECIAL += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 
 
 def template(calls, opening=""):
@@ -38,6 +39,28 @@ _TAGS = (
     "{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}</function>"
 )
 _HERMES = each(f"<tool_call>\n{_JSON}\n</tool_call>", "{{ '\\n' }}")
+# As in Gemma 4's template, results belong to the model's turn, which goes on after them, and
+# the text of a message comes after the results of its calls.
+_GEMMA = (
+    "{% macro spell(x) %}{% if x is string %}<|\"|>{{ x }}<|\"|>{% elif x is mapping %}{{ '{' }}"
+    "{% for k in x | sort %}{{ ',' * (not loop.first) }}{{ k }}:{{ spell(x[k]) }}{% endfor %}}"
+    "{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+    "{% if tools %}tools: {{ tools | tojson }}<end>{% endif %}"
+    "{% for m in messages if m.role != 'tool' %}"
+    "{% if loop.first or not m.role == loop.previtem.role == 'assistant' %}{{ m.role }}: "
+    "{% endif %}{% if m.reasoning %}<|channel>thought\n{{ m.reasoning }}\n<channel|>{% endif %}"
+    "{% for c in m.tool_calls or [] %}{% set _ = c.function.arguments.items() %}"
+    "<|tool_call>call:{{ c.function.name }}{{ spell(c.function.arguments) }}<tool_call|>"
+    "{% endfor %}{% for c in m.tool_calls or [] %}"
+    "{% for r in messages if r.tool_call_id == c.id %}<|tool_response>"
+    "response:{{ c.function.name }}{{ spell({'value': r.content}) }}<tool_response|>"
+    "{% endfor %}{% endfor %}{{ m.content }}"
+    "{% if m.content and (loop.last or not m.role == loop.nextitem.role == 'assistant') %}"
+    "<end>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}assistant: "
+    "{% if enable_thinking is false %}<|channel>thought\n<channel|>{% endif %}"
+    "{% elif add_generation_prompt and enable_thinking %}{{ '<|channel>thought\\n' }}{% endif %}"
+)
 TEMPLATES = {
     "hermes": template(_HERMES),
     "tags": template(each(f"<tool_call>\n{_TAGS}\n</tool_call>", "{{ '\\n' }}")),
@@ -55,6 +78,7 @@ TEMPLATES = {
         )
     ),
     "granite": "{% if tools %}Start with <|tool_call|>.{% endif %}" + template(""),
+    "gemma": _GEMMA,
     "no tools": checkpoints.TEMPLATE,
 }
 THINKING = "{# <think> #}" + template(

@@ -13,6 +13,7 @@ from tests.structured.models import SCHEMAS
 
 FORMATS = [form for form in dict.fromkeys(chain(*TOOL_FORMATS.values())) if not form.channels]
 (LLAMA,), (TAGS,) = TOOL_FORMATS["llama3_json"], TOOL_FORMATS["qwen3_coder"]
+(GEMMA,) = TOOL_FORMATS["gemma4"]
 CALLS = [
     ("weather", {"city": "42", "days": 3, "code": "007"}),
     ("note", {"text": ' "a" \\ } ] <b> </tool_call>\n é\n', "urgent": True}),
@@ -20,11 +21,11 @@ CALLS = [
 ]
 
 
-def parse(form, pieces, ending="stop", parallel=True):
+def parse(form, pieces, ending="stop", parallel=True, reasoning="qwen3"):
     tools = ToolSet(
         {name: Tool(schema, False) for name, schema in SCHEMAS.items()}, False, parallel
     )
-    parser = Parser(REASONING_FORMATS["qwen3"], False, (tools, form), map(str, count()))
+    parser = Parser(REASONING_FORMATS[reasoning], False, (tools, form), map(str, count()))
     *first, last = pieces
     parts = [*chain(*(parser.feed(piece, None) for piece in first)), *parser.feed(last, ending)]
     runs = groupby(parts, lambda part: (part.kind, part.call_id))
@@ -88,6 +89,8 @@ def test_damaged_replies_do_not_depend_on_the_cuts(form):
         (LLAMA, ' {"name": "Ann", "parameters": {}}'),
         (LLAMA, "[1, 2]"),
         (TAGS, "<tool_call>\n<function=lamp"),
+        (GEMMA, "<|tool_call>call:lamp"),
+        (GEMMA, "Use <|tool_call> for {calls}"),
     ],
 )
 def test_what_is_no_call_stays_content_to_the_letter(form, text):
@@ -134,3 +137,54 @@ def test_the_channels_of_gpt_oss(header):
     ]
     assert however_cut(form, f"{thought}<|channel|>final<|message|>No.")[1] == ("content", "No.")
     assert however_cut(form, f"{thought}<|channel|>fin", ending="length") == [("reasoning", "Hm.")]
+
+
+def gemma_call(arguments):
+    """A backtick stands for Gemma's quote."""
+    return f"<|tool_call>call:note{arguments}<tool_call|>".replace("`", '<|"|>')
+
+
+@pytest.mark.parametrize(
+    ("spelt", "meant"),
+    [
+        (
+            "{a:{b:[1,-2.5e3,[],{}],c:null},d:false}",
+            {"a": {"b": [1, -2500, [], {}], "c": None}, "d": False},
+        ),
+        ('{a:[`x,y:}`,``,`"\\n\n`],b c:`7`}', {"a": ["x,y:}", "", '"\\n\n'], "b c": "7"}),
+        ('{"a:": ["<\\"\\u00e9", {"b": 1}], `c`: 2}', {"a:": ['<"é', {"b": 1}], "c": 2}),
+        (
+            "{ a : None, b:007, c:New York, d:NaN,}",
+            {"a": None, "b": "007", "c": "New York", "d": "NaN"},
+        ),
+        ("{a:[{b:1", {"a": [{"b": 1}]}),
+        ("", {}),
+    ],
+)
+def test_the_arguments_of_gemma_become_json(spelt, meant):
+    text = gemma_call(spelt)
+    call, (_, arguments) = however_cut(GEMMA, text)
+    assert call == ("call", "note") and json.loads(arguments) == meant
+    for end in range(1, len(text)):
+        parts = dict(parse(GEMMA, [text[:end]], "length"))
+        assert "content" not in parts and arguments.startswith(parts.get("arguments", ""))
+
+
+def test_whatever_gemma_writes_as_arguments_becomes_valid_json():
+    rng, pieces = random.Random(0), [*'{}[]:,`"\\< a1', "a:", "true", "\\ud800"]
+    noise = ("".join(rng.choices(pieces, k=rng.randrange(14))) for _ in range(2000))
+    for spelt in noise:
+        text = gemma_call("{" + spelt)
+        parts = parse(GEMMA, [text])
+        assert isinstance(json.loads(parts[1][1].encode()), dict)
+        assert parse(GEMMA, [*text, ""]) == parts
+
+
+def test_the_name_of_gemmas_channel_is_not_reasoning():
+    text = "<|channel>thought\nthought so\n<channel|>Paris."
+    parts = however_cut(GEMMA, text, reasoning="gemma4")
+    assert parts == [("reasoning", "thought so"), ("content", "Paris.")]
+    empty = "<|channel>thought\n<channel|>"
+    assert however_cut(GEMMA, empty + "Paris.", reasoning="gemma4") == parts[1:]
+    for end in range(1, len(empty)):
+        assert parse(GEMMA, [empty[:end]], "length", reasoning="gemma4") == []

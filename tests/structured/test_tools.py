@@ -24,6 +24,7 @@ REPLIES = {
     "mistral ids": '[TOOL_CALLS]lamp[CALL_ID]abcdefghi[ARGS]{"on": true}',
     "channels": ' to=functions.lamp<|channel|>commentary json<|message|>{"on": true}',
     "granite": f"<|tool_call|>[{LAMP}]",
+    "gemma": "<|tool_call>call:lamp{on:true}<tool_call|>",
     "no tools": HERMES,
 }
 
