@@ -58,6 +58,11 @@ def helper(function: Function) -> Function:
     return cast(Function, linked(function, allocates=False))
 
 
+def inlined(function: Function) -> Function:
+    """A helper with large records as arguments, which a call would copy word by word."""
+    return cast(Function, linked(function, allocates=False, inline=True))
+
+
 def shared(function: Function) -> Function:
     """Let kernels call a function that stays plain Python for other callers."""
     return cast(Function, register_jitable(_nrt=False)(function))

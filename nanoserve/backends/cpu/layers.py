@@ -11,7 +11,7 @@ from numba import types
 
 from nanoserve.backends.cpu import attention, callbacks, linear, stages, store, team
 from nanoserve.backends.cpu.attention import Plan
-from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.jit import helper, inlined, kernel
 from nanoserve.backends.cpu.linear import Packed, Scratch
 from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize
 from nanoserve.backends.cpu.segments import ScoreRule
@@ -79,7 +79,7 @@ class Buffers(NamedTuple):
     before_norm: Array
 
 
-@helper
+@inlined
 def _add_product(
     thread: int, inputs: Array, layer: Packed, norm: PostNorm, x: Array, spare: Array,
     room: Scratch, jobs: Array,
@@ -108,7 +108,7 @@ def _norm_all_heads(qkv: Array, q: PostNorm, k: PostNorm, jobs: Array) -> None:
     team.finish(jobs, done, len(qkv))
 
 
-@helper
+@inlined
 def _half(
     thread: int, layer: Layer, after_attention: bool, step: Step, top: int, bottom: int,
     buffers: Buffers, room: Scratch, jobs: Array,
@@ -133,7 +133,7 @@ def _half(
         )  # fmt: skip
 
 
-@helper
+@inlined
 def _share_out(
     thread: int, layer: Layer, after_attention: bool, step: Step, bands: int, buffers: Buffers,
     room: Scratch, jobs: Array, own_jobs: Array,

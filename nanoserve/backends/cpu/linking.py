@@ -31,7 +31,7 @@ class _Unlinked(codegen.JITCodeLibrary):
         self._finalized = True
 
 
-def linked(function: Callable[..., Any], *, allocates: bool) -> Any:
+def linked(function: Callable[..., Any], *, allocates: bool, inline: bool = False) -> Any:
     """Kernels can call the result, with positional arguments."""
 
     @cache
@@ -39,6 +39,7 @@ def linked(function: Callable[..., Any], *, allocates: bool) -> Any:
         options = {"nopython": True, "error_model": "numpy", "_nrt": allocates}
         flags = cpu_target.options.parse_as_flags(compiler.Flags(), options)
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.forceinline = inline
         contexts = cpu_target.typing_context, cpu_target.target_context
         library = _Unlinked(contexts[1].codegen(), function.__name__)
         return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)
