@@ -14,12 +14,14 @@ from torch import Tensor
 from nanoserve.backends.base import Linear
 from nanoserve.backends.cpu import linear, simd
 from nanoserve.backends.cpu.callbacks import RECORD_BYTES
-from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.jit import helper, inlined, kernel
 from nanoserve.backends.cpu.rows import Array, padded, raw
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.lora.files import Factors
 
 PEAK = 2.0**14  # weights are scaled up to this, so that float16 keeps all the digits of small ones
+AHEAD = 64  # vectors to prefetch. For b at rank 16, that is what the next unit needs
+WINDOW = 48  # rows among which those with one adapter are looked for
 
 
 class _Record(NamedTuple):
@@ -39,29 +41,62 @@ def _read(own: _Record, token: int, x: Array) -> None:
         a = own.a[slot, block]
         s0 = s1 = s2 = s3 = simd.splat(0)  # four sums, so that none waits for the last
         for k in range(0, inputs - 3, 4):
+            simd.prefetch_far(a, k + AHEAD, 0)
+            simd.prefetch_far(a, k + AHEAD + 2, 0)
             s0 = simd.fma(simd.splat(x[k]), simd.load(a, k, 0), s0)
-            s1 = simd.fma(simd.splat(x[k + 1]), simd.load(a, k + 1, 0), s1)
-            s2 = simd.fma(simd.splat(x[k + 2]), simd.load(a, k + 2, 0), s2)
-            s3 = simd.fma(simd.splat(x[k + 3]), simd.load(a, k + 3, 0), s3)
+            s1 = simd.fma(simd.splat(x[np.uintp(k + 1)]), simd.load(a, k + 1, 0), s1)
+            s2 = simd.fma(simd.splat(x[np.uintp(k + 2)]), simd.load(a, k + 2, 0), s2)
+            s3 = simd.fma(simd.splat(x[np.uintp(k + 3)]), simd.load(a, k + 3, 0), s3)
         for k in range(inputs - inputs % 4, inputs):
             s0 = simd.fma(simd.splat(x[k]), simd.load(a, k, 0), s0)
         total = (s0 + s1) + (s2 + s3)
         simd.store(total * simd.splat(own.scales[slot]), own.low, token, block * LANES)
 
 
+@inlined
+def _write_four(own: _Record, unit: int, tokens: Array, rows: Any, out: Array) -> None:
+    """Rows with one adapter, which share each load of b. A row may be named several times."""
+    (r0, r1, r2, r3), low = rows, own.low
+    t0, t1, t2, t3 = tokens[r0], tokens[r1], tokens[r2], tokens[r3]
+    slot = own.slot_of_token[t0]
+    for panel in range(own.spans.shape[2]):
+        s0 = s1 = s2 = s3 = simd.splat(0)
+        if slot >= 0:
+            span, b = own.spans[slot, unit, panel], own.b[slot]
+            for k in range(span[1]):
+                simd.prefetch_far(b, span[2] + k + AHEAD, 0)
+                rank, weights = np.uintp(span[0] + k), simd.load(b, span[2] + k, 0)
+                s0 = simd.fma(simd.splat(low[t0, rank]), weights, s0)
+                s1 = simd.fma(simd.splat(low[t1, rank]), weights, s1)
+                s2 = simd.fma(simd.splat(low[t2, rank]), weights, s2)
+                s3 = simd.fma(simd.splat(low[t3, rank]), weights, s3)
+        simd.store(s0, out, panel, r0, 0)
+        simd.store(s1, out, panel, r1, 0)
+        simd.store(s2, out, panel, r2, 0)
+        simd.store(s3, out, panel, r3, 0)
+
+
+@inlined
+def _next_alike(own: _Record, tokens: Array, row: int) -> int:
+    """The next row with the same adapter, or this one if it is the last."""
+    slot = own.slot_of_token[np.uintp(tokens[row])]
+    for other in range(row + 1, len(tokens)):
+        if own.slot_of_token[np.uintp(tokens[np.uintp(other)])] == slot:
+            return other
+    return row
+
+
 @helper
 def _write(own: _Record, unit: int, tokens: Array, out: Array) -> None:
-    for row in range(len(tokens)):
-        slot, low = own.slot_of_token[tokens[row]], own.low[tokens[row]]
-        for panel in range(own.spans.shape[2]):
-            s0 = s1 = simd.splat(0)
-            if slot >= 0:
-                span, b = own.spans[slot, unit, panel], own.b[slot]
-                first, at = span[0], span[2]
-                for k in range(0, span[1], 2):
-                    s0 = simd.fma(simd.splat(low[first + k]), simd.load(b, at + k, 0), s0)
-                    s1 = simd.fma(simd.splat(low[first + k + 1]), simd.load(b, at + k + 1, 0), s1)
-            simd.store(s0 + s1, out, panel, row, 0)
+    for top in range(0, len(tokens), WINDOW):
+        window, done = tokens[: top + WINDOW], 0  # `done` has a bit for each of its rows
+        for r0 in range(top, len(window)):
+            if not done >> (r0 - top) & 1:
+                r1 = _next_alike(own, window, r0)
+                r2 = _next_alike(own, window, r1)
+                r3 = _next_alike(own, window, r2)
+                done |= 1 << (r1 - top) | 1 << (r2 - top) | 1 << (r3 - top)
+                _write_four(own, unit, tokens, (r0, r1, r2, r3), out)
 
 
 _bind_read, _bind_write = linear.bind_read(_read), linear.bind_write(_write)
