@@ -81,7 +81,10 @@ def test_a_local_ray_gets_the_settings_that_keep_it_on_the_machine(ray, starter)
 def test_actors_keep_the_users_home_and_packages(ray):
     nanoserve.ray_data.start_ray()
     (seen,) = ray.starts
-    assert list(seen.options["runtime_env"]["env_vars"].values()) == [str(Path.home())]
+    home, token = map(Path, seen.options["runtime_env"]["env_vars"].values())
+    assert home == Path.home()
+    assert token.parts[-2:] == (".ray", "auth_token")  # in the stand-in, where Ray writes it
+    assert (token.parents[1] / "ray_bootstrap_config.yaml").exists()
     assert seen.home != Path.home() and seen.variables["PYTHONUSERBASE"] == site.getuserbase()
 
 
