@@ -99,7 +99,7 @@ class StoredWeights(Weights):
         self.stored_dtype = FLOATS[max(sizes, key=sizes.__getitem__)]
         self.unread = set(self.homes)
 
-    def warn_of_unread(self) -> None:
+    def check_all_read(self) -> None:
         if self.unread:
             names = brief(sorted(self.unread))
             logger.warning(f"config.json has no use for {len(self.unread)} tensors: {names}")

@@ -85,7 +85,7 @@ class Loader:
                 self.slots = plugin.make_slots(r, self.family)
         parts = Parts(r, transforms, self.kinds, self.slots.attach if self.slots else None)
         self.decoder = load_decoder(self.family, weights, parts)
-        (updated or self.weights).warn_of_unread()
+        (updated or self.weights).check_all_read()
 
     def runner(self, blocks: int) -> Runner:
         r = self.resolved

@@ -23,7 +23,7 @@ class Weights(ABC):
     @abstractmethod
     def tensor(self, name: str, *shape: int) -> Tensor: ...
 
-    def warn_of_unread(self) -> None:  # noqa: B027
+    def check_all_read(self) -> None:  # noqa: B027
         """Call it once the model is built."""
 
     def packed(self, name: str, outputs: int, inputs: int) -> Matrix | None:

@@ -50,7 +50,7 @@ class GgufWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return self._holder(stored_as(name, self._architecture)[0])[0] in self._tensors
 
-    def warn_of_unread(self) -> None:
+    def check_all_read(self) -> None:
         """Only its tensors show which parts a layer has, so skipping one changes the answer."""
         if any(name.startswith("blk.") for name in self._unread):
             names = brief(sorted(self._unread))

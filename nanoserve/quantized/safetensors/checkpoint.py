@@ -81,7 +81,7 @@ class QuantizedWeights(Weights):
         except ValueError as error:
             raise ValueError(f"the layer {layer.name} of {self._stored.source}: {error}") from error
 
-    def warn_of_unread(self) -> None:
+    def check_all_read(self) -> None:
         """GPTQ's tools store a bias of zeros for a layer that has none."""
         for name in list(self._stored.unread):
             if _NOT_NEEDED.fullmatch(name) or (
@@ -97,7 +97,7 @@ class QuantizedWeights(Weights):
                 f"{self._stored.source} has tensors that would change its answers, and are not "
                 f"supported, such as {unknown[0][:200]}"
             )
-        self._stored.warn_of_unread()
+        self._stored.check_all_read()
 
     def _read_near(self, name: str) -> bool:
         """Whether other tensors of its module were read, so that the model uses that module."""
