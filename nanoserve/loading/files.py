@@ -189,20 +189,27 @@ class ModelFiles:
         )
 
 
+def file_version(path: Path) -> tuple[int, ...]:
+    """A value that changes when the file is written or replaced. OSError if there is no file.
+
+    `mv` and `cp -p` can keep the size and the time of modification. The first gives another inode,
+    and the second another ctime, which no program can set back. Windows gives the time of creation
+    as the ctime, so there only the size and the time of modification show a write in place.
+    """
+    facts = path.stat()
+    return facts.st_size, facts.st_mtime_ns, facts.st_ino, facts.st_ctime_ns
+
+
 class Unchanged:
-    """Weights are read again after an update, and must then be those that were read at first."""
+    """Weights are read piece by piece, and again after an update, always from the same files."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._versions = {path: self._version(path) for path in set(paths)}
+        self._versions = {path: file_version(path) for path in set(paths)}
 
     def check(self, path: Path) -> None:
-        if not path.exists() or self._version(path) != self._versions[path]:
+        if not path.exists() or file_version(path) != self._versions[path]:
             raise ValueError(
-                f"{path} has changed since the engine started, so the weights that it held cannot "
-                "be read again. Give update_weights a whole state_dict(), or start a new engine"
+                f"{path} has changed since the engine started to read it, so the weights that it "
+                "held are gone. Start a new engine once the file is complete. A running engine can "
+                "also take a whole state_dict() through update_weights"
             )
-
-    @staticmethod
-    def _version(path: Path) -> tuple[int, int]:
-        facts = path.stat()
-        return facts.st_size, facts.st_mtime_ns
