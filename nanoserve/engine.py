@@ -171,9 +171,10 @@ class Engine:
             self._scheduler.forget_prefixes()
             models.sleep()
 
-    def wake_up(self) -> None:
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """End `sleep`, at once or in vLLM's two stages: ["weights"], and then ["kv_cache"]."""
         with self._guard.held():
-            self._loop.open_models().wake_up()
+            self._loop.open_models().wake_up(tags)
 
     def is_sleeping(self) -> bool:
         return self._loop.open_models().asleep

@@ -1,5 +1,6 @@
 """What a training loop uses: new weights, sleep, and the sampler's own log-probabilities."""
 
+import asyncio
 import shutil
 import weakref
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from nanoserve import SamplingParams
+from nanoserve import AsyncEngine, SamplingParams
 from nanoserve.families.registry import FAMILIES
 from tests import checkpoints
 from tests.helpers import answer, evict_all, greedy, random_ids, run, runner_of
@@ -163,10 +164,49 @@ def test_stacked_experts_go_together(make_engine, tmp_path, part):
         engine.update_weights({f"model.layers.0.mlp.experts.{part}": torch.ones(1)})
 
 
-def test_an_engine_made_from_an_adapter_warns_that_it_stays(make_engine, tiny, tmp_path, caplog):
-    adapters.save(tiny, tmp_path / "lora")
-    make_engine(tmp_path / "lora").update_weights(trained(tiny, tmp_path / "new").state_dict())
-    assert "it counts twice" in caplog.text
+def test_an_engine_made_from_an_adapter_never_counts_it_twice(make_engine, tiny, tmp_path):
+    _, model = adapters.save(tiny, tmp_path)
+    engine = make_engine(tmp_path, backend="reference")
+    before = scored(engine)
+    merged = model.merge_and_unload().state_dict()
+    with pytest.raises(ValueError, match="has that adapter merged in"):
+        engine.update_weights(merged)
+    assert scored(engine) == before
+    engine.update_weights({"model.norm.weight": 2 * merged["model.norm.weight"]})
+    assert scored(engine) != before
+
+
+@pytest.mark.parametrize("stages", [("weights", "kv_cache"), ("kv_cache", "weights")])
+def test_it_wakes_in_vllms_two_stages(make_engine, tiny, tmp_path, stages):
+    engine = make_engine(backend="reference")
+    engine.sleep(level=2)
+    engine.wake_up(tags=[stages[0]])
+    engine.update_weights(trained(tiny, tmp_path).named_parameters())
+    assert engine.is_sleeping()
+    with pytest.raises(RuntimeError, match="call wake_up"):
+        scored(engine)
+    engine.wake_up(tags=[stages[1]])
+    assert not engine.is_sleeping()
+    assert scored(engine) == scored(make_engine(tmp_path, backend="reference"))
+
+
+def test_an_async_engine_wakes_in_stages_and_refuses_other_tags(tiny):
+    async def cycle():
+        async with AsyncEngine(tiny, backend="reference", device="cpu", num_blocks=16) as engine:
+            before = await engine.generate(PROMPT, greedy(3))
+            await engine.sleep()
+            with pytest.raises(ValueError, match="one of weights, kv_cache; not 'cache'"):
+                await engine.wake_up(tags=["weights", "cache"])
+            with pytest.raises(TypeError, match="tags must be a list"):
+                await engine.wake_up(tags="weights")
+            await engine.wake_up(tags=["kv_cache"])
+            assert engine.is_sleeping()  # the refused calls woke nothing
+            await engine.wake_up()
+            assert not engine.is_sleeping()
+            after = await engine.generate(PROMPT, greedy(3))
+            assert after[0].token_ids == before[0].token_ids
+
+    asyncio.run(cycle())
 
 
 def test_an_update_that_fails_half_way_keeps_the_old_weights(

@@ -100,8 +100,8 @@ class AsyncEngine:
     async def sleep(self, level: int = 1) -> None:
         await self._driver.change(partial(self._engine.sleep, level))
 
-    async def wake_up(self) -> None:
-        await self._driver.change(self._engine.wake_up)
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await self._driver.change(partial(self._engine.wake_up, tags))
 
     def is_sleeping(self) -> bool:
         self._driver.check_alive()

@@ -19,7 +19,11 @@ from nanoserve.loading.updates import UpdatedWeights
 from nanoserve.models.weights import Weights
 from nanoserve.runner.memory import explaining_out_of_memory, return_memory
 from nanoserve.runner.runner import Runner
+from nanoserve.support import checks
 from nanoserve.support.log import logger
+
+# vLLM's stages of waking. Our weights never leave, and the pools return with the last stage.
+SLEEP_TAGS = ("weights", "kv_cache")
 
 
 class LocalModels:
@@ -63,45 +67,68 @@ class Models:
         on_all_ranks: OnAllRanks | None,
         on_update: Callable[[], None],
     ) -> None:
-        self._local, self._on_all_ranks, self._on_update = local, on_all_ranks, on_update
-        self.asleep, self._caveats = False, list[str]()  # they are logged at the first update
-        if checkpoint.bytes_per_weight:
-            self._caveats.append(
-                f"{checkpoint.name} is quantised, but new weights stay floats and take more memory."
-            )
-        if checkpoint.adapter:
-            self._caveats.append(
-                f"update_weights changes the base model, and {checkpoint.adapter.name} is still "
-                "added to it. If the new weights have it merged in, it counts twice."
-            )
+        self._local = local
+        self._on_all_ranks = on_all_ranks
+        self._on_update = on_update
+        self._adapter = checkpoint.adapter
+        self._quantised_name = checkpoint.name if checkpoint.bytes_per_weight else None
+        self._sleeping_tags: set[str] = set()
+
+    @property
+    def asleep(self) -> bool:
+        return bool(self._sleeping_tags)
 
     def sleep(self) -> None:
-        self.asleep = True
+        self._sleeping_tags = set(SLEEP_TAGS)
         self._call("free_pools")
 
-    def wake_up(self) -> None:
-        if self.asleep:
-            try:
-                self._call("make_pools")
-            except BaseException:
-                with suppress(RuntimeError):  # the ranks have ended
-                    self.sleep()
-                raise
-            self.asleep = False
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """As in vLLM, no tags means all, and the engine sleeps until every tag has been woken."""
+        given = [] if tags is None else checks.listed("tags", tags)
+        woken = {checks.one_of("each tag", tag, SLEEP_TAGS) for tag in given} or set(SLEEP_TAGS)
+        still_sleeping = self._sleeping_tags - woken
+        if self.asleep and not still_sleeping:
+            self._make_pools()
+        self._sleeping_tags = still_sleeping
 
     def update(self, tensors: dict[str, Tensor], forget_prefixes: Callable[[], None]) -> None:
-        was_asleep = self.asleep
+        self._check_that_no_adapter_is_merged(tensors)
         self._local.check(tensors)
-        while tensors and self._caveats:
-            logger.warning(self._caveats.pop())
+        if tensors and self._quantised_name:
+            logger.warning(
+                f"{self._quantised_name} is quantised, but new weights stay floats and take more "
+                "memory."
+            )
+            self._quantised_name = None
         forget_prefixes()
+        sleeping_before = self._sleeping_tags
         self.sleep()
         try:
             self._call("load", tensors)
             self._on_update()
         finally:
-            if not was_asleep:
-                self.wake_up()
+            if not sleeping_before:
+                self._make_pools()
+            self._sleeping_tags = sleeping_before
+
+    def _check_that_no_adapter_is_merged(self, tensors: dict[str, Tensor]) -> None:
+        """A matrix does not show whether the adapter is in it. If it is, it would count twice."""
+        matrices = [name for name, tensor in tensors.items() if tensor.ndim > 1]
+        if self._adapter and matrices:
+            raise ValueError(
+                f"this engine's model is the adapter {self._adapter.name}, and update_weights "
+                f"cannot tell whether {matrices[0]} has that adapter merged in. Give Engine the "
+                "base model. Then update it with merged weights, or with the base's weights and "
+                "pass the adapter as a lora_request"
+            )
+
+    def _make_pools(self) -> None:
+        try:
+            self._call("make_pools")
+        except BaseException:
+            with suppress(RuntimeError):  # the ranks have ended
+                self._call("free_pools")
+            raise
 
     def _call(self, method: str, *arguments: Any) -> None:
         with explaining_out_of_memory():
