@@ -1,16 +1,22 @@
-"""A model's files, from a folder or the Hugging Face Hub. Each is fetched only when asked for."""
+"""A model's files, from a folder or the Hugging Face Hub. Each is fetched only when asked for.
+
+A model must start offline, and must not give another answer for want of a file. Usually the cache
+knows which files the repository has (see hub.py), so both hold. `ModelFiles._can_do_without`
+decides for a cache that does not know.
+"""
 
 import json
 import os
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
-HUB_PATIENCE = 1  # seconds
+if TYPE_CHECKING:
+    from nanoserve.loading.hub import Snapshot
+
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_FIRST = (
     "Save the adapter with peft's save_pretrained() to a folder of its own, or merge it into its "
@@ -26,10 +32,26 @@ _INSTEAD = {
         "*.safetensors": "If that holds the whole model, rename it",
     },
 }
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Nearly every model has these, so a cache that lacks one is probably incomplete.
+_USUAL = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
+# Overlooking one of these changes no answer: whatever needs it is refused without it.
+_REFUSED_IF_NEEDED = (
+    _WEIGHTS,
+    _INDEX,
+    ADAPTER_CONFIG,
+    "quantize_config.json",
+    "quant_config.json",
+    "chat_template.json",
+)
+_SAMPLES = 16  # pieces of a file that `Unchanged` keeps
+_SAMPLE_BYTES = 4096
 
 
 class ModelFiles:
-    """A cached model works offline. The hub is asked for news only of a named branch or tag."""
+    """The files of one version of a model, of an adapter or of a tokenizer."""
 
     def __init__(
         self,
@@ -40,39 +62,45 @@ class ModelFiles:
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise TypeError(f"model must be a hub id or a folder, not {brief(model)}")
-        self.name, self.cache, self._anchor = os.fspath(model), cache, anchor
+        self.name = os.fspath(model)
+        self.cache = cache
         self.folder = Path(os.path.expanduser(self.name))
-        self._on_hub = isinstance(model, str) and not self.folder.exists()
-        self._unreachable: set[str] = set()  # files that the hub could not be asked for
-        self._downloaded = False  # whether the weights were in the cache from the start
-        if self._on_hub:
-            depth = anchor.count("/")  # of the anchor, in the repository
-            if cached := self._cached_anchor(revision):
-                self.folder = cached.parents[depth]
-            if not cached or (revision not in (None, self.folder.name) and self._hub_answers):
-                self.folder = self._download_anchor(revision).parents[depth]
-            if cached and cached.parents[depth] == self.folder:
-                self._downloaded = anchor != "config.json" or any(self.folder.glob("*.safetensors"))
+        self._snapshot: Snapshot | None = None
+        self._has_warned = False
+        if isinstance(model, str) and not self.folder.exists():
+            self._snapshot = _open_on_hub(model, revision, cache, anchor)
+            self.folder = self._snapshot.folder
         elif not self.folder.is_dir():
             raise FileNotFoundError(f"{self.name} is not a folder; give the one with {anchor}")
         elif revision is not None:
             raise ValueError(f"revision is for hub models, and {self.name} is a folder")
 
     def find(self, filename: str) -> Path | None:
+        """None if the model has no such file. An error if it has one that cannot be fetched."""
         path = self.folder / filename
         if path.is_file():
             return path
-        return self._download(filename) if self._on_hub else None
+        if self._snapshot is None:
+            return None
+        exists = self._snapshot.has(filename)
+        if exists is False:
+            return None
+        is_unknowable = exists is None and not self._snapshot.answers()
+        if is_unknowable and self._can_do_without(filename, self._snapshot):
+            self._warn_if_in_doubt(filename, self._snapshot)
+            return None
+        return self._snapshot.download(filename)
 
     def require(self, filename: str) -> Path:
-        path = self.find(filename)
-        if path is None:
-            raise self.missing(filename)
-        return path
+        path = self.folder / filename
+        if path.is_file():
+            return path
+        snapshot = self._snapshot
+        if snapshot and snapshot.has(filename) is not False and snapshot.download(filename):
+            return path
+        raise self.missing(filename)
 
     def missing(self, filename: str, advice: str = "") -> FileNotFoundError:
-        if filename in self._unreachable:
-            return FileNotFoundError(self._not_fetched(filename))
         for pattern, fix in _INSTEAD.get(filename, {}).items():
             if found := max(self.folder.glob(pattern), default=None):
                 advice = f", but it has {found.relative_to(self.folder)}. {fix}"
@@ -82,8 +110,6 @@ class ModelFiles:
     def text(self, filename: str) -> str | None:
         path = self.find(filename)
         if path is None:
-            if filename in self._unreachable and not self._downloaded:
-                logger.warning(f"{self._not_fetched(filename)}; going on as if it had none.")
             return None
         data = path.read_bytes()
         try:
@@ -93,100 +119,49 @@ class ModelFiles:
 
     def json(self, filename: str) -> dict[str, Any]:
         """The file's object; empty if there is no such file."""
-        text = self.text(filename)
+        path = self.find(filename)
+        if path is None:
+            return {}
         try:
-            content = {} if text is None else json.loads(text)
+            content = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{self.folder / filename} is not valid JSON: {error}") from None
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
-            raise ValueError(f"{self.folder / filename} must hold a JSON object")
+            raise ValueError(f"{path} must hold a JSON object")
         return content
 
-    def _cached_anchor(self, revision: str | None) -> Path | None:
-        import huggingface_hub as hub
-
-        try:
-            found = hub.try_to_load_from_cache(self.name, self._anchor, self.cache, revision)
-        except ValueError:
-            return None  # not a hub id; the download says so
-        return Path(found) if isinstance(found, str) else None
-
-    def _download_anchor(self, revision: str | None) -> Path:
-        import huggingface_hub as hub
-        from huggingface_hub import errors
-
-        try:
-            return Path(
-                hub.hf_hub_download(
-                    self.name, self._anchor, revision=revision, cache_dir=self.cache
-                )
-            )
-        except errors.GatedRepoError as error:
-            raise self._gated() from error
-        except errors.HFValidationError:
-            raise FileNotFoundError(f"{self.name!r} is neither a folder nor a hub id") from None
-        except errors.RevisionNotFoundError as error:
-            raise FileNotFoundError(f"{self.name} has no revision {revision!r}") from error
-        except errors.RemoteEntryNotFoundError as error:
-            raise FileNotFoundError(
-                f"{self.name} has no {self._anchor}. If it holds GGUF files, name one, as in "
-                f"{self.name}:Q4_K_M"
-            ) from error
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            raise FileNotFoundError(
-                f"{self.name} is not a folder, is not in the cache, and could not be fetched from "
-                "the hub. Check the name and the connection; for a private or gated model, log in "
-                "with `hf auth login` or set HF_TOKEN"
-            ) from error
-
-    def _download(self, filename: str) -> Path | None:
-        import huggingface_hub as hub
-        from huggingface_hub import errors
-
-        commit = self.folder.name  # so that all files are of one version
-        if hub.try_to_load_from_cache(self.name, filename, self.cache, commit) is not None:
-            return None  # the cache remembers that the file does not exist
-        if self._downloaded and not self._hub_answers:
-            self._unreachable.add(filename)
-            return None
-        try:
-            return Path(
-                hub.hf_hub_download(self.name, filename, revision=commit, cache_dir=self.cache)
-            )
-        except errors.GatedRepoError as error:
-            raise self._gated() from error
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.LocalEntryNotFoundError as error:
-            response = getattr(error.__cause__, "response", None)
-            if response is None or response.status_code != 404:  # mirrors send a plain 404
-                self._unreachable.add(filename)
-            return None
-        except Exception as error:  # of the HTTP library, or of the disk
-            raise OSError(
-                f"fetching {filename} of {self.name} failed: {error}. Try again"
-            ) from error
-
-    @cached_property
-    def _hub_answers(self) -> bool:
-        """One quick try. A cached model must not wait for files that it probably never had."""
-        import huggingface_hub as hub
-
-        url = hub.hf_hub_url(self.name, self._anchor, revision=self.folder.name)
-        try:
-            hub.get_hf_file_metadata(url, timeout=HUB_PATIENCE)
-        except Exception:  # no network, no token, or any other error of the HTTP library
+    def _can_do_without(self, filename: str, snapshot: "Snapshot") -> bool:
+        """Whether to go on without a file of which neither the cache nor the hub says anything."""
+        if (self.folder / ADAPTER_CONFIG).is_file():
+            return filename != _ADAPTER_WEIGHTS  # the base model has all the rest
+        if filename == _WEIGHTS:
+            return (self.folder / _INDEX).is_file()
+        if filename == _INDEX:
             return False
-        return True
+        return filename not in _USUAL or snapshot.was_downloaded_whole
 
-    def _not_fetched(self, filename: str) -> str:
-        return f"{filename} of {self.name} is not in the cache, and the hub cannot be reached"
-
-    def _gated(self) -> PermissionError:
-        return PermissionError(
-            f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
-            "then log in with `hf auth login` or set HF_TOKEN"
+    def _warn_if_in_doubt(self, filename: str, snapshot: "Snapshot") -> None:
+        if self._has_warned or filename in _REFUSED_IF_NEEDED or snapshot.was_downloaded_whole:
+            return
+        # transformers fetches all the templates in this folder, and so asks for no absent one.
+        if filename.startswith("additional_chat_templates/") and snapshot.was_loaded_before:
+            return
+        self._has_warned = True
+        logger.warning(
+            f"The cache does not say whether {self.name} has optional files such as {filename}, "
+            "and the hub does not answer. Only the cached files are used. One start with a "
+            "connection settles it."
         )
+
+
+def _open_on_hub(repo: str, revision: str | None, cache: str | None, anchor: str) -> "Snapshot":
+    from nanoserve.loading import hub  # its library is slow to import, and a folder needs none
+
+    # An adapter has no config.json, and a cached one must not wait for the hub to say so.
+    cached = hub.cached_folder(repo, revision, cache) if anchor == "config.json" else None
+    if cached and (cached / ADAPTER_CONFIG).is_file() and not (cached / anchor).is_file():
+        anchor = ADAPTER_CONFIG
+    return hub.Snapshot(repo, revision, cache, anchor)
 
 
 def file_version(path: Path) -> tuple[int, ...]:
@@ -200,16 +175,54 @@ def file_version(path: Path) -> tuple[int, ...]:
     return facts.st_size, facts.st_mtime_ns, facts.st_ino, facts.st_ctime_ns
 
 
+class _Seen(NamedTuple):
+    """A file as it was at one moment."""
+
+    version: tuple[int, ...]
+    access: tuple[int, ...]  # its permissions, owners and number of hard links
+    samples: bytes  # pieces from all over it
+
+    @classmethod
+    def of(cls, path: Path) -> "_Seen":
+        version = file_version(path)
+        facts = path.stat()
+        access = (facts.st_mode, facts.st_uid, facts.st_gid, facts.st_nlink)
+        samples = b""
+        with path.open("rb") as file:
+            for index in range(_SAMPLES):
+                file.seek(facts.st_size * index // _SAMPLES)
+                samples += file.read(_SAMPLE_BYTES)
+        return cls(version, access, samples)
+
+    def differs_only_in_access(self, other: "_Seen") -> bool:
+        """`chmod`, `chown` and `ln` change the ctime, which ends a version, and no content."""
+        return (
+            self.access != other.access
+            and self.version[:-1] == other.version[:-1]
+            and self.samples == other.samples  # `cp -p` may bring new permissions too
+        )
+
+
 class Unchanged:
     """Weights are read piece by piece, and again after an update, always from the same files."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._versions = {path: file_version(path) for path in set(paths)}
+        self._seen = {path: _Seen.of(path) for path in set(paths)}
 
     def check(self, path: Path) -> None:
-        if not path.exists() or file_version(path) != self._versions[path]:
+        if not path.exists() or not self._is_same(path):
             raise ValueError(
                 f"{path} has changed since the engine started to read it, so the weights that it "
-                "held are gone. Start a new engine once the file is complete. A running engine can "
-                "also take a whole state_dict() through update_weights"
+                "held may be gone. Start a new engine once the file is complete. A running engine "
+                "can also take a whole state_dict() through update_weights"
             )
+
+    def _is_same(self, path: Path) -> bool:
+        before = self._seen[path]
+        if file_version(path) == before.version:
+            return True
+        now = _Seen.of(path)
+        if not now.differs_only_in_access(before):
+            return False
+        self._seen[path] = now
+        return True
