@@ -3,9 +3,11 @@
 import multiprocessing
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from nanoserve import LLM, SamplingParams, TextPrompt, TokensPrompt
+from nanoserve.config import EngineConfig
 from tests import checkpoints
 from tests.checkpoints import END_OF_TURN
 from tests.helpers import answer, greedy, run
@@ -46,6 +48,38 @@ def test_keywords_that_change_nothing_are_accepted(make_engine):
 def test_a_value_that_cannot_be_honoured_is_refused(tiny, keywords):
     with pytest.raises(ValueError, match=next(iter(keywords)).partition("_")[0]):
         LLM(tiny, **keywords)
+
+
+def test_other_libraries_names_for_an_option_set_it(tmp_path):
+    theirs = {"torch_dtype": torch.bfloat16, "cache_dir": tmp_path, "num_gpu_blocks_override": 9}
+    ours = EngineConfig(dtype="bfloat16", download_dir=str(tmp_path), num_blocks=9)
+    assert EngineConfig.from_keywords({**theirs, "max_model_len": -1}) == ours
+    with pytest.raises(ValueError, match="dtype is given twice"):
+        EngineConfig.from_keywords({"torch_dtype": "float16", "dtype": "float32"})
+
+
+def test_torch_dtype_gives_the_answer_of_dtype(make_engine):
+    def logprob(**options):
+        engine = make_engine(backend="reference", **options)
+        return run(engine, "Hi", greedy(logprobs=0))[0].outputs[0].cumulative_logprob
+
+    assert logprob(torch_dtype=torch.bfloat16) == logprob(dtype="bfloat16") != logprob()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "advice"),
+    [
+        ({"load_in_4bit": True}, "quantization='int4'"),
+        ({"device_map": "cuda:1"}, "use device"),
+        ({"max_new_tokens": 5}, "use max_tokens"),
+        ({"max_seq_length": 5}, "use max_model_len"),
+        ({"hf_token": "secret"}, r"^hf_token=\.\.\. .*HF_TOKEN$"),
+    ],
+    ids=str,
+)
+def test_a_refusal_names_the_option_that_does_the_same(keywords, advice):
+    with pytest.raises(ValueError, match=advice):
+        EngineConfig.from_keywords(keywords)
 
 
 def test_prompt_types_and_neutral_keywords_change_nothing(make_engine):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nanoserve.cli.adapters import add_adapter_flag, options_with_adapters
-from nanoserve.cli.flags import DEFAULT_MODEL, add_engine_flags
+from nanoserve.cli.flags import DEFAULT_MODEL, MODEL_HELP, add_engine_flags
 
 
 def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -15,12 +15,7 @@ def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
     batch.add_argument(
         "--restart", action="store_true", help="start afresh; an old output is renamed, not resumed"
     )
-    batch.add_argument(
-        "-m",
-        "--model",
-        default=DEFAULT_MODEL,
-        help="a hub id, folder or GGUF file (default: %(default)s)",
-    )
+    batch.add_argument("-m", "--model", default=DEFAULT_MODEL, help=MODEL_HELP)
     add_adapter_flag(batch)
     add_engine_flags(batch)
     batch.set_defaults(run=_batch)

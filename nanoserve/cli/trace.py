@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from nanoserve.cli.flags import add_engine_flags, engine_options
 from nanoserve.support.terminal import harmless
@@ -9,7 +10,7 @@ from nanoserve.trace.scenarios import DEFAULT_SCENARIO, SCENARIOS, Experiment
 from nanoserve.trace.stepper import Stepper
 
 
-def add_trace_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_trace_commands(commands: "argparse._SubParsersAction[Any]") -> None:
     debug = commands.add_parser("debug", allow_abbrev=False, help="step through the engine's work")
     debug.set_defaults(run=_debug)
     trace = commands.add_parser("trace", allow_abbrev=False, help="record its steps as a web page")

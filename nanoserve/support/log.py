@@ -3,11 +3,16 @@
 import logging
 import sys
 
+from nanoserve.support.terminal import harmless
+
+LEVELS = ("debug", "info", "warning", "error", "critical")
+
 
 class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers:
-            print(f"nanoserve: {self.format(record)}", file=sys.stderr)
+            # A message may quote a checkpoint or a request.
+            print(f"nanoserve: {harmless(self.format(record))}", file=sys.stderr)
 
 
 logger = logging.getLogger("nanoserve")

@@ -1,4 +1,7 @@
-"""Keywords of vLLM and nano-vllm that have another name here, or nothing to change."""
+"""Keywords of vLLM, nano-vllm and transformers that have another name here, or nothing to change.
+
+The command line makes a flag of each engine keyword in these tables.
+"""
 
 from collections.abc import Callable, Mapping
 from inspect import signature
@@ -6,15 +9,32 @@ from typing import Any
 
 from nanoserve.support import checks
 
-_RENAMED = {"kvcache_block_size": "block_size", "num_kvcache_blocks": "num_blocks"}
-# These tune or quieten parts that nanoserve does not have, so every value gives the same result.
-_IGNORED = {
-    *("disable_log_stats", "disable_custom_all_reduce", "disable_async_output_proc"),
-    *("swap_space", "max_seq_len_to_capture", "use_tqdm_on_load"),
-    *("enable_chunked_prefill", "compilation_config", "limit_mm_per_prompt"),
-    *("enable_auto_tool_choice", "guided_decoding_backend"),
-    *("enable_sleep_mode", "max_cpu_loras", "fully_sharded_loras"),
+AUTOMATIC = -1  # as a limit or a size, it leaves the choice to the engine
+_MAY_BE_AUTOMATIC = ("max_logprobs", "max_model_len", "num_kvcache_blocks")
+_RENAMED = {
+    "kvcache_block_size": "block_size",
+    "num_kvcache_blocks": "num_blocks",
+    "num_gpu_blocks_override": "num_blocks",
+    "torch_dtype": "dtype",
+    "cache_dir": "download_dir",
 }
+# These tune or quieten parts that nanoserve does not have, so every value gives the same result.
+_IGNORED_SWITCHES = (
+    *("disable_log_stats", "disable_log_requests", "disable_custom_all_reduce"),
+    *("disable_async_output_proc", "disable_cascade_attn", "disable_hybrid_kv_cache_manager"),
+    *("use_tqdm_on_load", "enable_chunked_prefill", "enable_auto_tool_choice"),
+    *("enable_sleep_mode", "fully_sharded_loras", "skip_mm_profiling", "low_cpu_mem_usage"),
+    *("enable_log_requests", "enable_reasoning", "enable_dbo", "kv_cache_metrics"),
+)
+_IGNORED = (
+    *_IGNORED_SWITCHES,
+    *("swap_space", "max_seq_len_to_capture", "compilation_config", "optimization_level"),
+    *("cudagraph_capture_sizes", "max_cudagraph_capture_size", "max_parallel_loading_workers"),
+    *("limit_mm_per_prompt", "mm_processor_kwargs", "mm_processor_cache_gb", "code_revision"),
+    *("guided_decoding_backend", "max_cpu_loras", "served_model_name"),
+    *("prefix_caching_hash_algo", "safetensors_load_strategy", "ubatch_size"),
+    *("mamba_block_size", "mamba_cache_mode", "tokenizer_pool_size", "num_lookahead_slots"),
+)
 # The values that describe what nanoserve does anyway, and why it can honour no other.
 Fixed = dict[str, tuple[tuple[object, ...], str]]
 _FIXED: Fixed = {
@@ -29,6 +49,30 @@ _FIXED: Fixed = {
     "generation_config": (("auto",), "pass SamplingParams to override the model's defaults"),
     "task": (("auto", "generate"), "models only generate and score text"),
     "runner": (("auto", "generate"), "models only generate and score text"),
+    "override_generation_config": (({},), "pass SamplingParams to override the model's defaults"),
+    "rope_scaling": (({},), "edit config.json in a copy of the model's folder"),
+    "config_format": (("auto", "hf"), "the model is described by config.json or a GGUF file"),
+    "model_impl": (("auto", "vllm"), "every model runs on nanoserve's own layers"),
+    "lora_dtype": (("auto",), "the back end chooses the adapters' type"),
+    "mamba_cache_dtype": (("auto",), "the back end chooses the type of a recurrent state"),
+    "mamba_ssm_cache_dtype": (("auto",), "the back end chooses the type of a recurrent state"),
+    "attention_backend": (("auto",), "use backend"),
+    "device_map": (("auto",), "use device, or tensor_parallel_size"),
+    "token": ((True,), "log in with `hf auth login`, or set HF_TOKEN"),
+    "max_seq_length": ((), "use max_model_len"),
+    "max_new_tokens": ((), "use max_tokens, which is a sampling parameter"),
+    "data_parallel_size_local": ((1,), "start one engine for each replica"),
+    "decode_context_parallel_size": ((1,), "use tensor_parallel_size"),
+    "tool_parser_plugin": (("",), "tool_call_parser chooses among the built-in formats"),
+    "reasoning_parser_plugin": (("",), "reasoning_parser chooses among the built-in formats"),
+}
+_FIXED_SWITCHES: Fixed = {
+    "enable_expert_parallel": ((False,), "use tensor_parallel_size"),
+    "enable_eplb": ((False,), "there is no expert parallelism to balance"),
+    "enable_prompt_embeds": ((False,), "a prompt is text or token ids"),
+    "calculate_kv_scales": ((False,), "leave it out, and choose only kv_cache_dtype"),
+    "load_in_4bit": ((False,), "use quantization='int4'"),
+    "load_in_8bit": ((False,), "use quantization='int8'"),
 }
 _FIXED_IN_CALLS: Fixed = {
     "chat_template_content_format": (("auto", "string"), "templates get each content as a string"),
@@ -39,19 +83,23 @@ FIXED_IN_SAMPLING: Fixed = {
     "logits_processors": (([],), "use logit_bias, allowed_token_ids or bad_words"),
     "guided_decoding": ((), "use structured_outputs=StructuredOutputsParams(...)"),
 }
+_SECRETS = ("hf_token", "token")  # an error may end up in a log
 _SPECULATION = ("model", "method", "num_speculative_tokens")
 # These change how drafts are made, and no output.
 _DRAFTING = ("prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
+
+SWITCHES = (*_IGNORED_SWITCHES, *_FIXED_SWITCHES)  # those that are only true or false
+ENGINE_KEYWORDS = (*_RENAMED, *_IGNORED, *_FIXED, *_FIXED_SWITCHES, "speculative_config")
 
 
 def translate(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The same settings, in nanoserve's own keywords."""
     own: dict[str, Any] = {}
-    for name, value in without_fixed(keywords, _FIXED).items():
+    for name, value in without_fixed(keywords, _FIXED | _FIXED_SWITCHES).items():
         for own_name, own_value in _translate_one(name, value).items():
             if own.setdefault(own_name, own_value) is None:
                 own[own_name] = own_value
-            elif own_value is not None and own[own_name] is not own_value:
+            elif own_value is not None and own[own_name] != own_value:
                 raise ValueError(f"{own_name} is given twice, once under another name")
     return own
 
@@ -60,7 +108,8 @@ def without_fixed(keywords: Mapping[str, Any], fixed: Fixed) -> dict[str, Any]:
     """The other keywords. A fixed one is refused if it asks for what nanoserve does not do."""
     for name, (values, fix) in fixed.items():
         if (value := keywords.get(name)) is not None and value not in values:
-            raise ValueError(f"{name}={checks.brief(value)} is not supported: {fix}")
+            shown = "..." if name in _SECRETS else checks.brief(value)
+            raise ValueError(f"{name}={shown} is not supported: {fix}")
     return {name: value for name, value in keywords.items() if name not in fixed}
 
 
@@ -75,7 +124,7 @@ def _translate_one(name: str, value: Any) -> dict[str, Any]:
         return {}
     if name == "speculative_config":
         return {} if value is None else _speculation(value)
-    if name in ("max_logprobs", "num_kvcache_blocks") and value == -1:  # no limit
+    if name in _MAY_BE_AUTOMATIC and value == AUTOMATIC:
         return {}
     return {_RENAMED.get(name, name): value}
 
