@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from nanoserve.support.pickles import set_frozen_state, set_state
-
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -61,9 +59,6 @@ class CompletionOutput:
                 for c in self.tool_calls
             ]
         return message
-
-
-CompletionOutput.__setstate__ = set_frozen_state  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -137,8 +132,6 @@ class Delta:
     stop_reason: int | str | None = None
     _parts: list[Part] | None = field(default=None, repr=False)  # if it may be more than content
 
-    __setstate__ = set_state
-
 
 @dataclass(slots=True, kw_only=True)
 class Stats:
@@ -158,5 +151,3 @@ class Stats:
     kv_bytes_used: int = 0  # in the pool, by live requests
     host_bytes_used: int = 0
     adapter_loads: int = 0  # into one of the `max_loras` slots
-
-    __setstate__ = set_state

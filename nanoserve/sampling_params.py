@@ -7,7 +7,6 @@ from functools import wraps
 from typing import Any
 
 from nanoserve.support import checks
-from nanoserve.support.pickles import set_state
 from nanoserve.support.vllm_keywords import FIXED_IN_SAMPLING, without_fixed
 
 MAX_COMPLETIONS = 16384
@@ -118,8 +117,6 @@ class SamplingParams:
     detokenize: bool = True
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
-
-    __setstate__ = set_state
 
     def __post_init__(self) -> None:
         for name, low, high in (

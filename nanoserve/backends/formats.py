@@ -153,15 +153,12 @@ class Affine:
 
     weight: Tensor | Matrix  # [outputs, inputs]; a tensor, unless it is quantised
     bias: Tensor | None = None  # [outputs]
-    scales: Tensor | None = None  # if given, `weight` holds the codes of an `Int8Matrix`
 
     @property
     def matrix(self) -> Matrix:
         if isinstance(self.weight, Matrix):
             return self.weight
-        if self.scales is None:
-            return FloatMatrix(self.weight)
-        return Int8Matrix(self.weight, self.scales)
+        return FloatMatrix(self.weight)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Affine":
         """As `Matrix.map`, with the bias as one more tensor."""

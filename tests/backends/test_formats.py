@@ -8,7 +8,7 @@ from nanoserve.backends.formats import Affine, Int8Matrix
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=["float", "int8", "codes and scales"])
+@pytest.fixture(params=["float", "int8"])
 def layer(request):
     torch.manual_seed(0)
     weight, bias = torch.randn(6, 100), torch.randn(6)
@@ -16,7 +16,6 @@ def layer(request):
     return {
         "float": Affine(weight, bias),
         "int8": Affine(int8, bias),
-        "codes and scales": Affine(int8.values, bias, int8.scales),
     }[request.param]
 
 

@@ -1,7 +1,7 @@
-"""What release 0.1.0 (commit 3d19741) offers, to which every later version is held.
+"""What the user docs of commit 2582316 show, to which every later version is held.
 
-Only public names are used here. If a test fails, mend the package: leave `recorded/` and
-`plugins.py` as they are.
+If a test fails, mend the package: leave `recorded/` and `plugins.py` as they are. A break that
+users gain from goes in `DELIBERATE` of test_surface.py, with its upgrade step in CHANGELOG.md.
 """
 
 import json

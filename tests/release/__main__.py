@@ -1,18 +1,18 @@
-"""Writes `recorded/`. Run it only with the release's package, and with Ray installed.
+"""Writes `recorded/`. Run it in a copy of commit 2582316 that has this folder, with Ray installed.
 
-A second run changes nothing but the ids and times in the batch output and the pickles.
+It leaves `out.jsonl` and `out.jsonl.resume` alone. Commit 3d19741 wrote those, as the first to use
+version 1 of their format, and they are a run of `cases.BATCH` that was killed in its third result.
 """
 
-import base64
 import json
-import pickle
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from nanoserve import SamplingParams
-from tests.release import RECORDED, cases, checkpoint, surface
+from nanoserve import Engine
+from tests.release import RECORDED, cases, checkpoint, documented, surface
 
 JITTER = 1e-5  # a hundred times float32's rounding
 
@@ -42,29 +42,31 @@ def steady_answer(folder, name):
 
 
 def record_batch(folder):
-    model, target = checkpoint.save(folder / "model"), folder / "out.jsonl"
-    answers = cases.run_batch(model, target)
+    answers = cases.run_batch(checkpoint.save(folder / "model"), folder / "out.jsonl")
     shaken = checkpoint.save(folder / "shaken", jitter=JITTER)
     assert cases.run_batch(shaken, folder / "shaken.jsonl") == answers
     write("batch.json", dict(sorted(answers.items())))
-    text = target.read_text("utf-8").replace(str(model.resolve()), "MODEL")
-    lines = text.splitlines(keepends=True)
-    (RECORDED / "out.jsonl").write_text(lines[1] + lines[3] + lines[4][:60], "utf-8")
-    note = Path(f"{target}.resume").read_text("utf-8").replace(str(model.resolve()), "MODEL")
-    (RECORDED / "out.jsonl.resume").write_text(note, "utf-8")
+
+
+def record_surface(folder):
+    options = [name for name, *_ in surface.parameters(Engine)]
+    parts = {}
+    for part in surface.PARTS:
+        parts[part] = documented.shown(part, surface.describe(part, folder), options)
+    write("surface.json", parts, 2)
+
+
+def record_kv_folder(folder):
+    cases.run(folder / "model", kv_cache_dir=folder / "kv")
+    shutil.rmtree(RECORDED / "kv", ignore_errors=True)
+    shutil.copytree(folder / "kv", RECORDED / "kv")
 
 
 def record(folder):
-    write("surface.json", {part: surface.describe(part, folder) for part in surface.PARTS}, 2)
+    record_surface(folder)
     write("answers.json", {name: steady_answer(folder, name) for name in cases.CASES})
     record_batch(folder.resolve())
-    objects = {
-        "SamplingParams": SamplingParams(**cases.PICKLED),
-        "RequestOutput": cases.run(folder, **cases.CASES["two completions"]),
-    }
-    # The default protocol, since a SamplingParams cannot be pickled as text.
-    pickles = {name: base64.b64encode(pickle.dumps(x, 4)).decode() for name, x in objects.items()}
-    write("pickles.json", pickles)
+    record_kv_folder(folder)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ PROMPT = [3 + i * 37 % 93 for i in range(45)]
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.4}
 CUTS = {"top_k": 20, "top_p": 0.9, "min_p": 0.02}
-PICKLED = {"seed": 7, "stop": ["w9"], "logit_bias": {5: -1.5}, "n": 2, **PENALTIES, **CUTS}
 CASES = {
     "greedy": {},
     "sampled": {"sampling": {"temperature": 0.8, "seed": 7, "max_tokens": 16, **PENALTIES, **CUTS}},

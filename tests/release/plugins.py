@@ -1,4 +1,4 @@
-"""Plug-ins as a user wrote them from the release's manual. They must go on working unchanged."""
+"""Plug-ins as a user wrote them from the docs. They must go on working unchanged."""
 
 from dataclasses import dataclass, replace
 

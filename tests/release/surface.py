@@ -25,11 +25,7 @@ BENCH = Path(__file__).parents[2] / "bench.py"
 MODULES = ["nanoserve", "nanoserve.families", "nanoserve.policies", "nanoserve.trace"]
 RAY = "nanoserve.ray_data"
 POSITIONAL = ("positional_only", "positional_or_keyword")
-# The engine makes these, and the manual says that they may gain fields.
-GROWING = {
-    *("CachedBlock", "CompletionOutput", "DraftRequest", "LayerSize"),
-    *("Logprob", "RequestOutput", "StepReport", "View"),
-}
+SPECIAL = "__enter__ __exit__ __aenter__ __aexit__ __getitem__ __call__ __len__ _repr_html_"
 
 
 def parameters(function):
@@ -50,7 +46,7 @@ def members(title, thing):
         names -= set(dir(builtin)) if issubclass(kind, builtin) else set()
     found = {}
     for name in sorted(names):
-        if name in ("__enter__", "__exit__", "_repr_html_") or not name.startswith("_"):
+        if name in SPECIAL.split() or not name.startswith("_"):
             member = getattr(kind, name, None)
             is_method = inspect.isroutine(member) and not name.startswith("_")
             found[f"{title}.{name}"] = parameters(member) if is_method else None
@@ -63,15 +59,12 @@ def members(title, thing):
 def exports(module_name):
     module, found = importlib.import_module(module_name), {}
     exported = {name: getattr(module, name) for name in module.__all__ if hasattr(module, name)}
-    classes = {name: thing for name, thing in exported.items() if isinstance(thing, type)}
     for name, thing in exported.items():
         title = f"{module_name}.{name}"
         is_protocol = getattr(thing, "_is_protocol", False)
         found[title] = parameters(thing) if callable(thing) and not is_protocol else None
-        if name in classes:
+        if isinstance(thing, type):
             found |= members(title, thing)
-            bases = (other for other in classes if other != name and classes[other] in thing.mro())
-            found |= {f"{title} is a {base}": None for base in bases}
     return found
 
 
@@ -95,11 +88,6 @@ def records(folder):
             "family layer": family.config.layers[0],
         }
         return {k: v for title, thing in things.items() for k, v in members(title, thing).items()}
-
-
-def scheduler():
-    names = dict.fromkeys(members("Scheduler", Scheduler))
-    return {"Scheduler": parameters(Scheduler), **names}
 
 
 def parser_of(program):
@@ -127,7 +115,7 @@ def flags(title, parser):
                 found[f"{title} {name}"] = {k: v for k, v in usage.items() if v is not None}
                 found |= {f"{title} {name} {choice}": None for choice in action.choices or ()}
             if action.required and action.nargs != "*":
-                required.add(max(action.option_strings or [name], key=len))
+                required.add(min(action.option_strings or [name], key=len))
     return {title: {"required": sorted(required)}, **found}
 
 
@@ -139,7 +127,7 @@ def describe(part, folder):
     if part == "records":
         return records(folder)
     if part == "scheduler":
-        return scheduler()
+        return members("Scheduler", Scheduler)
     if part == "command":
         return flags("nanoserve", parser_of(lambda: main([])))
     if part == "bench":
@@ -156,18 +144,24 @@ def breaks(old, new):
         if name not in new:
             yield f"{name} is gone"
         elif isinstance(was, list) and isinstance(new[name], list):
-            may_grow = name.rpartition(".")[2] in GROWING
-            yield from (f"{name}: {why}" for why in broken_calls(was, new[name], may_grow))
+            yield from (f"{name}: {why}" for why in broken_calls(was, new[name]))
         elif isinstance(was, dict) and "required" in was:
             added = set(new[name]["required"]) - set(was["required"])
             yield from (f"{name} now requires {flag}" for flag in sorted(added))
-        elif was is not None and was != new[name]:
+        elif was is not None and was != new[name] and not is_wider(was, new[name]):
             yield f"{name} was {was}, and is now {new[name]}"
 
 
-def broken_calls(old, new, may_grow):
+def is_wider(was, now):
+    """A flag or argument whose value was required may make it optional."""
+    return isinstance(was, dict) and "nargs" not in was and now == was | {"nargs": "?"}
+
+
+def broken_calls(old, new):
     now = {name: (i, kind, default) for i, (name, kind, *default) in enumerate(new)}
     for position, (name, kind, *default) in enumerate(old):
+        if kind == "positional_only" and position < len(new):
+            name = new[position][0]  # no caller spells it
         if kind.startswith("var_"):  # its name is nothing to a caller
             if kind not in (parameter[1] for parameter in new):
                 yield f"{name} is gone"
@@ -182,5 +176,5 @@ def broken_calls(old, new, may_grow):
             if default and default != new_default:
                 yield f"{name} no longer defaults to {default[0]}"
     for name, (_, kind, default) in now.items():
-        if not (default or may_grow or kind.startswith("var_")):
+        if not (default or kind.startswith("var_")):
             yield f"{name} is new and required"

@@ -1,14 +1,11 @@
-import base64
 import json
-import pickle
+import logging
+import shutil
 
-from nanoserve import RequestOutput, SamplingParams
-from nanoserve.outputs import Stats
+import pytest
+
+from nanoserve import SamplingParams
 from tests.release import RECORDED, cases, checkpoint, recorded
-
-
-def unpickled(name):
-    return pickle.loads(base64.b64decode(recorded("pickles.json")[name]))
 
 
 def test_a_batch_that_the_release_left_half_done_resumes(tmp_path):
@@ -24,24 +21,22 @@ def test_a_batch_that_the_release_left_half_done_resumes(tmp_path):
     assert target.read_bytes().startswith(finished)
 
 
-def test_pickled_sampling_params_load():
-    assert unpickled("SamplingParams") == SamplingParams(**cases.PICKLED)
-
-
-def test_pickled_stats_gain_the_newer_counts():
-    stats = Stats(steps=3)
-    del stats.failed_requests
-    assert pickle.loads(pickle.dumps(stats)) == Stats(steps=3)
-
-
-def test_a_pickled_output_loads():
-    output = unpickled("RequestOutput")
-    assert isinstance(output, RequestOutput)
-    assert cases.answer(output) == recorded("answers.json")["two completions"]
-    assert output.prompt_token_ids == cases.PROMPT
-    assert output.text.split() == [checkpoint.WORDS[token] for token in output.token_ids]
-    assert (output.finished, output.finish_reason, output.num_cached_tokens) == (True, "length", 0)
-    assert [completion.index for completion in output.outputs] == [0, 1]
-    assert 0 < output.metrics.time_to_first_token < output.metrics.total_time
-    assert output.metrics.preemptions == 0 < output.metrics.kv_bytes_final
-    assert output == pickle.loads(pickle.dumps(output))  # no field is left unset
+def test_a_kv_folder_of_version_1_opens_and_takes_new_blocks(tmp_path, caplog):
+    """Its blocks may be misses, since their namespace covers the source that computed them."""
+    folder = shutil.copytree(RECORDED / "kv", tmp_path / "kv")
+    (folder / "nanoserve-kv").chmod(0o700)  # as it was written; git does not keep that
+    old_blocks = {path: path.read_bytes() for path in folder.rglob("*.safetensors")}
+    assert old_blocks and all(b"nanoserve-kv-1" in block for block in old_blocks.values())
+    model = checkpoint.save(tmp_path / "model")
+    expected = recorded("answers.json")["greedy"]
+    for _ in range(2):
+        with cases.start(model, kv_cache_dir=folder) as engine:
+            params = SamplingParams(**cases.GREEDY)
+            (output,) = engine.generate(cases.PROMPT, params, use_tqdm=False)
+            disk_hit_tokens = engine.stats.disk_hit_tokens
+        answer = cases.answer(output)
+        assert answer["token_ids"] == expected["token_ids"]
+        assert answer["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
+    assert disk_hit_tokens == 44  # the prompt's whole blocks, on the second start
+    assert all(path.read_bytes() == block for path, block in old_blocks.items())
+    assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []

@@ -9,6 +9,10 @@ from tests.release import recorded, surface
 EITHER, KEYWORD = "positional_or_keyword", "keyword_only"
 A, B, C = ["a", EITHER], ["b", EITHER, "1"], ["c", KEYWORD, "2"]
 OLD = {"f": [A, B, C], "field": None, "run": {"required": []}, "run --port": {"default": 8000}}
+# An engine that is given no seed takes a fresh one. CHANGELOG.md has the upgrade step.
+DELIBERATE = {
+    f"nanoserve.{name}: seed no longer defaults to 0" for name in ("Engine", "LLM", "AsyncEngine")
+}
 
 
 @pytest.mark.parametrize("part", surface.PARTS)
@@ -17,7 +21,7 @@ def test_all_that_the_release_offered_is_still_offered(part, tmp_path):
         pytest.importorskip("ray.data")
     old, new = recorded("surface.json")[part], surface.describe(part, tmp_path)
     assert old
-    assert list(surface.breaks(old, new)) == []
+    assert [why for why in surface.breaks(old, new) if why not in DELIBERATE] == []
 
 
 def words(text):
@@ -29,7 +33,7 @@ def test_the_scenarios_keep_their_names(capsys, monkeypatch):
     with pytest.raises(SystemExit):
         main(["trace", "--help"])
     names = "prefix-sharing chunked-prefill preemption eviction speculation sliding-window"
-    assert words(f"{names} kv-compression") <= words(capsys.readouterr().out)
+    assert words(f"{names} offloading kv-compression") <= words(capsys.readouterr().out)
 
 
 def test_the_benchmarks_keep_their_names(capsys, monkeypatch):
@@ -38,9 +42,10 @@ def test_the_benchmarks_keep_their_names(capsys, monkeypatch):
     with pytest.raises(SystemExit):
         surface.run_bench()
     races = "throughput latency prefix long full natural natural-sampled copy serving"
-    costs = "startup memory scheduler host perplexity policies http stall soak"
+    costs = "startup memory scheduler host decode perplexity policies index http stall soak"
+    features = "restart storing structured lora update"
     listed = capsys.readouterr().out.partition("positional arguments:")[2]
-    assert words(f"{races} {costs}") <= words(listed)
+    assert words(f"{races} {costs} {features}") <= words(listed)
 
 
 def test_the_package_runs_as_a_module():
@@ -52,6 +57,13 @@ def test_the_package_runs_as_a_module():
 def test_additions_break_nothing():
     new = OLD | {"f": [A, B, ["d", EITHER, "0"], C], "g": [A], "run --host": {}}
     assert list(surface.breaks(OLD, new)) == []
+
+
+def test_what_accepts_more_breaks_nothing():
+    old = {"f": [A], "g": [["a", "positional_only"]], "run argument 1": {}}
+    new = {"f": [["a", EITHER, "0"]], "g": [["z", EITHER]], "run argument 1": {"nargs": "?"}}
+    assert list(surface.breaks(old, new)) == []
+    assert list(surface.breaks(old, new | {"g": [["a", KEYWORD]]})) == ["g: a is now keyword_only"]
 
 
 @pytest.mark.parametrize("name", OLD)
