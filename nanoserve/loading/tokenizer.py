@@ -1,16 +1,34 @@
-"""Reads a model's tokenizer and chat templates from its files, as transformers does."""
+"""Reads a model's tokenizer and chat templates from its folder.
 
+tokenizer.json decides how text is split, because the model was trained with it. The other files
+name special tokens and may add some. transformers 5 lets `tokenizer_class` replace the file's way
+of splitting, which gives other ids for SmolLM2, OLMo and more. Here it only supplies usual names.
+"""
+
+import json
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken
 
 from nanoserve.loading.files import ModelFiles
-from nanoserve.loading.pipelines import Json, choose_pipeline
+from nanoserve.loading.token_steps import mark_spaces, surround_prompts
 from nanoserve.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MORE_TEMPLATES = "additional_chat_templates"
+_END_OF_TEXT = "<|endoftext|>"
+_LLAMA_NAMES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+# Files may leave out the tokens that their class names. A key starts a class or a model type.
+_USUAL_NAMES = {
+    "llama": _LLAMA_NAMES,
+    "codellama": _LLAMA_NAMES,
+    "gemma": {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
+    "gpt2": dict.fromkeys(["unk_token", "bos_token", "eos_token"], _END_OF_TEXT),
+    "qwen": dict.fromkeys(["unk_token", "eos_token", "pad_token"], _END_OF_TEXT),
+}
 
 
 def load_tokenizer(files: ModelFiles, model_config: Json | None = None) -> Tokenizer | None:
@@ -18,30 +36,28 @@ def load_tokenizer(files: ModelFiles, model_config: Json | None = None) -> Token
     definition = files.text("tokenizer.json")
     if definition is None:
         return None
-    config, model_config = (
-        files.json("tokenizer_config.json"),
-        model_config or files.json("config.json"),
-    )
+    config = files.json("tokenizer_config.json")
+    model_config = model_config or files.json("config.json")
     added_apart: Json = {}
     if "added_tokens_decoder" not in config:  # older checkpoints have files for what it holds
         config |= files.json("special_tokens_map.json")
         added_apart = files.json("added_tokens.json")
     templates = _template_files(files)
+    if not templates and not config.get("chat_template"):
+        # Multimodal models, such as Mistral Small 3.1, may keep theirs with the image processor.
+        config["chat_template"] = files.json("chat_template.json").get("chat_template")
     try:
         inner = tokenizers.Tokenizer.from_str(definition)
         inner.no_padding()  # the file may keep the settings that training used
         inner.no_truncation()
         if isinstance(inner.model, tokenizers.models.BPE):
             inner.model.dropout = None  # it would split the same text differently each time
-        inner.encode_special_tokens = bool(config.get("split_special_tokens"))
-        if pipeline := choose_pipeline(inner, config, model_config):
-            pipeline.install(inner, config)
-            inner.model.ignore_merges = False
-            usual = pipeline.named_tokens.items()
-            config = {
-                f"{r}_token": t for r, t in usual if inner.token_to_id(t) is not None
-            } | config
+        config = _usual_names(inner, config, model_config) | config
         named = _add_tokens(inner, config, added_apart)
+        if getattr(inner.model, "byte_fallback", False):
+            _complete_sentencepiece(inner, config, named, str(model_config.get("model_type")))
+            inner = _with_literal_tokens(inner)
+        inner.encode_special_tokens = bool(config.get("split_special_tokens"))
         tokenizer = Tokenizer(inner, named, templates or _stated_templates(config))
     except Exception as error:  # the library raises nothing more specific
         raise ValueError(
@@ -52,6 +68,48 @@ def load_tokenizer(files: ModelFiles, model_config: Json | None = None) -> Token
     if tokenizer.eos_token is None and isinstance(eos, int) and eos >= 0:
         tokenizer.eos_token_id = eos
     return tokenizer
+
+
+def _usual_names(inner: tokenizers.Tokenizer, config: Json, model_config: Json) -> dict[str, str]:
+    """Only added tokens count: Qwen's vocabulary, for one, has `<s>` as an ordinary word."""
+    stated_class = config.get("tokenizer_class") or model_config.get("tokenizer_class")
+    kind = str(stated_class or model_config.get("model_type")).lower()
+    added = {token.content for token in inner.get_added_tokens_decoder().values()}
+    return {
+        role: text
+        for start, names in _USUAL_NAMES.items()
+        for role, text in names.items()
+        if kind.startswith(start) and text in added
+    }
+
+
+def _complete_sentencepiece(
+    inner: tokenizers.Tokenizer, config: Json, named: dict[str, str], model_type: str
+) -> None:
+    """Such a tokenizer.json was converted from tokenizer.model, and may have lost something."""
+    if config.get("add_prefix_space") is False:
+        mark_spaces(inner, "never")
+
+    # Gemma 4 only repeats itself without a BOS, which the files of its first release left out.
+    is_gemma4 = model_type.startswith("gemma4")
+    asks_for_bos = inner.post_processor is None and config.get("add_bos_token")
+    if (is_gemma4 or asks_for_bos) and not inner.num_special_tokens_to_add(False):
+        surround_prompts(inner, named.get("bos_token"), None)
+
+
+def _with_literal_tokens(inner: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A normaliser that puts a space before a text also puts one before each `normalized` token.
+
+    Then "Hi</s>" does not hold the token </s>. Early fine-tunes of Llama 2 have such files.
+    """
+    adds_space = inner.normalizer is not None and inner.normalizer.normalize_str("a") == "▁a"
+    if not adds_space or not any(t.normalized for t in inner.get_added_tokens_decoder().values()):
+        return inner
+    # A tokenizer keeps each token's normalised spelling for decoding, so it is built anew.
+    definition = json.loads(inner.to_str())
+    for token in definition["added_tokens"]:
+        token["normalized"] = False
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
 
 def _token(stated: str | Json, **forced: bool) -> AddedToken:

@@ -1,10 +1,15 @@
-"""A folder that someone saved gives what transformers gives, or a refusal that names the cause."""
+"""A folder that someone saved gives what transformers gives, or a refusal that names the cause.
 
+Text is the exception: tokenizer.json splits it, also where a class of transformers would not.
+"""
+
+import json
 import re
 import shutil
 from functools import cache
 
 import pytest
+import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -42,7 +47,7 @@ def old(**settings):
 
 # Each folder starts as transformers 5 saves that type of model, with `byte_level()` as tokenizer.
 FOLDERS = {
-    # The tokenizer's class may replace the pipeline of tokenizer.json.
+    # Whatever class the files name, tokenizer.json splits the text.
     "llama 2": alike("llama", pieces("LlamaTokenizer", legacy=False)),
     "llama 2, legacy": alike("llama", pieces("LlamaTokenizerFast", legacy=True)),
     "llama 2, no prefix space": alike("llama", pieces("LlamaTokenizer", add_prefix_space=False)),
@@ -53,7 +58,6 @@ FOLDERS = {
     "llama 2, no named tokens": alike(
         "llama", pieces("LlamaTokenizer", bos_token=None, eos_token=None)
     ),
-    "llama 2, normalised tokens": alike("llama", pieces("LlamaTokenizer"), saved.normalised_tokens),
     "code llama": alike("llama", pieces("CodeLlamaTokenizer")),
     "phi3 with llama's class": alike("phi3", pieces("LlamaTokenizer", legacy=False)),
     "phi3 with gpt2's class": alike("phi3", byte_level("GPT2Tokenizer", "numbers")),
@@ -233,6 +237,18 @@ def pristine(tmp_path_factory):
     return folder_of
 
 
+def trained_tokenizer(folder):
+    """transformers' tokenizer, with the steps of tokenizer.json in place of its class's."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    if path.exists() and json.loads(path.read_text()).get("add_prefix_space") is False:
+        return tokenizer  # every version of transformers obeys that, and so does llama.cpp
+    stated = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for step in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(tokenizer.backend_tokenizer, step, getattr(stated, step))
+    return tokenizer
+
+
 def assert_same_text(ours, theirs):
     for text in TEXTS:
         ids = theirs.encode(text)
@@ -284,7 +300,7 @@ def test_a_saved_folder_loads_as_in_transformers_or_is_refused_by_cause(
     with make_engine(folder, **options) as engine:
         # transformers ignores a leftover config only where peft is not installed.
         (folder / "adapter_config.json").unlink(missing_ok=True)
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = trained_tokenizer(folder)
         model, loading = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )

@@ -1,16 +1,14 @@
 """GGUF files from llama.cpp's own tools, apart from CI: python -m tests.quantized.real_gguf
 
 It converts a tiny model of every family and SmolLM2-135M, quantises and splits them, and compares
-the answers with transformers on what the `gguf` package reads in each file. It also checks the
-real vocabularies that llama.cpp keeps for its tests. It needs sentencepiece, CMake and a compiler.
-Arguments name the cases to run, such as `granite vocabularies`.
+the answers with transformers on what the `gguf` package reads in each file. It needs
+sentencepiece, CMake and a compiler. Arguments name the cases to run, such as `granite gpt_oss`.
 """
 
 import shutil
 import subprocess
 import sys
 import tempfile
-import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -26,17 +24,17 @@ from benchmarks import llama_cpp
 from nanoserve import Engine
 from nanoserve.loading.files import ModelFiles
 from nanoserve.quantized.gguf.header import read_header
-from nanoserve.quantized.gguf.tokenizer import NORMAL, Vocabulary
+from nanoserve.quantized.gguf.token_types import NORMAL
+from nanoserve.quantized.gguf.tokenizer import Vocabulary
 from tests import checkpoints
 from tests.quantized.answers import error_from_transformers
 from tests.quantized.gguf_files import Layout
+from tests.quantized.real_vocabularies import vocabulary_path
 from tests.quantized.test_gguf import CHANGES, GEMMA4_WITH_EXPERTS, ROPES, WIDE, save
 from tests.quantized.test_gguf_tokenizer import TEXTS
 
 MIXTURES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"]
 MIXTURES += ["IQ4_NL", "IQ4_XS", "MXFP4", "F16", "BF16"]
-VOCABULARIES = ["llama-spm", "llama-bpe", "gpt-2", "phi-3", "qwen2", "starcoder", "refact"]
-VOCABULARIES += ["qwen35", "gemma-4"]
 # The converter takes only tokenizers that it knows; and for these families, any of SentencePiece's.
 PIECES = ("gemma2", "gemma3_text", "phi3", "mistral", "mixtral", "ministral3", "baichuan")
 PIECES += ("qwen2", "qwen3", "granite", "granitemoe", "smollm3")
@@ -44,10 +42,6 @@ PIECES += ("qwen2", "qwen3", "granite", "granitemoe", "smollm3")
 
 def run(name, *arguments):
     subprocess.run([llama_cpp.tool(name), *arguments], check=True, capture_output=True)
-
-
-def vocabulary_path(name):
-    return llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
 
 
 def dequantize(path, folder, target):
@@ -121,7 +115,7 @@ def save_qwen35(folder, family, **settings):
     """With its real vocabulary, and with the drafting layer on which the converter insists."""
     real = Vocabulary(read_header(vocabulary_path("qwen35")).metadata)
     ids = {text: i for i, text in enumerate(real.tokens) if real.types[i] == NORMAL}
-    merges = [tuple(merge.split(" ")) for merge in real.own["merges"]]
+    merges = [tuple(merge.split(" ")) for merge in real.settings["merges"]]
     transformers.Qwen3_5Tokenizer(vocab=ids, merges=merges).save_pretrained(folder)
     save(folder, family, vocab_size=len(real.tokens), tie_word_embeddings=True, **settings)
     tensors, hidden = load_file(folder / "model.safetensors"), WIDE["hidden_size"]
@@ -161,24 +155,6 @@ def save_with_tokenizer(folder, family, work, **settings):
     checkpoints.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
 
 
-def check_vocabulary(name):
-    """The expected ids were made by the original tokenizers."""
-    path = vocabulary_path(name)
-    ours = Vocabulary(read_header(path).metadata).tokenizer()
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    expected = [
-        list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
-    ]
-    same = [
-        ours.encode(text, False) == ids
-        for text, ids in zip(texts, expected, strict=False)
-        # These ids lack the NFC that Qwen3.5's tokenizer applies in transformers.
-        if name != "qwen35" or unicodedata.is_normalized("NFC", text)
-    ]
-    print(f"{name}: {sum(same)} of {len(same)} texts get the original's tokens", flush=True)
-    return all(same)
-
-
 def main(names):
     # The converter drops Mistral's window.
     cases = {family: (family, changes) for family, changes in CHANGES.items()}
@@ -188,15 +164,14 @@ def main(names):
         cases[kind] = family, {"rope_parameters": rope, **trained}
     by_name = {"baichuan": cases.pop("baichuan")}  # the converter recurses endlessly on it
     cases["gemma4_experts"] = "gemma4_text", GEMMA4_WITH_EXPERTS
-    known, passed = ["vocabularies", *cases, "SmolLM2"], []
+    known = [*cases, "SmolLM2"]
+    passed = []
     if unknown := set(names) - {*known, *by_name}:
         return f"There is no case {min(unknown)}. There are: {' '.join(known)}"
     for label in names or known:
         with tempfile.TemporaryDirectory() as name:
             work, mixtures = Path(name), MIXTURES if label == "mistral" else ["Q4_K_M"]
-            if label == "vocabularies":
-                passed += map(check_vocabulary, VOCABULARIES)
-            elif label == "SmolLM2":
+            if label == "SmolLM2":
                 real = ModelFiles(checkpoints.REAL).require("model.safetensors").parent
                 passed += check_model(label, real, mixtures, work)
             else:

@@ -1,116 +1,108 @@
-"""Rebuilds the original tokenizer from the vocabulary that a GGUF file holds."""
+"""Rebuilds the original tokenizer from the vocabulary that a GGUF file holds.
 
-from typing import Any, NamedTuple
+The aim is the ids that the model was trained with. A file does not record all that decides them,
+and published files have mistakes, so some of it is worked out from the rest of the file.
+"""
+
+import re
+from typing import Any, cast
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
-from nanoserve.loading.pipelines import QWEN_WORDS, join_pieces
+from nanoserve.loading.token_steps import SpacePrefix, mark_spaces, surround_prompts
 from nanoserve.models.config import Settings
+from nanoserve.quantized.gguf.splitters import choose_splitter
+from nanoserve.quantized.gguf.token_types import (
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    USER_DEFINED,
+    ending_ids,
+    repaired_types,
+)
 from nanoserve.support import checks
+from nanoserve.text.chat_template import render
 from nanoserve.text.tokenizer import Tokenizer
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # types of token
 MAX_PIECE = 256  # characters. Finding a piece's merges takes the square of its length
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-# A file names one EOS, though chat models have several. These end a reply wherever they exist.
-_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
-_ENDS |= {"<|endoftext|>", "<|end_of_text|>", "<eos>"}
-_ENDS |= {"<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}
-
-
-class Splitter(NamedTuple):
-    """How a byte-level tokenizer cuts text into words. A file gives only its name."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges
-    adds_bos: bool = False  # unless the file says
-    nfc: bool = False
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_QWEN35 = QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
-
-
-def _cased_words(suffix: str, digits: str) -> str:
-    start, upper, lower = (
-        r"[^\r\n\p{L}\p{N}]?",
-        r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-        r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-    )
-    words = f"{start}{upper}*{lower}+{suffix}|{start}{upper}+{lower}*{suffix}|{digits}"
-    return words + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-_SPLITTERS = {
-    ("gpt-2", "phi-2"): Splitter((_GPT2,)),
-    ("olmo",): Splitter((_GPT2,), nfc=True),
-    ("smollm", "starcoder", "refact"): Splitter((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3"): Splitter((_LLAMA3,), whole_words=True, adds_bos=True),
-    ("dbrx", "smaug-bpe"): Splitter((_LLAMA3,)),
-    ("qwen2", "deepseek-r1-qwen"): Splitter((QWEN_WORDS,), nfc=True),
-    ("qwen35",): Splitter((_QWEN35,), nfc=True),
-    ("tekken", "pixtral"): Splitter((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
-    ("gpt-4o",): Splitter((_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),)),
-    ("bloom",): Splitter((r" ?[^(\s|[.,!?…。，、।۔،])]+",)),  # noqa: RUF001
-}
-SPLITTERS = {name: splitter for names, splitter in _SPLITTERS.items() for name in names}
+_PREFIX = "tokenizer.ggml."
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_BAICHUAN_2_SIZE = 125_696
+_LLAMA_2_SIZES = range(32_000, 33_000)  # also of Mistral and Phi-3, with their added tokens
 
 
 class Vocabulary:
     def __init__(self, metadata: dict[str, Any]) -> None:
-        prefix, self._metadata = "tokenizer.ggml.", metadata
+        self._metadata = metadata
         self._architecture = str(metadata.get("general.architecture"))
-        self.own = Settings(
-            {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-        )
-        self.tokens: list[str] = checks.listed("tokens", self.own.get("tokens", []))
-        self.types = checks.listed(
-            "token_type", self.own.get("token_type", [NORMAL] * len(self.tokens))
-        )
-        if len(self.types) != len(self.tokens):
-            raise ValueError(f"it has {len(self.types)} token types for {len(self.tokens)} tokens")
+        stated = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+        self._kind = stated.get("model", "none")
+        self._is_gemma4 = "gemma4" in (self._architecture, self._kind)
+        if self._kind == "llama" and not self._is_gemma4:
+            stated = _SENTENCEPIECE_IDS | stated
+        self.settings = Settings(stated)
+
+        self.tokens: list[str] = checks.listed("tokens", self.settings.get("tokens", []))
+        if not all(isinstance(text, str) for text in self.tokens):
+            raise ValueError("its tokens are not all text")
+        types = self._for_each_token("token_type", NORMAL)
+        scores = self._for_each_token("scores", 0.0) if self._kind == "llama" else []
+        # A converter that had only tokenizer.json gives all tokens one score.
+        self._scores = scores if len(set(scores)) > 1 else []
+        named = self._named_ids("bos", "eos", "eot", "eom")
+        self.types = repaired_types(self.tokens, types, named, self._scores)
 
     def end_ids(self) -> list[int]:
-        named = [self.own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
-        added = {
-            text: i
-            for i, text in enumerate(self.tokens)
-            if self.types[i] in (CONTROL, USER_DEFINED)
-        }
-        # gpt-oss ends each message with <|end|>, and a reply may have several.
-        within = added.get("<|end|>") if "<|return|>" in added else None
-        spelt = [i for text, i in added.items() if text in _ENDS]
-        return [i for i in named + spelt if i not in (None, within)]
+        named = self._named_ids("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+        # Ollama keeps the list from generation_config.json.
+        named += checks.listed("eos_token_ids", self.settings.get("eos_token_ids", []))
+        return ending_ids(self.tokens, self.types, named)
 
     def tokenizer(self) -> Tokenizer | None:
-        kind = self.own.get("model", "none")
-        if kind in ("none", "no_vocab"):
+        if self._kind in ("none", "no_vocab"):
             return None
-        checks.one_of("the tokenizer's model", kind, ("gpt2", "llama", "gemma4"))
-        inner, adds_bos = self._byte_level() if kind == "gpt2" else (self._sentencepiece(), True)
-        ids = {role: self.own.get(f"{stored}_token_id", -1) for role, stored in _ROLES.items()}
-        named = {role: self.tokens[i] for role, i in ids.items() if i in range(len(self.tokens))}
-        wanted = {
-            "bos": self.own.flag("add_bos_token", adds_bos),
-            "eos": self.own.flag("add_eos_token"),
+        checks.one_of("the tokenizer's model", self._kind, ("gpt2", "llama", "gemma4"))
+        self.settings.require("normalizer.lowercase", False)
+        self.settings.require("normalizer.strip_accents", False)
+        inner, adds_bos = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
+
+        # Early files of Gemma 4 say that it needs no BOS, without which it only repeats itself.
+        adds_bos = self._is_gemma4 or self.settings.flag("add_bos_token", adds_bos)
+        named = self._named_tokens()
+        bos = named.get("bos_token") if adds_bos else None
+        eos = named.get("eos_token") if self.settings.flag("add_eos_token") else None
+        surround_prompts(inner, bos, eos)
+        return Tokenizer(inner, named, self._templates())
+
+    def _for_each_token(self, key: str, default: float) -> list[Any]:
+        values = checks.listed(key, self.settings.get(key, [default] * len(self.tokens)))
+        if len(values) != len(self.tokens):
+            name = "token types" if key == "token_type" else key
+            raise ValueError(f"it has {len(values)} {name} for {len(self.tokens)} tokens")
+        return values
+
+    def _named_ids(self, *roles: str) -> list[int]:
+        ids = [self.settings.get(f"{role}_token_id", -1) for role in roles]
+        return [index for index in ids if isinstance(index, int) and index >= 0]
+
+    def _named_tokens(self) -> dict[str, str]:
+        return {
+            name: self.tokens[index]
+            for name, role in _ROLES.items()
+            for index in self._named_ids(role)
+            if index < len(self.tokens)
         }
-        marks = [role for role in wanted if wanted[role] and role in named]
-        inner.post_processor = processors.TemplateProcessing(
-            [part for part in ("bos", "$A", "eos") if part == "$A" or part in marks],
-            special_tokens=[
-                {"id": role, "ids": [ids[role]], "tokens": [named[role]]} for role in marks
-            ],
-        )
+
+    def _templates(self) -> dict[str, str]:
         key = "tokenizer.chat_template"
-        templates = {
+        return {
             name.removeprefix(key).removeprefix(".") or "default": checks.text(name, source)
             for name, source in self._metadata.items()
             if name == key or name.startswith(f"{key}.")
         }
-        return Tokenizer(inner, {f"{role}_token": text for role, text in named.items()}, templates)
 
     def _ids(self, tokens: list[str]) -> dict[str, int]:
         """Without the fillers with which the converter pads the vocabulary to the model's size."""
@@ -132,17 +124,22 @@ class Vocabulary:
     def _stated_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         merges = [
             (left, right)
-            for left, _, right in (m.partition(" ") for m in self.own.get("merges", []))
+            for left, _, right in (m.partition(" ") for m in self.settings.get("merges", []))
         ]
         if not all(left + right in ids for left, right in merges):
             raise ValueError("a merge gives a token that is not in the vocabulary")
         return merges
 
     def _implied_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
-        """Any two pieces merge into the piece that they spell together."""
-        scores = self.own.get("scores", [])
-        by_id = self._architecture.startswith("gemma") or not scores
-        ranked = sorted(ids, key=lambda piece: (0 if by_id else -scores[ids[piece]], ids[piece]))
+        """Any two pieces merge into the piece that they spell together, the best piece first."""
+        ranked = sorted(ids, key=ids.__getitem__)  # SentencePiece numbers pieces as it learns them
+        if self._architecture.startswith("gemma"):
+            pass  # The converter overwrites the scores of its runs of spaces and of newlines.
+        elif self._scores:
+            ranked.sort(key=lambda piece: -self._scores[ids[piece]])
+        elif len(self.tokens) in _LLAMA_2_SIZES:
+            # In these vocabularies, runs of spaces have low ids and yet the worst score.
+            ranked.sort(key=lambda piece: not piece.strip("▁"))
         return [
             (piece[:cut], piece[cut:])
             for piece in ranked
@@ -152,30 +149,57 @@ class Vocabulary:
         ]
 
     def _byte_level(self) -> tuple[tokenizers.Tokenizer, bool]:
-        splitter = SPLITTERS[checks.one_of("tokenizer.ggml.pre", self.own.get("pre"), SPLITTERS)]
+        """The tokenizer, and whether such models get a BOS if their file does not say."""
+        splitter = choose_splitter(self._metadata, self.tokens)
         ids = self._ids(self.tokens)
         merges = self._stated_merges(ids)
         inner = tokenizers.Tokenizer(BPE(ids, merges, ignore_merges=splitter.whole_words))
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         inner.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
-        inner.normalizer = normalizers.Sequence([normalizers.NFC()] * splitter.nfc)
+        if self.settings.flag("normalizer.nfc", splitter.nfc):
+            inner.normalizer = normalizers.NFC()
         inner.decoder = decoders.ByteLevel()
         inner.add_tokens(self._added(ids))
         return inner, splitter.adds_bos
 
-    def _sentencepiece(self) -> tokenizers.Tokenizer:
-        """Only Gemma 4's file has merges."""
+    def _sentencepiece(self) -> tuple[tokenizers.Tokenizer, bool]:
+        """Only Gemma 4 has merges to read, also in Ollama's files, which call its model `llama`."""
+        self.settings.require("normalizer.nfc", False)
         ids = self._ids([text.replace(" ", "▁") for text in self.tokens])
-        stated = self.own["model"] == "gemma4"
-        merges = self._stated_merges(ids) if stated else self._implied_merges(ids)
+        has_merges = self._is_gemma4 and "merges" in self.settings
+        merges = self._stated_merges(ids) if has_merges else self._implied_merges(ids)
         unknown = next((text for text, i in ids.items() if self.types[i] == UNKNOWN), None)
         inner = tokenizers.Tokenizer(
             BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         )
-        spaced = self.own.flag("add_space_prefix", not stated)
-        steps = [normalizers.Prepend("▁")] * spaced + [normalizers.Replace(" ", "▁")]
-        inner.normalizer = normalizers.Sequence(steps)
-        inner.decoder = join_pieces(*[decoders.Strip(" ", 1)] * spaced)
-        inner.add_tokens(self._added(ids, eats_space=self._architecture == "phi3"))
-        return inner
+        mark_spaces(inner, self._space_prefix(ids))
+        # Phi-3's markers swallow the spaces after them, also in its conversions to a Llama.
+        names = f"{self._architecture} {self._metadata.get('general.name')}"
+        is_phi3 = re.search(r"\bphi[- ]?3", names, re.IGNORECASE) is not None
+        inner.add_tokens(self._added(ids, eats_space=is_phi3))
+        return inner, True
+
+    def _space_prefix(self, ids: dict[str, int]) -> SpacePrefix:
+        # Gemma and Baichuan 2 were trained without the space, which not every converter records.
+        is_gemma = self._is_gemma4 or self._architecture.startswith("gemma")
+        is_baichuan2 = self._architecture == "baichuan" and len(self.tokens) == _BAICHUAN_2_SIZE
+        if not self.settings.flag("add_space_prefix", not (is_gemma or is_baichuan2)):
+            return "never"
+        key = "metaspace.prepend_scheme"
+        if key in self.settings:
+            schemes = ("always", "first", "never")
+            return cast(SpacePrefix, checks.one_of(key, self.settings[key], schemes))
+        return "first" if self._template_writes_the_space(ids) else "each"
+
+    def _template_writes_the_space(self, ids: dict[str, int]) -> bool:
+        """Mistral's later templates do, because their tokenizer adds none after a special token."""
+        source = self._templates().get("default")
+        if source is None:
+            return False
+        talk = [{"role": "user", "content": "Hi"}]
+        try:
+            text = render(source, talk, self._named_tokens(), continue_final_message=False)
+        except ValueError:
+            return False  # Plain prompts still work, and a chat reports the template's error.
+        return "<s> [INST]" in text or ("[INST]" in ids and "[INST] Hi" in text)
