@@ -58,6 +58,30 @@ def test_only_the_affected_request_fails(make_engine, tiny_copy, setup, caplog):
     assert_idle(engine)
 
 
+@pytest.mark.parametrize("part", ["k", "v"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compute_dtype": "float32"},
+        {"backend": "reference"},
+        {"kv_policy": "snapkv"},
+        {
+            "kv_policy": "kivi:group=16,residual=16",
+            "kv_cache_dtype": "float32",
+            "backend": "reference",
+        },
+    ],
+    ids=str,
+)
+def test_kv_beyond_the_range_of_float16_is_an_error(make_engine, tiny_copy, options, part):
+    spoil(tiny_copy, f"model.layers.1.self_attn.{part}_proj.weight", (3, 5), -1e7)
+    prompt = list(range(100))
+    engine = make_engine(tiny_copy, **{"kv_cache_dtype": "auto", "block_size": None} | options)
+    with pytest.raises(RuntimeError, match="kv_cache_dtype='float32'"):
+        run(engine, prompt, greedy(2))
+    assert len(run(make_engine(tiny_copy), prompt, greedy(2))[0].token_ids) == 2
+
+
 def test_tritons_cache_keeps_an_earlier_tokens_nan(make_engine, tiny_copy):
     spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
     options = {"device": triton_device(), "kv_cache_dtype": "float16", "num_blocks": 8}

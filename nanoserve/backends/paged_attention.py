@@ -16,6 +16,18 @@ from nanoserve.config import AttentionSpec
 QUERY_TILE = 64  # queries at a time, which bounds the size of the matrix of scores
 
 
+def narrowed(kv: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values in a cache's type. fp8 is lossy by choice, and saturates.
+
+    In any other type, a number that is too large becomes NaN and fails its request. An infinite
+    key could pass for a masked one.
+    """
+    limit = min(torch.finfo(dtype).max, torch.finfo(kv.dtype).max)
+    if dtype.itemsize == 1:
+        return kv.clamp(-limit, limit).to(dtype)
+    return kv.where(kv.abs() <= limit, torch.nan).to(dtype)
+
+
 @dataclass(frozen=True)
 class PagedAttention:
     spec: AttentionSpec
@@ -32,9 +44,8 @@ class PagedAttention:
         if spec.kv_from is None:
             k, v = heads[:, spec.heads :].chunk(2, dim=1)
             kv = torch.stack([_rotate(normalize(k, self.k_norm), cos_sin[:, :2]), v], dim=1)
-            limit = min(torch.finfo(cache.dtype).max, torch.finfo(kv.dtype).max)
             blocks, offsets = slot_mapping // block_size, slot_mapping % block_size
-            cache[blocks, :, offsets] = kv.clamp(-limit, limit).to(cache.dtype)
+            cache[blocks, :, offsets] = narrowed(kv, cache.dtype)
         return _rotate(normalize(heads[:, : spec.heads], self.q_norm), cos_sin[:, -2:])
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:

@@ -21,7 +21,7 @@ EventKind = Literal[
 ]
 NOT_FINITE = (
     "the model gave non-finite logits (NaN or infinity). A weight may be damaged, or a 16-bit type "
-    "may have overflowed, which dtype='float32' would show"
+    "may have overflowed: try kv_cache_dtype='float32', and on a GPU dtype='float32'"
 )
 
 

@@ -12,7 +12,9 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-TESTS = [f"tests/backends/test_{name}.py" for name in ("contract", "integers", "layers")]
+TESTS = [
+    f"tests/backends/test_{name}.py" for name in ("contract", "integers", "outliers", "layers")
+]
 TESTS += ["tests/test_int8.py", "tests/quantized/test_products.py"]
 RUN = {"generic": "", "haswell": "+avx,+avx2,+fma,+f16c"}
 AVX512 = "+avx,+avx2,+f16c,+avx512f,+avx512bw"

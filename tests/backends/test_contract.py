@@ -251,8 +251,10 @@ def test_cpu_attention_has_the_same_bits_for_any_chunks_blocks_and_threads(switc
         assert bits(*setting).equal(whole), setting
 
 
-@pytest.mark.parametrize(("dtype", "largest"), [(torch.float16, 65504), (torch.float8_e4m3fn, 448)])
-def test_a_narrow_cache_saturates(backend, dtype, largest):
+@pytest.mark.parametrize(
+    ("dtype", "stored"), [(torch.float16, math.nan), (torch.float8_e4m3fn, -448)]
+)
+def test_float16_overflows_to_nan_and_fp8_saturates(backend, dtype, stored):
     if backend.device.type == "cuda":
         skip_unless_the_card_has(dtype)
     spec = AttentionSpec(1, 1, 16, 0.25)
@@ -263,7 +265,8 @@ def test_a_narrow_cache_saturates(backend, dtype, largest):
     queries = attention.rotate_and_store(
         torch.full((1, 48), -1e6), cos_sin, cache, batch.slot_mapping[0]
     )
-    assert attention.attend(queries, cache, batch.context(0)).tolist() == [[-largest] * 16]
+    (attended,) = attention.attend(queries, cache, batch.context(0)).tolist()
+    assert attended == pytest.approx([stored] * 16, rel=0, abs=0, nan_ok=True)
 
 
 def draws(rows, temperature, top_p=1.0, min_p=0.0):

@@ -12,21 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from nanoserve import Engine
 from nanoserve.backends.base import Norm
 from nanoserve.backends.formats import Affine, Int8Matrix
-from nanoserve.backends.select import select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import AttentionSpec
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests import checkpoints
 from tests.backends.test_contract import SWITCHES, PagedAttention, affine, apply, normed
 from tests.helpers import answer, greedy, random_ids, run, runner_of
-
-
-@pytest.fixture
-def backend():
-    torch.manual_seed(0)
-    backend = select_backend(EngineConfig(backend="cpu"))
-    with backend.running():
-        yield backend
 
 
 def error(actual, expected):
@@ -38,16 +29,16 @@ def error(actual, expected):
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 64, 32), (5, 7, 3), (29, 1100, 77), (200, 33, 250)]
 )
-def test_linear_layers_with_norm_bias_gate_and_residual(backend, rows, inputs, outputs, int8):
+def test_linear_layers_with_norm_bias_gate_and_residual(integers, rows, inputs, outputs, int8):
     given = exact = [affine(outputs, inputs, torch.bfloat16) for _ in range(2)]
     if int8:
-        given = [Affine(Int8Matrix.quantize(x.weight, backend.device), x.bias) for x in given]
+        given = [Affine(Int8Matrix.quantize(x.weight, integers.device), x.bias) for x in given]
         exact = [Affine(x.matrix.dense(), x.bias) for x in given]
     norm = Norm(torch.randn(inputs), 1e-2)
     x, residual = torch.randn(rows, inputs) * 3, torch.randn(rows, outputs)
-    plain = backend.linear(given[0])
+    plain = integers.linear(given[0])
     assert error(plain(x, residual), apply(exact[0], x) + residual) < 5e-4
-    gated = backend.linear(given[0], gate=given[1], norm=norm, activation="silu")
+    gated = integers.linear(given[0], gate=given[1], norm=norm, activation="silu")
     expected = F.silu(apply(exact[1], normed(x, norm))) * apply(exact[0], normed(x, norm))
     assert error(gated(x), expected) < 5e-4
     assert gated(x[-1:]).equal(gated(x)[-1:])
@@ -56,47 +47,47 @@ def test_linear_layers_with_norm_bias_gate_and_residual(backend, rows, inputs, o
 
 
 @pytest.mark.parametrize("inputs", [1, 2, 4, 1024, 30_000])
-def test_no_sum_overflows_when_the_input_points_the_same_way_as_the_weights(backend, inputs):
+def test_no_sum_overflows_when_the_input_points_the_same_way_as_the_weights(integers, inputs):
     """That is where a dot product reaches the product of the lengths."""
     weight = torch.stack([torch.ones(inputs), -torch.ones(inputs), torch.randn(inputs).sign()])
     x = torch.cat([weight, weight * 1e12, weight * 1e-9])
-    for ours, exact in zip(backend.linear(Affine(weight))(x), x @ weight.T, strict=True):
+    for ours, exact in zip(integers.linear(Affine(weight))(x), x @ weight.T, strict=True):
         assert error(ours.double(), exact.double()) < 3e-3
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-def test_a_non_finite_input_or_weight_gives_non_finite_outputs(backend, bad):
+def test_a_non_finite_input_or_weight_gives_non_finite_outputs(integers, bad):
     layer, x = affine(40, 50, torch.float32), torch.randn(3, 50)
     x[1, 49] = bad
-    assert backend.linear(layer)(x).isfinite().sum(1).tolist() == [40, 0, 40]
+    assert integers.linear(layer)(x).isfinite().sum(1).tolist() == [40, 0, 40]
     layer.weight[7, 3] = bad
-    finite = backend.linear(layer)(x)[[0, 2]].isfinite()
+    finite = integers.linear(layer)(x)[[0, 2]].isfinite()
     assert not finite[:, 7].any() and finite.sum(1).tolist() == [39, 39]
 
 
-def attend(backend, qkv):
+def attend(integers, qkv):
     """One request, through one head of 16 channels."""
     spec, blocks = AttentionSpec(1, 1, 16, 0.25), -(-len(qkv) // 16)
-    attention = backend.attention(spec, None)
-    cache = backend.empty((blocks, *backend.block_shape(spec, 16, torch.int16)), torch.int16)
+    attention = integers.attention(spec, None)
+    cache = integers.empty((blocks, *integers.block_shape(spec, 16, torch.int16)), torch.int16)
     chunk = Chunk("", 0, len(qkv), (0,) * len(qkv), (tuple(range(blocks)),), (), None)
-    batch, no_rope = build_batch([chunk], 16, backend.device), torch.empty(len(qkv), 2, 0)
+    batch, no_rope = build_batch([chunk], 16, integers.device), torch.empty(len(qkv), 2, 0)
     queries = attention.rotate_and_store(qkv, no_rope, cache, batch.slot_mapping[0])
     return attention.attend(queries, cache, batch.context(0))
 
 
-def test_no_sum_overflows_when_all_keys_and_values_are_one_large_channel(backend):
+def test_no_sum_overflows_when_all_keys_and_values_are_one_large_channel(integers):
     qkv = torch.zeros(600, 48)
     qkv[:, ::16] = -1000
-    assert error(attend(backend, qkv), qkv[:, 32:]) < 1e-3
+    assert error(attend(integers, qkv), qkv[:, 32:]) < 1e-3
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("channel", [20, 40], ids=["key", "value"])
-def test_a_non_finite_key_or_value_reaches_just_the_later_tokens(backend, bad, channel):
+def test_a_non_finite_key_or_value_reaches_just_the_later_tokens(integers, bad, channel):
     qkv = torch.randn(300, 48)
     qkv[101, channel] = bad
-    assert attend(backend, qkv).isfinite().all(1).tolist() == [True] * 101 + [False] * 199
+    assert attend(integers, qkv).isfinite().all(1).tolist() == [True] * 101 + [False] * 199
 
 
 @pytest.mark.parametrize(
@@ -109,8 +100,8 @@ def test_a_non_finite_key_or_value_reaches_just_the_later_tokens(backend, bad, c
         *(((6, 2, 24, 4), switches) for switches in SWITCHES),
     ],
 )
-def test_attention_over_shuffled_blocks(backend, shape, switches):
-    case = PagedAttention(backend, *shape, torch.int16, **switches)
+def test_attention_over_shuffled_blocks(integers, shape, switches):
+    case = PagedAttention(integers, *shape, torch.int16, **switches)
     assert error(case.run(chunk_size=171), case.expected()) < 6e-4
 
 

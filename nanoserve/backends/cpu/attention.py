@@ -77,7 +77,8 @@ def stage(
     )
     units, per_segment = len(plan.spans) * kv_heads, SEGMENT // block_size
     slots, table_of = plan.slots[layer_group], plan.table_of
-    scaled, room = plan.scaled[thread], Room(plan.scores[thread], plan.offsets[thread])
+    scaled = plan.scaled[thread]  # it has a row to spare
+    room = Room(plan.scores[thread], plan.offsets[thread], scaled[-1])
     done, job = 0, team.claim(counters[0])
     while job < units * splits:
         # With many jobs, a thread claims its next one early, in order to prefetch for it.
@@ -184,7 +185,7 @@ def plan(
     units, rows = count * kv_heads, tallest * (heads // kv_heads)
     # With too few jobs to keep the threads busy, several share a span's segments.
     splits = min(most, 2 * threads) if units < 4 * threads and threads > 1 else 1
-    width, lines = padded(size) + LANES, max(TILE_ROWS, integer.ROWS) + 4
+    width, lines = padded(size) + LANES, max(TILE_ROWS, 2 * integer.ROWS) + 4
     owners = units if splits > 1 else threads
     return Plan(
         spans[:count],

@@ -164,6 +164,31 @@ def read(e: Emitter, array: Any, index: Any) -> Any:
 
 
 @operation(simd.VECTOR)
+def load_numbers(e: Emitter, array: Any, offset: Any, second: Any) -> Any:
+    """The first number of each of sixteen pairs; or if `second` is 1, the other."""
+    b = e.builder
+    width = 8 if e.kinds[0].dtype == types.int64 else 16
+    pair = ir.IntType(2 * width)
+    pairs = b.load(_at(e, 0, array, offset, pair, ir.VectorType(pair, LANES)), align=1)
+    to_top = b.select(b.trunc(second, ir.IntType(1)), pair(0), pair(width))
+    return b.sitofp(b.ashr(b.shl(pairs, e.splat(to_top)), e.splat(pair(width))), FLOATS)
+
+
+@operation(simd.VECTOR)
+def load_shorts(e: Emitter, array: Any, index: Any, are_halves: Any) -> Any:
+    """Sixteen int16, or float16, from the array's 16-bit number `index` on."""
+    b = e.builder
+    shorts = b.load(_at(e, 0, array, index, _I16, SHORTS), align=2)
+    return b.select(are_halves, simd.widen_half(b, shorts), b.sitofp(shorts, FLOATS))
+
+
+@operation(types.void)
+def store_halves(e: Emitter, value: Any, array: Any, index: Any) -> None:
+    """Write sixteen float16, from the array's 16-bit number `index` on."""
+    e.builder.store(simd.to_half(e, value), _at(e, 1, array, index, _I16, SHORTS), align=2)
+
+
+@operation(simd.VECTOR)
 def load_floats(e: Emitter, array: Any, offset: Any) -> Any:
     """Sixteen float32 that are kept among an array's pairs."""
     return e.builder.load(_at(e, 0, array, offset, I32, FLOATS), align=4)
@@ -175,24 +200,17 @@ def store_float(e: Emitter, value: Any, array: Any, offset: Any) -> None:
 
 
 @helper
-def round_row(row: Array, factors: Array, length: int, out: Array) -> Any:
-    """Round row * factors, scaled to this length, into `out`. Returns the scale that undoes that.
+def round_row(row: Array, factors: Array, squares: float, length: int, out: Array) -> Any:
+    """Round row * factors, whose squares have this sum, into `out`, scaled to this length.
 
-    `out` may be `row`. If the row holds an infinity or NaN, so does the scale, and then every
-    result that it multiplies.
+    Returns the scale that undoes that. `out` may be `row`. If the row holds an infinity or NaN, so
+    does the scale, and then every result that it multiplies.
     """
-    whole, squares = len(row) - len(row) % LANES, simd.splat(0)
-    tail = simd.load_within(row, whole, len(row), squares)
-    tail = tail * simd.load_within(factors, whole, len(row), squares)
-    for i in range(0, whole, LANES):
-        x = simd.load(row, i) * simd.load(factors, i)
-        squares = simd.fma(x, x, squares)
     # The small constant outweighs any squares that were too small for a float.
-    total = simd.lane_sum(simd.fma(tail, tail, squares)) + np.float32(1e-30)
-    scale = np.sqrt(total) / np.float32(length)
+    scale = np.sqrt(squares + np.float32(1e-30)) / np.float32(length)
     inverse = np.float32(1) / scale
-    for i in range(0, whole, LANES):
-        store_rounded(simd.load(row, i) * simd.load(factors, i), inverse, out, i)
-    if whole < len(row):
-        store_rounded(tail, inverse, out, whole)
+    zero = simd.splat(0)
+    for i in range(0, len(row), LANES):
+        x = simd.load_within(row, i, len(row), zero) * simd.load_within(factors, i, len(row), zero)
+        store_rounded(x, inverse, out, i)
     return scale

@@ -9,11 +9,17 @@ float32 for each slot, and goes on with pairs:
 A *run* is the w slots whose keys lie side by side. A value's scale is multiplied into its softmax
 weight, and the weights are then rounded too. A slot that is not read gets the weight 0, so it does
 not matter what integers it holds.
+
+A key or value whose outliers would leave its other channels too few bits is *uneven*. It is kept as
+float16 in the same place, and its scale is negated to say so. Those slots, and uneven queries, are
+rare. The integer products pass over them, and they are then multiplied as floats, one at a time.
 """
+
+from typing import Any
 
 import numpy as np
 
-from nanoserve.backends.cpu import integer, simd
+from nanoserve.backends.cpu import integer, outliers, simd
 from nanoserve.backends.cpu.integer import LENGTH, ROWS, WIDTH
 from nanoserve.backends.cpu.jit import helper
 from nanoserve.backends.cpu.rows import Array, ceil_div, padded
@@ -24,9 +30,44 @@ from nanoserve.backends.cpu.simd import LANES, Tile
 # rounding adds: under 2**31.
 VALUE_LENGTH, WEIGHT_SUM = 8_190, 261_000
 FOR_QUERIES, FOR_KEYS, FOR_VALUES, FOR_OUTPUT = range(4)  # the rows of a rule's balance
-# Rows of `Room.scores`, after those of a tile.
-KEY_SCALES, VALUE_SCALES, ROW_SCALES = range(ROWS, ROWS + 3)
+# Rows of `Room.scores`, after those of a tile. From KEPT on, they are a copy of the tile's scores.
+KEY_SCALES, VALUE_SCALES, ROW_SCALES, KEPT = range(ROWS, ROWS + 4)
 UPCOMING = SEGMENT // 4  # where the offsets of the next segment's runs start
+# A row is uneven if one step of its rounding is more than this share of its typical number. The
+# error of such a step is about that of bfloat16.
+COARSEST_STEP = 1 / 100
+LARGEST_HALF = 2**15  # of an uneven row, after scaling
+
+
+@helper
+def _is_uneven(sizes: outliers.Sizes, length: int) -> Any:
+    return sizes.length > np.float32((length * COARSEST_STEP) ** 2) * sizes.typical
+
+
+@helper
+def _round(row: Array, factors: Array, length: int, out: Array) -> Any:
+    """Write row * factors as int16, or as float16 if it is uneven. Returns its scale."""
+    sizes = outliers.measure(row, factors)
+    if not _is_uneven(sizes, length):
+        return integer.round_row(row, factors, sizes.length, length, out)
+    scale = np.sqrt(sizes.length) / np.float32(LARGEST_HALF)
+    for d in range(0, len(row), LANES):
+        x = simd.load_within(row, d, len(row), simd.splat(0)) * simd.load(factors, d)
+        integer.store_halves(x / simd.splat(scale), out, d)
+    return -scale
+
+
+@helper
+def _key_start(slot: int, block_size: int, size: int) -> int:
+    """The place of a key's first pair in its page."""
+    width = min(block_size, LANES)
+    return block_size + (slot - slot % width) * size // 2 + slot % width
+
+
+@helper
+def _value_start(slot: int, block_size: int, size: int) -> int:
+    """The place of a value's first channel in its page, counted in 16-bit numbers."""
+    return 2 * (block_size + slot // 2 * size) + slot % 2
 
 
 @helper
@@ -37,21 +78,21 @@ def store(
     size = padded(len(key))
     block_size = rule.block_size or pages.shape[1] // (size // 2 + 1)
     width, keys, values = min(block_size, LANES), pages[KEYS], pages[VALUES]
-    scale = integer.round_row(key, rule.balance[FOR_KEYS, head], LENGTH, room)
+    scale = _round(key, rule.balance[FOR_KEYS, head], LENGTH, room)
     integer.store_float(scale, keys, slot)
-    first = block_size + (slot - slot % width) * size // 2 + slot % width
+    first = _key_start(slot, block_size, size)
     for pair in range(size // 2):
         integer.copy(room, 2 * pair, keys, 2 * (first + pair * width), 2)
-    scale = integer.round_row(value, rule.balance[FOR_VALUES, head], VALUE_LENGTH, room)
+    scale = _round(value, rule.balance[FOR_VALUES, head], VALUE_LENGTH, room)
     integer.store_float(scale, values, slot)
-    first = 2 * (block_size + slot // 2 * size) + slot % 2
+    first = _value_start(slot, block_size, size)
     for d in range(size):
         integer.copy(room, d, values, first + 2 * d, 1)
 
 
 @helper
 def prepare_query(_: Array, query: Array, head: int, rule: ScoreRule, out: Array) -> None:
-    scale = integer.round_row(query, rule.balance[FOR_QUERIES, head], LENGTH, out)
+    scale = _round(query, rule.balance[FOR_QUERIES, head], LENGTH, out)
     out[-1] = scale * np.float32(rule.scale)
 
 
@@ -74,6 +115,32 @@ def _score(
 
 
 @helper
+def _score_uneven(queries: Array, pages: Segment, low: int, high: int, room: Room) -> None:
+    """Replace the scores in which the query or the key is uneven."""
+    scores = room.scores
+    size = padded(pages.head_size)
+    width = min(pages.block_size, LANES)
+    for slot in range(low, high):
+        key_scale = scores[KEY_SCALES, slot]
+        is_read = False
+        for row in range(len(queries)):
+            query_scale = queries[row, -1]
+            if not (key_scale < 0 or query_scale < 0):
+                continue
+            if not is_read:
+                keys = pages.cache[pages.blocks[slot // pages.block_size], pages.head, KEYS]
+                first = _key_start(slot % pages.block_size, pages.block_size, size)
+                for pair in range(size // 2):
+                    integer.copy(keys, 2 * (first + pair * width), room.line, 2 * pair, 2)
+                is_read = True
+            total = simd.splat(0)
+            for d in range(0, size, LANES):
+                key = integer.load_shorts(room.line, d, key_scale < 0)
+                total = simd.fma(key, integer.load_shorts(queries[row], d, query_scale < 0), total)
+            scores[row, slot] = simd.lane_sum(total) * abs(key_scale) * abs(query_scale)
+
+
+@helper
 def _to_weights(scores: Array, rows: int, first: int, end: int, parts: Array) -> None:
     """Turn a tile's scores into rounded weights, in place, and note their scales.
 
@@ -92,6 +159,7 @@ def _to_weights(scores: Array, rows: int, first: int, end: int, parts: Array) ->
             weights = simd.fast_exp(simd.load(scores, row, slot) - peak)
             scaled = weights * simd.load(scores, VALUE_SCALES, slot)
             scaled = simd.where_above(weights, zero, scaled)  # an unread slot's scale may be NaN
+            scaled = simd.maximum(zero, scaled)  # leaves out uneven values
             simd.store(scaled, scores, row, slot)
             total, scaled_total = total + weights, scaled_total + scaled
             largest = simd.maximum(scaled, largest)
@@ -127,6 +195,42 @@ def _weigh(
 
 
 @helper
+def _weigh_uneven(
+    rows: int, pages: Segment, low: int, high: int, factors: Array, room: Room, parts: Array
+) -> None:
+    """Add the uneven values to the parts, in the order of their slots."""
+    size = len(factors)
+    for slot in range(low, high):
+        scale = room.scores[VALUE_SCALES, slot]
+        if not scale < 0:
+            continue
+        values = pages.cache[pages.blocks[slot // pages.block_size], pages.head, VALUES]
+        first = _value_start(slot % pages.block_size, pages.block_size, size)
+        for d in range(size):
+            integer.copy(values, first + 2 * d, room.line, d, 1)
+        for row in range(rows):
+            weight = simd.fast_exp(simd.splat(room.scores[KEPT + row, slot] - parts[row, -2]))
+            if not simd.lane_max(weight) > 0:  # a slot that is not read may hold anything
+                continue
+            for d in range(0, size, LANES):
+                value = integer.load_shorts(room.line, d, True) * simd.load(factors, d)
+                total = simd.fma(weight * simd.splat(-scale), value, simd.load(parts, row, d))
+                simd.store(total, parts, row, d)
+
+
+@helper
+def _end_of_uneven(scales: Array, slots: int) -> int:
+    """The slot after the last uneven one, or 0. In real models, that is often the first token."""
+    zero = most = simd.splat(0)
+    for i in range(0, slots, LANES):
+        most = simd.maximum(zero - simd.load(scales, i), most)
+    end = slots if simd.lane_max(most) > 0 else 0
+    while end > 0 and not scales[end - 1] < 0:
+        end -= 1
+    return end
+
+
+@helper
 def _locate(pages: Segment, runs: int, room: Room) -> None:
     """Note where each run's keys start, and put the scales of all slots side by side."""
     cache, block_size = pages.cache, pages.block_size
@@ -153,7 +257,10 @@ def attend_segment(
 ) -> None:  # fmt: skip
     """As in `segments.py`."""
     q_per_kv, width, scores = len(queries) // len(own), min(pages.block_size, LANES), room.scores
-    _locate(pages, ceil_div(min(own[-1] - base + 1, SEGMENT), width), room)
+    slots = min(own[-1] - base + 1, SEGMENT)
+    _locate(pages, ceil_div(slots, width), room)
+    uneven_keys_end = _end_of_uneven(scores[KEY_SCALES], slots)
+    uneven_values_end = _end_of_uneven(scores[VALUE_SCALES], slots)
     for top in range(0, len(queries), ROWS):
         rows = min(ROWS, len(queries) - top)
         high = min(own[(top + rows - 1) // q_per_kv] - base + 1, SEGMENT)
@@ -161,14 +268,24 @@ def attend_segment(
         if low >= high:
             continue
         low -= low % LANES
+        keys_end = min(uneven_keys_end, high)
+        values_end = min(uneven_values_end, high)
         for row in range(rows):
             scores[ROW_SCALES, row] = queries[top + row, -1]
+            if queries[top + row, -1] < 0:
+                keys_end = high
         _score(rows, queries[top:], pages, low // width, ceil_div(high, width), top == 0, room)
+        if low < keys_end:
+            _score_uneven(queries[top : top + rows], pages, low, keys_end, room)
         for row in range(rows):
             token, member = divmod(top + row, q_per_kv)
             slope = rule.slopes[pages.head, member] if rule.slopes.size else 0.0
             lanes, sinks = scores[row, low : padded(high)], max(rule.sinks - base - low, 0)
             adjust(lanes, own[token] - base - low, sinks, rule, slope)
+            for slot in range(low, values_end):
+                scores[KEPT + row, slot] = scores[row, slot]
         _to_weights(scores, rows, low, padded(high), parts[top:])
         factors, last = rule.balance[FOR_OUTPUT, pages.head], top + rows == len(queries)
         _weigh(rows, pages, low // width, ceil_div(high, width), last, factors, room, parts[top:])
+        if low < values_end:
+            _weigh_uneven(rows, pages, low, values_end, factors, room, parts[top:])

@@ -2,18 +2,19 @@
 
 In float32, weights keep their stored width, are widened in registers, and are summed in input
 order. In integers (see `integer.py`), weights are int16 or int8, and each input row is rounded.
-A format that is not built in brings an `OwnProduct`.
+A rounded row holds its pairs, then the outliers that were taken out of it, and ends with their
+number and its scale. A format that is not built in brings an `OwnProduct`.
 """
 
 from typing import Any, NamedTuple
 
 from numba import types
 
-from nanoserve.backends.cpu import integer, simd
+from nanoserve.backends.cpu import integer, outliers, simd
 from nanoserve.backends.cpu.callbacks import callback
 from nanoserve.backends.cpu.integer import WIDTH
 from nanoserve.backends.cpu.jit import helper
-from nanoserve.backends.cpu.rows import Array, ceil_div
+from nanoserve.backends.cpu.rows import Array, ceil_div, padded
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
 
 MAX_PANELS = max(WIDTH, 2)  # in a unit. Floats have two
@@ -22,6 +23,7 @@ PREFETCH = 4096  # bytes ahead, in each panel
 FEW_ROWS = max(TILE_ROWS // 4, 2)
 STREAM_AHEAD = 256  # pairs to prefetch ahead, for each row of a single integer tile
 DEPTH_BLOCK = 512  # pairs of inputs whose weights stay in the L2 cache while all rows pass them
+OUTLIER_COUNT, SCALE = -2, -1  # their places in a rounded row
 
 
 bind_prepare, _call_prepare = callback(types.float32[::1], types.float32[::1])
@@ -119,6 +121,23 @@ def _strip(
 
 
 @helper
+def _add_outliers(weights: Weights, unit: int, row: Array, sums: Array, place: int) -> None:
+    """Add the products of a row's outliers to sums[panel, place], in the units of those sums."""
+    found = row[padded(len(weights.balance)) // 2 :]
+    for outlier in range(int(row[OUTLIER_COUNT])):
+        pair, second = divmod(int(found[2 * outlier]), 2)
+        value = simd.splat(found[2 * outlier + 1] / row[SCALE])
+        for panel in range(MAX_PANELS):
+            strip, across = divmod(panel, WIDTH)
+            offset = (pair * WIDTH + across) * LANES
+            numbers = integer.load_numbers(weights.panels[unit, strip], offset, second)
+            group = pair // weights.group_size
+            scales = simd.load(weights.scales, unit, strip, group, across * LANES)
+            total = simd.fma(numbers * scales, value, simd.load(sums, panel, place, 0))
+            simd.store(total, sums, panel, place, 0)
+
+
+@helper
 def _multiply_integers(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
     strips, tiles, line = weights.panels[unit], ceil_div(len(x), integer.ROWS), WIDTH * LANES
     for s in range(len(strips)):
@@ -133,6 +152,9 @@ def _multiply_integers(_: Array, weights: Weights, unit: int, x: Array, sums: Ar
                     fetch, pace, sums[s * WIDTH :, top:],
                 )  # fmt: skip
                 top, fetch = top + rows, fetch + depth * pace
+    for row in range(len(x)):
+        if x[row, OUTLIER_COUNT]:
+            _add_outliers(weights, unit, x[row], sums, row)
 
 
 @helper
@@ -140,17 +162,23 @@ def result(sums: Array, weights: Weights, unit: int, panel: int, x: Array, row: 
     """Sixteen outputs. Sums of integers still lack their row's scale and the bias."""
     value = simd.load(sums, panel, row, 0)
     if len(weights.balance):
-        value = simd.fma(value, simd.splat(x[row, -1]), simd.load(weights.bias, unit, panel, 0))
+        value = simd.fma(value, simd.splat(x[row, SCALE]), simd.load(weights.bias, unit, panel, 0))
     return value
 
 
 @helper
-def _round_input(_: Array, weights: Weights, row: Array) -> None:
-    row[-1] = integer.round_row(row[: len(weights.balance)], weights.balance, integer.LENGTH, row)
+def _round_input(_: Array, weights: Weights, row: Array, spare: Array) -> None:
+    inputs = row[: len(weights.balance)]
+    pairs = padded(len(inputs)) // 2  # rounding frees as many floats, two for each outlier
+    count, sizes = outliers.take_out(inputs, weights.balance, spare, pairs // 2)
+    row[SCALE] = integer.round_row(inputs, weights.balance, sizes.length, integer.LENGTH, row)
+    row[OUTLIER_COUNT] = count
+    for i in range(2 * count):
+        row[pairs + i] = spare[i]
 
 
 @helper
-def _keep_input(_: Array, weights: Weights, row: Array) -> None:
+def _keep_input(_: Array, weights: Weights, row: Array, spare: Array) -> None:
     pass
 
 
@@ -188,7 +216,7 @@ def prepare(weights: Weights, row: Array, spare: Array) -> None:
     if weights.own.prepare:
         _call_prepare(weights.own.prepare, weights.own.record, row, spare)
     else:
-        _prepare(weights.panels, weights, row)
+        _prepare(weights.panels, weights, row, spare)
 
 
 @helper

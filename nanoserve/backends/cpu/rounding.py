@@ -3,6 +3,9 @@
 Rounding a row to a fixed length spends most of the range on its largest numbers. But a model may
 make one input hundreds of times larger than the rest, and its weights that much smaller. So each
 column of weights is divided by its size, and the input is multiplied by it: the *balance*.
+
+Balances and scales are powers of two. A bfloat16 weight has only eight significant bits, so all but
+the smallest are then rounded without any error, which an outlier among the inputs would multiply.
 """
 
 from collections.abc import Sequence
@@ -54,6 +57,7 @@ def _round(weights: Array, factors: Array, pairs: Array, scales: Array) -> None:
             least = np.sqrt(np.float64(simd.lane_max(peak))) / integer.LENGTH
             if least > scale:  # unlike max(), this keeps a NaN
                 scale = least
+            scale = 2.0 ** np.ceil(np.log2(scale))
             scales[row, block] = scale
             for i in inputs:
                 w = simd.load(weights, row, i) * simd.load(factors, i)
@@ -77,6 +81,7 @@ def round_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]
     for part in parts:
         _add_squares(widened(*part), squares)
     balance = np.sqrt(squares * np.float32(inputs / outputs) + np.float32(1e-20))  # about 1
+    balance = np.exp2(np.log2(balance).round())
     pairs = torch.empty(len(weights), outputs, width // 2, dtype=torch.int32)
     scales = torch.empty(len(weights), outputs, -(-width // (2 * DEPTH_BLOCK)))
     for part in parts:

@@ -47,6 +47,7 @@ class Room(NamedTuple):
 
     scores: Array  # [row, slot]
     offsets: Array
+    line: Array  # for one key or value
 
 
 class ScoreRule(NamedTuple):

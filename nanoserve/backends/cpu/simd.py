@@ -111,7 +111,7 @@ class Emitter:
         if dtype == types.int8:
             return b.sitofp(raw, FLOATS)
         if dtype == types.int16:
-            return _widen_half(b, raw)
+            return widen_half(b, raw)
         if dtype == types.uint16:
             raw = b.shl(b.zext(raw, INTS), INTS(16))
         elif dtype == types.uint32:
@@ -122,7 +122,7 @@ class Emitter:
         """With a zero bit after the sign, it is a float16 that is 256 times too small."""
         b = self.builder
         half = b.and_(b.shl(b.sext(raw, SHORTS), SHORTS(7)), SHORTS(~0x4000))
-        return b.fmul(_widen_half(b, half), FLOATS(256.0))
+        return b.fmul(widen_half(b, half), FLOATS(256.0))
 
     def prefetch(self, at: Any, cache_level: int) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(4 - cache_level), I32(1))
@@ -174,7 +174,7 @@ _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
 
-def _widen_half(b: ir.IRBuilder, shorts: Any) -> Any:
+def widen_half(b: ir.IRBuilder, shorts: Any) -> Any:
     if _NATIVE_HALF:
         return b.fpext(b.bitcast(shorts, HALVES), FLOATS)
     bits = b.zext(shorts, INTS)
@@ -191,11 +191,17 @@ def _round_off(b: ir.IRBuilder, bits: Any, count: int) -> Any:
     return b.lshr(b.add(b.add(bits, odd), INTS(2 ** (count - 1) - 1)), INTS(count))
 
 
-def _narrow(e: Emitter, value: Any, exponent: int, mantissa: int, largest: float) -> Any:
-    """Round to a smaller float with fields of these widths, saturating at `largest`."""
+def to_half(e: Emitter, value: Any) -> Any:
+    """A number that is too large becomes NaN. An infinite key could pass for a masked one."""
+    b = e.builder
+    fits = b.fcmp_ordered("<=", e.call("llvm.fabs.v16f32", FLOATS, value), FLOATS(65504.0))
+    return _narrow(e, b.select(fits, value, FLOATS(math.nan)), 5, 10)
+
+
+def _narrow(e: Emitter, value: Any, exponent: int, mantissa: int) -> Any:
+    """Round to a smaller float with fields of these widths. The value must be in its range."""
     b, width = e.builder, 1 + exponent + mantissa
     narrow = ir.VectorType(ir.IntType(width), LANES)
-    value = e.pick(FLOATS(-largest), ">", e.pick(FLOATS(largest), "<", value))
     if width == 16 and _NATIVE_HALF:
         return b.bitcast(b.fptrunc(value, HALVES), narrow)
     bits, bias = b.bitcast(value, INTS), 2 ** (exponent - 1) - 1
@@ -217,12 +223,13 @@ def load(e: Emitter, array: Any, *index: Any) -> Any:
 
 @operation(types.void)
 def store(e: Emitter, value: Any, array: Any, *index: Any) -> None:
-    """Write a vector from `array[index]` on, rounded to the array's type; small floats saturate."""
+    """Write a vector from `array[index]` on, rounded to the array's type. fp8 saturates."""
     b, dtype = e.builder, e.kinds[1].dtype
     if dtype == types.int16:
-        value = _narrow(e, value, 5, 10, 65504.0)
+        value = to_half(e, value)
     elif dtype == types.uint8:
-        value = _narrow(e, value, 4, 3, 448.0)
+        saturated = e.pick(FLOATS(-448.0), ">", e.pick(FLOATS(448.0), "<", value))
+        value = _narrow(e, saturated, 4, 3)
     elif dtype == types.uint16:
         value = b.trunc(_round_off(b, b.bitcast(value, INTS), 16), SHORTS)
     b.store(value, e.address(e.kinds[1], array, list(index), value.type), align=1)

@@ -98,9 +98,13 @@ def _rotated(
 
 
 @triton.jit
-def _saturated(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """A clamp alone would turn NaN into a plausible number."""
-    return tl.where(x == x, tl.clamp(x, -LIMIT, LIMIT), x)
+def _in_range(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """As `narrowed` in paged_attention.py: fp8 saturates, and in other types overflow is NaN."""
+    if LIMIT <= 448:
+        x = tl.where(x == x, tl.clamp(x, -LIMIT, LIMIT), x)  # a clamp alone would lose a NaN
+    else:
+        x = tl.where(tl.abs(x) <= LIMIT, x, float("nan"))
+    return x
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -129,8 +133,8 @@ def _rotate_and_store(
         k = _rotated(source + HEADS * SIZE, k_norm, angles, at, stored, EPS, SIZE, DIMS, HALF)
         v = load_floats(source + (HEADS + KV_HEADS) * SIZE + at, stored)
         keys = cache + slot // BLOCK_SIZE * BLOCK_STRIDE + slot % BLOCK_SIZE * KV_HEADS * SIZE + at
-        tl.store(keys, _saturated(k, LIMIT), mask=stored)
-        tl.store(keys + BLOCK_SIZE * KV_HEADS * SIZE, _saturated(v, LIMIT), mask=stored)
+        tl.store(keys, _in_range(k, LIMIT), mask=stored)
+        tl.store(keys + BLOCK_SIZE * KV_HEADS * SIZE, _in_range(v, LIMIT), mask=stored)
 
 
 def rotate_and_store(

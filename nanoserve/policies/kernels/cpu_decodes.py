@@ -81,7 +81,8 @@ def attend_plain(
     pages = Segment(cache, blocks, head, size, block_size, first == 0, blocks, head)
     rule = ScoreRule(r.scale, own - first + 1, 0, r.soft_cap, r.slopes, r.balance, r.sink_scores, 0)
     slots: Any = (own,)
-    attend_segment(cache, scaled, slots, segment * SEGMENT, rule, pages, Room(scores, scores), part)
+    room = Room(scores, scores, scores)  # float arithmetic needs only the first
+    attend_segment(cache, scaled, slots, segment * SEGMENT, rule, pages, room, part)
 
 
 @helper

@@ -59,7 +59,8 @@ class Packing:
         """From [slots, 2, KV heads, size] to bytes, [pages, KV heads, bytes]."""
         keys, values = kv.unflatten(0, (-1, self.group)).unbind(2)  # [pages, token, head, size]
         both = keys.permute(0, 2, 3, 1).flatten(2), values.transpose(1, 2).flatten(2)
-        groups = torch.cat(both, dim=2).unflatten(2, (-1, self.group)).clamp(-65504, 65504)
+        groups = torch.cat(both, dim=2).unflatten(2, (-1, self.group))
+        groups = groups.where(groups.abs() <= 65504, torch.nan)  # a header is float16
         low, top = groups.amin(3, keepdim=True), 2**self.bits - 1
         step, low = ((groups.amax(3, keepdim=True) - low) / top).half(), low.half()
         codes = ((groups - low) / step.float().clamp(min=1e-30)).round().clamp(0, top).byte()
