@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from nanoserve.loading.files import ADAPTER_CONFIG, ModelFiles
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.models import LocalModels, Models
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
+from nanoserve.loading.shards import INDEX, SINGLE
 from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.processing.adapters import no_adapters
 from nanoserve.processing.inputs import InputProcessor
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
     from nanoserve.parallel.feature import TensorParallel
 
 _GGUF_NAME = re.compile(r"(\.gguf|..:[\w.-]+)$", re.IGNORECASE)  # a file, or org/repo:Q4_K_M
-_MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of early GPTQ and AWQ tools
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def build(
     guard: Guard,
     parallel: "TensorParallel | None" = None,  # passed in by a worker process
 ) -> Parts:
+    if config.seed is None:  # or replicas and restarts would all draw the same samples
+        config = replace(config, seed=secrets.randbits(48))
     order: EvictionOrder = LeastRecentlyUsed()
     policies = speculation = offload = quantization = lora = None
     if config.prefix_cache_eviction != "lru":
@@ -80,6 +84,7 @@ def build(
 
     with parallel.starting() if parallel else nullcontext(), explaining_out_of_memory():
         checkpoint = open_checkpoint(model, config.revision, config.download_dir)
+        _check_format(checkpoint, config.load_format)
         tokenizer = _choose_tokenizer(checkpoint, config)
         if config.quantization and (checkpoint.quantization or config.quantization != "int8"):
             from nanoserve.quantized.feature import Quantization
@@ -187,21 +192,31 @@ _KINDS = LayerKinds(_experts, _recurrence)
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
 ) -> Checkpoint:
-    if _is_gguf(model):
+    if is_gguf(model):
         from nanoserve.quantized.gguf.checkpoint import open_gguf
 
         return open_gguf(os.fspath(model), revision, cache)
     files = _model_or_adapter(model, revision, cache)
-    if files.find(ADAPTER_CONFIG) and not any(map(files.find, _MODEL_WEIGHTS)):
+    if files.find(ADAPTER_CONFIG) and not any(map(files.find, (SINGLE, INDEX))):
         from nanoserve.lora.files import with_base_model
 
         return with_base_model(files, open_checkpoint)
     checkpoint = open_folder(files)
-    if checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization"):
+    says_so = checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization")
+    if says_so or any(map(files.find, _QUANTIZATION_FILES)):
         from nanoserve.quantized.safetensors.checkpoint import open_quantized
 
         return open_quantized(checkpoint, files)
     return checkpoint
+
+
+def _check_format(checkpoint: Checkpoint, asked: str) -> None:
+    found = "gguf" if checkpoint.quantization == "gguf" else "safetensors"
+    if asked not in ("auto", "dummy", found):
+        raise ValueError(
+            f"load_format={asked!r}, but {checkpoint.name} is in the format {found!r}. Leave it "
+            "out, and name a GGUF file by its path, or like org/repo:Q4_K_M"
+        )
 
 
 def _model_or_adapter(
@@ -216,7 +231,7 @@ def _model_or_adapter(
         raise
 
 
-def _is_gguf(model: object) -> bool:
+def is_gguf(model: object) -> bool:
     """By its name; or by its first bytes, since Ollama's files have no suffix."""
     path = os.path.expanduser(str(model))
     if os.path.isfile(path):

@@ -92,7 +92,9 @@ class EngineConfig:
     max_lora_rank: int = _option(16, int, "the highest rank that an adapter may have")
     tensor_parallel_size: int = _option(1, int, "GPUs or processes that share the model")
     load_format: str = _option("auto", str, "auto, safetensors, gguf, or dummy for random weights")
-    seed: int = _option(0, int, "seeds the requests that have no seed of their own")
+    use_tqdm_on_load: bool = _option(True, bool, "show a progress bar while the weights load")
+    generation_config: str = _option("auto", str, "vllm ignores the model's own, but for EOS ids")
+    seed: int | None = _option(None, int, "seeds requests that have no seed; by default a new one")
     revision: str | None = _option(None, str, "the branch, tag or commit on the hub")
     download_dir: str | None = _option(None, str, "a folder to keep hub downloads in")
     tokenizer: str | None = _option(None, str, "another hub id or folder, for the tokenizer")
@@ -136,6 +138,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         checks.one_of("load_format", self.load_format, ("auto", "safetensors", "gguf", "dummy"))
+        checks.one_of("generation_config", self.generation_config, ("auto", "vllm"))
         checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         checks.integer("max_loras", self.max_loras, 1, 256)
         checks.integer("max_lora_rank", self.max_lora_rank, 1, 1024)

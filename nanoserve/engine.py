@@ -187,6 +187,11 @@ class Engine:
         return replace(self._inputs.defaults)
 
     @property
+    def seed(self) -> int:
+        """Give it to another engine, to draw the same samples for requests that have no seed."""
+        return self._inputs.seed
+
+    @property
     def max_model_len(self) -> int:
         return self._limits.max_model_len
 

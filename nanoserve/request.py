@@ -44,6 +44,8 @@ class Request:
     cache_salt: str = ""  # it covers the adapter too
     adapter: Adapter | None = None
     stop_ids: frozenset[int] = frozenset()
+    suppressed: frozenset[int] = frozenset()  # tokens that the model's files forbid
+    suppressed_first: frozenset[int] = frozenset()  # the same, for the first token of the output
     bad_words: BadWords | None = None
     grammar: Grammar | None = None
     detokenizer: Detokenizer | None = None
@@ -103,7 +105,9 @@ class Request:
         """How to sample the token at this position, which may follow some drafts."""
         key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
         params, split, mask = self.params, self.prompt_length, None
-        banned: Collection[int] = self.stop_ids if position - split < params.min_tokens else ()
+        banned: Collection[int] = self.suppressed_first if position == split else self.suppressed
+        if position - split < params.min_tokens:
+            banned = [*banned, *self.stop_ids]
         if self.bad_words:
             banned = [*banned, *self.bad_words.banned_after([*self.tokens[split:], *drafts])]
         if banned or params.allowed_token_ids:

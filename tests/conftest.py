@@ -54,6 +54,6 @@ def make_engine(tiny):
 
     def make(model=tiny, **options):
         usual = {"block_size": 4, "kv_cache_dtype": "float32", "device": "cpu", "num_threads": 1}
-        return Engine(model, **usual | options)
+        return Engine(model, **usual | {"seed": 0} | options)
 
     return make

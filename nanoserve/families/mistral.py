@@ -17,6 +17,17 @@ from nanoserve.models.config import Settings
 from nanoserve.models.rope import Rope
 from nanoserve.support import checks
 
+# What transformers gives a Ministral 3 whose config.json states no rope.
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1_000_000,
+    "factor": 16,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    "llama_4_scaling_beta": 0.1,
+}
+
 
 class Mistral(Llama):
     architectures: ClassVar[tuple[str, ...]] = ("MistralForCausalLM", "MinistralForCausalLM")
@@ -29,7 +40,14 @@ class Mistral(Llama):
     ignored: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
 
     def windows(self, settings: Settings, layers: int) -> list[int | None]:
-        return windows_by_type(settings, [True] * layers)
+        windows = windows_by_type(settings, [True] * layers)
+        ignores_types = settings.get("model_type") in ("mixtral", "ministral3")
+        if ignores_types and "sliding_window" in settings and None in windows:
+            raise ValueError(
+                "layer_types has full layers, but transformers gives all layers of this model the "
+                "sliding_window. Remove the key that is not meant"
+            )
+        return windows
 
 
 class Mixtral(HasExperts, Mistral):
@@ -62,7 +80,8 @@ class Ministral3(Mistral):
         super().__init__(text_config(config_json, "ministral3", "ministral", "mistral"))
 
     def rope(self, settings: Settings, head_size: int) -> Rope:
-        stated = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
+        default = _YARN if settings.get("model_type") == "ministral3" else {}
+        stated = dict(settings.get("rope_scaling") or settings.get("rope_parameters", default))
         beta = checks.number("llama_4_scaling_beta", stated.pop("llama_4_scaling_beta", 0) or 0, 0)
         own = Settings({**settings, "rope_scaling": None, "rope_parameters": stated})
         rope = super().rope(own, head_size)

@@ -74,12 +74,7 @@ class Qwen35(HasRecurrence):
         return replace(config, layers=layers, other_parameters=gates)
 
     def rope(self, settings: Settings, head_size: int) -> Rope:
-        """Its sections give images several positions. For text they are all the same."""
-        stated = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-        stated = {key: value for key, value in stated.items() if not key.startswith("mrope_")}
-        return read_rope(
-            {**settings, "rope_scaling": None, "rope_parameters": stated}, head_size, partial=True
-        )
+        return read_rope(settings, head_size, partial=True)
 
     def rename(self, stored_name: str) -> str | None:
         return text_tensor(stored_name)

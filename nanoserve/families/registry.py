@@ -17,7 +17,6 @@ from nanoserve.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from nanoserve.families.qwen3_5 import Qwen35, Qwen35Moe
 from nanoserve.families.smollm3 import SmolLM3
 from nanoserve.support.checks import brief
-from nanoserve.support.log import logger
 
 BUILT_IN: tuple[type[Llama], ...] = (
     *(Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Gpt2, Bloom),
@@ -33,7 +32,6 @@ _OTHER_TYPES: dict[str, type[Llama]] = {
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35Moe,
 }
-_SCALES = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 
 Family = TypeVar("Family", bound=type[Llama])
 
@@ -76,7 +74,8 @@ def _choose(model: str, raw: dict[str, Any]) -> type[Llama]:
     if named in BUILT_IN and typed in BUILT_IN:
         return typed
     if named in BUILT_IN and kind and not typed:
-        if scales := [key for key in _SCALES if key in raw]:
-            raise ValueError(f"{model} has the unsupported type {brief(kind)}, with {scales[0]}")
-        logger.warning(f"{model} has the unknown model_type {brief(kind)}; it is run as {name}.")
+        raise ValueError(
+            f"{model} has the unknown model_type {brief(kind)}, which may compute otherwise than "
+            f"{name}. If it does not, set model_type to {named.model_type!r} in its config.json"
+        )
     return named

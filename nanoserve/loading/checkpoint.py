@@ -1,8 +1,7 @@
 """Where a model comes from: safetensors files, read one tensor at a time, or random values."""
 
-import math
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,17 +9,21 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nanoserve.loading.files import MERGE_FIRST, ModelFiles, Unchanged
+from nanoserve.loading.files import MERGE_FIRST, ModelFiles
+from nanoserve.loading.safetensors_file import FLOATS as FLOATS
+from nanoserve.loading.safetensors_file import SafetensorsFile
+from nanoserve.loading.shards import locate_tensors, shard_paths
 from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.models.weights import Weights
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer
 
-FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Tensors that hold no weights: tables that follow from config.json, a trainer's own state, and the
+# scales of an 8-bit cache.
+_DERIVED = re.compile(r"(inv_freq|(cos|sin)_cached|\._extra_state|\.(k|v|kv)_scale)$")
 
 Rename = Callable[[str], str | None]  # a family's name for a stored tensor
 
@@ -35,6 +38,8 @@ class Checkpoint:
     generation_config: dict[str, Any]
     read_tokenizer: Callable[[], Tokenizer | None]
     open_weights: Callable[[Rename], Weights]
+    weight_files: Callable[[], list[Path]] = list  # it downloads those that are missing
+    files: ModelFiles | None = None  # if it is a folder
     quantization: str | None = None  # its method, in vLLM's words
     bytes_per_weight: float | None = None  # if it is quantised
     adapter: ModelFiles | None = None  # if the user named an adapter, of which this is the base
@@ -49,6 +54,8 @@ def open_folder(files: ModelFiles) -> Checkpoint:
         generation_config=files.json("generation_config.json"),
         read_tokenizer=partial(load_tokenizer, files),
         open_weights=partial(StoredWeights, files),
+        weight_files=partial(shard_paths, files),
+        files=files,
     )
 
 
@@ -82,27 +89,40 @@ class StoredWeights(Weights):
         adapters = ("adapter_model.safetensors", "adapter_model.bin")
         if files.find("adapter_config.json") and any(map(files.find, adapters)):
             raise ValueError(f"{files.name} holds both a model and an adapter. {MERGE_FIRST}")
-        sizes = dict.fromkeys(FLOATS, 0)
-        self.homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        paths = [path.absolute() for path in _shards(files)]
-        self._unchanged = Unchanged(paths)
-        for path in paths:
-            with opened_safetensors(path) as shard:
-                for stored in shard.keys():  # noqa: SIM118 (it is no dict)
-                    if ".lora_" in stored:
-                        raise ValueError(f"{path} holds an adapter's {stored}. {MERGE_FIRST}")
-                    header = shard.get_slice(stored)
-                    if name := rename(stored):
-                        self.homes[name] = path, stored
-                    if header.get_dtype() in sizes:
-                        sizes[header.get_dtype()] += math.prod(header.get_shape())
-        self.stored_dtype = FLOATS[max(sizes, key=sizes.__getitem__)]
+        self.homes: dict[str, tuple[SafetensorsFile, str]] = {}  # each one's file, and name there
+        for stored, shard in locate_tensors(files).items():
+            if ".lora_" in stored:
+                raise ValueError(f"{shard.path} holds an adapter's {stored}. {MERGE_FIRST}")
+            name = rename(stored)
+            if name in self.homes:
+                other = self.homes[name][1]
+                raise ValueError(f"{files.name} has one weight twice, as {other} and as {stored}")
+            if name:
+                self.homes[name] = shard, stored
+        entries = [shard.tensors[stored] for shard, stored in self.homes.values()]
+        self.stored_bytes = sum(entry.bytes for entry in entries)
+        self.stored_dtype = max(
+            FLOATS.values(), key=lambda dtype: sum(e.count for e in entries if e.dtype == dtype)
+        )
         self.unread = set(self.homes)
 
     def check_all_read(self) -> None:
-        if self.unread:
-            names = brief(sorted(self.unread))
-            logger.warning(f"config.json has no use for {len(self.unread)} tensors: {names}")
+        """A tensor beside those that were read shows a part that config.json does not mention.
+
+        Any other belongs to something that does not run, such as a value head or a further layer.
+        """
+        running = {"lm_head", *map(_module_of, self.homes.keys() - self.unread)}
+        unread = sorted(name for name in self.unread if not _DERIVED.search(name))
+        for name in unread:
+            # Some tools store a bias of zeros for a layer that has none.
+            is_zero_bias = name.endswith(".bias") and not self.stored(name).any()
+            if _module_of(name) in running and not is_zero_bias:
+                raise ValueError(
+                    f"{self.source} has the tensor {self.homes[name][1][:200]}, which would change "
+                    "its answers, and the model that config.json describes has no place for it"
+                )
+        if idle := [name for name in unread if _module_of(name) not in running]:
+            logger.warning(f"config.json has no use for {len(idle)} tensors: {brief(idle)}")
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
@@ -120,11 +140,8 @@ class StoredWeights(Weights):
             raise ValueError(
                 f"{self.source} lacks the tensor {name}; {advice or 'is the checkpoint complete?'}"
             )
-        # Opened anew each time: the pages of a file that stays mapped would count as our memory.
-        path, stored = self.homes[found]
-        self._unchanged.check(path)
-        with opened_safetensors(path) as shard:
-            tensor: Tensor = shard.get_tensor(stored)
+        shard, stored = self.homes[found]
+        tensor = shard.read(stored)
         self.unread.discard(found)
         return tensor
 
@@ -143,38 +160,8 @@ class StoredWeights(Weights):
         return tensor.to(self.dtype or tensor.dtype)
 
 
-@contextmanager
-def opened_safetensors(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as shard:
-            yield shard
-    except SafetensorError as error:
-        raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None
-
-
-def _shards(files: ModelFiles) -> list[Path]:
-    single, index = "model.safetensors", "model.safetensors.index.json"
-    if chosen := files.json("config.json").get("transformers_weights"):
-        if not _is_filename(chosen) or not chosen.endswith((".safetensors", ".index.json")):
-            raise ValueError(f"transformers_weights of {files.name} must name a safetensors file")
-        return _listed(files, chosen) if chosen.endswith(".json") else [files.require(chosen)]
-    if found := files.find(single):
-        return [found]
-    if files.find(index):
-        return _listed(files, index)
-    raise files.missing(
-        single,
-        f" or {index}. Pickled weights (.bin, .pt, .pth) can run code and are never loaded: "
-        "convert them to safetensors",
-    )
-
-
-def _listed(files: ModelFiles, index: str) -> list[Path]:
-    shard_of = files.json(index).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(map(_is_filename, shard_of.values())):
-        raise ValueError(f"{index} of {files.name} must map tensors to files in its own folder")
-    return [files.require(name) for name in sorted(set(shard_of.values()))]
-
-
-def _is_filename(name: object) -> bool:
-    return isinstance(name, str) and Path(name).name == name
+def _module_of(name: str) -> str:
+    """A tensor's whole layer, such as `layers.3`; or outside the layers, a module like `norm`."""
+    name = re.sub(r"^(model\.)+", "", name)
+    layer = re.match(r".*?\.\d+(?=\.)", name)
+    return layer[0] if layer else name.partition(".")[0]

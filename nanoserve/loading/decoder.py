@@ -1,5 +1,7 @@
 """Builds a decoder from a family's weights. `layers.py` builds its layers."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,9 @@ from nanoserve.models.weights import LayerEnd, Weights
 from nanoserve.support.host import trim_heap
 
 
-def load_decoder(family: Llama, weights: Weights, parts: Parts) -> Decoder:
+def load_decoder(
+    family: Llama, weights: Weights, parts: Parts, after_layer: Callable[[], object] = lambda: None
+) -> Decoder:
     config, backend, linear = parts.config, parts.backend, parts.linear
     # The largest tensors go first, so that their copies do not add to the peak of memory.
     outer, by_layer = family.outer(weights), None
@@ -32,6 +36,7 @@ def load_decoder(family: Llama, weights: Weights, parts: Parts) -> Decoder:
     for i in indices:
         loaded.append(load_layer(family, weights, parts, i))
         trim_heap()  # or the copies made for many experts can double the model's memory
+        after_layer()
     layers, ops = zip(*loaded, strict=True)
     ends = (
         [_end(family.layer_end(weights, i), parts) for i in indices]

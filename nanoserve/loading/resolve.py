@@ -146,7 +146,7 @@ def resolve(
         config.block_size or max(feature.min_block_size for feature in needs),
         min(filter(None, (feature.max_layers_per_block for feature in needs)), default=None),
     )
-    width = 2 if backend.traits.integers else dtype_named(config.dtype, stated.dtype).itemsize
+    width = 2 if backend.traits.integers else dtype.itemsize
     widths = [INT8_BYTES_PER_WEIGHT if config.quantization == "int8" else None]
     widths += [feature.bytes_per_weight for feature in needs]
     weight_bytes = model.num_parameters * next(filter(None, widths), width)
@@ -175,10 +175,9 @@ def default_budget(usual: int, features: Sequence[Requirements]) -> int:
     return max([usual, *(2 * feature.min_token_budget for feature in features)])
 
 
-def dtype_named(*names: str) -> torch.dtype:
-    """The first of these that names a type, or else bfloat16."""
-    known = (name for name in names if name in DTYPES and name != "auto")
-    dtype: torch.dtype = getattr(torch, next(known, "bfloat16"))
+def dtype_named(name: str) -> torch.dtype:
+    """bfloat16, if the name is not that of a type."""
+    dtype: torch.dtype = getattr(torch, name) if name in DTYPES and name != "auto" else BF16
     return dtype
 
 

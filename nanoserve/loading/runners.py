@@ -56,7 +56,7 @@ def start_runners(loaders: Sequence[Loader], blocks: int) -> list[tuple[Runner, 
     logger.info(
         f"{loaders[0].name} on {first.backend.device} with the {first.backend.name} back end; the "
         f"KV pool holds {blocks * first.layout.block_size:,} tokens in "
-        f"{readable(blocks * _bytes_per_block(loaders))}."
+        f"{readable(blocks * _bytes_per_block(loaders))}; the seed is {first.config.seed}."
     )
     started = [_start_runner(loader, blocks) for loader in loaders]
     if (served := started[0][1].max_model_len) < first.local_model.max_length:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from nanoserve.support import checks
-from nanoserve.support.log import logger
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +130,16 @@ _OWN_KEYS: dict[object, set[str]] = {
     _factors: {"factors"},
     _proportional: {"factor"},
 }
+# Keys that no type reads, each with the value at which it changes nothing.
+_NEUTRAL = {"factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True, "finetuned": True}
+
+
+def _refuse_unread(stated: Stated, read: set[str], kind: str) -> None:
+    for key, value in stated.items():
+        is_for_images = key.startswith("mrope_")  # in text, a token's positions are all the same
+        if key not in read and value not in (None, _NEUTRAL.get(key)) and not is_for_images:
+            given = checks.brief({key: value})
+            raise ValueError(f"the rope setting {given} is not supported with rope_type={kind!r}")
 
 
 def read_rope(
@@ -165,8 +174,7 @@ def read_rope(
     stretch = ROPE_TYPES[
         checks.one_of("rope_type", (aliases or {}).get(str(kind), kind), ROPE_TYPES)
     ]
-    if unread := stated.keys() - _COMMON_KEYS - _OWN_KEYS.get(stretch, set()):
-        logger.warning(f"These rope settings are ignored: {checks.brief(sorted(unread))}.")
+    _refuse_unread(stated, _COMMON_KEYS | _OWN_KEYS.get(stretch, set()), kind)
     theta = checks.number("rope_theta", settings["rope_theta"], 1.001)
     exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
     return stretch(1 / theta**exponents, settings)

@@ -14,6 +14,7 @@ from nanoserve.backends.formats import Affine, Matrix
 
 class Weights(ABC):
     stored_dtype: torch.dtype  # of most of the weights
+    stored_bytes: int | None = None  # of all that are needed, if the files' headers tell
     dtype: torch.dtype | None = None  # if set, every tensor is converted to it
 
     @abstractmethod
@@ -24,7 +25,7 @@ class Weights(ABC):
     def tensor(self, name: str, *shape: int) -> Tensor: ...
 
     def check_all_read(self) -> None:  # noqa: B027
-        """Call it once the model is built."""
+        """Once the model is built, refuse any unread tensor that should have changed it."""
 
     def packed(self, name: str, outputs: int, inputs: int) -> Matrix | None:
         """A linear layer's weight, if it is stored quantised. `tensor` gives it as floats."""

@@ -16,6 +16,7 @@ from nanoserve.cache.layout import Limits
 from nanoserve.config import EngineConfig
 from nanoserve.processing.adapters import OpenAdapter, adapters_for, no_adapters, salted
 from nanoserve.processing.chats import CHAT_OPTIONS, RenderedChat, render_chat
+from nanoserve.processing.generation_config import read_generation_config
 from nanoserve.processing.request_group import Completion, RequestGroup
 from nanoserve.request import Adapter, Request
 from nanoserve.sampling_params import SamplingParams
@@ -31,7 +32,6 @@ if TYPE_CHECKING:  # it imports torch, which a batch that has nothing to do need
     from nanoserve.loading.checkpoint import Checkpoint
 
 _PROMPT_FORMS = ("prompt", "prompt_token_ids", "chunks")
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,24 +81,21 @@ class InputProcessor:
         self.structure, self._reasons = structure, bool(config.reasoning_parser)
         self.model, self._tokenizer, self._limits = checkpoint.name, tokenizer, limits
         self._accept = check or (lambda *_: Accepted(limits.max_model_len))
-        self._ids, self._seeds = count(), random.Random(str(config.seed))
+        assert config.seed is not None
+        self.seed = config.seed
+        self._seeds = random.Random(str(config.seed))
+        self._ids = count()
         self._max_logprobs = min(config.max_logprobs or limits.vocab_size, limits.vocab_size)
         self._warned = config.skip_tokenizer_init  # that there is no tokenizer
         if tokenizer:  # cached, because all the prompts of a call have the same words
             self._read_words = lru_cache(8)(partial(BadWords, tokenizer, limits.vocab_size))
-        stated = checkpoint.generation_config
-        defaults = {name: stated[name] for name in _MODEL_DEFAULTS if stated.get(name) is not None}
-        defaults["max_tokens"] = stated.get("max_new_tokens") or 256
-        eos = stated.get("eos_token_id")
-        for config_json in (checkpoint.config, checkpoint.config.get("text_config") or {}):
-            eos = config_json.get("eos_token_id") if eos is None else eos
-        eos = [*(eos if isinstance(eos, list) else [eos]), tokenizer and tokenizer.eos_token_id]
-        try:
-            self.defaults = SamplingParams(**defaults)
-            ids = {checks.integer("eos_token_id", token) for token in eos if token is not None}
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"generation_config.json of {self.model}: {error}") from None
-        self._eos_ids = frozenset(token for token in ids if 0 <= token < limits.vocab_size)
+        self._generation = read_generation_config(
+            checkpoint,
+            tokenizer.eos_token_id if tokenizer else None,
+            limits.vocab_size,
+            only_eos=config.generation_config == "vllm",
+        )
+        self.defaults = self._generation.defaults
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -299,6 +296,8 @@ class InputProcessor:
         allowed = params.allowed_token_ids or range(self._limits.vocab_size)
         if params.min_tokens and self._stop_ids(params).issuperset(allowed):
             raise ValueError("min_tokens cannot be met: every allowed token is a stop token")
+        if self._generation.suppressed_first.issuperset(allowed):
+            raise ValueError("the model's generation_config.json suppresses every allowed token")
         words = self._bad_words(params)
         if words and set().union(*words.endings.values()).issuperset(allowed):
             raise ValueError("bad_words could ban every one of allowed_token_ids")
@@ -308,7 +307,7 @@ class InputProcessor:
         return self._read_words(tuple(params.bad_words)) if params.bad_words else None
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
-        eos = frozenset() if params.ignore_eos else self._eos_ids
+        eos = frozenset() if params.ignore_eos else self._generation.eos_ids
         return eos.union(params.stop_token_ids or ())
 
     def _group(
@@ -333,6 +332,8 @@ class InputProcessor:
                 cache_salt=prompt.cache_salt,
                 adapter=prompt.adapter,
                 stop_ids=self._stop_ids(params),
+                suppressed=self._generation.suppressed,
+                suppressed_first=self._generation.suppressed_first,
                 bad_words=bad_words,
                 grammar=accepted.new_grammar() if accepted.new_grammar else None,
                 detokenizer=Detokenizer(tokenizer, prompt.ids, params, markers)

@@ -1,7 +1,6 @@
 """Batch jobs on Ray Data: one engine in each actor of a pool. docs/scaling.md has an example."""
 
 import os
-import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -85,8 +84,8 @@ class _Actor:
         lora: LoRARequest | None,
         options: dict[str, Any],
     ) -> None:
-        seed = secrets.randbits(63)  # or actors would repeat each other's unseeded samples
-        self.engine, self.params = nanoserve.Engine(model, **options, seed=seed), params
+        self.engine = nanoserve.Engine(model, **options)
+        self.params = params
         self.adapter = self.engine._inputs.open_adapter(lora)  # so a bad one fails the whole job
 
     def __call__(self, batch: pa.Table) -> pa.Table:

@@ -22,6 +22,7 @@ from nanoserve.outputs import RequestOutput
 from nanoserve.processing.prompts import LoRARequest
 from nanoserve.server import batch_input, batch_output
 from nanoserve.server.adapters import ServedModels, check_names
+from nanoserve.server.batch_model import ModelDigests
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json
 from nanoserve.server.protocol import ApiRequest, parse_request, prepare
@@ -53,7 +54,9 @@ def run_batch(
     *,
     restart: bool = False,
 ) -> None:
-    config = EngineConfig.from_keywords(options)
+    # The seed has a fixed default, so that a resumed run draws what a whole one would have.
+    engine_options = {"seed": 0} | options
+    config = EngineConfig.from_keywords(engine_options)
     check_names(model, lora_modules)
     _check_paths(source, target)
     with _lock(target):
@@ -64,14 +67,20 @@ def run_batch(
         earlier = batch_output.read_earlier(target, origin, pending, errors) if resuming else None
         # Only an engine can tell whether the adapters are those of the earlier run.
         needed = any(pending) or lora_modules or (earlier and earlier.adapters)
+        files = ModelDigests(model, config) if any(pending) else None
+        digests = files.by_name if files else None
+        if earlier and digests is not None:
+            batch_output.check_model(target, earlier, digests)
         # The model loads first, so that a mistake in its name leaves an old output where it is.
-        with nanoserve.Engine(model, **options) if needed else nullcontext() as engine:
+        with nanoserve.Engine(model, **engine_options) if needed else nullcontext() as engine:
+            if files:
+                files.check_unchanged()
             models = ServedModels(engine, model, lora_modules) if engine else None
             adapters = models.digests() if models else {}
             if earlier:
                 batch_output.resume(target, earlier, adapters)
             else:
-                batch_output.start(target, origin, adapters)
+                batch_output.start(target, origin | {"model_files": digests}, adapters)
             if engine and models:
                 lines = compress(batch_input.numbered_lines(source), pending)
                 results = _results(engine, models, config, lines)

@@ -40,6 +40,7 @@ class ErrorLog:
 @dataclass(frozen=True, slots=True)
 class EarlierRun:
     adapters: Json  # the digest of each, by name
+    model_files: Json  # likewise. A file may state none, and then they cannot be compared
     size: int  # of its whole lines, in bytes
 
 
@@ -90,6 +91,7 @@ def read_earlier(target: Path, origin: Json, pending: bytearray, errors: ErrorLo
     try:
         stored = read_object(note.read_bytes(), note.name)
         adapters = present(stored.get("adapters", {}), f"adapters in {note.name}")
+        model_files = present(stored.get("model_files") or {}, f"model_files in {note.name}")
     except (FileNotFoundError, ApiError) as error:
         raise ValueError(f"{target} exists, and cannot be resumed: {error}. {_ADVICE}") from None
     for key, value in origin.items():
@@ -110,7 +112,18 @@ def read_earlier(target: Path, origin: Json, pending: bytearray, errors: ErrorLo
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ValueError(f"{target} has no result on line {number}. {_ADVICE}") from None
             kept += len(line)
-    return EarlierRun(adapters, kept)
+    return EarlierRun(adapters, model_files, kept)
+
+
+def check_model(target: Path, earlier: EarlierRun, digests: Json) -> None:
+    """Refuse to add another model's answers. A trainer may have saved over the folder."""
+    if not earlier.model_files:
+        return
+    for name in sorted(earlier.model_files.keys() | digests.keys()):
+        if earlier.model_files.get(name) != digests.get(name):
+            raise ValueError(
+                f"{target} cannot be resumed: the model has changed, in {harmless(name)}. {_ADVICE}"
+            )
 
 
 def resume(target: Path, earlier: EarlierRun, adapters: Json) -> None:

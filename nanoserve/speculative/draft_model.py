@@ -121,6 +121,7 @@ class DraftModel:
             index=source.index,
             cache_salt=source.cache_salt,
             stop_ids=frozenset(t for t in source.stop_ids if t < size),
+            suppressed=frozenset(t for t in source.suppressed if t < size),
             grammar=source.grammar,  # only the source advances it
         )
         copy.prompt_length = source.prompt_length

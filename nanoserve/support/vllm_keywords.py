@@ -22,7 +22,7 @@ _RENAMED = {
 _IGNORED_SWITCHES = (
     *("disable_log_stats", "disable_log_requests", "disable_custom_all_reduce"),
     *("disable_async_output_proc", "disable_cascade_attn", "disable_hybrid_kv_cache_manager"),
-    *("use_tqdm_on_load", "enable_chunked_prefill", "enable_auto_tool_choice"),
+    *("enable_chunked_prefill", "enable_auto_tool_choice"),
     *("enable_sleep_mode", "fully_sharded_loras", "skip_mm_profiling", "low_cpu_mem_usage"),
     *("enable_log_requests", "enable_reasoning", "enable_dbo", "kv_cache_metrics"),
 )
@@ -46,7 +46,6 @@ _FIXED: Fixed = {
     "distributed_executor_backend": (("mp", "uni"), "ranks are local processes"),
     "cpu_offload_gb": ((0,), "weights stay on their device"),
     "kv_offloading_backend": (("native",), "use kv_offloading_size and kv_cache_dir"),
-    "generation_config": (("auto",), "pass SamplingParams to override the model's defaults"),
     "task": (("auto", "generate"), "models only generate and score text"),
     "runner": (("auto", "generate"), "models only generate and score text"),
     "override_generation_config": (({},), "pass SamplingParams to override the model's defaults"),

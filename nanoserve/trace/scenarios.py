@@ -144,6 +144,7 @@ class Experiment:
         )
         self.about = "\n".join(filter(None, about))
         self.engine: Engine
+        options = {"seed": 0} | options  # a lesson shows the same run every time
         if model is None:
             known = (text for each in SCENARIOS.values() for text in each.prompts)
             self.engine = stand_in.stand_in([*known, *texts], scenario.window, defaults | options)

@@ -55,7 +55,8 @@ def stand_in(texts: Iterable[str], window: int | None, options: dict[str, Any]) 
         tokenizer.save(str(Path(folder, "tokenizer.json")))
         logger.addFilter(worth_saying)
         try:
-            return nanoserve.Engine(folder, **{"load_format": "dummy", **options})
+            defaults = {"load_format": "dummy", "use_tqdm_on_load": False}
+            return nanoserve.Engine(folder, **defaults | options)
         finally:
             logger.removeFilter(worth_saying)
 

@@ -64,7 +64,7 @@ def test_integer_tensors_are_refused(tiny_copy):
         Engine(tiny_copy)
 
 
-def test_unused_tensors_get_a_warning(tiny_copy, caplog):
+def test_layers_that_config_json_leaves_out_get_a_warning(tiny_copy, caplog):
     edit_json(tiny_copy / "config.json", num_hidden_layers=1)
     Engine(tiny_copy)
     assert "no use for 9 tensors" in caplog.text

@@ -170,6 +170,25 @@ def choices(path):
     return {r["id"]: [c["text"] for c in r["response"]["body"]["choices"]] for r in records}
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer_config.json"])
+def test_it_is_not_resumed_by_another_model_in_the_same_folder(command, target, tiny_copy, name):
+    data, flags = jsonl(TEXT, CHAT), ("-m", str(tiny_copy))
+    assert command(data, *flags)[0] == 0
+    whole = results(target)
+    target.write_bytes(half := target.read_bytes().splitlines(keepends=True)[0])
+    path = tiny_copy / name
+    original = path.read_bytes()
+    if name == "model.safetensors":
+        spoil(tiny_copy, "model.norm.weight", 0, 2.0)
+    else:
+        path.write_text(json.dumps(json.loads(original) | {"chat_template": "{{ 1 }}"}))
+    status, log = command(data, *flags)
+    assert status == 1 and f"the model has changed, in {name}" in log
+    assert target.read_bytes() == half
+    path.write_bytes(original)  # it has a new date, and the old content
+    assert command(data, *flags)[0] == 0 and results(target) == whole
+
+
 def test_equal_prompts_in_a_line_sample_independently_and_alike_when_resumed(command, target):
     line = {"prompt": ["same"] * 6, "n": 2, "temperature": 1, "max_tokens": 16, "ignore_eos": True}
     data = jsonl(line, line)

@@ -1,0 +1,63 @@
+"""Finds a folder's safetensors files, and decides which file each tensor is read from."""
+
+from pathlib import Path
+
+from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.safetensors_file import SafetensorsFile
+from nanoserve.support.checks import brief
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def shard_paths(files: ModelFiles) -> list[Path]:
+    name = _entry_file(files)
+    names = set(_read_index(files, name).values()) if name.endswith(".json") else {name}
+    return [files.require(name).absolute() for name in sorted(names)]
+
+
+def locate_tensors(files: ModelFiles) -> dict[str, SafetensorsFile]:
+    """An old shard may hold a stale copy of a tensor, so the index decides."""
+    entry = _entry_file(files)
+    index = _read_index(files, entry) if entry.endswith(".json") else {}
+    located: dict[str, SafetensorsFile] = {}
+    for path in shard_paths(files):
+        shard = SafetensorsFile(path)
+        for name in shard.tensors:
+            if index.get(name, path.name) != path.name:
+                continue
+            if name in located:
+                raise ValueError(
+                    f"{located[name].path.name} and {path.name} of {files.name} both hold "
+                    f"{brief(name)}, and {entry} does not say which is meant"
+                )
+            located[name] = shard
+    # A tensor that the index names in vain matters only if it is needed, and is then refused.
+    return located
+
+
+def _entry_file(files: ModelFiles) -> str:
+    """The name of the one file with all the weights, or of the index of several."""
+    if chosen := files.json("config.json").get("transformers_weights"):
+        if not _is_filename(chosen) or not chosen.endswith((".safetensors", ".index.json")):
+            raise ValueError(f"transformers_weights of {files.name} must name a safetensors file")
+        return str(chosen)
+    for name in (SINGLE, INDEX):
+        if files.find(name):
+            return name
+    raise files.missing(
+        SINGLE,
+        f" or {INDEX}. Pickled weights (.bin, .pt, .pth) can run code and are never loaded: "
+        "convert them to safetensors",
+    )
+
+
+def _read_index(files: ModelFiles, index: str) -> dict[str, str]:
+    shard_of = files.json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(map(_is_filename, shard_of.values())):
+        raise ValueError(f"{index} of {files.name} must map tensors to files in its own folder")
+    return shard_of
+
+
+def _is_filename(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
