@@ -38,14 +38,7 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Nearly every model has these, so a cache that lacks one is probably incomplete.
 _USUAL = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
 # Overlooking one of these changes no answer: whatever needs it is refused without it.
-_REFUSED_IF_NEEDED = (
-    _WEIGHTS,
-    _INDEX,
-    ADAPTER_CONFIG,
-    "quantize_config.json",
-    "quant_config.json",
-    "chat_template.json",
-)
+_REFUSED_IF_NEEDED = (_WEIGHTS, _INDEX, ADAPTER_CONFIG, "quant_config.json", "chat_template.json")
 _SAMPLES = 16  # pieces of a file that `Unchanged` keeps
 _SAMPLE_BYTES = 4096
 
@@ -89,7 +82,14 @@ class ModelFiles:
         if is_unknowable and self._can_do_without(filename, self._snapshot):
             self._warn_if_in_doubt(filename, self._snapshot)
             return None
-        return self._snapshot.download(filename)
+        try:
+            return self._snapshot.download(filename)
+        except FileNotFoundError as error:
+            if not is_unknowable or filename not in _USUAL:
+                raise
+            raise FileNotFoundError(
+                f"{error}. If the model has no such file, give {self.folder} as the model"
+            ) from error
 
     def require(self, filename: str) -> Path:
         path = self.folder / filename

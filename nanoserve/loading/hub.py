@@ -6,13 +6,14 @@ exist, and the list of all the commit's files. With that list, the hub is asked 
 """
 
 import glob
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 # Seconds to connect, and seconds to answer. A machine with no network gives up after the first,
 # and a slow hub gets the second.
@@ -46,7 +47,11 @@ class Snapshot:
         """Whether the repository has a file that is not cached, or None if that is not known."""
         if hub.try_to_load_from_cache(self.repo, filename, self._cache, self._commit) is not None:
             return False  # it is not cached, so this is the record that it does not exist
-        return None if self.filenames is None else filename in self.filenames
+        if self.filenames is not None:
+            return filename in self.filenames
+        if self._note_of_404(filename).exists() and not self.answers():
+            return False
+        return None
 
     @cached_property
     def filenames(self) -> set[str] | None:
@@ -86,10 +91,18 @@ class Snapshot:
             is_gone = isinstance(
                 error, errors.RevisionNotFoundError | errors.RepositoryNotFoundError
             )
-            if _status(error) == 404 and not is_gone:
-                return None
-            raise _explain(error, self.repo, self._commit, filename) from error
+            if _status(error) != 404 or is_gone:
+                raise _explain(error, self.repo, self._commit, filename) from error
+            note = self._note_of_404(filename)
+            with suppress(OSError):  # the cache may be read-only
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+            return None
         return Path(path)
+
+    def _note_of_404(self, filename: str) -> Path:
+        """The library keeps no record of a mirror's plain 404. Ours counts only while offline."""
+        return self.folder.parents[1] / ".nanoserve_404" / self._commit / filename
 
     def _download_anchor(self, revision: str | None) -> Path:
         try:
@@ -127,7 +140,8 @@ class Snapshot:
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 def cached_folder(repo: str, revision: str | None, cache: str | None) -> Path | None:

@@ -136,10 +136,16 @@ def test_offline_a_cached_model_works_and_a_partial_one_says_why_not(hub, monkey
         Engine("acme/tiny")
 
 
-def test_a_mirror_that_lists_nothing_and_sends_plain_404s_works(hub, statuses, caplog):
-    statuses.update(dict.fromkeys([LISTING, "chat_template.jinja"], 404))
-    assert len(run(Engine("acme/tiny"), "hi", greedy())[0].token_ids) == 8
-    assert "chat_template.jinja" in hub and "chat_template.jinja" not in caplog.text
+def test_a_model_from_a_mirror_with_no_lists_and_plain_404s_works_offline(
+    hub, statuses, go_offline, caplog
+):
+    absent = ["chat_template.jinja", "generation_config.json"]
+    statuses.update(dict.fromkeys([LISTING, *absent], 404))
+    first = run(Engine("acme/tiny"), "hi", greedy())[0]
+    assert set(absent) <= set(hub)
+    go_offline()
+    assert answer(run(Engine("acme/tiny"), "hi", greedy())[0]) == answer(first)
+    assert not warnings(caplog)
 
 
 @pytest.mark.parametrize("is_listed", [True, False])
@@ -268,7 +274,7 @@ def test_a_rare_file_is_fetched_from_a_hub_that_takes_over_a_second(hub, delays,
 def test_offline_a_usual_file_is_not_taken_for_absent(hub, tiny_copy, go_offline, name):
     fetch_one_by_one(tiny_copy, [f"{name}.json"])
     go_offline()
-    with pytest.raises(FileNotFoundError, match=rf"^{name}\.json of acme/tiny is not in the cache"):
+    with pytest.raises(FileNotFoundError, match=rf"^{name}\.json .* not in the cache.*{COMMIT}"):
         Engine("acme/tiny")
 
 
@@ -313,9 +319,9 @@ def test_a_whole_model_starts_offline_whoever_cached_it(
     go_offline()
     assert run(Engine("acme/tiny", backend="reference"), "hi", greedy())[0].text
     files = ModelFiles("acme/tiny")
-    for name in ("quantize_config.json", "quant_config.json", "chat_template.json"):
-        assert files.json(name) == {}
+    assert files.json("quant_config.json") == files.json("chat_template.json") == {}
     assert not warnings(caplog)
+    assert files.json("quantize_config.json") == {}  # it may warn: this one adds to config.json
 
 
 def test_files_picked_by_hand_warn_offline_until_the_hub_has_listed_them(
