@@ -4,6 +4,7 @@ A `kernel` is called from Python and cached on disk. A `helper` is called from k
 into them.
 """
 
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any, TypeVar, cast
 import numba
 import xxhash
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
 from nanoserve.backends import noise
@@ -43,13 +45,29 @@ def _version(folder: Path) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sorted(sources)))
 
 
+class _OptionalCache(FunctionCache):
+    """The cache only saves time, so a full or failing disk must not stop an engine."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return super().load_overload(signature, context)
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            with suppress(OSError):
+                self.flush()  # the index may be damaged, or name a file that was not written
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. Only `prange` and `team.together` use threads."""
     function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
     parallel = "prange" in function.__code__.co_names and dict(PRANGE_ONLY)
     compiled = numba.njit(nogil=True, parallel=parallel, error_model="numpy")(function)
     with suppress(RuntimeError):  # no folder is writable: compile in every process
-        compiled.enable_caching()
+        compiled._cache = _OptionalCache(function)
     return cast(Function, compiled)
 
 
