@@ -141,7 +141,7 @@ def test_it_refuses_to_mix_runs_and_changes_nothing(command, target):
     data, note = jsonl(TEXT, CHAT), target.with_name("out.jsonl.resume")
     command(data)
     stored = json.loads(note.read_text())
-    assert stored.keys() == {"version", "input_sha256", "model", "options"}
+    assert stored.keys() == {"version", "input_sha256", "model", "options", "model_files"}
     assert stored["version"] == 1
 
     def refused(cause, *args):
