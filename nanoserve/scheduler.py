@@ -4,7 +4,8 @@ Requests are served in order of arrival, and one is admitted only when those bef
 their tokens scheduled. So only the newest running request can be part-way through its prompt:
 decodes come first, and prefill chunks fill the rest of the same batch. When blocks run out, the
 newest request is preempted: it gives up its blocks, and recomputes their KV later. The oldest
-request therefore always advances.
+request therefore always advances. An `AdmissionOrder` may let some requests pass one that has to
+wait. Among running requests, "oldest" and "newest" then go by when they were admitted.
 """
 
 import time
@@ -14,7 +15,14 @@ from os.path import commonprefix
 from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.outputs import FinishReason, Stats
 from nanoserve.request import Request
-from nanoserve.seams.scheduler import Drafter, NoDrafter, NoSchedulerHooks, SchedulerHooks
+from nanoserve.seams.scheduler import (
+    AdmissionOrder,
+    Drafter,
+    NoDrafter,
+    NoSchedulerHooks,
+    OldestFirst,
+    SchedulerHooks,
+)
 from nanoserve.step import NO_TOKEN, Chunk, ChunkResult, StepPlan, StepResult, Table
 from nanoserve.support.events import NOT_FINITE, Event, EventKind, counted, eviction, named
 
@@ -30,10 +38,12 @@ class Scheduler:
         max_running: int,
         hooks: SchedulerHooks | None = None,
         drafter: Drafter | None = None,
+        order: AdmissionOrder | None = None,
         events: list[Event] | None = None,  # for parts that add events of their own
     ) -> None:
         self.blocks, self.token_budget, self.max_running = blocks, token_budget, max_running
         self.hooks, self.drafter = hooks or NoSchedulerHooks(), drafter or NoDrafter()
+        self.order = order or OldestFirst()
         self.waiting: OrderedDict[str, Request] = OrderedDict()  # both oldest first
         self.running: OrderedDict[str, Request] = OrderedDict()
         self._events = [] if events is None else events
@@ -116,10 +126,10 @@ class Scheduler:
         return events
 
     def _admit(self, budget: int) -> Request | None:
-        """Start the oldest waiting request, if all its known tokens fit the free blocks."""
-        request = next(iter(self.waiting.values()), None)
-        if request is None:
+        """Start the next waiting request, if all its known tokens fit the free blocks."""
+        if not self.waiting:
             return None
+        request = self.order.next_to_admit(self.waiting, self.running.values())
         if budget == 0 or len(self.running) == self.max_running:
             why = "the token budget is spent" if budget == 0 else "max_num_seqs are running"
             self._note("waiting", request, why)

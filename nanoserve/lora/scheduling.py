@@ -1,8 +1,9 @@
 """Keeps each step within `max_loras` adapters, and decides which slot each of them gets."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import cast
 
 from nanoserve.lora.files import Adapter
@@ -14,16 +15,46 @@ from nanoserve.scheduler import Scheduler
 from nanoserve.seams.scheduler import SchedulerHooks
 from nanoserve.step import Chunk, StepPlan
 
+BATCHES_AHEAD = 4  # how far the queue is searched for requests that may pass, in full batches
+
+
+class ResidentAdaptersPass:
+    """Lets requests whose adapters are in use pass a request that waits for a slot.
+
+    Without that, adapters that take turns in the queue would run a few requests at a time. Those
+    that may pass are listed once, when the oldest request first finds no slot. The list runs out,
+    so a slot is sure to become free, whatever arrives later.
+    """
+
+    def __init__(self, slots: int, max_running: int) -> None:
+        self._slots = slots
+        self._lookahead = BATCHES_AHEAD * max_running
+        self._blocked_id: str | None = None
+        self._passing_ids: deque[str] = deque()
+
+    def next_to_admit(
+        self, waiting: Mapping[str, Request], running: Collection[Request]
+    ) -> Request:
+        oldest = next(iter(waiting.values()))
+        in_use = _digests(running)
+        if _has_slot(oldest, in_use, self._slots):
+            return oldest
+        if oldest.id != self._blocked_id:
+            self._blocked_id = oldest.id
+            nearest = islice(waiting.values(), self._lookahead)
+            self._passing_ids = deque(r.id for r in nearest if _has_slot(r, in_use, self._slots))
+        while self._passing_ids and self._passing_ids[0] not in waiting:
+            self._passing_ids.popleft()  # it has been admitted or aborted
+        return waiting[self._passing_ids[0]] if self._passing_ids else oldest
+
 
 @dataclass(frozen=True)
 class WaitForSlot:
-    """Later requests wait behind the one that needs a slot, so one is sure to become free."""
-
     slots: int
     others: SchedulerHooks
 
     def reason_to_wait(self, request: Request, running: Collection[Request]) -> str | None:
-        if len({r.adapter.digest for r in (request, *running) if r.adapter}) > self.slots:
+        if not _has_slot(request, _digests(running), self.slots):
             return "max_loras other adapters are in use"
         return self.others.reason_to_wait(request, running)
 
@@ -35,6 +66,14 @@ class WaitForSlot:
 
     def attachment(self, chunks: Sequence[Chunk], running: Mapping[str, Request]) -> object:
         return self.others.attachment(chunks, running)
+
+
+def _has_slot(request: Request, in_use: set[str], slots: int) -> bool:
+    return request.adapter is None or request.adapter.digest in in_use or len(in_use) < slots
+
+
+def _digests(requests: Collection[Request]) -> set[str]:
+    return {request.adapter.digest for request in requests if request.adapter}
 
 
 class AssigningSlots:

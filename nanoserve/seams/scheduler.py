@@ -1,10 +1,20 @@
-"""The scheduler's two seams: limits on a request's next chunk, and extra tokens for a decode."""
+"""The scheduler's seams: who starts next, limits on a chunk, and extra tokens for a decode."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from nanoserve.request import Request
 from nanoserve.step import Chunk
+
+
+class AdmissionOrder(Protocol):
+    """For a feature that can keep the oldest request waiting while later ones could run."""
+
+    def next_to_admit(
+        self, waiting: Mapping[str, Request], running: Collection[Request]
+    ) -> Request:
+        """`waiting` is oldest first, and not empty. Only finitely many may pass the oldest."""
+        return next(iter(waiting.values()))
 
 
 class SchedulerHooks(Protocol):
@@ -47,6 +57,10 @@ class Drafter(Protocol):
 
     def forget_prefixes(self) -> None:
         return None
+
+
+class OldestFirst(AdmissionOrder):
+    pass
 
 
 class NoSchedulerHooks(SchedulerHooks):

@@ -27,6 +27,7 @@ from nanoserve.speculative.drafter import SpeculativeDrafter
 from nanoserve.speculative.lengths import MOST_ADAPTIVE_DRAFTS, Costs
 from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.step import NULL_BLOCK
+from tests.control.fake_adapters import FakeAdapter, adapter_seams
 from tests.control.fake_model import VOCABULARY, FakeModel, oldest
 from tests.control.history import SchedulerHistory, assert_all_blocks_can_be_taken
 
@@ -170,9 +171,12 @@ class SchedulerMachine(SchedulerHistory):
         most=st.integers(1, 5),
         proposer=st.sampled_from([None, None, "ngram", "scripted", "model"]),
         drafts=st.sampled_from([None, 1, 4]),
+        slots=st.sampled_from([None, None, 1, 2]),
     )
-    def start(self, manager, budget, most, proposer, drafts):
-        self.scheduler = Scheduler(manager, token_budget=budget, max_running=most)
+    def start(self, manager, budget, most, proposer, drafts, slots):
+        self.slots = slots  # for adapters, if there are any
+        seams = adapter_seams(slots, most) if slots else {}
+        self.scheduler = Scheduler(manager, token_budget=budget, max_running=most, **seams)
         self.asked, self.draft_model = set(), None
         if proposer == "model":  # the target itself, in a pool of its own
             sizes = {"num_blocks": manager.pool.size, "max_model_len": 16, "token_budget": budget}
@@ -220,10 +224,11 @@ class SchedulerMachine(SchedulerHistory):
         salt=salts,
         stops=st.sampled_from([frozenset(), frozenset(), frozenset({VOCABULARY - 1})]),
         scored=st.sampled_from([None, None, 0]),
+        digests=st.permutations(["a", "a", "b", "c", None]),
     )
-    def add(self, prompt, copies, outputs, salt, stops, scored):
+    def add(self, prompt, copies, outputs, salt, stops, scored, digests):
         prompt = prompt[: self.capacity - 1]
-        for _ in range(copies):
+        for digest in digests[:copies]:
             request = Request(
                 id=str(next(self.ids)),
                 params=SamplingParams(prompt_logprobs=scored),
@@ -231,8 +236,16 @@ class SchedulerMachine(SchedulerHistory):
                 max_length=min(len(prompt) + outputs, self.capacity),
                 cache_salt=salt,
                 stop_ids=stops,
+                adapter=FakeAdapter(digest) if digest and self.slots else None,
             )
             self.submit(request)
+
+    @precondition(lambda self: self.slots)
+    @rule(prompt=prompts, outputs=st.integers(1, 9), overlap=st.booleans())
+    def add_more_adapters_than_fit(self, prompt, outputs, overlap):
+        digests = [*"abc"[: self.slots + 1], "a"]
+        self.add(prompt[:2], len(digests), outputs, "", frozenset(), None, digests)
+        self.step(1, overlap)
 
     def plan(self):
         scheduler, ahead = self.scheduler, bool(self.in_flight)
@@ -278,7 +291,15 @@ class SchedulerMachine(SchedulerHistory):
     @invariant()
     def queues_are_in_order_of_arrival_and_blocks_add_up(self):
         scheduler = self.scheduler
-        assert [*scheduler.running.values(), *scheduler.waiting.values()] == self.unfinished
+        queued = [*scheduler.running.values(), *scheduler.waiting.values()]
+        if self.slots:  # a request may pass only those with other adapters
+            for adapter in {request.adapter for request in self.unfinished}:
+                arrived = [request for request in self.unfinished if request.adapter == adapter]
+                assert [request for request in queued if request.adapter == adapter] == arrived
+            assert len({r.adapter for r in scheduler.running.values()} - {None}) <= self.slots
+            self.seen["passed"] += queued != self.unfinished
+        else:
+            assert queued == self.unfinished
         audit(scheduler.blocks, self.unfinished)
 
     def teardown(self):
@@ -322,6 +343,7 @@ class SchedulerMachine(SchedulerHistory):
                 "tokens in flight",
                 "drafted",
                 "drafts of a model",
+                "passed",
             ],
         ),
     ],
