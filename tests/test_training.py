@@ -166,7 +166,7 @@ def test_stacked_experts_go_together(make_engine, tmp_path, part):
 
 def test_an_engine_made_from_an_adapter_never_counts_it_twice(make_engine, tiny, tmp_path):
     _, model = adapters.save(tiny, tmp_path)
-    engine = make_engine(tmp_path, backend="reference")
+    engine = make_engine(tmp_path, backend="reference", enable_prefix_caching=False)
     before = scored(engine)
     merged = model.merge_and_unload().state_dict()
     with pytest.raises(ValueError, match="has that adapter merged in"):

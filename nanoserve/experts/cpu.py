@@ -18,8 +18,10 @@ from nanoserve.backends.cpu.packing import floats
 from nanoserve.backends.cpu.rows import padded
 from nanoserve.experts import cpu_kernel
 from nanoserve.experts.cpu_kernel import COUNTER_SETS, JOBS_TO_WORK_ALONE, ROUTER_ROWS
+from nanoserve.experts.reference import router_update
 from nanoserve.models.config import ExpertSpec
 from nanoserve.models.weights import Expert, ExpertWeights
+from nanoserve.seams.adapters import AttachToExperts
 
 
 class Workspace:
@@ -42,7 +44,13 @@ class Workspace:
 
 
 class CpuExperts:
-    def __init__(self, shared: Workspace, w: ExpertWeights, experts: Iterable[Expert]) -> None:
+    def __init__(
+        self,
+        shared: Workspace,
+        w: ExpertWeights,
+        experts: Iterable[Expert],
+        attach: AttachToExperts | None = None,
+    ) -> None:
         self._shared, backend, spec = shared, shared.backend, shared.spec
         self._layers = [
             (
@@ -51,6 +59,9 @@ class CpuExperts:
             )
             for gate, up, down in experts
         ]
+        if attach:
+            self._layers = [(attach(up, "up"), attach(down, "down")) for up, down in self._layers]
+        self._router_update = router_update(backend, w, attach)
         ups, downs = ([pair[i].packed for pair in self._layers] for i in (0, 1))
         if any(len({x.weights.panels.dtype for x in own}) > 1 for own in (ups, downs)):
             raise ValueError("the experts of one layer are stored in different types; set dtype")
@@ -85,6 +96,8 @@ class CpuExperts:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         self.reserve(len(x))
+        if self._router_update:
+            self._bound.room.score_updates[: len(x)] = self._router_update(x).numpy()
         y = torch.zeros_like(x) if residual is None else residual.clone()
         cpu_kernel.run(self.callback, x.numpy(), y.numpy(), self._shared.backend.threads)
         return y

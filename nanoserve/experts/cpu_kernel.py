@@ -43,6 +43,8 @@ class Room(NamedTuple):
     weights: Array
     places: Array  # where the pair stands when they are sorted
     pairs: Array  # the token of each sorted pair
+    pair_numbers: Array  # for adapters: each sorted pair's token * the number of experts + expert
+    score_updates: Array  # [token, expert]: what adapters add to the router's scores
     outputs: Array  # [sorted pair, hidden]
     ends: Array  # [expert]
     scores: Array  # the rest has a part for each thread
@@ -70,6 +72,8 @@ def make_room(
         matrix(tokens, active),
         np.zeros((tokens, active), np.intp),
         np.zeros(tokens * active, np.intp),
+        np.zeros(tokens * active, np.intp),
+        np.zeros((tokens, count), np.float32),
         matrix(tokens * active, hidden),
         np.zeros(count, np.intp),
         matrix(threads, count + ROUTER_ROWS),
@@ -81,7 +85,7 @@ def make_room(
 
 
 @helper
-def _score(r: Routing, row: Array, line: Array, scores: Array) -> None:
+def _score(r: Routing, row: Array, updates: Array, line: Array, scores: Array) -> None:
     simd.store(simd.splat(0), line, padded(len(row)) - LANES)
     normalize(row, r.norm.weights, r.norm.eps, line)
     for e in range(0, len(r.weight), ROUTER_ROWS):
@@ -95,7 +99,7 @@ def _score(r: Routing, row: Array, line: Array, scores: Array) -> None:
         scores[e], scores[e + 1] = simd.lane_sum(a), simd.lane_sum(b)
         scores[e + 2], scores[e + 3] = simd.lane_sum(c), simd.lane_sum(d)
     for e in range(len(r.bias)):
-        scores[e] += r.bias[e]
+        scores[e] += r.bias[e] + updates[e]
 
 
 @helper
@@ -137,6 +141,7 @@ def _sort(layer: Layer, tokens: int) -> None:
         for rank in range(room.chosen.shape[1]):
             place = room.places[token, rank] = room.ends[room.chosen[token, rank]]
             room.pairs[place], room.ends[room.chosen[token, rank]] = token, place + 1
+            room.pair_numbers[place] = token * len(room.ends) + room.chosen[token, rank]
     jobs[-1, 0] = count
     for job in range(len(layer.counters)):
         team.reset(layer.counters[job])
@@ -146,6 +151,7 @@ def _sort(layer: Layer, tokens: int) -> None:
 def _run_job(thread: int, alone: bool, layer: Layer, job: int, x: Array) -> None:
     w, room, scratch = layer.weights, layer.room, layer.room.scratch
     expert, first, end = layer.jobs[job, 0], layer.jobs[job, 1], layer.jobs[job, 2]
+    scratch = Scratch(scratch.inputs, scratch.sums, scratch.line, room.pair_numbers[first:end])
     member, own, counters = thread, 0, room.counters[thread] if alone else layer.counters[job]
     if alone:
         member, own = 0, thread * BAND
@@ -180,7 +186,8 @@ def _bind(layer: Layer, thread: int, x: Array, y: Array, counters: Array) -> Non
     room, routing = layer.room, layer.weights.routing
     done, token = 0, team.claim(counters[0])
     while token < len(x):
-        _score(routing, x[token], room.scratch.line[thread], room.scores[thread])
+        updates = room.score_updates[token]
+        _score(routing, x[token], updates, room.scratch.line[thread], room.scores[thread])
         _choose(
             routing, room.scores[thread, : len(room.ends)], room.chosen[token], room.weights[token]
         )

@@ -21,6 +21,7 @@ from nanoserve.backends.gpu.int8 import ROWS
 from nanoserve.experts.reference import Router, combined
 from nanoserve.models.config import ExpertSpec
 from nanoserve.models.weights import Expert, ExpertWeights
+from nanoserve.seams.adapters import AttachToExperts
 
 
 class _Stack:
@@ -53,10 +54,12 @@ class TritonExperts:
         activation: Activation,
         w: ExpertWeights,
         experts: Iterable[Expert],
+        attach: AttachToExperts | None = None,  # only the router takes adapters here
     ) -> None:
         self._invariant = backend.gpu.invariant
         product = partial(dense.product, backend.gpu) if self._invariant else F.linear
-        self._norm, self._router = backend.norm(w.norm), Router(backend, spec, w, product)
+        self._norm = backend.norm(w.norm)
+        self._router = Router(backend, spec, w, product, attach)
         moved = ([layer.map(lambda x: x.to(backend.device)) for layer in e] for e in experts)
         self._gate, self._up, self._down = map(_Stack, zip(*moved, strict=True))
         self._activation, self._count = activation, spec.count

@@ -119,7 +119,7 @@ def _recurrent(w: RecurrentWeights, parts: Parts, i: int) -> tuple[Mixer, Plain]
     project, out = parts.linear(both, "whole", i, norm=w.norm), parts.linear(w.out, "out", i)
     # The rates are few, and an error in them grows from token to token. So they are never rounded.
     own_rates = w.rates.take_outputs(torch.cat([heads, spec.heads + heads]))
-    rates = parts.backend.linear(own_rates, norm=w.norm)
+    rates = parts.adapted(parts.backend.linear(own_rates, norm=w.norm), i)
     own = replace(
         w,
         convolution=w.convolution[rows],
@@ -145,13 +145,14 @@ def _experts(w: ExpertWeights, parts: Parts, i: int) -> tuple[Callable[[Tensor],
         gate, up = (parts.transformed(layer, "up", i) for layer in (expert.gate, expert.up))
         return Expert(gate, up, parts.transformed(expert.down, "down", i))
 
-    experts = parts.wrapped(parts.experts(w, map(transformed, w.experts)), "down")
+    experts = parts.wrapped(parts.experts(w, map(transformed, w.experts), i), "down")
     experts = then(experts, parts.norm(w.post_norm))
     if w.beside is None:
         ops = {"up": None, "down": None, "down_norm": None, "experts": experts}
-        return lambda x: experts(x, residual=x), ops
+        # A kernel for all layers does not tell the experts which tokens their rows are.
+        return lambda x: experts(x, residual=x), None if parts.has_adapters else ops
     dense, joint_norm = _mlp(w.beside, parts, i)[0], parts.norm(w.joint_norm)
-    gate = w.beside_gate and parts.backend.linear(w.beside_gate, norm=w.norm)
+    gate = w.beside_gate and parts.adapted(parts.backend.linear(w.beside_gate, norm=w.norm), i)
 
     def with_dense(x: Tensor) -> Tensor:
         y = dense.down(dense.up(x))

@@ -1,17 +1,18 @@
 """Takes each weight through the transforms, and to the back end."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import torch
 
 from nanoserve.backends.base import Linear, Norm, RowMap
 from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.loading.resolved import Resolved
-from nanoserve.seams.adapters import Site
+from nanoserve.models.weights import Expert, ExpertWeights
+from nanoserve.seams.adapters import MakeAdaptedExperts, Site
 from nanoserve.seams.layers import LayerKinds, MakeExperts
 
 # A gate counts as "up". A "whole" layer is not divided, or has been divided by `share` already.
@@ -50,7 +51,7 @@ class Parts:
     ) -> None:
         self.config, self.whole, self.backend = r.local_model, r.model, r.backend
         self.places, self.kinds, self._transforms = r.geometry.places, kinds, transforms
-        self._attach, self._made = attach, Counter[int]()
+        self._attach, self._made = attach, Counter[int | None]()
 
     def linear(
         self,
@@ -67,11 +68,21 @@ class Parts:
     def product(self, layer: Affine, role: Role, index: int | None, **fused: Any) -> Linear:
         """For a layer that has been through the transforms."""
         linear: Linear = self.backend.linear(layer, **fused)
-        if self._attach and index is not None:
-            self._made[index] += 1
-            linear = self._attach(linear, (index, self._made[index]))
+        if role not in ("vocabulary", "positions"):
+            linear = self.adapted(linear, index)
         wrapped: Linear = self.wrapped(linear, role)
         return wrapped
+
+    def adapted(self, linear: Linear, index: int | None) -> Linear:
+        """With adapters, if there are any. A layer's site is its place in the order of loading."""
+        if self._attach is None:
+            return linear
+        self._made[index] += 1
+        return self._attach(linear, (index, self._made[index]))
+
+    @property
+    def has_adapters(self) -> bool:
+        return self._attach is not None
 
     def transformed(self, layer: Affine, role: Role, index: int) -> Affine:
         for step in self._transforms:
@@ -97,7 +108,13 @@ class Parts:
             start += heads * size
         return torch.cat(rows)
 
+    def experts(self, w: ExpertWeights, each: Iterable[Expert], index: int) -> RowMap:
+        if (attach := self._attach) is None:
+            return self._make_experts(w, each)
+        make = cast(MakeAdaptedExperts, self._make_experts)
+        return make(w, each, lambda linear, part: attach(linear, (index, part)))
+
     @cached_property
-    def experts(self) -> MakeExperts:
+    def _make_experts(self) -> MakeExperts:
         assert self.config.experts
         return self.kinds.experts(self.backend, self.config.experts, self.config.activation)

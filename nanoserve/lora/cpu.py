@@ -4,6 +4,7 @@ Each row is multiplied by its own adapter alone, in a fixed order, so no neighbo
 """
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from nanoserve.backends.base import Linear
 from nanoserve.backends.cpu import linear, simd
 from nanoserve.backends.cpu.callbacks import RECORD_BYTES
 from nanoserve.backends.cpu.jit import helper, inlined, kernel
+from nanoserve.backends.cpu.products import MAX_PANELS
 from nanoserve.backends.cpu.rows import Array, padded, raw
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.lora.files import Factors
@@ -115,28 +117,55 @@ class CpuSite:
         self._slots, self._shared, self._rank = slots, (slot_of_token.numpy(), low), padded(rank)
         self._dtype = torch.float16 if half else torch.float32
         self._own: _Record | None = None
+        self._addends: dict[int, linear.OwnAddend] = {}  # by the number of panels in a unit
 
     def attach(self, layer: Any) -> Linear:
+        """New weights may come in another format, with the same panels in other units."""
+        units, panels, _ = layer.packed.weights.bias.shape
         if self._own is None:
-            units, panels, _ = layer.packed.weights.bias.shape
-            self._parts, kind = 1 + layer.packed.gated, raw(torch.empty(0, dtype=self._dtype)).dtype
-            self._own = _Record(  # the pages that no adapter needs are never touched
+            self._parts = 2 if layer.packed.gated else 1
+            all_panels = math.ceil(units * panels / MAX_PANELS) * MAX_PANELS
+            kind = raw(torch.empty(0, dtype=self._dtype)).dtype
+            self._own = _Record(
                 *self._shared,
-                np.zeros((self._slots, self._rank // LANES, layer.depth, LANES), kind),
-                np.zeros((self._slots, units * panels * self._rank, LANES), kind),
-                np.zeros((self._slots, units, panels, 3), np.intp),
+                np.zeros((self._slots, 0, layer.depth, LANES), kind),
+                np.zeros((self._slots, 0, LANES), kind),
+                np.zeros((self._slots, all_panels, 1, 3), np.intp),
                 np.zeros(self._slots, np.intp),
                 np.zeros(self._slots, np.float32),
             )
-            record = np.empty(RECORD_BYTES, np.uint8)
-            self._addend = linear.OwnAddend(*_bind(self._own, record), record)
+        if panels not in self._addends:
+            self._addends[panels] = self._bound(panels, np.empty(RECORD_BYTES, np.uint8))
         adapted = copy.copy(layer)
-        adapted.packed, adapted.site = layer.packed._replace(addend=self._addend), self
+        adapted.packed = layer.packed._replace(addend=self._addends[panels])
+        adapted.site = self  # the record holds only the addresses of the site's arrays
         result: Linear = adapted
         return result
 
+    def _bound(self, panels: int, record: Array) -> linear.OwnAddend:
+        assert self._own
+        by_unit = self._own.spans.reshape(self._slots, -1, panels, 3)
+        return linear.OwnAddend(*_bind(self._own._replace(spans=by_unit), record), record)
+
+    def _allocate(self) -> None:
+        """Not before an adapter changes this layer, since room for all experts is large."""
+        assert self._own
+        old = self._own
+        a = np.zeros((self._slots, self._rank // LANES, *old.a.shape[2:]), old.a.dtype)
+        b = np.zeros((self._slots, old.spans.shape[1] * self._rank, LANES), old.b.dtype)
+        self._own = old._replace(a=a, b=b)
+        try:
+            for panels, addend in self._addends.items():
+                self._bound(panels, addend.record)
+        except BaseException:  # after Ctrl-C, the next load must bind them all again
+            self._own = old
+            raise
+
     def load(self, slot: int, factors: Factors) -> None:
-        own, rank = self._own, padded(len(factors.a))
+        rank = padded(len(factors.a))
+        if rank and self._own and not self._own.a.size:
+            self._allocate()
+        own = self._own
         assert own
         own.blocks[slot], own.spans[slot] = rank // LANES, 0
         if not rank:

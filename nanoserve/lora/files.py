@@ -6,35 +6,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
-from nanoserve.loading.checkpoint import Checkpoint, opened_safetensors
+from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.loading.files import ADAPTER_CONFIG, ModelFiles
+from nanoserve.loading.safetensors_file import SafetensorsFile
 from nanoserve.loading.tokenizer import load_tokenizer
+from nanoserve.lora.settings import MERGE, STACKED, AdapterSettings
+from nanoserve.lora.versions import Version
 from nanoserve.support import checks
 from nanoserve.text.tokenizer import Tokenizer
 
 WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-# Settings that are used below, or that the tensors themselves tell, or that only training reads.
-_KNOWN = {
-    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "qalora_group_size"),
-    *("lora_dropout", "eva_config", "runtime_config", "enable_lora", "merge_weights"),
-}
-# Any other must be empty or have one of these values. PiSSA and the like change the base weights.
-_ALLOWED: dict[str, list[object]] = {
-    "peft_type": ["LORA"],
-    "task_type": ["CAUSAL_LM"],
-    "bias": ["none"],
-    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
-}
+_EXPERTS = re.compile(r"(.+\.experts)((?:\.base_layer)*)")
+_GATE_AND_UP = re.compile(r".+\.experts\.\d+\.gate_up_proj")
 
 
 class Factors(NamedTuple):
@@ -49,10 +39,15 @@ class Adapter:
     name: str  # for messages
     modules: dict[str, Factors]  # by their names in transformers
     digest: str
+    expert_counts: frozenset[int]  # of the layers whose experts it changes all at once
 
     @property
     def rank(self) -> int:
-        return max(len(factors.a) for factors in self.modules.values())
+        """peft doubles the rank of an expert's gate_up_proj, which holds two layers."""
+        return max(
+            math.ceil(len(factors.a) / 2) if _GATE_AND_UP.fullmatch(name) else len(factors.a)
+            for name, factors in self.modules.items()
+        )
 
 
 def weights_file(files: ModelFiles) -> Path:
@@ -63,18 +58,46 @@ def weights_file(files: ModelFiles) -> Path:
     raise files.missing(WEIGHTS, pickled if any(files.folder.glob("*.bin")) else "")
 
 
-def read_adapter(files: ModelFiles) -> Adapter:
-    path, settings = weights_file(files), files.json(ADAPTER_CONFIG)
+def adapter_version(files: ModelFiles) -> Version:
+    return Version.of([weights_file(files), files.folder / ADAPTER_CONFIG])
+
+
+def read_adapter(files: ModelFiles, version: Version) -> Adapter:
+    """The adapter that its files held at `version`, or an error."""
+    version.wait_until_quiet()
     try:
-        _check_settings(settings)
-        modules = {name: _scaled(name, pair, settings) for name, pair in _pairs(path).items()}
+        return _read(files)
     except (TypeError, ValueError, re.error) as error:
         raise ValueError(f"the adapter {files.name}: {error}") from None
+    finally:
+        if adapter_version(files) != version:  # this is also the cause of any error above
+            raise ValueError(
+                f"the adapter {files.name} changed while it was being read; try again once it has "
+                "been saved"
+            ) from None
+
+
+def _read(files: ModelFiles) -> Adapter:
+    settings = AdapterSettings(files.json(ADAPTER_CONFIG))
+    modules: dict[str, Factors] = {}
+    expert_counts = set()
+    for name, stored in _stored_factors(weights_file(files)).items():
+        if found := _EXPERTS.fullmatch(name):
+            layer = found[1]
+            part = _stacked_part(layer, found[2].count("."), settings)
+            each = _each_expert(f"{layer}.{part}", stored, settings)
+            expert_counts.add(len(each))
+            new = {f"{layer}.{expert}.{part}": factors for expert, factors in enumerate(each)}
+        else:
+            new = {name: _scaled(name, stored, settings)}
+        if repeated := new.keys() & modules.keys():
+            raise ValueError(f"{min(repeated)} has two sets of weights")
+        modules |= new
     digest = xxhash.xxh3_128()
     for name, (a, b) in modules.items():
-        for part in (f"{name} {a.shape} {b.shape}".encode(), a.numpy().data, b.numpy().data):
-            digest.update(part)
-    return Adapter(files.name, modules, digest.hexdigest())
+        for piece in (f"{name} {a.shape} {b.shape}".encode(), a.numpy().data, b.numpy().data):
+            digest.update(piece)
+    return Adapter(files.name, modules, digest.hexdigest(), frozenset(expert_counts))
 
 
 def with_base_model(files: ModelFiles, open_model: Callable[..., Checkpoint]) -> Checkpoint:
@@ -108,48 +131,51 @@ def _tokenizer(files: ModelFiles, base: Checkpoint) -> Tokenizer | None:
     return own
 
 
-def _check_settings(settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        is_harmless = key in _KNOWN or key.startswith("unsloth_")
-        if value and not is_harmless and value not in _ALLOWED.get(key, []):
-            raise ValueError(
-                f"{key}={checks.brief(value)} is not supported; merge the adapter into its base "
-                "model with peft's merge_and_unload(), or remove the key if it is only a note"
-            )
-
-
-def _pairs(path: Path) -> dict[str, dict[str, Tensor]]:
-    pairs: dict[str, dict[str, Tensor]] = {}
-    with opened_safetensors(path) as file:
-        for key in sorted(file.keys()):
-            if not (found := _FACTOR.fullmatch(key)):
-                raise ValueError(f"{key} is no lora_A or lora_B weight of a linear layer")
-            tensor = file.get_tensor(key)
-            if tensor.ndim != 2 or not tensor.is_floating_point():
-                raise ValueError(f"{key} is not a matrix of floats")
-            pairs.setdefault(found[1], {})[found[2]] = tensor.to(torch.float32, copy=True)
-    if not pairs:
+def _stored_factors(path: Path) -> dict[str, Factors]:
+    """By module, and without their scales."""
+    file = SafetensorsFile(path)
+    halves: dict[str, dict[str, Tensor]] = {}
+    for key, entry in sorted(file.tensors.items()):
+        if not (found := _FACTOR.fullmatch(key)):
+            raise ValueError(f"{key} is no lora_A or lora_B weight of a linear layer; {MERGE}")
+        if len(entry.shape) != 2 or not entry.dtype.is_floating_point:
+            raise ValueError(f"{key} is not a matrix of floats")
+        name, half = found.groups()
+        if half in halves.setdefault(name, {}):
+            raise ValueError(f"{name} has two sets of weights")
+        halves[name][half] = file.read(key).to(torch.float32)
+    if not halves:
         raise ValueError(f"{WEIGHTS} has no tensors")
-    return pairs
+    for name, pair in halves.items():
+        if len(pair) < 2:
+            raise ValueError(f"{name} needs both lora_A and lora_B")
+    return {name: Factors(pair["A"], pair["B"]) for name, pair in halves.items()}
 
 
-def _scaled(name: str, pair: dict[str, Tensor], settings: dict[str, Any]) -> Factors:
-    if len(pair) < 2:
-        raise ValueError(f"{name} needs both lora_A and lora_B")
-    rank = checks.integer("r", _setting(name, settings, "r", "rank_pattern"), 1)
-    alpha = checks.number("lora_alpha", _setting(name, settings, "lora_alpha", "alpha_pattern"), 0)
-    if (ranks := {len(pair["A"]), pair["B"].shape[1]}) != {rank}:
-        raise ValueError(f"{name} has rank {max(ranks - {rank})}, and {ADAPTER_CONFIG} says {rank}")
-    scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-    factors = Factors(pair["A"], pair["B"] * scale)
+def _scaled(name: str, stored: Factors, settings: AdapterSettings) -> Factors:
+    rank = settings.rank(name)
+    if others := {len(stored.a), stored.b.shape[1]} - {rank}:
+        raise ValueError(f"{name} has rank {max(others)}, and {ADAPTER_CONFIG} says {rank}")
+    factors = Factors(stored.a, stored.b * settings.scale(name))
     if not all(factor.isfinite().all() for factor in factors):
         raise ValueError(f"{name} has weights that are not finite")
     return factors
 
 
-def _setting(name: str, settings: dict[str, Any], usual: str, patterns: str) -> Any:
-    """A pattern is a regular expression for the end of a module's name. The first match counts."""
-    for pattern, value in dict(settings.get(patterns) or {}).items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", name):
-            return value
-    return settings.get(usual, 8)  # PEFT's default for both
+def _stacked_part(layer: str, depth: int, settings: AdapterSettings) -> str:
+    """peft wraps the experts once for each parameter. The inner wrapper is called base_layer."""
+    from_outside = [x for x in reversed(STACKED) if settings.targets_parameter(f"{layer}.{x}")]
+    if depth >= len(from_outside):
+        raise ValueError(f"{layer} has weights that target_parameters does not account for")
+    return from_outside[depth]
+
+
+def _each_expert(name: str, stored: Factors, settings: AdapterSettings) -> list[Factors]:
+    """In a, one expert's ranks follow another's. In b, the experts take turns."""
+    rank = settings.rank(name)
+    count, spare = divmod(len(stored.a), rank)
+    if spare or not count or stored.b.shape[1] != len(stored.a):
+        raise ValueError(f"{name} does not have rank {rank} for each expert")
+    each_a = stored.a.unflatten(0, (count, rank))  # [experts, rank, inputs]
+    each_b = stored.b.unflatten(1, (rank, count)).permute(2, 0, 1).contiguous()
+    return [_scaled(name, Factors(a, b), settings) for a, b in zip(each_a, each_b, strict=True)]

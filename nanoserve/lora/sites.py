@@ -5,8 +5,10 @@ must go the same way. So the layers are loaded once more, from weights that are 
 a back end that only notes what it is given. No family needs a line for that.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,14 +17,18 @@ from torch import Tensor
 
 from nanoserve.backends.formats import Affine, Matrix, Rows
 from nanoserve.families.llama import Llama
+from nanoserve.families.variants import HasLayerEnds
 from nanoserve.loading.checkpoint import find_name
 from nanoserve.loading.layers import load_layer
 from nanoserve.loading.parts import Parts, WeightTransform
 from nanoserve.loading.resolved import Resolved
 from nanoserve.lora.files import Adapter, Factors
-from nanoserve.models.weights import Weights
+from nanoserve.lora.settings import MERGE
+from nanoserve.models.weights import Expert, ExpertWeights, Weights
 from nanoserve.seams.adapters import Site
 from nanoserve.seams.layers import LayerKinds
+
+BACKENDS_THAT_ADAPT_EXPERTS = ("cpu", "reference")
 
 
 def _zeros(*shape: int) -> Tensor:
@@ -49,9 +55,16 @@ class LowRank(Matrix):
     def take_inputs(self, span: slice) -> Matrix:
         return LowRank({name: Factors(a[:, span], b) for name, (a, b) in self.terms.items()})
 
-    def dense(self) -> Tensor:
-        """The terms are lost, so an adapter that has any for this matrix is refused."""
-        return _zeros(*self.shape)
+    def dense(self) -> Any:
+        """A family may turn matrices into floats to join them. The terms must survive that."""
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if function is not torch.cat or len(args) > 1 or kwargs:
+            return NotImplemented
+        first, *others = args[0]
+        return first.stack(*others)
 
     def stack(self, *others: Any) -> Matrix:
         parts, terms = [self, *others], {}
@@ -67,19 +80,32 @@ class LowRank(Matrix):
 
 
 class _AdapterWeights(Weights):
-    def __init__(self, modules: dict[str, Factors], names: dict[str, str]) -> None:
-        self._modules, self._names = modules, names  # from the family's names to the adapter's
+    def __init__(self, adapter: Adapter | None, family: Llama) -> None:
+        self._modules = adapter.modules if adapter else {}
+        self._gate_and_up_alternate = family.model_type == "gpt_oss"
+        self.names: dict[str, str] = {}  # from the family's names to the adapter's
+        for module in self._modules:
+            # A family has no name for what a text model does not run, such as a vision tower.
+            name = family.rename(f"{module}.weight")
+            if name and self.names.setdefault(name, module) != module:
+                raise ValueError(f"{module} and {self.names[name]} are the same layer")
 
     def __contains__(self, name: str) -> bool:
-        return False
+        return name.endswith(".experts.0.gate_proj.weight")  # so experts are read one by one
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return _zeros(*shape)
 
     def packed(self, name: str, outputs: int, inputs: int) -> Matrix:
-        if (found := find_name(name, self._names)) is None:
-            return LowRank({name: Factors(_zeros(0, inputs), _zeros(outputs, 0))})
-        matrix = LowRank({(module := self._names[found]): self._modules[module]})
+        if matrix := self._find(name, outputs, inputs) or self._half(name, outputs, inputs):
+            return matrix
+        return LowRank({name: Factors(_zeros(0, inputs), _zeros(outputs, 0))})
+
+    def _find(self, name: str, outputs: int, inputs: int) -> Matrix | None:
+        if (found := find_name(name, self.names)) is None:
+            return None
+        module = self.names[found]
+        matrix = LowRank({module: self._modules[module]})
         if matrix.shape != (outputs, inputs):
             raise ValueError(
                 f"{module} is for a layer of shape {list(matrix.shape)}, and this model's is "
@@ -87,33 +113,81 @@ class _AdapterWeights(Weights):
             )
         return matrix
 
+    def _half(self, name: str, outputs: int, inputs: int) -> Matrix | None:
+        """An expert's gate or up projection, if the adapter has the two as one matrix."""
+        found = re.fullmatch(r"(.+\.experts\.\d+)\.(gate|up)_proj\.weight", name)
+        both = found and self._find(f"{found[1]}.gate_up_proj.weight", 2 * outputs, inputs)
+        if not found or not both:
+            return None
+        half = ("gate", "up").index(found[2])
+        if self._gate_and_up_alternate:
+            return both.take_outputs(slice(half, None, 2))
+        return both.take_outputs(slice(half * outputs, (half + 1) * outputs))
+
 
 def find_sites(
     adapter: Adapter | None, r: Resolved, family: Llama, transforms: Sequence[WeightTransform]
-) -> dict[Site, LowRank]:
-    """What the adapter adds to each layer, with a gate's outputs before those of its layer."""
-    sites: dict[Site, LowRank] = {}
+) -> dict[Site, list[LowRank]]:
+    """What the adapter adds to each layer, with a gate's outputs before those of its layer.
+
+    A site has one matrix. One of the experts has a matrix for each, if the adapter changes any.
+    """
+    weights = _AdapterWeights(adapter, family)
+    for_experts = [module for module in weights.names.values() if ".experts." in module]
+    if adapter and for_experts and r.model.experts:
+        _check_experts(adapter, for_experts[0], r.model.experts.count, r.backend.name)
+    sites: dict[Site, list[LowRank]] = {}
 
     def linear(layer: Affine, gate: Affine | None = None, **_: Any) -> Matrix:
         return gate.matrix.stack(layer.matrix) if gate else layer.matrix
 
+    def experts(w: ExpertWeights, each: Iterable[Expert], attach: Any) -> None:
+        attach(w.router.matrix, "router")
+        if r.backend.name in BACKENDS_THAT_ADAPT_EXPERTS:
+            for gate, up, down in each if for_experts else islice(each, 1):
+                attach(linear(up, gate), "up")
+                attach(linear(down), "down")
+
     def note(matrix: Any, site: Site) -> Any:
-        sites[site] = matrix
+        sites.setdefault(site, []).append(matrix)
 
     def nothing(*_: Any) -> Any:
         return nothing
 
-    modules = adapter.modules if adapter else {}
-    # A family has no name for what a text model does not run, such as a vision tower.
-    names = {own: module for module in modules if (own := family.rename(f"{module}.weight"))}
     backend: Any = SimpleNamespace(device="cpu", linear=linear, norm=nothing, attention=nothing)
-    parts = Parts(replace(r, backend=backend), transforms, LayerKinds(nothing, nothing), note)
-    for index in range(len(r.model.layers)):
-        load_layer(family, _AdapterWeights(modules, names), parts, index)
-    placed = {name for matrix in sites.values() for name in matrix.terms}
-    if unmatched := set(names.values() or modules) - placed:
+    make_experts: Any = experts
+    kinds = LayerKinds(lambda *_: make_experts, nothing)
+    _load(family, weights, Parts(replace(r, backend=backend), transforms, kinds, note))
+    placed = {name for matrices in sites.values() for matrix in matrices for name in matrix.terms}
+    if adapter and (unmatched := set(weights.names.values() or adapter.modules) - placed):
         raise ValueError(
-            f"{min(unmatched)} matches no linear layer of this model's attention or dense MLPs; "
-            "if it is of this model, merge the adapter with peft's merge_and_unload()"
+            f"{min(unmatched)} matches no linear layer that an adapter can change in this model; "
+            f"if it is of this model, {MERGE}"
         )
     return sites
+
+
+def _load(family: Llama, weights: Weights, parts: Parts) -> None:
+    """The linear layers of `load_decoder`, in its order, except those of the vocabulary."""
+    indices = range(len(parts.config.layers))
+    for index in indices:
+        load_layer(family, weights, parts, index)
+    if isinstance(family, HasLayerEnds) and (embeddings := family.outer(weights).layer_embeddings):
+        parts.linear(embeddings.projection, "whole")
+        for index in indices:
+            end = family.layer_end(weights, index)
+            for layer in filter(None, (end.gate, end.out)):
+                parts.linear(layer, "whole")
+
+
+def _check_experts(adapter: Adapter, module: str, count: int, backend: str) -> None:
+    if backend not in BACKENDS_THAT_ADAPT_EXPERTS:
+        raise ValueError(
+            f"{module} is an expert's layer, which backend='{backend}' cannot adapt; {MERGE}, or "
+            "use backend='reference'"
+        )
+    if others := adapter.expert_counts - {count}:
+        raise ValueError(
+            f"it is for {min(others)} experts in a layer, and this model has {count}; was it "
+            "trained on another model?"
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from nanoserve.loading.parts import WeightTransform
 from nanoserve.loading.resolved import Resolved
 from nanoserve.lora.files import Adapter, Factors
 from nanoserve.lora.masked import MaskedSite
+from nanoserve.lora.pairs import PairSite
 from nanoserve.lora.sites import find_sites
 from nanoserve.runner.transfer import upload
 from nanoserve.seams.adapters import Site
@@ -37,23 +39,36 @@ class _Kernel(Protocol):
 
 
 class Slots:
+    """At a site of the experts, a slot is divided into one for each expert, and rows are pairs."""
+
     def __init__(self, r: Resolved, family: Llama, transforms: Sequence[WeightTransform]) -> None:
         self.find_sites = partial(find_sites, r=r, family=family, transforms=transforms)
         config = r.config
+        device = r.backend.device
         tokens = r.token_budget + config.max_num_seqs  # a warm-up step may round the budget up
-        self._slot_of_token = torch.full([tokens], NO_ADAPTER, device=r.backend.device)
-        sites = self.find_sites(None)
+        sites = {site: matrices[0] for site, matrices in self.find_sites(None).items()}
         ranks = {site: config.max_lora_rank * len(own.terms) for site, own in sites.items()}
+        has_experts = any(map(_is_of_experts, sites))
+        self._experts = r.model.experts.count if r.model.experts and has_experts else 0
+        self._slot_of_token = torch.full([tokens], NO_ADAPTER, device=device)
+        self._slot_of_pair = torch.full([tokens * self._experts], NO_ADAPTER, device=device)
         self._kernels: dict[Site, _Kernel] = {}
         if r.backend.name == "cpu":
             from nanoserve.lora.cpu import CpuSite
 
-            low = np.zeros((tokens, max(ranks.values()) + 16), np.float32)
-            shared, half = (config.max_loras, self._slot_of_token, low), r.backend.traits.integers
-            self._kernels |= {site: CpuSite(*shared, ranks[site], half) for site in sites}
-        else:
-            for site, own in sites.items():
-                self._kernels[site] = MaskedSite(r, self._slot_of_token, own.shape, ranks[site])
+            rows = max(tokens, len(self._slot_of_pair))
+            low = np.zeros((rows, max(ranks.values()) + 16), np.float32)
+            half = r.backend.traits.integers
+            for site, rank in ranks.items():
+                slots = config.max_loras * (self._experts if _is_of_experts(site) else 1)
+                slot_of_row = self._slot_of_pair if _is_of_experts(site) else self._slot_of_token
+                self._kernels[site] = CpuSite(slots, slot_of_row, low, rank, half)
+            return
+        for site, matrix in sites.items():
+            if _is_of_experts(site):
+                self._kernels[site] = PairSite(self._slot_of_pair, matrix.shape[0])
+            else:
+                self._kernels[site] = MaskedSite(r, self._slot_of_token, matrix.shape, ranks[site])
 
     def attach(self, linear: Linear, site: Site) -> Linear:
         return self._kernels[site].attach(linear)
@@ -61,9 +76,27 @@ class Slots:
     def select(self, plan: StepPlan) -> None:
         if (step := cast(StepAdapters | None, plan.adapters)) is None:
             self._slot_of_token.fill_(NO_ADAPTER)
+            if self._experts:
+                self._slot_of_pair.fill_(NO_ADAPTER)
             return
         for slot, adapter in step.loads.items():
-            for site, matrix in self.find_sites(adapter).items():
-                self._kernels[site].load(slot, matrix.joined())
+            self._load(slot, adapter)
         slots = np.repeat(step.slots, [chunk.size for chunk in plan.chunks])
-        (self._slot_of_token[: len(slots)],) = upload(self._slot_of_token.device, np.int64, slots)
+        device = self._slot_of_token.device
+        (self._slot_of_token[: len(slots)],) = upload(device, np.int64, slots)
+        if self._experts:
+            by_pair = slots[:, None] * self._experts + np.arange(self._experts)
+            by_pair[slots == NO_ADAPTER] = NO_ADAPTER
+            (self._slot_of_pair[: by_pair.size],) = upload(device, np.int64, by_pair.ravel())
+
+    def _load(self, slot: int, adapter: Adapter) -> None:
+        for site, matrices in self.find_sites(adapter).items():
+            count = self._experts if _is_of_experts(site) else 1
+            # If the adapter changes no expert, one empty matrix stands for them all.
+            each = cycle(matrix.joined() for matrix in matrices)
+            for expert in range(count):
+                self._kernels[site].load(slot * count + expert, next(each))
+
+
+def _is_of_experts(site: Site) -> bool:
+    return site[1] in ("up", "down")

@@ -19,7 +19,7 @@ def save(base, folder, seed=0, **settings):
     usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     model = peft.get_peft_model(model, peft.LoraConfig(**usual | settings)).eval()
     for name, weight in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or ("lora_A" in name and not weight.any()):
             torch.nn.init.normal_(weight, std=0.1)
     model.save_pretrained(folder)
     return LoRARequest(folder.name, seed, folder), model
@@ -32,8 +32,6 @@ def random_for(base, seed):
         generator, tensors = torch.Generator().manual_seed(seed), {}
         for name, weight in load_file(base / "model.safetensors").items():
             if re.search(r"[._](attn|attention)\.\w+\.weight", name) and weight.ndim == 2:
-                if "in_proj_a" in name or "in_proj_b" in name:  # these are no linear layers here
-                    continue
                 outputs, inputs = (weight.T if ".c_" in name else weight).shape  # GPT-2's differ
                 for half, shape in {"A": (2, inputs), "B": (outputs, 2)}.items():
                     key = name.replace(".weight", f".lora_{half}.weight")

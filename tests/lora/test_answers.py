@@ -36,23 +36,12 @@ def assert_as_peft(engine, request, model):
     assert gap_from(model, adapted) < 1e-3 and gap_from(model, base) > 0.02
 
 
-ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-MLP = ["gate_proj", "up_proj", "down_proj"]
-TARGETS = {
-    "qwen3_5_text": [*ATTENTION, *MLP, "in_proj_qkv", "in_proj_z", "out_proj"],
-    "qwen3_5_moe_text": [*ATTENTION, "in_proj_qkv"],
-    "gemma4_text": [*ATTENTION, *MLP],
-}
-
-
 @pytest.mark.parametrize(
     "family", [x for x in FAMILIES if x.model_type != "baichuan"], ids=lambda x: x.model_type
 )
 def test_every_family(make_engine, tmp_path, family):
     base = checkpoints.save_family(tmp_path / "base", family, layers=2)
-    usual = ATTENTION if hasattr(family, "experts") else "all-linear"
-    targets = TARGETS.get(family.model_type, usual)
-    saved = adapters.save(base, tmp_path / "lora", target_modules=targets)
+    saved = adapters.save(base, tmp_path / "lora", target_modules="all-linear")
     assert_as_peft(make_engine(base, enable_lora=True), *saved)
 
 
@@ -63,6 +52,8 @@ def test_every_family(make_engine, tmp_path, family):
         {"use_rslora": True, "r": 16},
         {"rank_pattern": {"k_proj": 1, r"layers\.1\.mlp\..*": 7, "down_proj": 2}},
         {"alpha_pattern": {"q_proj": 30, "^model.layers.0.mlp.up_proj": 1, "proj": 99}},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "mica"},
         {"layers_to_transform": [1], "target_modules": ["o_proj", "up_proj"]},
     ],
     ids=lambda settings: next(iter(settings)),
@@ -123,7 +114,7 @@ def test_rounded_arithmetic_stays_near_peft(tiny, tmp_path):
     assert gap_from(model, generate(engine, PROMPT, request)[0]) < 0.02
 
 
-def test_beyond_max_loras_requests_wait_in_order(make_engine, loras):
+def test_beyond_max_loras_a_request_waits_only_for_those_already_queued(make_engine, loras):
     engine, finished = make_engine(enable_lora=True, max_loras=2), []
     for lora in (*loras, loras[0], None):
         engine.add_request([1, 2], greedy(4), lora_request=lora)
@@ -131,7 +122,14 @@ def test_beyond_max_loras_requests_wait_in_order(make_engine, loras):
     for _ in range(9):  # a steady stream for a resident adapter must not keep the third out
         engine.add_request([1, 2], greedy(4), lora_request=loras[0])
         finished += [output.request_id for output in engine.step().finished]
-    assert finished[:5] == list("01234") and engine.stats.adapter_loads == 3
+    assert finished[:5] == list("01342") and engine.stats.adapter_loads == 3
+
+
+def test_five_adapters_in_turn_still_share_their_steps(make_engine, tiny):
+    engine = make_engine(enable_lora=True, backend="reference", num_blocks=1024)
+    five = [adapters.random_for(tiny, seed) for seed in range(5)]
+    generate(engine, [[1, 2]] * 50, five * 10, greedy(4))
+    assert engine.stats.steps == 8 and engine.stats.adapter_loads == 5
 
 
 @pytest.mark.parametrize("tier", ["pool", "host", "disk"])

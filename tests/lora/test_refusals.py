@@ -40,7 +40,7 @@ def refused(make_engine, folder):
         {"init_lora_weights": "pissa"},
         {"layer_replication": [[0, 1]]},
         {"alora_invocation_tokens": [3]},
-        {"target_parameters": ["experts.down_proj"]},
+        {"target_parameters": ["experts.down_proj_bias"]},
         {"a_future_setting": 2},
         {"lora_alpha": "high"},
     ],
@@ -67,6 +67,8 @@ def moved(old, new):
         (lambda stored: stored | {A: stored[A][:3]}, "has rank 3, and adapter_config.json says 4"),
         (lambda stored: stored | {B: stored[B] / 0}, "not finite"),
         (lambda stored: {}, "no tensors"),
+        (lambda stored: stored | {A.removeprefix("base_model.model."): stored[A] + 1}, "two sets"),
+        (moved("self_attn.q_proj", "mlp.experts"), "target_parameters does not account for"),
     ],
 )
 def test_a_tensor(refused, folder, change, words):
