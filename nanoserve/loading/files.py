@@ -146,12 +146,18 @@ class ModelFiles:
         # transformers fetches all the templates in this folder, and so asks for no absent one.
         if filename.startswith("additional_chat_templates/") and snapshot.was_loaded_before:
             return
+        # This file can add to a quantization_config. Quantised weights with neither are refused.
+        if filename == "quantize_config.json" and not self._config_has_quantization():
+            return
         self._has_warned = True
         logger.warning(
             f"The cache does not say whether {self.name} has optional files such as {filename}, "
             "and the hub does not answer. Only the cached files are used. One start with a "
             "connection settles it."
         )
+
+    def _config_has_quantization(self) -> bool:
+        return "quantization_config" in self.json("config.json")
 
 
 def _open_on_hub(repo: str, revision: str | None, cache: str | None, anchor: str) -> "Snapshot":

@@ -319,9 +319,19 @@ def test_a_whole_model_starts_offline_whoever_cached_it(
     go_offline()
     assert run(Engine("acme/tiny", backend="reference"), "hi", greedy())[0].text
     files = ModelFiles("acme/tiny")
-    assert files.json("quant_config.json") == files.json("chat_template.json") == {}
+    for name in ("quantize_config.json", "quant_config.json", "chat_template.json"):
+        assert files.json(name) == {}
     assert not warnings(caplog)
-    assert files.json("quantize_config.json") == {}  # it may warn: this one adds to config.json
+
+
+def test_offline_a_gptq_model_says_that_it_may_lack_its_settings(
+    hub, tiny_copy, go_offline, caplog
+):
+    edit_json(tiny_copy / "config.json", quantization_config={"quant_method": "gptq"})
+    cache_with_records_only(tiny_copy)
+    go_offline()
+    assert ModelFiles("acme/tiny").json("quantize_config.json") == {}
+    assert "quantize_config.json" in warnings(caplog)[0]
 
 
 def test_files_picked_by_hand_warn_offline_until_the_hub_has_listed_them(
