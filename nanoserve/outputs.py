@@ -37,6 +37,7 @@ class CompletionOutput:
     # In a chat, `text` is divided into these two and the `content`.
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0  # those of `token_ids` that stand between the reasoning's markers
     _content: str | None = field(default=None, repr=False)
 
     @property

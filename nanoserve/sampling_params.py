@@ -117,6 +117,7 @@ class SamplingParams:
     detokenize: bool = True
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # in a chat, the most tokens that reasoning may have
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -133,7 +134,7 @@ class SamplingParams:
         self.top_k = checks.integer("top_k", self.top_k, -1)
         self.n = checks.integer("n", self.n, 1, MAX_COMPLETIONS)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
-        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+        for name in ("max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget"):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), 0))
         if self.seed is not None:
