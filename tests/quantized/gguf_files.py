@@ -242,12 +242,32 @@ class Layout:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def write(folder, path, type_of=lambda name: "F32", parts=1, edit=lambda writer: None):
+def _fuse_qkv(places):
+    """As the converter's --fuse-qkv does."""
+    for name in [name for name in places if ".attn_v." in name]:
+        thirds = [places.pop(name.replace("attn_v", f"attn_{part}")) for part in "qkv"]
+        places[name.replace("attn_v", "attn_qkv")] = torch.cat(thirds)
+
+
+def set_keys(writer, keys):
+    """Within the file's architecture. None removes a key."""
+    for key, value in keys.items():
+        name = f"{writer.arch}.{key}"
+        writer.kv_data[0].pop(name, None)
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+
+
+def write(
+    folder, path, type_of=lambda name: "F32", parts=1, edit=lambda writer: None, fuse_qkv=False
+):
     """Quantised matrices are random, and the folder's become what the `gguf` package reads in them.
 
     Returns the path of the first part.
     """
     layout = Layout(folder)
+    if fuse_qkv:
+        _fuse_qkv(layout.places)
     architecture, most = layout.architecture, -(-len(layout.places) // parts) * (parts > 1)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=most)
     _metadata(writer, layout.config, architecture)

@@ -1,5 +1,6 @@
 """A GGUF file that cannot be used gets an error that names the cause, in bounded memory."""
 
+import copy
 import random
 import shutil
 import struct
@@ -48,6 +49,9 @@ DAMAGE = {
     "lacks the tensor blk.1.ffn_up.weight": lambda data: data.replace(
         b"blk.1.ffn_up", b"blk.7.ffn_up"
     ),
+    "two keys named 'tokenizer.ggml.eos_token_id'": lambda data: data.replace(
+        b"ggml.bos_token_id", b"ggml.eos_token_id"
+    ),
     "pre must be one of .*'gpt-9'.*`tokenizer`": lambda data: data.replace(b"gpt-2", b"gpt-9"),
 }
 
@@ -74,6 +78,15 @@ EDITS = {
     "expert_count=8 is not supported": lambda w: w.add_expert_count(8),
     "holds no model, but .*adapter": lambda w: w.add_type("adapter"),
     "no use for.*attn_sinks": lambda w: w.add_tensor("blk.0.attn_sinks.weight", np.ones(4, "f")),
+    "no use for.*cls.output": lambda w: w.add_tensor("cls.output.weight", np.ones((2, 64), "f")),
+    "no use for.*output.bias": lambda w: w.add_tensor("output.bias", np.ones(259, "f")),
+    "no use for.*rope_factors_short": lambda w: w.add_tensor(
+        "rope_factors_short.weight", np.ones(8, "f")
+    ),
+    "has both blk.0.attn_qkv.weight and blk.0.attn_q.weight": lambda w: w.add_tensor(
+        "blk.0.attn_qkv.weight", np.ones((128, 64), "f")
+    ),
+    "sampling.mirostat is not supported": lambda w: w.add_sampling_mirostat(2),
     "has shape .* metadata implies": lambda w: w.add_feed_forward_length(96),
 }
 
@@ -93,6 +106,15 @@ def test_a_part_that_is_missing_or_renamed(make_engine, tiny_copy):
         make_engine(first)
     with pytest.raises(ValueError, match="one of 3 parts of a model, and its name does not agree"):
         make_engine(first.rename(tiny_copy / "whole.gguf"))
+
+
+def test_a_tensor_that_two_parts_hold(make_engine, tiny_copy):
+    def edit(writer):
+        name, tensor = next(iter(writer.tensors[0].items()))
+        writer.tensors[1][name] = copy.copy(tensor)
+
+    with pytest.raises(ValueError, match=r"00001-of-00002\.gguf and .*00002\.gguf both hold"):
+        make_engine(write(tiny_copy, parts=2, edit=edit))
 
 
 def test_a_tag_matches_whole_and_an_ambiguous_one_is_refused(make_engine, tmp_path):

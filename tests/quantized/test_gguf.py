@@ -107,12 +107,11 @@ def mixed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", [family.model_type for family in BUILT_IN])
-def test_every_family(make_engine, tmp_path, family, caplog):
+def test_every_family(make_engine, tmp_path, family):
     path = gguf_files.write(
         save(tmp_path, family, **CHANGES[family]), tmp_path / "m.gguf", like_q4_k_m
     )
     assert error_from_transformers(make_engine(path), tmp_path) < 1e-3
-    assert "unused" not in caplog.text
 
 
 def test_gemma4_with_experts_and_keys_as_values(make_engine, tmp_path):

@@ -6,6 +6,7 @@ checks the same on files from the formats' own tools.
 
 import random
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -26,12 +27,12 @@ def words(codes, bits, order=None):
     return (codes << torch.arange(0, 32, bits)).sum(-1).int().contiguous()
 
 
-def grouped(shape, bits, symmetric=False, shuffled=False):
+def grouped(shape, bits, symmetric=False, shuffled=False, group=GROUP):
     outputs, inputs = shape
-    codes, groups = torch.randint(2**bits, shape), torch.arange(inputs) // GROUP
+    codes, groups = torch.randint(2**bits, shape), torch.arange(inputs) // group
     if shuffled:  # layers that read the same input have the same order
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(0))]
-    scales = ((torch.rand(outputs, inputs // GROUP) + 0.5) * 3 / 2**bits / inputs**0.5).half()
+    scales = ((torch.rand(outputs, -(-inputs // group)) + 0.5) * 3 / 2**bits / inputs**0.5).half()
     zeros = (
         torch.full(scales.shape, 2 ** (bits - 1))
         if symmetric
@@ -141,14 +142,19 @@ FORMATS = {
 
 
 def write(tmp_path, name, family="llama", **settings):
+    config, quantize, options = FORMATS[name]
+    return write_with(tmp_path, config, partial(quantize, **options), family, **settings)
+
+
+def write_with(tmp_path, config, quantize, family="llama", **settings):
     """The quantised folder, and one with the same weights as floats. One layer is left alone."""
-    (config, quantize, options), floats = FORMATS[name], tmp_path / "floats"
+    floats = tmp_path / "floats"
     checkpoints.save(floats, family, intermediate_size=96, **settings)
     tensors, stored = load_file(floats / "model.safetensors"), {}
     for key, tensor in tensors.items():
         parts = {"weight": tensor}
         if key.endswith("_proj.weight") and "1.mlp.down" not in key:
-            parts, weight = quantize(tuple(tensor.shape), **options)
+            parts, weight = quantize(tuple(tensor.shape))
             tensor.copy_(weight)
         stored |= {key.replace("weight", part): x.contiguous() for part, x in parts.items()}
     save_file(tensors, floats / "model.safetensors", {"format": "pt"})

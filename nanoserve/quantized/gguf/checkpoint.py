@@ -5,8 +5,10 @@ from pathlib import Path
 
 from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.quantized.gguf.config import read_config, sampling_defaults
-from nanoserve.quantized.gguf.header import Header, read_header
+from nanoserve.quantized.gguf.fused import with_separate_qkv
+from nanoserve.quantized.gguf.header import Header, StoredTensor, read_header
 from nanoserve.quantized.gguf.locate import locate
+from nanoserve.quantized.gguf.ollama import from_ollama
 from nanoserve.quantized.gguf.tokenizer import Vocabulary
 from nanoserve.quantized.gguf.weights import GgufWeights
 from nanoserve.support.checks import brief
@@ -17,7 +19,10 @@ def open_gguf(model: str, revision: str | None, cache: str | None) -> Checkpoint
     paths = [path.absolute() for path in locate(model, revision, cache)]
     header = _joined(paths)
     try:
-        config, vocabulary = read_config(header), Vocabulary(header.metadata)
+        header = with_separate_qkv(from_ollama(header))
+        config = read_config(header)
+        sampling = sampling_defaults(header.metadata)
+        vocabulary = Vocabulary(header.metadata)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the metadata of {model}: {error}") from error
 
@@ -42,10 +47,7 @@ def open_gguf(model: str, revision: str | None, cache: str | None) -> Checkpoint
         name=model,
         path=paths[0],
         config=config,
-        generation_config={
-            **sampling_defaults(header.metadata),
-            "eos_token_id": vocabulary.end_ids(),
-        },
+        generation_config={**sampling, "eos_token_id": vocabulary.end_ids()},
         read_tokenizer=read_tokenizer,
         open_weights=lambda _: GgufWeights(model, header, config),
         quantization="gguf",
@@ -64,7 +66,15 @@ def _joined(paths: list[Path]) -> Header:
                 "does not agree. Keep all parts in one folder, under their own names, which end "
                 "like -00001-of-00003.gguf"
             )
-    tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+    tensors: dict[str, StoredTensor] = {}
+    for header in headers:
+        for name, tensor in header.tensors.items():
+            if name in tensors:
+                raise ValueError(
+                    f"{tensors[name].path} and {tensor.path} both hold {brief(name)}, so they do "
+                    "not belong together; fetch them again"
+                )
+            tensors[name] = tensor
     if headers[0].metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise ValueError(f"the parts of {paths[0]} do not belong together; fetch them again")
     return Header(headers[0].metadata, tensors)

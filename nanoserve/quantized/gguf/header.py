@@ -103,7 +103,11 @@ class _Reader:
                 f"{self.path} is {kind}; only little-endian GGUF 2 and 3 are supported"
             )
         tensors, keys = self.count("tensors", MAX_ENTRIES), self.count("keys", MAX_ENTRIES)
-        metadata = {self.string(): self.value() for _ in range(keys)}
+        metadata: dict[str, Any] = {}
+        for _ in range(keys):
+            if (key := self.string()) in metadata:
+                raise self.damaged(f"it has two keys named {brief(key)}")
+            metadata[key] = self.value()
         entries = [self.tensor_entry() for _ in range(tensors)]
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1:

@@ -16,10 +16,13 @@ from nanoserve.quantized.gguf.header import Header, StoredTensor
 from nanoserve.quantized.gguf.names import MERGED, stored_as
 from nanoserve.quantized.matrix import QuantizedMatrix
 from nanoserve.support.checks import brief
-from nanoserve.support.log import logger
 
 _PAIRS_MOVED = ("llama", "granite", "granitemoe", "smollm3", "mistral3", "baichuan")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")
+_READ_INTO_THE_CONFIG = {  # for each type of RoPE
+    "factors": ("rope_freqs.weight",),
+    "longrope": ("rope_factors_short.weight", "rope_factors_long.weight"),
+}
 _BY_VALUE_HEAD = re.compile(r"\.(attn_qkv|attn_gate|ssm_(a|alpha|beta|conv1d|dt))\b")
 
 
@@ -52,11 +55,9 @@ class GgufWeights(Weights):
 
     def check_all_read(self) -> None:
         """Only its tensors show which parts a layer has, so skipping one changes the answer."""
-        if any(name.startswith("blk.") for name in self._unread):
+        if self._unread:
             names = brief(sorted(self._unread))
             raise ValueError(f"{self._source} has tensors that its family has no use for: {names}")
-        if self._unread:
-            logger.warning(f"{self._source} has unused tensors: {brief(sorted(self._unread))}")
 
     def affine(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Affine:
         if not name.endswith(".W_pack"):
@@ -95,7 +96,8 @@ class GgufWeights(Weights):
     def _is_needed(self, stored_name: str) -> bool:
         """A file may have layers that only draft, and k and v for layers that share KV."""
         if (match := re.match(r"blk\.(\d{1,9})\.(attn_[kv][._])?", stored_name)) is None:
-            return not stored_name.startswith("rope_")
+            rope_type = self._config["rope_scaling"]["rope_type"]
+            return stored_name not in _READ_INTO_THE_CONFIG.get(rope_type, ())
         layer, layers = int(match[1]), self._config["num_hidden_layers"]
         if layer >= layers:
             return bool(layer >= layers + self._config.get("mtp_num_hidden_layers", 0))

@@ -13,6 +13,7 @@ from nanoserve.quantized.safetensors.layer import (
     codes_in,
     unless_middle,
 )
+from nanoserve.quantized.safetensors.settings import group_sizes, require_integers
 from nanoserve.support import checks
 
 
@@ -23,19 +24,22 @@ def _by_output(words: Tensor) -> Tensor:
 
 
 class Awq(Method):
-    markers, bits = ("qweight",), 4
+    markers = ("qweight",)
+    bits = 4
 
     def __init__(self, settings: Settings) -> None:
-        for name in ("bits", "w_bit"):
-            settings.require(name, 4)
-        for name in ("version", "format"):
+        settings.require("bits", 4)
+        require_integers(settings)
+        if str(settings.get("backend")).lower() == "llm-awq":  # it packs in another order
+            raise ValueError("backend='llm-awq' is not supported")
+        for name in ("version", "format", "checkpoint_format"):
             checks.one_of(name, str(settings.get(name, "gemm")).lower(), ["gemm"])
-        self._group = checks.integer("group_size", settings.get("group_size", -1))
+        self._group_sizes = group_sizes(settings)
 
     def read(self, layer: StoredLayer) -> QuantizedMatrix:
         words = layer.read("qweight", WORDS, layer.inputs, -(-layer.outputs // 8))
         scales = layer.read("scales", SCALES, None, layer.outputs).T
-        size = layer.group_size(scales.shape[1], [self._group])
+        size = layer.group_size(scales.shape[1], self._group_sizes)
         zeros = _by_output(layer.read("qzeros", WORDS, scales.shape[1], words.shape[1]))
         needed = unless_middle(zeros, 4)
 

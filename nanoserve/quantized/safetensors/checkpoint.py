@@ -8,7 +8,6 @@ from torch import Tensor
 from nanoserve.backends.formats import Matrix
 from nanoserve.loading.checkpoint import Checkpoint, StoredWeights
 from nanoserve.loading.files import ModelFiles
-from nanoserve.models.config import Settings
 from nanoserve.models.weights import Weights
 from nanoserve.quantized.safetensors.awq import Awq
 from nanoserve.quantized.safetensors.compressed_tensors import CompressedTensors
@@ -16,6 +15,7 @@ from nanoserve.quantized.safetensors.fp8 import Fp8
 from nanoserve.quantized.safetensors.gptq import Gptq
 from nanoserve.quantized.safetensors.layer import Method, StoredLayer
 from nanoserve.quantized.safetensors.mxfp4 import Mxfp4
+from nanoserve.quantized.safetensors.settings import find_settings, read_settings
 from nanoserve.support import checks
 
 METHODS: dict[str, type[Method]] = {
@@ -27,22 +27,21 @@ METHODS: dict[str, type[Method]] = {
 }
 # For rounding activations and KV, which is not done the checkpoint's way; and a record of a shape.
 _NOT_NEEDED = re.compile(
-    r".*\.((input|output|activation|[qkv]|kv)_(scale|zero_point)|weight_shape)"
+    r".*\.((input|output|act|activation|prob|[qkv]|kv)_(scale|zero_point)|weight_shape)"
 )
-_OF_A_METHOD = re.compile(r".*\.\w*(scale|zero|g_idx|packed|qweight)\w*")
 
 
 def open_quantized(checkpoint: Checkpoint, files: ModelFiles) -> Checkpoint:
+    if (found := find_settings(checkpoint.config, files)) is None:
+        return checkpoint
+    place, stated = found
     try:
-        settings = Settings(checkpoint.config.get("quantization_config") or {})
-        if "quant_method" not in settings:
-            raise ValueError("quant_method is missing, as it is in MLX's checkpoints")
-        name = checks.one_of("quant_method", str(settings.get("quant_method")).lower(), METHODS)
+        settings = read_settings(stated, files)
+        name = checks.one_of("quant_method", settings["quant_method"], METHODS)
         method = METHODS[name](settings)
     except (TypeError, ValueError, AttributeError) as error:
         raise ValueError(
-            f"{checkpoint.name} is quantised in a way that is not supported. In config.json's "
-            f"quantization_config: {error}"
+            f"{checkpoint.name} is quantised in a way that is not supported. In {place}: {error}"
         ) from error
     return replace(
         checkpoint,
@@ -82,26 +81,5 @@ class QuantizedWeights(Weights):
             raise ValueError(f"the layer {layer.name} of {self._stored.source}: {error}") from error
 
     def check_all_read(self) -> None:
-        """GPTQ's tools store a bias of zeros for a layer that has none."""
-        for name in list(self._stored.unread):
-            if _NOT_NEEDED.fullmatch(name) or (
-                name.endswith(".bias") and not self._stored.stored(name).any()
-            ):
-                self._stored.unread.discard(name)
-        if unknown := sorted(
-            name
-            for name in self._stored.unread
-            if _OF_A_METHOD.fullmatch(name) and self._read_near(name)
-        ):
-            raise ValueError(
-                f"{self._stored.source} has tensors that would change its answers, and are not "
-                f"supported, such as {unknown[0][:200]}"
-            )
+        self._stored.unread -= {name for name in self._stored.unread if _NOT_NEEDED.fullmatch(name)}
         self._stored.check_all_read()
-
-    def _read_near(self, name: str) -> bool:
-        """Whether other tensors of its module were read, so that the model uses that module."""
-        module = name.rsplit(".", 2)[0] + "."
-        return any(
-            other.startswith(module) for other in self._stored.homes.keys() - self._stored.unread
-        )

@@ -26,13 +26,22 @@ class CompressedTensors(Method):
     markers = ("weight_scale",)
 
     def __init__(self, settings: Settings) -> None:
-        settings.require("transform_config", {})
-        Settings(settings.get("sparsity_config", {})).require("format", "dense")
-        self.bits, self._tiles, self._group_sizes = 8, list[Tile](), list[int]()
-        for group in map(Settings, settings["config_groups"].values()):
-            checks.one_of("format", group.get("format", settings.get("format")), _FORMATS)
-            scheme = Settings(group.get("weights", {}))
-            self.bits = min(self.bits, scheme.size("num_bits", 8))
+        sparsity = settings.get("sparsity_config", {}).get("format", "dense")
+        checks.one_of("sparsity_config's format", sparsity, ["dense"])
+        if "quantization_config" in settings:
+            raise ValueError("SparseML's nested quantization_config is not supported")
+        self.bits = 16  # a checkpoint may only be sparse, or have only scales for its KV
+        self._tiles: list[Tile] = []
+        self._group_sizes: list[int] = []
+        for group in map(Settings, settings.get("config_groups", {}).values()):
+            if "weights" not in group:  # it rounds only activations
+                continue
+            layout = checks.one_of("format", group.get("format", settings.get("format")), _FORMATS)
+            scheme = Settings(group["weights"])
+            bits = scheme.size("num_bits", 8)
+            if layout == "pack-quantized" and bits not in (2, 4, 8):
+                raise ValueError(f"num_bits={bits} is not supported, only 2, 4 or 8")
+            self.bits = min(self.bits, bits)
             self._group_sizes.append(checks.integer("group_size", scheme.get("group_size", -1)))
             if "block_structure" in scheme:
                 self._tiles.append(read_tile("block_structure", scheme["block_structure"]))

@@ -10,6 +10,7 @@ from nanoserve.models.config import Settings
 from nanoserve.quantized.codes import Codes, from_groups
 from nanoserve.quantized.matrix import QuantizedMatrix
 from nanoserve.quantized.safetensors.layer import SCALES, Method, StoredLayer
+from nanoserve.quantized.safetensors.settings import overrides
 from nanoserve.support import checks
 
 Tile = tuple[int, int]  # outputs and inputs
@@ -44,12 +45,14 @@ def read_bytes(
     """A `weight` of fp8 or int8."""
     weight = layer.read("weight", [torch.float8_e4m3fn, torch.int8], layer.outputs, layer.inputs)
     fp8 = weight.dtype != torch.int8
+    if fp8 and zeros is not None:
+        raise ValueError("FP8 weights with zero points are not supported")
 
     def decode(rows: slice) -> Codes:
         codes = weight[rows].view(torch.uint8)
         if fp8 and (codes & 127 == 127).any():  # the kernels would read it as 480
             raise ValueError("weight holds a NaN")
-        own = None if zeros is None or fp8 else zeros[rows]
+        own = None if zeros is None else zeros[rows]
         return replace(
             from_groups(codes if fp8 else codes ^ 128, 8, scales[rows], size, own), fp8=fp8
         )
@@ -58,14 +61,23 @@ def read_bytes(
 
 
 class Fp8(Method):
-    markers, bits = ("weight_scale_inv", "weight_scale"), 8
+    markers = ("weight_scale_inv", "weight_scale")
+    bits = 8
 
     def __init__(self, settings: Settings) -> None:
         settings.require("fmt", "e4m3")
-        stated = settings.get("weight_block_size")
-        self._tiles = [] if stated is None else [read_tile("weight_block_size", stated)]
+        # Despite its name, `weight_scale_inv` multiplies. Only GPTQModel's divides, and says so.
+        settings.require("weight_scale_semantics", "inverse")
+        self._divides = "weight_scale_semantics" in settings
+        self._tiles = [
+            read_tile("weight_block_size", scope["weight_block_size"])
+            for scope in (settings, *overrides(settings))
+            if "weight_block_size" in scope
+        ]
 
     def read(self, layer: StoredLayer) -> QuantizedMatrix:
-        """Despite its name, `weight_scale_inv` multiplies too."""
         part = next(marker for marker in self.markers if marker in layer)
-        return read_bytes(layer, *scales_by_output(layer, part, self._tiles))
+        scales, size = scales_by_output(layer, part, self._tiles)
+        if self._divides:
+            scales = 1 / scales.float()
+        return read_bytes(layer, scales, size)

@@ -11,6 +11,7 @@ from nanoserve.quantized.safetensors.layer import (
     codes_in,
     unless_middle,
 )
+from nanoserve.quantized.safetensors.settings import group_sizes, require_integers
 from nanoserve.support import checks
 
 
@@ -22,16 +23,18 @@ class Gptq(Method):
         if self.bits not in (2, 4, 8):
             raise ValueError(f"bits={self.bits} is not supported, only 2, 4 or 8")
         settings.require("is_marlin_format", False)
+        require_integers(settings)
         stated = settings.get("checkpoint_format", settings.get("format", "gptq"))
-        self._zeros_less_one = (
-            checks.one_of("checkpoint_format", stated, ("gptq", "gptq_v2")) == "gptq"
-        )
-        self._group = checks.integer("group_size", settings.get("group_size", -1))
+        version = checks.one_of("checkpoint_format", stated, ("gptq", "gptq_v2"))
+        settings.require("format", version)
+        self._zeros_less_one = version == "gptq"
+        self._group_sizes = group_sizes(settings)
 
     def read(self, layer: StoredLayer) -> QuantizedMatrix:
         words = layer.read("qweight", WORDS, None, layer.outputs).T
         scales = layer.read("scales", SCALES, None, layer.outputs).T
-        bits, size = layer.bits(words.shape[1]), layer.group_size(scales.shape[1], [self._group])
+        bits = layer.bits(words.shape[1])
+        size = layer.group_size(scales.shape[1], self._group_sizes)
         zeros = layer.read("qzeros", WORDS, scales.shape[1], -(-layer.outputs * bits // 32))
         if self._zeros_less_one:  # it was subtracted from whole words, so a zero of 0 has borrowed
             zeros = zeros + sum(1 << shift for shift in range(0, 32, bits))
