@@ -100,6 +100,9 @@ class EngineConfig:
     tokenizer: str | None = _option(None, str, "another hub id or folder, for the tokenizer")
     tokenizer_revision: str | None = _option(None, str, "like revision, for the tokenizer alone")
     skip_tokenizer_init: bool = _option(False, bool, "load no tokenizer, and take only token ids")
+    parse_special_tokens: bool = _option(
+        False, bool, "let user messages and tools' results spell control tokens"
+    )
     tool_call_parser: str | None = _option(None, str, "the format of tool calls, if not recognised")
     reasoning_parser: str | None = _option(None, str, "the same for reasoning; none keeps it whole")
     max_logprobs: int | None = _option(None, int, "most logprobs that a request may ask for")

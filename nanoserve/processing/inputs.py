@@ -24,6 +24,7 @@ from nanoserve.seams.replies import ReplyFormat, Structure
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 from nanoserve.text.bad_words import BadWords
+from nanoserve.text.control_tokens import BREAK, ControlTokens
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.grammar import Grammar
 from nanoserve.text.tokenizer import Tokenizer, encode_end, encode_within
@@ -89,6 +90,8 @@ class InputProcessor:
         self._warned = config.skip_tokenizer_init  # that there is no tokenizer
         if tokenizer:  # cached, because all the prompts of a call have the same words
             self._read_words = lru_cache(8)(partial(BadWords, tokenizer, limits.vocab_size))
+        protects = tokenizer and not config.parse_special_tokens
+        self._control_tokens = ControlTokens(self.tokenizer) if protects else None
         self._generation = read_generation_config(
             checkpoint,
             tokenizer.eos_token_id if tokenizer else None,
@@ -173,17 +176,30 @@ class InputProcessor:
             read = TokenizedPrompt(None, ids[-keep:] if keep else ids)
         return replace(read, cache_salt=salt, kv_boundary=prompt.get("kv_boundary"))
 
-    def render_chat(self, conversation: Any, **options: Any) -> RenderedChat:
-        return render_chat(self.tokenizer, self.structure, self._reasons, conversation, **options)
+    def render_chat(
+        self, conversation: Any, params: SamplingParams | None = None, **options: Any
+    ) -> RenderedChat:
+        form = params.structured_outputs if params else None
+        return render_chat(
+            self.tokenizer,
+            self.structure,
+            self._reasons,
+            self._control_tokens,
+            conversation,
+            form.json if form else None,
+            **options,
+        )
 
     def tokenize_chat(
         self, conversation: Any, params: SamplingParams | None = None, **options: Any
     ) -> TokenizedPrompt:
-        text, context, reply = self.render_chat(conversation, **options)
-        keep = self._tokens_to_keep(params, has_boundary=context is not None)
-        ids = self._encode(text, keep, add_special_tokens=False)
-        shared = commonprefix([ids, self._encode(context or "", add_special_tokens=False)])
-        return TokenizedPrompt(text, ids, kv_boundary=len(shared) or None, reply=reply)
+        chat = self.render_chat(conversation, params, **options)
+        keep = self._tokens_to_keep(params, has_boundary=chat.context is not None)
+        encode = partial(self._encode, tokenizer=chat.tokenizer, add_special_tokens=False)
+        ids = encode(chat.text, keep)
+        shared = commonprefix([ids, encode(chat.context or "")])
+        text = chat.text if chat.tokenizer is self._tokenizer else chat.text.replace(BREAK, "")
+        return TokenizedPrompt(text, ids, kv_boundary=len(shared) or None, reply=chat.reply)
 
     def check_length(self, prompt: TokenizedPrompt, params: SamplingParams) -> None:
         if len(prompt.ids) + (params.max_tokens != 0) > self._limits.max_model_len:
@@ -244,11 +260,19 @@ class InputProcessor:
             keep = self._limits.max_model_len - (params.max_tokens or 0)
         return min(keep, most) if keep > 0 else most
 
-    def _encode(self, text: str, keep: int | None = None, *, add_special_tokens: bool) -> list[int]:
+    def _encode(
+        self,
+        text: str,
+        keep: int | None = None,
+        *,
+        add_special_tokens: bool,
+        tokenizer: Tokenizer | None = None,
+    ) -> list[int]:
+        tokenizer = tokenizer or self.tokenizer
         if keep:
-            return encode_end(self.tokenizer, text, keep, add_special_tokens=add_special_tokens)
+            return encode_end(tokenizer, text, keep, add_special_tokens=add_special_tokens)
         most = self._limits.max_model_len
-        ids = encode_within(self.tokenizer, text, most, add_special_tokens=add_special_tokens)
+        ids = encode_within(tokenizer, text, most, add_special_tokens=add_special_tokens)
         if ids is None:
             raise self._too_long(f"{len(text)} characters")
         return ids

@@ -35,6 +35,7 @@ class Conversation:
     tools: Sequence[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
+    answer_schema: str | None = None  # the JSON Schema that an answer in words must fit
 
     @property
     def has_calls(self) -> bool:

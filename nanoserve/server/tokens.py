@@ -25,8 +25,8 @@ def prompt_ids(engine: "Engine", body: Json) -> list[int]:
     if "truncate_prompt_tokens" in body:
         return parse_request(engine, body, chat=chat).prompts[0]
     if chat:
-        text = engine._inputs.render_chat(read_messages(body), **template_options(body)).text
-        return engine.get_tokenizer().encode(text, add_special_tokens=False)
+        rendered = engine._inputs.render_chat(read_messages(body), **template_options(body))
+        return rendered.tokenizer.encode(rendered.text, add_special_tokens=False)
     special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
     return engine.get_tokenizer().encode(body["prompt"], add_special_tokens=special)
 
