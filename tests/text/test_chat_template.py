@@ -7,6 +7,7 @@ from nanoserve.loading.tokenizer import load_tokenizer
 from tests import checkpoints
 from tests.checkpoints import BOS, edit_json
 from tests.helpers import greedy, run
+from tests.models.test_saved_folders import trained_tokenizer
 
 DATED_WITH_TOOLS = """\
 {{- bos_token }}
@@ -110,7 +111,8 @@ def test_a_tokenizer_in_llama_2s_manner(tiny_copy, settings):
         chat_template=THINKING,
         **settings,
     )
-    ours, theirs = load_tokenizer(ModelFiles(tiny_copy)), AutoTokenizer.from_pretrained(tiny_copy)
+    ours = load_tokenizer(ModelFiles(tiny_copy))
+    theirs = trained_tokenizer(tiny_copy)
     expected = theirs.apply_chat_template([TALK, TALK[1:2]], return_dict=False)
     assert ours.apply_chat_template([TALK, TALK[1:2]]) == expected
     assert ours.encode(" a b</s>a") == theirs.encode(" a b</s>a")
