@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from nanoserve.parallel.feature import TensorParallel
 
 _GGUF_NAME = re.compile(r"(\.gguf|..:[\w.-]+)$", re.IGNORECASE)  # a file, or org/repo:Q4_K_M
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of early GPTQ and AWQ tools
 
 
@@ -144,6 +145,7 @@ def build(
         token_budget=limits.token_budget,
         max_running=config.max_num_seqs,
         hooks=lora.hooks(scheduler_hooks) if lora else scheduler_hooks,
+        order=lora.admission_order() if lora else None,
         drafter=speculation.drafter(runners, manager.room, guard) if speculation else None,
         events=events,
     )
@@ -202,7 +204,8 @@ def open_checkpoint(
 
         return with_base_model(files, open_checkpoint)
     checkpoint = open_folder(files)
-    says_so = checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization")
+    levels = checkpoint.config, checkpoint.config.get("text_config") or {}
+    says_so = any(level.get(key) for level in levels for key in _QUANTIZATION_KEYS)
     if says_so or any(map(files.find, _QUANTIZATION_FILES)):
         from nanoserve.quantized.safetensors.checkpoint import open_quantized
 

@@ -45,6 +45,10 @@ def _entry_file(files: ModelFiles) -> str:
     for name in (SINGLE, INDEX):
         if files.find(name):
             return name
+    base = files.json("quantize_config.json").get("model_file_base_name")  # AutoGPTQ's own name
+    for name in (f"{base}.safetensors", f"{base}.safetensors.index.json"):
+        if base and _is_filename(name) and files.find(name):
+            return name
     raise files.missing(
         SINGLE,
         f" or {INDEX}. Pickled weights (.bin, .pt, .pth) can run code and are never loaded: "

@@ -48,8 +48,10 @@ class Lora:
     def hooks(self, others: SchedulerHooks | None) -> SchedulerHooks:
         return WaitForSlot(self._config.max_loras, others or NoSchedulerHooks())
 
+    def admission_order(self) -> ResidentAdaptersPass:
+        return ResidentAdaptersPass(self._config.max_loras, self._config.max_num_seqs)
+
     def executor(self, inner: Executor, scheduler: Scheduler) -> Executor:
-        scheduler.order = ResidentAdaptersPass(self._config.max_loras, scheduler.max_running)
         return AssigningSlots(inner, scheduler, self._config.max_loras)
 
     def open(self, request: LoRARequest | None) -> Adapter | None:

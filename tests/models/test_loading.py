@@ -120,7 +120,7 @@ def test_pickled_weights_are_never_opened(tiny_copy):
 
 def test_a_model_or_pool_too_large_for_memory_is_refused(tiny, tiny_copy):
     edit_json(tiny_copy / "config.json", hidden_size=2**20, intermediate_size=2**22)
-    with pytest.raises(MemoryError, match=r"needs .* GB for its weights"):
+    with pytest.raises(MemoryError, match=r"needs .* GB for its weights.*quantization='int8'"):
         Engine(tiny_copy, load_format="dummy")
     with pytest.raises(MemoryError, match="lower num_blocks"):
         Engine(tiny, num_blocks=2**40)

@@ -221,6 +221,7 @@ def test_chat_stops_and_sampling_defaults_come_from_the_file(make_engine, tiny_c
     def edit(writer):
         writer.add_eot_token_id(checkpoints.END_OF_TURN)
         writer.add_sampling_temp(0.6)
+        writer.add_array("tokenizer.ggml.suppress_tokens", [7])
 
     engine = make_engine(gguf_files.write(tiny_copy, tiny_copy / "m.gguf", edit=edit))
     chat, params = [{"role": "user", "content": "hé <end>"}], greedy(5, logprobs=0)
@@ -229,6 +230,7 @@ def test_chat_stops_and_sampling_defaults_come_from_the_file(make_engine, tiny_c
     )
     assert (ours.prompt_token_ids, ours.text) == (theirs.prompt_token_ids, theirs.text)
     assert engine.get_default_sampling_params().temperature == 0.6
+    assert run(engine, "a", greedy(3, logit_bias={7: 100, 8: 50}))[0].token_ids == [8] * 3
     ending = greedy(5, ignore_eos=False, allowed_token_ids=[checkpoints.END_OF_TURN])
     assert run(engine, "a", ending)[0].finish_reason == "stop"
 
@@ -237,6 +239,8 @@ def test_the_quantization_option_may_repeat_the_format_but_not_round_again(
     make_engine, mixed, tiny
 ):
     assert make_engine(mixed, quantization="gguf", load_format="gguf").max_model_len == 1024
+    with pytest.raises(ValueError, match="in the format 'gguf'"):
+        make_engine(mixed, load_format="safetensors")
     for model, asked, said in [
         (mixed, "int4", "already quantised"),
         (mixed, "awq", "is in the format 'gguf'"),

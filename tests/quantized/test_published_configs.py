@@ -7,10 +7,10 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from nanoserve.loading.checkpoint import open_folder
-from nanoserve.loading.files import ModelFiles
-from nanoserve.quantized.safetensors.checkpoint import open_quantized
+from nanoserve.builder import open_checkpoint
+from nanoserve.runner import memory
 from tests import checkpoints
 from tests.quantized.answers import error_from_transformers
 from tests.quantized.test_safetensors import (
@@ -212,6 +212,23 @@ def test_settings_in_a_file_of_their_own(make_engine, tmp_path, place, settings,
     assert error_from_transformers(make_engine(folder, backend="reference"), original) < 1e-3
 
 
+def test_weights_under_autogptqs_own_name(make_engine, tmp_path):
+    folder, original = write_with(tmp_path, None, gptq)
+    settings = AUTO_GPTQ | {"model_file_base_name": "gptq_model-4bit"}
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit.safetensors")
+    assert error_from_transformers(make_engine(folder, backend="reference"), original) < 1e-3
+
+
+def test_the_memory_for_weights_is_taken_from_the_headers(make_engine, tmp_path, monkeypatch):
+    """The embedding and the head are floats, which config.json does not say."""
+    folder, _ = write_with(tmp_path, OPTIMUM, gptq)
+    size = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+    monkeypatch.setattr(memory, "available_memory", lambda: size - 8)
+    with pytest.raises(MemoryError, match="for its weights"):
+        make_engine(folder, backend="reference")
+
+
 def test_floats_beside_a_leftover_file_of_settings_can_be_rounded(make_engine, tiny_copy):
     (tiny_copy / "quantize_config.json").write_text(json.dumps(AUTO_GPTQ))
     engine = make_engine(tiny_copy, backend="reference", quantization="int8")
@@ -224,8 +241,7 @@ def test_floats_beside_a_leftover_file_of_settings_can_be_rounded(make_engine, t
 )
 def test_settings_under_another_key(tiny_copy, stated):
     checkpoints.edit_json(tiny_copy / "config.json", **stated)
-    files = ModelFiles(tiny_copy)
-    assert open_quantized(open_folder(files), files).quantization == "compressed-tensors"
+    assert open_checkpoint(tiny_copy).quantization == "compressed-tensors"
 
 
 REFUSED = {

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from nanoserve.loading.checkpoint import Checkpoint
+from nanoserve.loading.files import Unchanged
 from nanoserve.quantized.gguf.config import read_config, sampling_defaults
 from nanoserve.quantized.gguf.fused import with_separate_qkv
 from nanoserve.quantized.gguf.header import Header, StoredTensor, read_header
@@ -17,6 +18,7 @@ from nanoserve.text.tokenizer import Tokenizer
 
 def open_gguf(model: str, revision: str | None, cache: str | None) -> Checkpoint:
     paths = [path.absolute() for path in locate(model, revision, cache)]
+    unchanged = Unchanged(paths)
     header = _joined(paths)
     try:
         header = with_separate_qkv(from_ollama(header))
@@ -49,7 +51,8 @@ def open_gguf(model: str, revision: str | None, cache: str | None) -> Checkpoint
         config=config,
         generation_config={**sampling, "eos_token_id": vocabulary.end_ids()},
         read_tokenizer=read_tokenizer,
-        open_weights=lambda _: GgufWeights(model, header, config),
+        open_weights=lambda _: GgufWeights(model, header, config, unchanged),
+        weight_files=lambda: paths,
         quantization="gguf",
         bytes_per_weight=width if quantized else None,
     )

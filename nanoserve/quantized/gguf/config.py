@@ -87,4 +87,6 @@ def sampling_defaults(metadata: Json) -> Json:
     if own.get("penalty_last_n") == 0:  # the penalty then covers no token
         own.pop("penalty_repeat", None)
     found = {key: own[stored] for key, stored in _SAMPLING.items() if stored in own}
+    if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
+        found["suppress_tokens"] = suppressed
     return {key: round(x, 6) if isinstance(x, float) else x for key, x in found.items()}

@@ -5,11 +5,10 @@ No count in a header is trusted: each is checked against the file's size and a l
 """
 
 import math
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nanoserve.quantized.gguf.blocks import OTHER_TYPES, TYPES, TensorType
 from nanoserve.support.checks import brief
@@ -50,24 +49,33 @@ def read_header(path: Path) -> Header:
             pointer = start.startswith(b"version https://git-lfs")
             advice = ", but a Git LFS pointer; run `git lfs pull`" if pointer else ""
             raise ValueError(f"{path} is not a GGUF file{advice}")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Reader(path, data).header()
+        file.seek(4)
+        return _Reader(path, file).header()
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.at, self.items_left = path, data, 4, MAX_ITEMS
+    """The file is not mapped, because copying over a mapped file would end our process."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path = path
+        self.file = file
+        self.size = path.stat().st_size
+        self.at = file.tell()
+        self.items_left = MAX_ITEMS
 
     def damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.path} is truncated or damaged ({cause}); fetch it again")
 
     def take(self, size: int) -> bytes:
         self.at += size
-        if self.at > len(self.data):
+        if self.at > self.size:
             raise self.damaged("its header goes past the end of the file")
         if self.at > MAX_HEADER_BYTES:
             raise self.damaged(f"its header is larger than {MAX_HEADER_BYTES >> 20} MB")
-        return self.data[self.at - size : self.at]
+        data = self.file.read(size)
+        if len(data) < size:
+            raise self.damaged("it was cut short while it was being read")
+        return data
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code)))
@@ -117,7 +125,7 @@ class _Reader:
             if name in found:
                 raise self.damaged(f"it has two tensors named {brief(name)}")
             found[name] = tensor = StoredTensor(self.path, base + offset, shape, tensor_type)
-            if tensor.start + tensor.bytes > len(self.data):
+            if tensor.start + tensor.bytes > self.size:
                 raise self.damaged(f"the tensor {brief(name)} goes past the end of the file")
         return Header(metadata, found)
 

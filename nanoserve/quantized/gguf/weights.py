@@ -43,11 +43,13 @@ def read_floats(tensor: StoredTensor) -> Tensor:
 
 
 class GgufWeights(Weights):
-    def __init__(self, source: str, header: Header, config: dict[str, Any]) -> None:
+    def __init__(
+        self, source: str, header: Header, config: dict[str, Any], unchanged: Unchanged
+    ) -> None:
         self._source, self._tensors, self._config = source, header.tensors, config
         self._architecture = header.metadata["general.architecture"]
         self._unread = set(filter(self._is_needed, header.tensors))
-        self._unchanged = Unchanged(tensor.path for tensor in header.tensors.values())
+        self._unchanged = unchanged
         self.stored_dtype = getattr(torch, config["dtype"])
 
     def __contains__(self, name: str) -> bool:
@@ -55,6 +57,8 @@ class GgufWeights(Weights):
 
     def check_all_read(self) -> None:
         """Only its tensors show which parts a layer has, so skipping one changes the answer."""
+        for path in {tensor.path for tensor in self._tensors.values()}:
+            self._unchanged.check(path)  # the last tensor was read after the last check
         if self._unread:
             names = brief(sorted(self._unread))
             raise ValueError(f"{self._source} has tensors that its family has no use for: {names}")

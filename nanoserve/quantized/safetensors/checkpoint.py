@@ -53,7 +53,10 @@ def open_quantized(checkpoint: Checkpoint, files: ModelFiles) -> Checkpoint:
 
 class QuantizedWeights(Weights):
     def __init__(self, stored: StoredWeights, method: Method) -> None:
-        self._stored, self._method, self.stored_dtype = stored, method, stored.stored_dtype
+        self._stored = stored
+        self._method = method
+        self.stored_dtype = stored.stored_dtype
+        self.stored_bytes = stored.stored_bytes
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored or self._is_packed(name)
