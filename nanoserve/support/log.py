@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from tqdm import tqdm
+
 from nanoserve.support.terminal import harmless
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -12,7 +14,9 @@ class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers:
             # A message may quote a checkpoint or a request.
-            print(f"nanoserve: {harmless(self.format(record))}", file=sys.stderr)
+            tqdm.write(
+                f"nanoserve: {harmless(self.format(record))}", file=sys.stderr
+            )  # above any progress bar
 
 
 logger = logging.getLogger("nanoserve")
