@@ -11,14 +11,20 @@ Message = Mapping[str, Any]
 
 _END_MARK = "nanoserve-end-of-message "  # its space shows whether the template trims
 _CALLS = ("tool_calls", "function_call")
+# Clients and templates disagree on what a message's reasoning is called.
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+
+
+class NotTakenError(ValueError):
+    """A template does not take this conversation, but may take it in another form."""
 
 
 def read_message(message: Any, name: str) -> dict[str, Any]:
-    """A copy whose content is one string. A message that only calls tools may have none."""
+    """A copy whose content is one string. One that only reasons or calls may have none."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise TypeError(f"{name} must be a dict with role and content, not {checks.brief(message)}")
     content = message.get("content")
-    if content is None and any(key in message for key in _CALLS):
+    if content is None and any(key in message for key in (*_CALLS, *REASONING_KEYS)):
         content = ""
     # Templates ask whether the key is there, and clients send it empty.
     message = {key: x for key, x in message.items() if x or key not in _CALLS}
@@ -28,6 +34,13 @@ def read_message(message: Any, name: str) -> dict[str, Any]:
             raise ValueError(f"{name} has a content part that is not text")
         content = "\n".join(checks.text(f"the text of {name}", p.get("text")) for p in content)
     return {**message, "content": checks.text(f"the content of {name}", content)}
+
+
+def read_messages(conversation: Any) -> list[dict[str, Any]]:
+    listed = checks.listed("a conversation", conversation)
+    if not listed:
+        raise ValueError("the conversation is empty")
+    return [read_message(message, f"message {i}") for i, message in enumerate(listed)]
 
 
 def with_end_of_context(conversation: list[Any]) -> list[Any] | None:
@@ -57,17 +70,19 @@ def with_end_of_context(conversation: list[Any]) -> list[Any] | None:
 def render(
     source: str, conversation: Any, variables: Mapping[str, Any], *, continue_final_message: bool
 ) -> str:
-    listed = checks.listed("a conversation", conversation)
-    messages = [read_message(message, f"message {i}") for i, message in enumerate(listed)]
-    if not messages:
-        raise ValueError("the conversation is empty")
+    messages = read_messages(conversation)
     if continue_final_message:
         final = checks.text("the content to continue", messages[-1].get("content"))
         messages[-1]["content"] = final + _END_MARK
-    text = sandbox.render_within_limits(source, {**variables, "messages": messages})
+    try:
+        text = sandbox.render_within_limits(source, {**variables, "messages": messages})
+    except ValueError as error:
+        if str(error).startswith("the chat template failed"):  # and did not run into a limit
+            raise NotTakenError(str(error)) from None
+        raise
     if not continue_final_message:
         return text
     before, mark, after = text.rpartition(_END_MARK.rstrip())
     if not mark:
-        raise ValueError("the chat template drops the final message, so it cannot be continued")
+        raise NotTakenError("the chat template drops the final message, so it cannot be continued")
     return before if after.startswith(" ") else before.rstrip()

@@ -1,0 +1,71 @@
+"""Finds a template's format of reasoning, and hands it the reasoning of earlier messages.
+
+Models are trained without the reasoning of finished turns, so a template may drop that. But a model
+that has called a tool goes on from what it thought before the call, so that reasoning must be shown.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from nanoserve.structured.fitting import fit_calls
+from nanoserve.structured.formats import CHANNELS, REASONING_FORMATS, ReasoningFormat
+from nanoserve.structured.templates import CALLING, RESULT, TOOLS, Traits
+from nanoserve.text.chat_template import REASONING_KEYS
+from nanoserve.text.template_probe import ANSWER, QUESTION, REASONED, REASONING, Probe
+from nanoserve.text.turn_order import Messages
+
+
+@lru_cache(16)
+def reasoning_format(probe: Probe) -> ReasoningFormat | None:
+    """The format whose markers the template writes, or else one whose markers it removes."""
+    known = [form for form in dict.fromkeys(REASONING_FORMATS.values()) if form]
+    samples = probe.reasoning_samples
+    for form in known:
+        # Other templates have gpt-oss's closer too.
+        if form.opener in samples or (form != CHANNELS and form.closer in samples):
+            return form
+    return next((form for form in known if probe.removes_reasoning(form.opener, form.closer)), None)
+
+
+def under_all_names(message: dict[str, Any]) -> dict[str, Any]:
+    """Clients and templates disagree on what a message's reasoning is called."""
+    if not (reasoning := _reasoning_of(message)):
+        return message
+    message = message | dict.fromkeys(REASONING_KEYS, reasoning)
+    if message["content"] and message.get("tool_calls"):
+        del message["thinking"]  # gpt-oss's template refuses all three together
+    return message
+
+
+def keep_open_reasoning(
+    messages: Messages, probe: Probe, traits: Traits, form: ReasoningFormat | None
+) -> Messages:
+    """Reasoning before the calls of the unfinished turn joins the text, if it has no other place."""
+    kept = list(messages)
+    for i in reversed(range(len(messages))):
+        message = messages[i]
+        if message["role"] != "tool" and not message.get("tool_calls"):
+            break
+        reasoning = _reasoning_of(message)
+        if not reasoning or _shows_reasoning(probe, traits, bool(message["content"])):
+            continue
+        if form and form != CHANNELS:
+            label = form.label and f"{form.label}\n"
+            text = f"{form.opener}{label}{reasoning}{form.closer}{message['content']}"
+        else:
+            text = f"{reasoning}\n\n{message['content']}"
+        others = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        kept[i] = others | {"content": text}
+    return kept
+
+
+def _reasoning_of(message: dict[str, Any]) -> str:
+    given = (message.get(key) for key in REASONING_KEYS)
+    return next((text for text in given if text and isinstance(text, str)), "")
+
+
+@lru_cache(32)
+def _shows_reasoning(probe: Probe, traits: Traits, beside_text: bool) -> bool:
+    calling = CALLING | REASONED | {"content": ANSWER["content"] if beside_text else ""}
+    messages = [under_all_names(m) for m in fit_calls([QUESTION, calling, RESULT], traits)]
+    return REASONING in probe.render(messages, tools=TOOLS)

@@ -1,0 +1,88 @@
+"""Rearranges a conversation for a template that has no place for some of its messages.
+
+Agents send several system messages, and the same role twice in a row. `REORDERINGS` goes from
+changing nothing to strictly alternating turns, and a chat uses the first that loses nothing. Each
+change is made where the message stands, so that a growing conversation keeps its prefix.
+"""
+
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+from nanoserve.text.template_probe import Probe
+
+Messages = list[dict[str, Any]]  # whose contents are strings
+
+
+def _as_given(messages: Messages, probe: Probe) -> Messages:
+    return messages
+
+
+def _without_developer(messages: Messages, probe: Probe) -> Messages:
+    """`developer` is OpenAI's newer name for `system`."""
+    return [_renamed(message, "developer", "system") for message in messages]
+
+
+def _one_system_message(messages: Messages, probe: Probe) -> Messages:
+    """The system messages at the start are joined, and later ones become the user's."""
+    messages = _without_developer(messages, probe)
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    rest = [_renamed(message, "system", "user") for message in messages[len(opening) :]]
+    return [_joined(opening), *rest] if opening else rest
+
+
+def _alternating(messages: Messages, probe: Probe) -> Messages:
+    """The user speaks first, and neither side speaks twice in a row."""
+    turns: list[Messages] = []  # the messages of each are joined at the end, so only once
+    for position, message in enumerate(_one_system_message(messages, probe)):
+        role = message["role"]
+        previous = turns[-1][0]["role"] if turns else "system"
+        if role == "user" and previous in ("user", "tool"):
+            turns[-1].append(message)
+            continue
+        if role == "assistant" and previous in ("system", "assistant"):
+            turns.append([_silent_user(position)])
+        turns.append([message])
+    if turns[-1][0]["role"] == "system":
+        turns.append([_silent_user(len(messages))])
+    return [_joined(turn) for turn in turns]
+
+
+def _no_system_message(messages: Messages, probe: Probe) -> Messages:
+    """The system message becomes the start of a turn of the user."""
+    messages = _alternating(messages, probe)
+    if messages[0]["role"] != "system":
+        return messages
+    system, *rest = messages
+    users = [i for i, message in enumerate(rest) if message["role"] == "user"]
+    spoken = [i for i in users if rest[i]["content"]]
+    if not users:
+        return [_renamed(system, "system", "user"), *rest]
+    target = spoken[-1] if spoken and probe.system_goes_last else users[0]
+    rest[target] = _joined([system, rest[target]]) | {"role": "user"}
+    return rest
+
+
+REORDERINGS: tuple[Callable[[Messages, Probe], Messages], ...] = (
+    _as_given,
+    _without_developer,
+    _one_system_message,
+    _alternating,
+    _no_system_message,
+)
+
+
+def _renamed(message: dict[str, Any], old_role: str, new_role: str) -> dict[str, Any]:
+    return message | {"role": new_role} if message["role"] == old_role else message
+
+
+def _joined(messages: Messages) -> dict[str, Any]:
+    """One message with the role of the first, and the texts and other keys of all."""
+    keys = {key: value for message in reversed(messages) for key, value in message.items()}
+    texts = [message["content"] for message in messages if message["content"]]
+    return keys | {"content": "\n\n".join(texts)}
+
+
+def _silent_user(position: int) -> dict[str, Any]:
+    """Mistral's templates repeat the tools at each message that equals the last, so none do."""
+    return {"role": "user", "content": "", "position": position}
