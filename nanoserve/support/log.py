@@ -13,10 +13,10 @@ LEVELS = ("debug", "info", "warning", "error", "critical")
 class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers:
-            # A message may quote a checkpoint or a request.
+            # A message may quote a checkpoint or a request. tqdm puts it above any progress bar.
             tqdm.write(
                 f"nanoserve: {harmless(self.format(record))}", file=sys.stderr
-            )  # above any progress bar
+            )
 
 
 logger = logging.getLogger("nanoserve")
