@@ -3,10 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
+from nanoserve.server.effort import read_effort
 from nanoserve.server.errors import ApiError, unsupported
 from nanoserve.server.json_text import Json, check_parts, present, read_json
 from nanoserve.support import checks
 
+_TOOL_FAILED = "Error: the tool call failed."
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
 _TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 # Clients may not set these as variables; a chat template in particular is executable code.
@@ -21,11 +23,34 @@ def read_messages(body: Json) -> list[Json]:
         for name in ("function_call", "audio"):  # a chat template would silently drop these
             if message.get(name):
                 raise unsupported(name, "messages")
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if (kind := present(part, "a content part").get("type")) != "text":
-                raise ValueError(f"content of type {checks.brief(kind)} is not supported")
+        if isinstance(message.get("content"), list):
+            message["content"] = list(map(_text_part, message["content"]))
+        # Templates know neither of these keys, so what they say must be in the content.
+        if refusal := message.pop("refusal", None):
+            _put_first(message, checks.text("refusal", refusal))
+        if checks.flag("is_error", message.pop("is_error", False)):
+            _put_first(message, _TOOL_FAILED)
     _parse_arguments(messages)
     return messages
+
+
+def _text_part(given: Any) -> Json:
+    part = present(given, "a content part")
+    if part.get("type") == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    if part.get("type") != "text":
+        raise ValueError(f"content of type {checks.brief(part.get('type'))} is not supported")
+    return part
+
+
+def _put_first(message: Json, line: str) -> None:
+    content = message.get("content")
+    if not content:
+        message["content"] = line
+    elif isinstance(content, list):
+        message["content"] = [{"type": "text", "text": line}, *content]
+    else:
+        message["content"] = f"{line}\n{checks.text('the content of a message', content)}"
 
 
 def template_options(body: Json) -> Json:
@@ -36,9 +61,9 @@ def template_options(body: Json) -> Json:
     variables: Json = {}
     if "documents" in body:
         variables["documents"] = checks.listed("documents", body["documents"])
-    if "reasoning_effort" in body:
-        variables["reasoning_effort"] = checks.text("reasoning_effort", body["reasoning_effort"])
-        if body["reasoning_effort"] == "none":
+    if effort := read_effort(body):
+        variables["reasoning_effort"] = effort
+        if effort == "none":
             variables["enable_thinking"] = False  # the name that Qwen3's template reads
     switches = {name: body[name] for name in (*_SWITCHES, *_TOOL_OPTIONS) if name in body}
     if body.get("tools"):

@@ -1,37 +1,48 @@
-"""What the Responses and Messages APIs share. Each is a dialect of chat completions.
+"""What the requests of the Responses and Messages APIs share.
 
-Its request is translated into one of those. Its reply is a list of blocks, which a stream opens,
-fills and closes.
+Each API is a dialect of chat completions: its request is translated into one of those. Whatever
+a request holds is translated or refused, and the work grows no faster than the request.
 """
 
-import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanoserve.asynchronous.tracker import Progress
-from nanoserve.outputs import Part, RequestOutput
 from nanoserve.server.errors import ApiError, unsupported
-from nanoserve.server.json_text import Json, event, json_pieces, present
-from nanoserve.server.protocol import ApiRequest
-from nanoserve.server.replies import check_outputs, parts_of
+from nanoserve.server.fields import advice, has_no_effect
+from nanoserve.server.json_text import Json, present
 from nanoserve.support import checks
 
-# Fields of a chat completion that the dialects lack, and that mean the same in all of them.
+# Fields of a chat completion that mean the same in every dialect, even one that lacks them.
 SHARED = (
     *("model", "stream", "temperature", "top_p", "top_k", "min_p", "seed"),
-    *("repetition_penalty", "chat_template_kwargs", "cache_salt"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("chat_template_kwargs", "cache_salt", "thinking_token_budget"),
 )
+# The types of content that are plain text, and the key that holds the text.
+_TEXT_KEYS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "reasoning_text": "text",
+    "summary_text": "text",
+    "refusal": "refusal",
+}
+# Tools that only a provider's servers can run, and that Codex or Claude Code adds to every request.
+_ADDED_BY_AGENTS = ("web_search", "image_generation", "advisor")
 
 
-def shared_fields(body: Json, required: Collection[str], known: Collection[str]) -> Json:
+def shared_fields(
+    body: Json, required: Collection[str], known: Collection[str], spellings: Mapping[str, str]
+) -> Json:
+    """`spellings` has the dialect's names for fields of a chat completion, for hints."""
     for name in required:
         if name not in body:
             raise ApiError(400, f"{name} is required", param=name)
+    supported = {*SHARED, *required, *known}
     for name, value in body.items():
-        if name not in (*SHARED, *required, *known) and value is not False and value != []:
-            raise unsupported(name)
+        if name not in supported and not has_no_effect(name, value):
+            raise unsupported(name, fix=advice(name, supported, spellings))
     return {name: body[name] for name in SHARED if name in body}
 
 
@@ -39,110 +50,128 @@ def objects(name: str, value: Any) -> list[Json]:
     return [present(item, f"each of {name}") for item in checks.listed(name, value)]
 
 
+def parts(name: str, content: Any) -> list[Json]:
+    """Content is a string, or a list of parts."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return objects(name, content)
+
+
 def texts_of(name: str, content: Any) -> list[str]:
-    """Content is a string, or a list of parts, of which only text is supported."""
-    parts = (
-        [{"type": "text", "text": content}] if isinstance(content, str) else objects(name, content)
-    )
-    for part in parts:
-        if part.get("type") not in ("text", "input_text", "output_text", "reasoning_text"):
+    texts = []
+    for part in parts(name, content):
+        text = _text_of(name, part)
+        if text is None:
             raise ValueError(f"content of type {checks.brief(part.get('type'))} is not supported")
-    return [checks.text(f"the text in {name}", part.get("text")) for part in parts]
+        texts.append(text)
+    return texts
 
 
 def result_text(content: Any) -> str:
     """A tool may return an image. To refuse that would end the whole conversation."""
-    if isinstance(content, list):
-        note = {"type": "text", "text": "[This part is not text, and is left out.]"}
-        content = [part if "text" in part else note for part in objects("a tool's result", content)]
-    return "\n".join(texts_of("a tool's result", content))
+    texts = []
+    for part in parts("a tool's result", content):
+        text = _text_of("a tool's result", part)
+        texts.append("[This part is not text, and is left out.]" if text is None else text)
+    return "\n".join(texts)
 
 
-def add_to_assistant(messages: list[Json], key: str, value: Any) -> None:
-    """In a chat completion, one message has all of a turn's reasoning, content and calls."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    messages[-1][key] = messages[-1][key] + value if key in messages[-1] else value
+def _text_of(name: str, part: Json) -> str | None:
+    """None for a part that a model of text cannot read, such as an image or a PDF."""
+    kind = part.get("type")
+    if isinstance(kind, str) and kind in _TEXT_KEYS:
+        return checks.text(f"the text in {name}", part.get(_TEXT_KEYS[kind]))
+    if kind == "tool_reference":
+        return f"The tool {checks.text('tool_name', part.get('tool_name'))} is available."
+    if kind == "search_result":
+        return _titled_text(part, ("title", "source"), part.get("content"))
+    if kind == "document":
+        source = present(part.get("source"), "a document's source")
+        if source.get("type") in ("text", "content"):
+            content = source.get("data", source.get("content"))
+            return _titled_text(part, ("title", "context"), content)
+    return None
 
 
-def call(call_id: Any, name: Any, arguments: Any) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _titled_text(part: Json, headings: Collection[str], content: Any) -> str | None:
+    inner = parts(f"the content of a {part['type']}", content)
+    if any(block.get("type") != "text" for block in inner):
+        return None
+    lines = [checks.text(key, part[key]) for key in headings if key in part]
+    return "\n".join(lines + texts_of(f"a {part['type']}", inner))
 
 
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
+def unavailable_tools_notice(kinds: Collection[Any], *, has_other_tools: bool) -> str:
+    """What the model is told about tools that it cannot be given, unless they must be refused.
+
+    A request that has no other tools depends on these. Its answer would be invented.
+    """
+    names = set()
+    for kind in kinds:
+        name = next((name for name in _ADDED_BY_AGENTS if str(kind).startswith(name)), None)
+        if name is None or not has_other_tools:
+            message = (
+                f"tools of type {checks.brief(kind)} are not supported; "
+                "describe the tool as a function, and run it in the client"
+            )
+            raise ApiError(400, message, code="unsupported_parameter", param="tools")
+        names.add(name)
+    if not names:
+        return ""
+    return f"This server cannot run {' or '.join(sorted(names))}. Say so if a task needs that."
 
 
 @dataclass
-class Block:
-    kind: str  # reasoning, content or call
-    index: int
-    call_id: str
-    name: str
-    pieces: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
+class _Message:
+    role: str
+    content: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    of_result: Json = field(default_factory=dict)  # the further keys of a tool's result
 
 
-class BlockReply(ABC):
-    """A whole reply is what the stream would have built, so the two cannot differ."""
+class Transcript:
+    """Collects a chat's messages, where one message has a turn's reasoning, content and calls.
 
-    def __init__(self, request: ApiRequest) -> None:
-        self.request, self.blocks, self._begun = request, list[Block](), False
+    Texts are joined only at the end. To join them one by one would take quadratic time.
+    """
 
-    def events(self, progress: Progress) -> Iterator[str]:
-        parts = [part for delta in progress.deltas for part in parts_of(delta)]
-        return map(self.write, self._events(parts, progress.outputs))
+    def __init__(self) -> None:
+        self._messages: list[_Message] = []
 
-    def pieces(self, outputs: Sequence[RequestOutput]) -> Iterator[str]:
-        done, form = outputs[0].outputs[0], self.request.reply
-        if form:
-            parts = form.parser(self.request.prompts[0], 0).feed(done.text, done.finish_reason)
+    def add_text(self, role: str, text: str) -> None:
+        if role == "assistant":
+            self._assistant().content.append(text)
+        elif role == "system" and len(self._messages) == 1 and self._messages[0].role == "system":
+            self._messages[0].content.append(text)  # many templates take only one
         else:
-            parts = [Part("content", done.text)] if done.text else []
-        list(self._events(parts, outputs))
-        yield from json_pieces(self.whole(outputs[0]))
+            self._messages.append(_Message(role, [text]))
 
-    def _events(self, parts: list[Part], outputs: Sequence[RequestOutput]) -> Iterator[Json]:
-        check_outputs(outputs)
-        if not self._begun:
-            self._begun = True
-            yield from self.begin()
-        blocks = self.blocks
-        for kind, text, call_id in parts:
-            if kind == "call" or (kind != "arguments" and (not blocks or blocks[-1].kind != kind)):
-                yield from self.close(blocks[-1], cut=False) if blocks else ()
-                blocks.append(Block(kind, len(blocks), call_id, text if kind == "call" else ""))
-                yield from self.open(blocks[-1])
-            if kind != "call":
-                blocks[-1].pieces.append(text)
-                yield self.grow(blocks[-1], text)
-        for output in outputs:
-            yield from self.close(blocks[-1], cut=output.finish_reason != "stop") if blocks else ()
-            yield from self.end(output)
+    def add_reasoning(self, text: str) -> None:
+        self._assistant().reasoning.append(text)
 
-    def write(self, content: Json) -> str:
-        return event(content, named=True)
+    def add_call(self, call_id: Any, name: Any, arguments: Any) -> None:
+        function = {"name": name, "arguments": arguments}
+        self._assistant().calls.append({"id": call_id, "type": "function", "function": function})
 
-    @abstractmethod
-    def begin(self) -> list[Json]: ...
+    def add_result(self, call_id: Any, text: str, is_error: Any = False) -> None:
+        of_result = {"tool_call_id": call_id, "is_error": is_error}
+        self._messages.append(_Message("tool", [text], of_result=of_result))
 
-    @abstractmethod
-    def open(self, block: Block) -> list[Json]: ...
+    def messages(self) -> list[Json]:
+        messages = []
+        for collected in self._messages:
+            separator = "\n\n" if collected.role == "system" else "\n"
+            content = separator.join(filter(None, collected.content))
+            message = {"role": collected.role, "content": content, **collected.of_result}
+            if any(collected.reasoning):
+                message["reasoning"] = "\n".join(filter(None, collected.reasoning))
+            if collected.calls:
+                message["tool_calls"] = collected.calls
+            messages.append(message)
+        return messages
 
-    @abstractmethod
-    def grow(self, block: Block, text: str) -> Json: ...
-
-    @abstractmethod
-    def close(self, block: Block, *, cut: bool) -> list[Json]: ...
-
-    @abstractmethod
-    def end(self, output: RequestOutput) -> list[Json]: ...
-
-    @abstractmethod
-    def whole(self, output: RequestOutput) -> Json: ...
-
-    @abstractmethod
-    def error_events(self, error: ApiError) -> str: ...
+    def _assistant(self) -> _Message:
+        if not self._messages or self._messages[-1].role != "assistant":
+            self._messages.append(_Message("assistant"))
+        return self._messages[-1]

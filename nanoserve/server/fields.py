@@ -3,7 +3,9 @@
 Every field is either supported, ignored because it is known to be harmless, or refused by name.
 """
 
+from collections.abc import Collection, Mapping
 from dataclasses import fields
+from difflib import get_close_matches
 from typing import Any
 
 from nanoserve.sampling_params import SamplingParams
@@ -28,7 +30,7 @@ _CHAT = {
     *_SHARED,
     *("messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message", "reasoning_effort", "documents"),
-    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning"),
 }
 # Labels and hints, which no answer has to follow.
 _HARMLESS = {
@@ -63,6 +65,55 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 # Lists of tools, and the field that can forbid calling them.
 _TOOL_CHOICES = {"tools": "tool_choice", "functions": "function_call"}
+# Switches that a Responses or Messages request may turn off, because they are off already.
+_OFF = {
+    *("background", "store", "logprobs", "ignore_eos", "return_token_ids"),
+    *("include_stop_str_in_output", "continue_final_message", "spaces_between_special_tokens"),
+}
+# What llama.cpp, Ollama, transformers, TGI and hosted APIs call the fields of a chat completion.
+_OTHER_NAMES = {
+    "max_tokens": (
+        *("max_new_tokens", "num_predict", "n_predict", "max_length", "max_tokens_to_sample"),
+        *("max_output_tokens", "max_completion_tokens"),
+    ),
+    "min_tokens": ("min_new_tokens",),
+    "n": ("num_return_sequences", "candidate_count"),
+    "seed": ("random_seed",),
+    "stop": ("stop_sequences", "stop_strings"),
+    "temperature": ("do_sample", "temp"),
+    "repetition_penalty": ("repeat_penalty", "rep_pen"),
+    "logprobs": ("n_probs",),
+    "response_format": ("format", "json_schema", "output_format"),
+    "structured_outputs": ("grammar", "regex", "ebnf"),
+    "chat_template_kwargs": ("chat_template_args", "template_vars"),
+    "chat_template_kwargs.enable_thinking": ("enable_thinking", "think", "thinking"),
+    "reasoning_effort": ("effort",),
+    "thinking_token_budget": (
+        *("thinking_budget", "thinking_budget_tokens", "budget_tokens"),
+        *("reasoning_budget", "max_thinking_tokens"),
+    ),
+}
+_OUR_NAMES = {other: ours for ours, others in _OTHER_NAMES.items() for other in others}
+
+
+def has_no_effect(name: str, value: Any) -> bool:
+    """For a field that a dialect lacks. Not every false is harmless: `think: false` is not."""
+    if name == "top_logprobs":
+        return bool(value == 0)
+    return value == [] or (value is False and name in _OFF) or value in _NEUTRAL.get(name, ())
+
+
+def advice(name: str, supported: Collection[str], spellings: Mapping[str, str]) -> str:
+    """What to do about an unsupported field. `spellings` has a dialect's names for our fields."""
+    if name in ("options", "extra_body"):
+        return "put its contents at the top level of the request"
+    ours = "structured_outputs" if name.startswith("guided_") else _OUR_NAMES.get(name, name)
+    ours = spellings.get(ours, ours)
+    outer, _, inner = ours.partition(".")
+    if ours != name and outer in supported:
+        return f"set {inner} in {outer}" if inner else f"use {ours}"
+    nearest = get_close_matches(name[:64], supported, n=1, cutoff=0.85)
+    return f"did you mean {nearest[0]}?" if nearest else "leave it out"
 
 
 def check_fields(body: Json, chat: bool) -> None:
@@ -78,10 +129,8 @@ def check_fields(body: Json, chat: bool) -> None:
                 raise unsupported(
                     name, fix="in a chat, set it to true on the context's last message"
                 )
-            if name.startswith("guided_"):
-                raise unsupported(name, fix="use structured_outputs")
             if name not in _TOOL_CHOICES:
-                raise unsupported(name)
+                raise unsupported(name, fix=advice(name, known, {}))
             if body.get(choice := _TOOL_CHOICES[name]) != "none":
                 raise unsupported(name, fix=f"use tools in a chat, or set {choice} to 'none'")
 

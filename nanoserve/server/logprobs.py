@@ -27,7 +27,7 @@ class LogprobFormat:
     ) -> Json:
         """For the next tokens of choice `index`. With `prompt_rows`, choices must come in order."""
         if self._request.chat:
-            return {"content": Rows(map(self._chat_row, tokens, rows))}
+            return {"content": Rows(map(self._chat_row, tokens, rows)), "refusal": None}
         request, skip_special = self._request, self._request.params.skip_special_tokens
         number, completion = divmod(index, request.params.n)
         prompt, echo = request.prompts[number], request.echoes[number] if request.echoes else ""

@@ -1,15 +1,10 @@
-"""Anthropic's Messages API."""
+"""Translates a request to Anthropic's Messages API into a chat completion."""
 
-import json
-from contextlib import suppress
 from typing import Any
 
-from nanoserve.outputs import RequestOutput
 from nanoserve.server import dialect
-from nanoserve.server.dialect import Block, BlockReply, objects, texts_of
-from nanoserve.server.errors import ApiError
-from nanoserve.server.json_text import Json, present
-from nanoserve.server.protocol import ApiRequest
+from nanoserve.server.dialect import Transcript, objects, texts_of
+from nanoserve.server.json_text import Json, present, to_json
 from nanoserve.support import checks
 
 _KNOWN = (
@@ -19,163 +14,114 @@ _KNOWN = (
     *("metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed"),
     *("diagnostics", "user_profile_id", "workspace_id"),
 )
+_SPELLINGS = {
+    "stop": "stop_sequences",
+    "instructions": "system",
+    "response_format": "output_config.format",
+    "reasoning_effort": "output_config.effort",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+}
 # Claude Code starts its system prompt with this line, which changes and would defeat the cache.
 _BILLING = "x-anthropic-billing-header"
-_CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": ""}
-_ERRORS = {401: "authentication", 404: "not_found", 429: "rate_limit", 408: "timeout"}
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_THINKING = ("enabled", "adaptive", "between_tools", "disabled")
 
 
 def to_chat(body: Json, *, counting: bool = False) -> Json:
-    chat = dialect.shared_fields(
-        body, ["messages"] if counting else ["messages", "max_tokens"], _KNOWN
-    )
-    texts = texts_of("system", body.get("system", []))
-    system = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-    messages = [{"role": "system", "content": "\n".join(filter(None, system))}] * any(system)
-    for message in objects("messages", body["messages"]):
-        _add_message(messages, message)
-    chat |= {"messages": messages, "max_tokens": body.get("max_tokens", 1)}
+    required = ["messages"] if counting else ["messages", "max_tokens"]
+    chat = dialect.shared_fields(body, required, _KNOWN, _SPELLINGS)
+    functions, notice = _read_tools(body.get("tools", []))
+    messages = _messages(body, notice)
+    chat["messages"] = messages
+    chat["max_tokens"] = body.get("max_tokens", 1)
     if messages and messages[-1]["role"] == "assistant" and messages[-1]["content"]:
         chat["continue_final_message"] = True
     if "stop_sequences" in body:
         chat["stop"] = body["stop_sequences"]
     if "thinking" in body:
-        wanted = present(body["thinking"], "thinking").get("type") != "disabled"
-        given = present(chat.get("chat_template_kwargs", {}), "chat_template_kwargs")
-        chat["chat_template_kwargs"] = {"enable_thinking": wanted} | given
+        _apply_thinking(chat, present(body["thinking"], "thinking"))
     config = present(body.get("output_config", {}), "output_config")
+    if "effort" in config:
+        chat["reasoning_effort"] = config["effort"]
     if form := config.get("format", body.get("output_format")):
         form = present(form, "output_config.format")
         chat["response_format"] = {"type": form.get("type"), "json_schema": form}
-    return chat | _tools(body)
+    if functions:
+        chat["tools"] = functions
+    return chat | _tool_choice(present(body.get("tool_choice", {"type": "auto"}), "tool_choice"))
 
 
-def _add_message(messages: list[Json], message: Json) -> None:
+def _apply_thinking(chat: Json, thinking: Json) -> None:
+    wanted = checks.one_of("the type of thinking", thinking.get("type"), _THINKING) != "disabled"
+    given = present(chat.get("chat_template_kwargs", {}), "chat_template_kwargs")
+    chat["chat_template_kwargs"] = {"enable_thinking": wanted} | given
+    if not chat["chat_template_kwargs"]["enable_thinking"]:
+        chat.setdefault("thinking_token_budget", 0)  # some templates have no such switch
+    elif "budget_tokens" in thinking:
+        budget = checks.integer("budget_tokens", thinking["budget_tokens"], 0)
+        chat.setdefault("thinking_token_budget", budget)
+
+
+def _messages(body: Json, notice: str) -> list[Json]:
+    transcript = Transcript()
+    texts = texts_of("system", body.get("system", []))
+    texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
+    if any(texts):
+        transcript.add_text("system", "\n".join(filter(None, texts)))
+    if notice:
+        transcript.add_text("system", notice)
+    for message in objects("messages", body["messages"]):
+        _add_message(transcript, message)
+    return transcript.messages()
+
+
+def _add_message(transcript: Transcript, message: Json) -> None:
     role = checks.one_of("a message's role", message.get("role"), ("user", "assistant", "system"))
-    content, texts = message.get("content"), list[str]()
-    blocks = (
-        [{"type": "text", "text": content}]
-        if isinstance(content, str)
-        else objects("content", content)
-    )
-    for block in blocks:
+    texts: list[str] = []
+    for block in dialect.parts("content", message.get("content")):
         kind = block.get("type")
         if kind == "tool_result":
-            result = dialect.result_text(block.get("content", ""))
-            messages.append(
-                {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
-            )
+            text = dialect.result_text(block.get("content", ""))
+            is_error = block.get("is_error", block.get("status") == "failed")
+            transcript.add_result(block.get("tool_use_id"), text, is_error)
         elif kind == "tool_use":
-            call = dialect.call(block.get("id"), block.get("name"), block.get("input", {}))
-            dialect.add_to_assistant(messages, "tool_calls", [call])
+            transcript.add_call(block.get("id"), block.get("name"), block.get("input", {}))
         elif kind == "thinking":
-            dialect.add_to_assistant(messages, "reasoning", checks.text(kind, block.get(kind)))
-        elif kind != "redacted_thinking":
+            transcript.add_reasoning(checks.text("thinking", block.get("thinking")))
+        elif kind != "redacted_thinking":  # only Anthropic can decrypt that
             texts += texts_of("content", [block])
-    if role == "assistant":
-        dialect.add_to_assistant(messages, "content", "\n".join(texts))
-    elif texts:
-        messages.append({"role": role, "content": "\n".join(texts)})
+    if texts or role == "assistant":
+        transcript.add_text(role, "\n".join(texts))
 
 
-def _tools(body: Json) -> Json:
-    """A tool with a type of its own, such as web search, is one that Anthropic's servers run."""
-    functions = [
-        {key: tool[key] for key in ("name", "description", "strict") if key in tool}
-        | {"parameters": tool.get("input_schema", {})}
-        for tool in objects("tools", body.get("tools", []))
-        if tool.get("type", "custom") == "custom"
-    ]
-    choice = present(body.get("tool_choice", {"type": "auto"}), "tool_choice")
-    kind = checks.one_of("the type of tool_choice", choice.get("type"), _CHOICES)
-    single = checks.flag(
-        "disable_parallel_tool_use", choice.get("disable_parallel_tool_use", False)
-    )
-    chosen = {"tool_choice": _CHOICES[kind] or {"name": choice.get("name")}}
-    tools = [{"type": "function", "function": function} for function in functions]
-    return chosen | {"parallel_tool_calls": not single} | ({"tools": tools} if tools else {})
+def _read_tools(given: Any) -> tuple[list[Json], str]:
+    """The functions, and a notice for the model about tools that only Anthropic can run."""
+    functions = []
+    unavailable = []
+    for tool in objects("tools", given):
+        kind = checks.text("a tool's type", tool.get("type", "custom"))
+        if kind == "custom":
+            functions.append({"type": "function", "function": _function(tool)})
+        # A search for tools has nothing to find: the model sees deferred tools from the start.
+        elif not kind.startswith("tool_search_tool"):
+            unavailable.append(kind)
+    notice = dialect.unavailable_tools_notice(unavailable, has_other_tools=bool(functions))
+    return functions, notice
 
 
-def error_body(error: ApiError) -> Json:
-    kind = _ERRORS.get(error.status, "invalid_request" if error.status < 500 else "api") + "_error"
-    kind = "request_too_large" if error.status == 413 else kind
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+def _function(tool: Json) -> Json:
+    function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
+    function["parameters"] = tool.get("input_schema", {})
+    if examples := checks.listed("input_examples", tool.get("input_examples", [])):
+        description = checks.text("a tool's description", tool.get("description", ""))
+        function["description"] = f"{description}\nExamples of input: {to_json(examples)}".strip()
+    return function
 
 
-def _content(block: Block) -> Json:
-    if block.kind == "call":
-        arguments: Any = None
-        with suppress(ValueError, RecursionError):  # the protocol has no place for broken JSON
-            arguments = json.loads(block.text, parse_constant=str)
-        arguments = arguments if isinstance(arguments, dict) else {}
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
-
-
-class MessagesReply(BlockReply):
-    def __init__(self, model: str, request: ApiRequest) -> None:
-        super().__init__(request)
-        self._head = {
-            "id": dialect.new_id("msg"),
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-        }
-
-    def begin(self) -> list[Json]:
-        usage = {"input_tokens": len(self.request.prompts[0]), "output_tokens": 0}
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return [{"type": "message_start", "message": self._head | empty}]
-
-    def open(self, block: Block) -> list[Json]:
-        return [
-            {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
-        ]
-
-    def grow(self, block: Block, text: str) -> Json:
-        kind, key = {
-            "call": ("input_json_delta", "partial_json"),
-            "reasoning": ("thinking_delta", "thinking"),
-            "content": ("text_delta", "text"),
-        }[block.kind]
-        return {
-            "type": "content_block_delta",
-            "index": block.index,
-            "delta": {"type": kind, key: text},
-        }
-
-    def close(self, block: Block, *, cut: bool) -> list[Json]:
-        return [{"type": "content_block_stop", "index": block.index}]
-
-    def end(self, output: RequestOutput) -> list[Json]:
-        ending = {"type": "message_delta", "delta": _ending(output), "usage": _usage(output)}
-        return [ending, {"type": "message_stop"}]
-
-    def whole(self, output: RequestOutput) -> Json:
-        content = list(map(_content, self.blocks))
-        return {**self._head, "content": content, **_ending(output), "usage": _usage(output)}
-
-    def error_events(self, error: ApiError) -> str:
-        return self.write(error_body(error))
-
-
-def _ending(output: RequestOutput) -> Json:
-    done = output.outputs[0]
-    if isinstance(done.stop_reason, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": done.stop_reason}
-    reason = "tool_use" if done.tool_calls else "end_turn"
+def _tool_choice(choice: Json) -> Json:
+    kind = checks.one_of("the type of tool_choice", choice.get("type"), (*_CHOICES, "tool"))
+    single = choice.get("disable_parallel_tool_use", False)
     return {
-        "stop_reason": reason if done.finish_reason == "stop" else "max_tokens",
-        "stop_sequence": None,
-    }
-
-
-def _usage(output: RequestOutput) -> Json:
-    return {
-        "input_tokens": len(output.prompt_token_ids) - output.num_cached_tokens,
-        "cache_read_input_tokens": output.num_cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": len(output.token_ids),
+        "tool_choice": {"name": choice.get("name")} if kind == "tool" else _CHOICES[kind],
+        "parallel_tool_calls": not checks.flag("disable_parallel_tool_use", single),
     }

@@ -12,10 +12,13 @@ from nanoserve.request import Adapter
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.seams.replies import ReplyFormat
 from nanoserve.server.conversation import read_messages, template_options
+from nanoserve.server.effort import thinking_budget
 from nanoserve.server.errors import ApiError, refusing
 from nanoserve.server.fields import SAMPLING, check_fields
 from nanoserve.server.json_text import Json, present
 from nanoserve.server.limits import MAX_CHOICES, MAX_TOP_LOGPROBS, fit_reply
+from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
+from nanoserve.server.truncation import drop_oldest
 from nanoserve.support import checks
 
 if TYPE_CHECKING:
@@ -40,7 +43,13 @@ class ApiRequest:
 
 
 def parse_request(
-    engine: "Engine", body: Json, *, chat: bool, adapter: Adapter | None = None
+    engine: "Engine",
+    body: Json,
+    *,
+    chat: bool,
+    adapter: Adapter | None = None,
+    template: TemplateDefaults = MODELS_OWN,
+    may_drop_messages: bool = False,  # from a chat that is too long
 ) -> ApiRequest:
     check_fields(body, chat)
     body = {name: _whole(value) for name, value in body.items()}
@@ -50,9 +59,18 @@ def parse_request(
         if len(given) * params.n > MAX_CHOICES:
             asked = f"n={params.n} for {len(given)} prompts"
             raise ValueError(f"{asked} is over the limit of {MAX_CHOICES} choices a request")
-        prompts = [_tokenize(engine, i, prompt, params, body) for i, prompt in enumerate(given)]
+        if may_drop_messages:
+            given = [_shortened(engine, given[0], params, body, template)]
+        prompts = [
+            _tokenize(engine, index, prompt, params, body, template)
+            for index, prompt in enumerate(given)
+        ]
         ids = [prompt.ids for prompt in prompts]
         params = fit_reply(ids, params, engine.max_model_len)
+        if chat and params.thinking_token_budget is None:
+            room = engine.max_model_len - len(ids[0])
+            budget = thinking_budget(body, min(room, params.max_tokens or room))
+            params = replace(params, thinking_token_budget=budget)
         if params.logprobs is not None:
             engine.get_tokenizer()  # refuses if there is none: the API names tokens by their text
         options = present(body.get("stream_options", {}), "stream_options")
@@ -137,13 +155,40 @@ def _prompts(prompt: Any) -> list[Any]:
     return list(prompt) if many else [prompt]
 
 
+def _shortened(
+    engine: "Engine",
+    messages: list[Json],
+    params: SamplingParams,
+    body: Json,
+    template: TemplateDefaults,
+) -> list[Json]:
+    """A prompt that only just fitted would leave no room for the answer, so some is kept free."""
+    context = engine.max_model_len
+    room = min(params.max_tokens or context // 8, context // 2)
+    options = template.applied_to(template_options(body))
+
+    def fits(kept: list[Json]) -> bool:
+        try:
+            return len(engine._inputs.tokenize_chat(kept, params, **options).ids) + room <= context
+        except PromptTooLongError:
+            return False
+
+    return drop_oldest(messages, fits)
+
+
 def _tokenize(
-    engine: "Engine", index: int, prompt: Any, params: SamplingParams, body: Json
+    engine: "Engine",
+    index: int,
+    prompt: Any,
+    params: SamplingParams,
+    body: Json,
+    template: TemplateDefaults,
 ) -> TokenizedPrompt:
     inputs, boundary = engine._inputs, {"kv_boundary": body.get("kv_boundary")}
     try:
         if "messages" in body:
-            tokenized = inputs.tokenize_chat(prompt, params, **template_options(body))
+            options = template.applied_to(template_options(body))
+            tokenized = inputs.tokenize_chat(prompt, params, **options)
         elif isinstance(prompt, str):
             special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
             tokenized = inputs.tokenize({"prompt": prompt, **boundary}, params, special)

@@ -4,18 +4,16 @@ A reply may run to hundreds of megabytes, so its long lists are iterators, which
 into text a piece at a time.
 """
 
-import json
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
 from nanoserve.asynchronous.tracker import Progress, failure
 from nanoserve.outputs import CompletionOutput, Delta, Logprobs, Part, RequestOutput
-from nanoserve.server.errors import ApiError
+from nanoserve.server.errors import ApiError, failed_completion
 from nanoserve.server.json_text import Json, Rows, event, json_pieces
 from nanoserve.server.logprobs import LogprobFormat
 from nanoserve.server.protocol import ApiRequest
@@ -38,20 +36,37 @@ class Reply:
             "model": model,
         }
         self._begun: set[int] = set()  # the numbers of the choices whose first part has been sent
-        self._calls = defaultdict[int, list[str]](list)  # the ids that each choice has sent
+        self._calls = defaultdict[int, dict[str, int]](dict)  # each choice's call numbers, by id
         scored = request.params.logprobs is not None
         self._logprobs = LogprobFormat(engine.get_tokenizer(), request) if scored else None
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        """The body as plain lists and dicts."""
-        return dict(json.loads("".join(self.pieces(outputs))))
+        """The body, for `json_pieces`. Its long lists are made only as they are written."""
+        check_outputs(outputs)
+        choices = self._choices(outputs, "message")
+        return {**self._head, **self._chat_prompt(), "choices": choices, "usage": usage(outputs)}
 
     def pieces(self, outputs: Sequence[RequestOutput]) -> Iterator[str]:
         """The body as JSON text."""
-        check_outputs(outputs)
-        choices = self._choices(outputs, "message")
-        head = self._head | self._chat_prompt()
-        yield from json_pieces({**head, "choices": choices, "usage": usage(outputs)})
+        yield from json_pieces(self.whole(outputs))
+
+    def opening_events(self) -> str:
+        """A chat's stream starts at once, with the role of each choice in a chunk of its own.
+
+        OpenAI's client would count log-probabilities twice if they came in the first chunk.
+        """
+        if not self._request.chat:
+            return ""
+        empty = [
+            Delta(
+                request_id="", index=index, text="", token_ids=[], logprobs=None, finish_reason=None
+            )
+            for index in range(self._request.params.n)
+        ]
+        return "".join(self.events(Progress(empty, [])))
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"  # a comment, which clients skip
 
     def chunks(self, progress: Progress) -> Iterator[Json]:
         """Write each chunk, with `to_json` or `json_pieces`, before taking the next."""
@@ -63,7 +78,7 @@ class Reply:
             head["usage"] = None
         choices: Iterator[Json]
         if request.params.prompt_logprobs is None:
-            choices = (choice for delta in progress.deltas for choice in self._parts(delta))
+            choices = (self._choice(delta.index, delta, "delta") for delta in progress.deltas)
         # The prompt's log-probabilities go first, but the engine reports them only at the end.
         else:
             choices = self._choices(progress.outputs, "delta")
@@ -78,18 +93,6 @@ class Reply:
         """As in vLLM, a chat's prompt ids stand beside its choices, and not in each."""
         wanted = self._request.chat and self._request.return_token_ids
         return {"prompt_token_ids": Rows(self._request.prompts[0])} if wanted else {}
-
-    def _parts(self, delta: Delta) -> Iterator[Json]:
-        """The stream's choices for one delta. A chat's role is sent in a chunk of its own.
-
-        OpenAI's client would count log-probabilities twice if they came in the first chunk.
-        """
-        if self._request.chat and delta.index not in self._begun:
-            nothing = replace(
-                delta, text="", token_ids=[], logprobs=None, finish_reason=None, _parts=None
-            )
-            yield self._choice(delta.index, nothing, "delta")
-        yield self._choice(delta.index, delta, "delta")
 
     def _choices(self, outputs: Sequence[RequestOutput], key: str) -> Iterator[Json]:
         pairs = ((output, part) for output in outputs for part in output.outputs)
@@ -127,10 +130,11 @@ class Reply:
 
     def _delta(self, delta: Delta) -> Json:
         fields: Json = {"content": ""}
-        ids, calls = self._calls[delta.index], dict[str, Json]()
+        numbers = self._calls[delta.index]
+        calls: dict[str, Json] = {}
         for kind, text, call_id in parts_of(delta):
             if kind == "call":
-                ids.append(call_id)
+                numbers[call_id] = len(numbers)
                 function = {"name": text, "arguments": ""}
                 calls[call_id] = {"id": call_id, "type": "function", "function": function}
             elif kind == "arguments":
@@ -141,7 +145,7 @@ class Reply:
         if "reasoning" in fields:
             fields["reasoning_content"] = fields["reasoning"]
         if calls:
-            fields["tool_calls"] = [{"index": ids.index(i), **call} for i, call in calls.items()]
+            fields["tool_calls"] = [{"index": numbers[i], **call} for i, call in calls.items()]
         return fields
 
     def events(self, progress: Progress) -> Iterator[str]:
@@ -157,10 +161,10 @@ class Reply:
 
 
 def _message(completion: CompletionOutput) -> Json:
-    message = completion.message
-    return (
-        message | {"content": None} if completion.tool_calls and not completion.content else message
-    )
+    message = completion.message | {"refusal": None, "annotations": []}
+    if completion.tool_calls and not completion.content:
+        message["content"] = None
+    return message
 
 
 def parts_of(delta: Delta) -> list[Part]:
@@ -172,15 +176,17 @@ def parts_of(delta: Delta) -> list[Part]:
 def check_outputs(outputs: Sequence[RequestOutput]) -> None:
     for output in outputs:
         if cause := failure(output):
-            raise ApiError(500, cause, code="server_error")
+            raise failed_completion(cause)
 
 
 def usage(outputs: Sequence[RequestOutput]) -> Json:
     read = sum(len(output.prompt_token_ids) for output in outputs)
     written = sum(len(part.token_ids) for output in outputs for part in output.outputs)
+    thought = sum(part.reasoning_tokens for output in outputs for part in output.outputs)
     return {
         "prompt_tokens": read,
         "completion_tokens": written,
         "total_tokens": read + written,
         "prompt_tokens_details": {"cached_tokens": sum(o.num_cached_tokens for o in outputs)},
+        "completion_tokens_details": {"reasoning_tokens": thought},
     }
