@@ -110,7 +110,7 @@ def _read_tools(given: Any) -> tuple[list[Json], str]:
 
 
 def _function(tool: Json) -> Json:
-    function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
+    function: Json = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
     function["parameters"] = tool.get("input_schema", {})
     if examples := checks.listed("input_examples", tool.get("input_examples", [])):
         description = checks.text("a tool's description", tool.get("description", ""))

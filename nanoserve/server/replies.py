@@ -161,7 +161,7 @@ class Reply:
 
 
 def _message(completion: CompletionOutput) -> Json:
-    message = completion.message | {"refusal": None, "annotations": []}
+    message: Json = completion.message | {"refusal": None, "annotations": []}
     if completion.tool_calls and not completion.content:
         message["content"] = None
     return message

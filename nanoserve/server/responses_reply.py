@@ -165,7 +165,7 @@ def _usage(output: RequestOutput) -> Json:
 
 def _settings(request: ApiRequest, body: Json, tools: ToolTable) -> Json:
     """A response repeats the settings that it was made with, and the protocol requires them all."""
-    defaults = {
+    defaults: Json = {
         "instructions": None,
         "max_output_tokens": None,
         "max_tool_calls": None,
