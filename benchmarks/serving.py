@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -52,11 +52,18 @@ def server(who: Contestant) -> Iterator[int]:
                     break
             else:
                 raise SystemExit("the server failed to start; its error is above")
+            threading.Thread(target=_relay_log, args=[child.stderr], daemon=True).start()
             send_all(int(address[1]), make_work("warm-up"))
             yield int(address[1])
         finally:
             child.kill()
-            print(child.communicate()[1], end="", file=sys.stderr)
+
+
+def _relay_log(lines: Iterable[str]) -> None:
+    """The server logs each request, and would stop if the pipe were full."""
+    for line in lines:
+        if " POST /v1/completions 200 " not in line:
+            print(line, end="", file=sys.stderr)
 
 
 def token_times(port: int, prompt: list[int], count: int) -> Iterator[float]:

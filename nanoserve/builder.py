@@ -35,6 +35,7 @@ from nanoserve.seams.scheduler import SchedulerHooks
 from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
 from nanoserve.support.startup import once
+from nanoserve.text import sandbox
 from nanoserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Parts:
     host: HostMemory
     models: Models
     close: Callable[[], None]  # finishes writing to disk, and stops any tensor-parallel workers
+    check_ranks: Callable[[], None]  # raises if a tensor-parallel worker is lost
 
 
 def build(
@@ -163,6 +165,7 @@ def build(
     )
     executor: Executor = leader or runner
     closing = ExitStack()
+    closing.callback(sandbox.Lease().release)
     if leader:
         closing.callback(leader.close)
     if offload:
@@ -173,7 +176,8 @@ def build(
         executor = lora.executor(executor, scheduler)
     on_update = partial(offload.on_update, loaders[0]) if offload else lambda: None
     models = Models(checkpoint, local, leader.on_all_ranks if leader else None, on_update)
-    return Parts(inputs, scheduler, executor, limits, host, models, closing.close)
+    check_ranks = leader.check_ranks if leader else lambda: None
+    return Parts(inputs, scheduler, executor, limits, host, models, closing.close, check_ranks)
 
 
 def _experts(*given: Any) -> MakeExperts:

@@ -62,6 +62,7 @@ class Engine:
         parts = build(model, EngineConfig.from_keywords(options), self._guard)
         self._inputs, self._host, self._on_close = parts.inputs, parts.host, parts.close
         self._scheduler, self._limits = parts.scheduler, parts.limits
+        self._check_ranks = parts.check_ranks
         runner = Interruptible(parts.runner, self._guard)
         core = EngineCore(parts.scheduler, runner, parts.limits.overlap)
         self._loop = StepLoop(core, parts.models, parts.limits, self._guard)
@@ -214,4 +215,5 @@ class Engine:
     def _shut_down(self) -> None:
         self._loop.close()
         self._on_close()
+        self._check_ranks = lambda: None  # it holds this rank's weights
         return_memory()

@@ -161,6 +161,81 @@ def test_a_busy_engine_refuses_to_change_until_its_calls_end(engine):
     asyncio.run(interrupt())
 
 
+async def break_out(engine):
+    async for _ in engine.stream("a", ENDLESS):
+        break
+
+
+async def break_out_and_keep_the_stream(engine):
+    stream = engine.stream("a", ENDLESS)
+    async for _ in stream:
+        break
+    return stream
+
+
+async def break_out_of_a_wrapper(engine):
+    async def upper(pieces):
+        async for piece in pieces:
+            yield piece.upper()
+
+    async for _ in upper(upper(engine.stream("a", ENDLESS))):
+        break
+
+
+async def cancel_without_waiting(engine):
+    task = await started(engine, engine.generate("a", ENDLESS))
+    task.cancel()
+
+
+@pytest.mark.parametrize("change", ["sleep", "update_weights"])
+@pytest.mark.parametrize(
+    "leave",
+    [break_out, break_out_and_keep_the_stream, break_out_of_a_wrapper, cancel_without_waiting],
+)
+def test_a_call_that_was_left_does_not_keep_the_engine_busy(tiny, leave, change):
+    name = "model.norm.weight"
+    weights = {name: load_file(tiny / "model.safetensors")[name]}
+
+    async def leave_and_change():
+        async with AsyncEngine(tiny, **OPTIONS, backend="reference") as engine:
+            with stepping_only_until(engine._engine, 30):
+                kept = await leave(engine)
+                await (engine.sleep() if change == "sleep" else engine.update_weights(weights))
+            assert engine.is_sleeping() == (change == "sleep")
+            assert engine.stats.kv_bytes_used == 0
+            if kept:
+                with pytest.raises(RuntimeError, match=f"loop was left, and {change}"):
+                    [piece async for piece in kept]
+
+    asyncio.run(leave_and_change())
+
+
+def test_a_stream_that_is_taken_up_again_loses_nothing_and_keeps_the_engine_busy(engine):
+    params = SamplingParams(seed=1, max_tokens=60, ignore_eos=True, allowed_token_ids=range(64, 90))
+
+    async def read_in_two_loops():
+        stream = engine.stream("a", params)
+        with stepping_only_until(engine._engine, 5):
+            async for first in stream:
+                pieces = [first]
+                break
+            async for second in stream:
+                pieces.append(second)
+                with pytest.raises(RuntimeError, match="needs an idle engine"):
+                    await engine.sleep()
+                break
+        pieces += [piece async for piece in stream]
+        assert "".join(pieces) == (await engine.generate("a", params))[0].text
+
+    asyncio.run(read_in_two_loops())
+
+
+def test_its_seed_repeats_its_samples_in_another_engine(engine, make_engine):
+    params = SamplingParams(max_tokens=20, ignore_eos=True)
+    (output,) = asyncio.run(engine.generate("a", params))
+    assert output.token_ids == run(make_engine(seed=engine.seed), "a", params)[0].token_ids
+
+
 def test_a_step_that_fails_leaves_no_call_waiting(engine, monkeypatch):
     monkeypatch.setattr(Runner, "launch", lambda *_, **__: 1 / 0)
     with pytest.raises(RuntimeError, match="the engine has failed"):

@@ -107,10 +107,11 @@ class Driver:
         self._commands.put(lambda: command(job))
         return updates
 
-    def release(self, job: Job) -> None:
-        """Forget a job, and abort it if it is unfinished."""
-        self._commands.put(lambda: self._tracker.remove(job))
-        self._open.pop(job).queue.put_nowait(CancelledJobError("the request was cancelled"))
+    def release(self, job: Job, reason: str = "the request was cancelled") -> None:
+        """Forget a job, and abort it if it is unfinished. A second call does nothing."""
+        if updates := self._open.pop(job, None):
+            self._commands.put(lambda: self._tracker.remove(job))
+            updates.queue.put_nowait(CancelledJobError(reason))
 
     def _deliver(self, updates: Mapping[Job, Progress | Exception]) -> None:
         for job, update in updates.items():
@@ -139,12 +140,19 @@ class Driver:
                 else:
                     # The engine keeps aborted requests until a step reports them.
                     self._tracker.step()
-                    with suppress(Empty):
-                        self._commands.get(timeout=0.1)()
+                    self._wait_for_command()
         except Exception:
             logger.exception("The engine failed. From now on, every request is refused.")
             self.failed = True
             self.stop("the engine has failed; see its log, and restart it")
+
+    def _wait_for_command(self) -> None:
+        try:
+            command = self._commands.get(timeout=0.1)
+        except Empty:
+            self._engine._check_ranks()  # or only the next request would find that one has died
+        else:
+            command()
 
     def _start(self, job: Job) -> None:
         if self.asleep:

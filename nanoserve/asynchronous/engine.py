@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from nanoserve.asynchronous.driver import Driver
+from nanoserve.asynchronous.stream import Reader, TextStream
 from nanoserve.asynchronous.tracker import Job, failure
 from nanoserve.config import engine_signature
 from nanoserve.engine import Engine
@@ -23,6 +24,10 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import vllm_keywords
 from nanoserve.text.chat_template import Message
 from nanoserve.text.tokenizer import Tokenizer
+
+# A cancelled task, or a dropped generator, ends a turn or two of the event loop later, and only
+# then does whatever it was waiting for. This allows for sixteen such levels.
+_TURNS_TO_SETTLE = 32
 
 
 class AsyncEngine:
@@ -39,6 +44,7 @@ class AsyncEngine:
         except BaseException:  # after Ctrl-C, the thread must not go on to serve
             closing.set()
             raise
+        self._streams: dict[Job, Reader] = {}
         self._shut_down = weakref.finalize(self, _shut_down, self._driver, closing, thread)
 
     async def generate(
@@ -70,16 +76,25 @@ class AsyncEngine:
         read = partial(inputs.chat_groups, messages, sampling_params, lora_request, **own)
         return await self._complete(await asyncio.to_thread(read))
 
-    async def stream(
+    def stream(
         self,
         prompt: Prompt | Sequence[Message],
         sampling_params: SamplingParams | None = None,
         **chat_options: Any,
     ) -> AsyncGenerator[str, None]:
         """Yield one completion in pieces. Closing or dropping the stream cancels it."""
-        read = self._engine._inputs.stream_group
-        group = await asyncio.to_thread(read, prompt, sampling_params, chat_options)
-        updates, finished = self._driver.submit(job := Job([group], stream=True)), False
+        read = partial(self._engine._inputs.stream_group, prompt, sampling_params, chat_options)
+        reader = Reader()
+        return TextStream(self._pieces(read, reader), reader)
+
+    async def _pieces(
+        self, read: Callable[[], RequestGroup], reader: Reader
+    ) -> AsyncGenerator[str, None]:
+        group = await asyncio.to_thread(read)
+        job = Job([group], stream=True)
+        updates = self._driver.submit(job)
+        self._streams[job] = reader
+        finished = False
         try:
             while not finished:
                 progress = await updates.next()
@@ -87,6 +102,7 @@ class AsyncEngine:
                 for delta in filter(lambda delta: delta.text, progress.deltas):
                     yield delta.text
         finally:
+            del self._streams[job]
             self._driver.release(job)
         group.end_stream()
 
@@ -95,9 +111,11 @@ class AsyncEngine:
 
     async def update_weights(self, named_tensors: NamedTensors) -> None:
         """Leave the tensors as they are until it returns. Calls made meanwhile wait for it."""
+        await self._end_abandoned_calls("update_weights")
         await self._driver.change(partial(self._engine.update_weights, named_tensors))
 
     async def sleep(self, level: int = 1) -> None:
+        await self._end_abandoned_calls("sleep")
         await self._driver.change(partial(self._engine.sleep, level))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
@@ -112,6 +130,10 @@ class AsyncEngine:
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._engine.get_default_sampling_params()
+
+    @property
+    def seed(self) -> int:
+        return self._engine.seed
 
     @property
     def max_model_len(self) -> int:
@@ -130,6 +152,16 @@ class AsyncEngine:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _end_abandoned_calls(self, action: str) -> None:
+        """Calls that nobody waits for any more must not make the engine seem busy."""
+        for _ in range(_TURNS_TO_SETTLE):
+            if not self._driver.open_choices:
+                return
+            await asyncio.sleep(0)
+        for job, reader in list(self._streams.items()):
+            if reader.has_left:
+                self._driver.release(job, f"this stream's loop was left, and {action}() ended it")
 
     async def _complete(self, groups: list[RequestGroup]) -> list[RequestOutput]:
         if not groups:

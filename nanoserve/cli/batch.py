@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nanoserve.cli.adapters import add_adapter_flag, options_with_adapters
-from nanoserve.cli.flags import DEFAULT_MODEL, MODEL_HELP, add_engine_flags
+from nanoserve.cli.flags import DEFAULT_MODEL, MODEL_HELP, add_engine_flags, add_template_flags
 
 
 def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -17,13 +17,22 @@ def add_batch_command(commands: "argparse._SubParsersAction[Any]") -> None:
     )
     batch.add_argument("-m", "--model", default=DEFAULT_MODEL, help=MODEL_HELP)
     add_adapter_flag(batch)
+    add_template_flags(batch)
     add_engine_flags(batch)
     batch.set_defaults(run=_batch)
 
 
 def _batch(args: argparse.Namespace) -> int:
     from nanoserve.server.batch import run_batch
+    from nanoserve.server.template_defaults import TemplateDefaults
 
-    options = options_with_adapters(args)
-    run_batch(args.input, args.output, args.model, options, args.lora_modules, restart=args.restart)
+    run_batch(
+        args.input,
+        args.output,
+        args.model,
+        options_with_adapters(args),
+        args.lora_modules,
+        restart=args.restart,
+        template=TemplateDefaults(args.chat_template, args.default_chat_template_kwargs),
+    )
     return 0

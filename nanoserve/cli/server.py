@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import ipaddress
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import nanoserve
 from nanoserve.cli.adapters import add_adapter_flag, options_with_adapters
-from nanoserve.cli.flags import add_engine_flags
+from nanoserve.cli.flags import add_engine_flags, add_template_flags
 from nanoserve.config import EngineConfig
 from nanoserve.server.limits import Timeouts
 from nanoserve.support import checks
@@ -57,6 +58,14 @@ def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
         help="let web pages from this origin, or * for any, call the server (CORS); repeatable",
     )
     serve.add_argument(
+        "--allowed-hosts",
+        type=_hosts,
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="a further name under which the server may be reached, or * for any; repeatable",
+    )
+    serve.add_argument(
         "--enable-auto-tool-choice", action="store_true", help="as in vLLM; it is always on here"
     )
     for name, meaning in _TIMEOUTS.items():
@@ -67,13 +76,30 @@ def add_server_commands(commands: "argparse._SubParsersAction[Any]") -> None:
             metavar="SECONDS",
             help=f"{meaning} (default: %(default)s)",
         )
+    add_template_flags(serve)
     add_engine_flags(serve)
     serve.set_defaults(run=_serve)
 
 
+def _one_or_many(text: str) -> list[str]:
+    """One value, or a JSON list of them as vLLM takes."""
+    return list(map(str, json.loads(text))) if text.startswith("[") else [text]
+
+
+def _hosts(text: str) -> list[str]:
+    hosts = _one_or_many(text)
+    for host in hosts:
+        is_name = re.fullmatch(r"\*|(\*\.)?[\w-][\w.-]*", host, re.ASCII)
+        is_ipv6 = re.fullmatch(r"([0-9a-fA-F]*:){2,}[0-9a-fA-F]*", host)
+        if not (is_name or is_ipv6):
+            forms = "example.org (with no port), *.example.org, or *"
+            raise argparse.ArgumentTypeError(f"{host!r} is not like {forms}")
+    return hosts
+
+
 def _origins(text: str) -> list[str]:
-    """One origin, or a JSON list of them as vLLM takes. A browser sends no slash at the end."""
-    origins = [str(x).rstrip("/") for x in (json.loads(text) if text.startswith("[") else [text])]
+    """A browser sends small letters, and no slash at the end."""
+    origins = [origin.lower().rstrip("/") for origin in _one_or_many(text)]
     if not all(re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin) for origin in origins):
         raise argparse.ArgumentTypeError(f"{text!r} is not like https://example.org, or *")
     return origins
@@ -83,6 +109,7 @@ def _serve(args: argparse.Namespace) -> int:
     try:
         from nanoserve.server.adapters import check_names
         from nanoserve.server.app import Server
+        from nanoserve.server.template_defaults import TemplateDefaults
     except ImportError as error:
         raise ImportError(f"{error}. To serve, run: pip install 'nanoserve[server]'") from None
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
@@ -106,7 +133,9 @@ def _serve(args: argparse.Namespace) -> int:
             max_queue=args.max_queue,
             timeouts=timeouts,
             allowed_origins=args.allowed_origins,
+            allowed_hosts=_allowed_hosts(args, listener),
             lora_modules=args.lora_modules,
+            template=TemplateDefaults(args.chat_template, args.default_chat_template_kwargs),
         )
 
         def stop(number: int, _: object) -> None:
@@ -128,6 +157,13 @@ def _serve(args: argparse.Namespace) -> int:
         host, port = listener.getsockname()[:2]
         logger.info(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         return 0 if server.run(listener) else 1
+
+
+def _allowed_hosts(args: argparse.Namespace, listener: socket.socket) -> list[str]:
+    """A server that is open to a network cannot know all its names, unless the flag gives them."""
+    if args.allowed_hosts or ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        return [args.host, *args.allowed_hosts]
+    return ["*"]
 
 
 def _give_up() -> None:

@@ -42,6 +42,10 @@ class _Change(NamedTuple):
     arguments: tuple[object, ...]
 
 
+class _Ping(NamedTuple):
+    """Asks only for an answer."""
+
+
 def _change(models: LocalModels, ranks: Ranks, change: _Change) -> None:
     getattr(models, change.method)(*change.arguments)
     ranks.least(0)  # waits for all, so that a rank's failure is reported now
@@ -66,6 +70,9 @@ def follow(runner: Runner, models: LocalModels, ranks: Ranks) -> None:
     while (message := ranks.broadcast()) is not None:
         if isinstance(message, _Run):
             previous = runner.launch(message.plan, previous if message.overlaps else None)
+            continue
+        if isinstance(message, _Ping):
+            ranks.least(0)
             continue
         if isinstance(message, _Change):
             _change(models, ranks, message)
@@ -116,6 +123,12 @@ class LeadExecutor:
         with self._supervised(timeouts.START_SECONDS):
             self._ranks.broadcast(_Change(method, arguments))
             _change(own, self._ranks, _Change(method, arguments))
+
+    def check_ranks(self) -> None:
+        """Raise unless every rank answers. Unlike a look at processes, it covers other machines."""
+        with self._supervised():
+            self._ranks.broadcast(_Ping())
+            self._ranks.least(0)
 
     def close(self) -> None:
         self._stop_workers()

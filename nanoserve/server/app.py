@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,18 +24,23 @@ from nanoserve.asynchronous.driver import Driver, JobEndedError, Updates
 from nanoserve.asynchronous.tracker import Job, Progress
 from nanoserve.processing.prompts import LoRARequest
 from nanoserve.server import messages, responses, tokens
+from nanoserve.server.access import AccessCheck
 from nanoserve.server.adapters import ServedModels
+from nanoserve.server.blocks import BlockReply
 from nanoserve.server.connections import HttpServer
-from nanoserve.server.dialect import BlockReply
-from nanoserve.server.errors import ApiError, refusing
-from nanoserve.server.intake import Intake
+from nanoserve.server.errors import ApiError, failed_completion, refusing
+from nanoserve.server.intake import Intake, until_gone
 from nanoserve.server.json_text import Json, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BACKLOG, Timeouts
+from nanoserve.server.messages_reply import MessagesReply
 from nanoserve.server.metrics import Metrics
 from nanoserve.server.protocol import parse_request, prepare
+from nanoserve.server.refusals import refuse
 from nanoserve.server.replies import Reply
-from nanoserve.server.workers import BLOCK, Workers
-from nanoserve.support.checks import brief
+from nanoserve.server.request_log import Outcome, RequestLog
+from nanoserve.server.responses_reply import ResponsesReply
+from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
+from nanoserve.server.workers import BLOCK, Workers, in_blocks
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -44,6 +49,7 @@ _TRANSLATIONS: dict[str, Callable[[Json], Json]] = {
     "/responses": responses.to_chat,
     "/messages": messages.to_chat,
 }
+MAX_SILENCE = 10.0  # seconds in a stream, since clients and proxies give up on a silent one
 _STOPPED = "the server is shutting down, and the request did not finish in time"
 
 
@@ -57,8 +63,12 @@ class Server:
         max_queue: int,
         timeouts: Timeouts | None = None,
         allowed_origins: Sequence[str] = (),  # of web pages that may call it
+        allowed_hosts: Sequence[str] = (),  # its names, beside those of loopback
         lora_modules: Sequence[LoRARequest] = (),
+        template: TemplateDefaults = MODELS_OWN,
     ) -> None:
+        template.check(engine)
+        self._template = template
         self._timeouts = timeouts or Timeouts()
         self._engine, self._api_key = engine, api_key
         self._models, self._started = ServedModels(engine, model, lora_modules), int(time.time())
@@ -82,11 +92,12 @@ class Server:
         app.get("/health")(self._health)
         app.get("/metrics")(self._show_metrics)
         for kind in (ApiError, JobEndedError, HTTPException, ClientDisconnect, Exception):
-            app.add_exception_handler(kind, _refuse)
+            app.add_exception_handler(kind, refuse)
         if allowed_origins:
             allowed: Any = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
             app.add_middleware(CORSMiddleware, allow_origins=allowed_origins, **allowed)
-        self.http = HttpServer(app, self._timeouts, partial(self._driver.stop, _STOPPED))
+        guarded = RequestLog(AccessCheck(app, allowed_origins, allowed_hosts))
+        self.http = HttpServer(guarded, self._timeouts, partial(self._driver.stop, _STOPPED))
 
     def run(self, listener: socket.socket) -> bool:
         """Serve until `http` is told to exit and has answered its requests. False if it failed."""
@@ -150,11 +161,13 @@ class Server:
         job, reply = await self._intake.take(request, parse, chat=route != "/completions")
         self._check_room()
         updates = self._driver.submit(job)
+        outcome = Outcome.of(request.scope)
         self._watchers[job] = asyncio.create_task(self._release_when_gone(request, job))
         if job.stream:
-            events, headers = self._events(reply, updates), {"Cache-Control": "no-cache"}
+            events = self._events(reply, updates, outcome)
+            headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        return await self._send(reply.pieces((await self._next(updates)).outputs))
+        return await self._send(reply.pieces((await self._next(updates, outcome)).outputs))
 
     async def _send(self, pieces: Iterable[str]) -> Response:
         blocks = self._writers.blocks(pieces)
@@ -163,9 +176,7 @@ class Server:
         return StreamingResponse(_chain(first, blocks), media_type="application/json")
 
     async def _release_when_gone(self, request: Request, job: Job) -> None:
-        """ASGI also reports a disconnect once the whole response has been sent."""
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        await until_gone(request)
         self._driver.release(job)
         del self._watchers[job]
 
@@ -185,52 +196,97 @@ class Server:
         with refusing():
             translated = _TRANSLATIONS.get(route, dict)(body)
         chat, adapter = route != "/completions", self._models.adapters.get(model)
-        request = parse_request(self._engine, translated, chat=chat, adapter=adapter)
+        request = parse_request(
+            self._engine,
+            translated,
+            chat=chat,
+            adapter=adapter,
+            template=self._template.for_body(len(data)),
+            may_drop_messages=route == "/responses" and body.get("truncation") == "auto",
+        )
         job = prepare(self._engine, request)
+        if job.stream:
+            _check_first_token(job)
         if route == "/responses":
-            return job, responses.ResponsesReply(model, request, body)
+            return job, ResponsesReply(model, request, body)
         if route == "/messages":
-            return job, messages.MessagesReply(model, request)
+            return job, MessagesReply(model, request)
         return job, Reply(self._engine, model, request)
 
     async def _count_tokens(self, request: Request) -> Response:
-        def count(engine: "Engine", body: Json) -> Json:
-            ids = tokens.prompt_ids(engine, messages.to_chat(body, counting=True))
+        def count(body: Json, template: TemplateDefaults) -> Json:
+            ids = tokens.prompt_ids(self._engine, messages.to_chat(body, counting=True), template)
             return {"input_tokens": len(ids)}
 
         return await self._without_generating(request, count, chat=True)
 
     async def _tokenize(self, request: Request) -> Response:
-        return await self._without_generating(request, tokens.tokenize, chat=True)
+        tokenize = partial(tokens.tokenize, self._engine)
+        return await self._without_generating(request, tokenize, chat=True)
 
     async def _detokenize(self, request: Request) -> Response:
-        return await self._without_generating(request, tokens.detokenize, chat=False)
+        def detokenize(body: Json, _: TemplateDefaults) -> Json:
+            return tokens.detokenize(self._engine, body)
+
+        return await self._without_generating(request, detokenize, chat=False)
 
     async def _without_generating(
-        self, request: Request, answer: Callable[["Engine", Json], Json], *, chat: bool
+        self, request: Request, answer: Callable[[Json, TemplateDefaults], Json], *, chat: bool
     ) -> Response:
         def work(data: bytes) -> Json:
             with refusing():
-                return answer(self._engine, self._read(data)[0])
+                return answer(self._read(data)[0], self._template.for_body(len(data)))
 
         return await self._send(json_pieces(await self._intake.take(request, work, chat=chat)))
 
-    async def _next(self, updates: Updates) -> Progress:
+    async def _next(self, updates: Updates, outcome: Outcome) -> Progress:
         progress = await updates.next()
-        self._metrics.observe(progress.outputs)
+        if progress.outputs:
+            self._metrics.observe(progress.outputs)
+            outcome.note_outputs(progress.outputs)
         return progress
 
-    async def _events(self, reply: Reply | BlockReply, updates: Updates) -> AsyncIterator[str]:
+    async def _next_by(self, deadline: float, updates: Updates, outcome: Outcome) -> Progress:
+        """The next progress, or an empty one at the deadline."""
+        alarm = updates.loop.call_at(deadline, updates.queue.put_nowait, Progress([], []))
         try:
-            while not (progress := await self._next(updates)).outputs:
-                yield "".join(reply.events(progress))
+            return await self._next(updates, outcome)
+        finally:
+            alarm.cancel()
+
+    async def _events(
+        self, reply: Reply | BlockReply, updates: Updates, outcome: Outcome
+    ) -> AsyncIterator[str]:
+        clock = updates.loop.time
+        try:
+            yield reply.opening_events()
+            due = clock() + MAX_SILENCE
+            while not (progress := await self._next_by(due, updates, outcome)).outputs:
+                # Each choice may echo a prompt. The tokens of a call that is held give no block.
+                for block in filter(None, in_blocks(reply.events(progress))):
+                    yield block
+                    due = clock() + MAX_SILENCE
+                if clock() >= due:
+                    yield reply.keep_alive()
+                    due = clock() + MAX_SILENCE
             if progress.outputs[0].prompt_logprobs is None:
-                yield "".join(reply.events(progress))
+                for block in in_blocks(reply.events(progress)):
+                    yield block
             else:  # these events hold the whole reply
                 async for block in self._writers.blocks(reply.events(progress)):
                     yield block
         except (ApiError, JobEndedError) as error:
+            outcome.note_error(ApiError.of(error))
             yield reply.error_events(ApiError.of(error))
+
+
+def _check_first_token(job: Job) -> None:
+    """A form that can have no first token gets its 400 here, while a stream can still say so."""
+    request = job.groups[0].requests[0]
+    if request.grammar and request.max_length > request.prompt_length:
+        request.sample_at(request.prompt_length)
+        if request.grammar.error:
+            raise failed_completion(request.grammar.error)
 
 
 async def _chain(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
@@ -239,22 +295,5 @@ async def _chain(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
         yield block
 
 
-def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(content), status, headers, media_type="application/json")
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    path, headers = request.scope["path"], getattr(error, "headers", None)
-    if isinstance(error, ClientDisconnect):  # while it was sending its body
-        return Response(status_code=499)
-    if isinstance(error, HTTPException):  # from the router
-        refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(path)}")
-    elif isinstance(error, ApiError | JobEndedError):
-        refusal = ApiError.of(error)
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(
-            refusal.status
-        )
-    else:
-        refusal = ApiError(500, "the server has a fault; see its log")
-    body = messages.error_body(refusal) if path.startswith("/v1/messages") else refusal.body
-    return _json(body, refusal.status, headers)
+def _json(content: Json) -> Response:
+    return Response(to_json(content), media_type="application/json")

@@ -4,7 +4,6 @@
 """
 
 import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,17 +15,18 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import nanoserve
-from nanoserve.asynchronous.tracker import Job, RequestTracker
+from nanoserve.asynchronous.tracker import Job, RequestTracker, failure
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
 from nanoserve.processing.prompts import LoRARequest
 from nanoserve.server import batch_input, batch_output
 from nanoserve.server.adapters import ServedModels, check_names
 from nanoserve.server.batch_model import ModelDigests
-from nanoserve.server.errors import ApiError
-from nanoserve.server.json_text import Json
+from nanoserve.server.errors import ApiError, failed_completion
+from nanoserve.server.json_text import Json, json_pieces
 from nanoserve.server.protocol import ApiRequest, parse_request, prepare
 from nanoserve.server.replies import Reply
+from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -53,6 +53,7 @@ def run_batch(
     lora_modules: Sequence[LoRARequest] = (),
     *,
     restart: bool = False,
+    template: TemplateDefaults = MODELS_OWN,
 ) -> None:
     # The seed has a fixed default, so that a resumed run draws what a whole one would have.
     engine_options = {"seed": 0} | options
@@ -62,7 +63,7 @@ def run_batch(
     with _lock(target):
         pending = batch_input.survey(source)  # for each line: does it lack a result?
         total, errors = sum(pending), batch_output.ErrorLog()
-        origin = batch_output.describe_origin(source, model, options)
+        origin = batch_output.describe_origin(source, model, options, template)
         resuming = batch_output.has_content(target) and not restart
         earlier = batch_output.read_earlier(target, origin, pending, errors) if resuming else None
         # Only an engine can tell whether the adapters are those of the earlier run.
@@ -75,6 +76,8 @@ def run_batch(
         with nanoserve.Engine(model, **engine_options) if needed else nullcontext() as engine:
             if files:
                 files.check_unchanged()
+            if engine:
+                template.check(engine)
             models = ServedModels(engine, model, lora_modules) if engine else None
             adapters = models.digests() if models else {}
             if earlier:
@@ -83,7 +86,7 @@ def run_batch(
                 batch_output.start(target, origin | {"model_files": digests}, adapters)
             if engine and models:
                 lines = compress(batch_input.numbered_lines(source), pending)
-                results = _results(engine, models, config, lines)
+                results = _results(engine, models, template, config, lines)
                 _append(target, results, errors, done=total - sum(pending), total=total)
     logger.info(f"The output has all {total} results; {errors.count} of them are errors.")
 
@@ -108,18 +111,23 @@ def _append(
     target: Path, results: Iterator[Json], errors: batch_output.ErrorLog, *, done: int, total: int
 ) -> None:
     with (
-        target.open("ab") as file,
+        target.open("a", encoding="utf-8", newline="") as file,
         tqdm(total=total, initial=done, unit="line", smoothing=0) as bar,
     ):
         for record in results:
-            file.write(json.dumps(record).encode() + b"\n")
+            file.writelines(json_pieces(record))  # whole, it could take gigabytes
+            file.write("\n")
             file.flush()
             errors.note(record)
             bar.update()
 
 
 def _results(
-    engine: "Engine", models: ServedModels, config: EngineConfig, lines: Iterator[tuple[int, str]]
+    engine: "Engine",
+    models: ServedModels,
+    template: TemplateDefaults,
+    config: EngineConfig,
+    lines: Iterator[tuple[int, str]],
 ) -> Iterator[Json]:
     """Yield results as they finish. Lines are read only when the engine has room for them."""
     tracker, load, warned = RequestTracker(engine, fair=False), 0, False
@@ -136,12 +144,18 @@ def _results(
                 if not warned and (warned := body.get("model", model) != model):
                     asked = f"Line {number} asks for the model {brief(body['model'])}"
                     logger.warning(f"{asked}. {model} answers every line; --model sets another.")
-                request = parse_request(engine, body, chat=chat, adapter=models.adapters.get(model))
+                request = parse_request(
+                    engine,
+                    body,
+                    chat=chat,
+                    adapter=models.adapters.get(model),
+                    template=template.for_body(len(text)),
+                )
                 parts = _add_all(engine, tracker, _seeded_parts(request, f"{config.seed} {number}"))
                 owners |= dict.fromkeys(parts, _OpenLine(record, model, request, parts))
                 load += sum(part.size for part in parts)
             except ApiError as error:
-                yield _error(record, error.code or "invalid_request", str(error))
+                yield _error(record, error)
         if not owners:
             return
         for part, progress in tracker.step().items():
@@ -187,13 +201,13 @@ def _result(engine: "Engine", line: _OpenLine) -> Json:
     """The line's answer, or an error if the engine could not compute one of its choices."""
     outputs = [line.outputs[part] for part in line.parts]
     for output in outputs:
-        for completion in output.outputs:
-            if completion.finish_reason == "error":
-                return _error(line.record, "server_error", str(completion.stop_reason))
+        if cause := failure(output):
+            return _error(line.record, failed_completion(cause))
     body = Reply(engine, line.model, line.request).whole(outputs)
     response = {"status_code": 200, "request_id": body["id"], "body": body}
     return {**line.record, "response": response, "error": None}
 
 
-def _error(record: Json, code: str, message: str) -> Json:
-    return {**record, "response": None, "error": {"code": code, "message": message}}
+def _error(record: Json, error: ApiError) -> Json:
+    cause = {"code": error.code or "invalid_request", "message": str(error)}
+    return {**record, "response": None, "error": cause}

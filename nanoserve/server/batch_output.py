@@ -14,6 +14,7 @@ from typing import Any
 
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json, present, read_object
+from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
 from nanoserve.support.log import logger
 from nanoserve.support.terminal import harmless
 
@@ -44,7 +45,9 @@ class EarlierRun:
     size: int  # of its whole lines, in bytes
 
 
-def describe_origin(source: Path, model: str, options: dict[str, Any]) -> Json:
+def describe_origin(
+    source: Path, model: str, options: dict[str, Any], template: TemplateDefaults = MODELS_OWN
+) -> Json:
     """What the results depend on, beside adapters. A run can resume only if this is unchanged."""
     digest = hashlib.sha256()
     with source.open("rb") as file:
@@ -55,7 +58,14 @@ def describe_origin(source: Path, model: str, options: dict[str, Any]) -> Json:
         "input_sha256": digest.hexdigest(),
         "model": _located(model),
         "options": options,
+        # None is also what a file without these keys states.
+        "chat_template_sha256": _text_digest(template.template) if template.template else None,
+        "chat_template_kwargs": template.variables or None,
     }
+
+
+def _text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def _located(model: str) -> str:
@@ -99,6 +109,8 @@ def read_earlier(target: Path, origin: Json, pending: bytearray, errors: ErrorLo
             change = f"{key} was {stored.get(key)}, and is now {value}"
             if key == "input_sha256":
                 change = f"the input has changed ({change})"
+            if key == "chat_template_sha256":
+                change = f"--chat-template has changed ({change})"
             raise ValueError(f"{target} cannot be resumed: {change}. {_ADVICE}")
     kept = 0
     with target.open("rb") as results:

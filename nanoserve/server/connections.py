@@ -5,6 +5,7 @@ offers an upgrade to HTTP/2, as Java's client does.
 """
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +16,10 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from nanoserve.server.errors import ApiError
-from nanoserve.server.json_text import to_json
 from nanoserve.server.limits import Timeouts
+from nanoserve.server.refusals import error_text
+from nanoserve.server.request_log import Outcome
+from nanoserve.support.log import logger
 
 _KEEP_ALIVE = 75  # seconds; longer than clients and proxies keep an idle connection for reuse
 _GRACE = 1  # seconds for clients to receive their errors, after the time to shut down is over
@@ -31,7 +34,7 @@ class HttpServer(uvicorn.Server):
             http=connection,
             ws="none",
             lifespan="off",
-            log_level="warning",
+            log_level=max(logging.WARNING, logger.getEffectiveLevel()),
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE,
         )
@@ -108,7 +111,9 @@ class _Connection(H11Protocol):
     def _stop_reading(self) -> None:
         if self.conn.our_state is h11.SEND_RESPONSE:  # the headers came, and have no answer yet
             message = f"the request did not arrive within {self._timeout:g} seconds"
-            body = to_json(ApiError(408, message).body)
+            scope: Any = self.scope
+            Outcome.of(scope).status = 408
+            body = error_text(scope, ApiError(408, message))
             head = "HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n"
             head += f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
             self.transport.write((head + body).encode())

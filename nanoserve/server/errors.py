@@ -29,6 +29,13 @@ def unsupported(name: str, within: str | None = None, fix: str = "leave it out")
     return ApiError(400, message, code="unsupported_parameter", param=within or name)
 
 
+def failed_completion(cause: str) -> ApiError:
+    """Clients retry after a 500, which is of no use if their own form is the cause."""
+    if cause.startswith("the structured output"):
+        return ApiError(400, cause, code="invalid_request")
+    return ApiError(500, cause, code="server_error")
+
+
 @contextmanager
 def refusing() -> Iterator[None]:
     """Turns the errors that checks of input raise into a 400."""

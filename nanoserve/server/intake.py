@@ -1,9 +1,10 @@
 """Reads request bodies within their limits, and has them checked on worker threads."""
 
+import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from nanoserve.server.errors import ApiError
 from nanoserve.server.limits import MAX_BODY, MAX_OPEN_BODIES
@@ -40,9 +41,27 @@ class Intake:
                     raise ApiError(429, message, code="rate_limit_exceeded")
             self._check_room()  # before the cost of tokenising
             workers = self._large if len(data) > _LARGE else self._small
-            return await workers[chat].run(lambda: parse(bytes(data)))
+            return await _while_connected(request, workers[chat], lambda: parse(bytes(data)))
         finally:
             self._open_bytes -= len(data)
+
+
+async def _while_connected(request: Request, workers: Workers, job: Callable[[], T]) -> T:
+    """If the client leaves, a job that waits is dropped, and so is the result of one that runs."""
+    leaving = asyncio.create_task(until_gone(request))
+    try:
+        result = await workers.run(job, unwanted=leaving)
+        if leaving.done():
+            raise ClientDisconnect
+        return result
+    finally:
+        leaving.cancel()
+
+
+async def until_gone(request: Request) -> None:
+    """ASGI also reports a disconnect once the whole response has been sent."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def _check_size(size: int) -> None:

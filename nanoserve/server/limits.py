@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.server.errors import ApiError
+
+if TYPE_CHECKING:  # `nanoserve --help` imports this file
+    from nanoserve.text.tokenizer import Tokenizer
 
 MAX_BODY = 4 * 2**20  # bytes
 MAX_OPEN_BODIES = 512 * 2**20  # bytes of all the bodies that are being read or checked
@@ -22,7 +26,10 @@ MAX_CHARACTERS = {"stop": 256, "bad_words": 64, "cache_salt": 1024}  # of each s
 MAX_TOKENS = 10_000_000  # in all the choices of a request, each with its prompt
 MAX_LOGPROBS = 3_000_000  # in a reply
 MAX_DETOKENIZED = 250_000  # ids in one call of /detokenize, unless max_model_len is more
+MAX_TOKENIZED = 1_000_000  # ids from /tokenize or count_tokens, unless max_model_len is more
+MAX_TEMPLATE_GROWTH = 1_000_000  # characters that a rendered chat may have beyond its body's size
 MAX_BACKLOG = 500_000  # tokens that a stream's reader may fall behind
+_SLICE = 2**16  # characters
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +39,21 @@ class Timeouts:
     client: float = 60  # for a client to send a request, or to take the next piece of a reply
     shutdown: float = 25  # for open requests to finish; Kubernetes kills a process after 30
     stall: float = 60  # without progress, before /health fails
+
+
+def encode_limited(
+    tokenizer: "Tokenizer", text: str, max_model_len: int, *, add_special_tokens: bool
+) -> list[int]:
+    """Each token takes some 300 bytes meanwhile, so a huge text is first counted in slices."""
+    most = max(MAX_TOKENIZED, max_model_len)
+    if len(text.encode(errors="replace")) > most:
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False))
+            if count > most * 1.01:  # a cut may add a few tokens
+                message = f"the text is over the limit of {most:,} tokens for this route"
+                raise ApiError(400, message, code="context_length_exceeded")
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def fit_reply(

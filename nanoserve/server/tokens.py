@@ -9,34 +9,41 @@ from nanoserve.server.conversation import read_messages, template_options
 from nanoserve.server.errors import ApiError, unsupported
 from nanoserve.server.fields import check_fields
 from nanoserve.server.json_text import Json, Rows
-from nanoserve.server.limits import MAX_DETOKENIZED
+from nanoserve.server.limits import MAX_DETOKENIZED, encode_limited
 from nanoserve.server.protocol import parse_request
+from nanoserve.server.template_defaults import TemplateDefaults
 from nanoserve.support import checks
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
 
 
-def prompt_ids(engine: "Engine", body: Json) -> list[int]:
+def prompt_ids(engine: "Engine", body: Json, template: TemplateDefaults) -> list[int]:
     """What the model would read, if the body were sent for a completion or a chat completion."""
     check_fields(body, chat := "messages" in body)
     if not chat:
         checks.text("prompt", body["prompt"])
     if "truncate_prompt_tokens" in body:
-        return parse_request(engine, body, chat=chat).prompts[0]
+        return parse_request(engine, body, chat=chat, template=template).prompts[0]
     if chat:
-        rendered = engine._inputs.render_chat(read_messages(body), **template_options(body))
-        return rendered.tokenizer.encode(rendered.text, add_special_tokens=False)
+        options = template.applied_to(template_options(body))
+        rendered = engine._inputs.render_chat(read_messages(body), **options)
+        return encode_limited(
+            rendered.tokenizer, rendered.text, engine.max_model_len, add_special_tokens=False
+        )
     special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
-    return engine.get_tokenizer().encode(body["prompt"], add_special_tokens=special)
+    return encode_limited(
+        engine.get_tokenizer(), body["prompt"], engine.max_model_len, add_special_tokens=special
+    )
 
 
-def tokenize(engine: "Engine", body: Json) -> Json:
+def tokenize(engine: "Engine", body: Json, template: TemplateDefaults) -> Json:
     body = dict(body)
     spelt = checks.flag("return_token_strs", body.pop("return_token_strs", False))
     if ("prompt" in body) == ("messages" in body):
         raise ValueError("send either prompt or messages")
-    ids, spell = prompt_ids(engine, body), engine.get_tokenizer().convert_ids_to_tokens
+    ids = prompt_ids(engine, body, template)
+    spell = engine.get_tokenizer().convert_ids_to_tokens
     return {
         "count": len(ids),
         "max_model_len": engine.max_model_len,

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from starlette.requests import ClientDisconnect
+
 T = TypeVar("T")
 
 BLOCK = 2**16  # characters of a reply that are made and sent at a time
@@ -18,18 +20,29 @@ class Workers:
         self._pool, self._count = ThreadPoolExecutor(count), count
         self._jobs, self._last_progress = 0, 0.0
 
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run(self, job: Callable[[], T], unwanted: "asyncio.Task[None] | None" = None) -> T:
+        """If `unwanted` ends before a thread takes the job, this raises `ClientDisconnect`."""
         if self._jobs < self._count:
             self._last_progress = time.monotonic()
         self._jobs += 1
+        holder = [job]  # the pool keeps a cancelled job in its queue, and a job may hold megabytes
+        future = self._pool.submit(lambda: holder[0]())
+        result = asyncio.wrap_future(future)
         try:
-            return await asyncio.wrap_future(self._pool.submit(job))
+            if unwanted:
+                await asyncio.wait([result, unwanted], return_when=asyncio.FIRST_COMPLETED)
+                if future.cancel():
+                    holder.clear()
+                    raise ClientDisconnect
+            return await result
         finally:
-            self._jobs, self._last_progress = self._jobs - 1, time.monotonic()
+            self._jobs -= 1
+            if not future.cancelled():
+                self._last_progress = time.monotonic()
 
     async def blocks(self, pieces: Iterable[str]) -> AsyncIterator[str]:
         """The same text in blocks, each made on request. Only the last one is short, or empty."""
-        blocks, block = _blocks(pieces), None
+        blocks, block = in_blocks(pieces), None
         while block is None or len(block) == BLOCK:
             yield (block := await self.run(lambda: next(blocks)))
 
@@ -42,7 +55,7 @@ class Workers:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _blocks(pieces: Iterable[str]) -> Iterator[str]:
+def in_blocks(pieces: Iterable[str]) -> Iterator[str]:
     text = ""
     for piece in pieces:
         text += piece

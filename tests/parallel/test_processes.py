@@ -14,6 +14,7 @@ import pytest
 
 from nanoserve.policies import Quest
 from tests.helpers import assert_idle, greedy, run, runner_of
+from tests.server.serving import SHORT, TEXT, held_up, serve, wait_for
 
 SCRIPT = """
 import sys
@@ -101,6 +102,19 @@ def test_a_lost_rank_becomes_an_error(make_engine, monkeypatch, number, message)
             run(engine, [1], greedy())
     assert_idle(engine)
     assert not worker.is_running()
+
+
+def test_health_fails_when_a_rank_of_an_idle_server_dies(make_engine, caplog):
+    engine = make_engine(tensor_parallel_size=2, backend="reference")
+    (worker,) = workers()
+    with serve(engine) as served:
+        with held_up(engine, "_check_ranks") as checks:
+            wait_for(lambda: checks)
+        assert served.ask(TEXT, SHORT)[0] == served.ask("/health")[0] == 200  # asking does no harm
+        worker.kill()
+        wait_for(lambda: served.ask("/health")[0] == 503)
+        assert served.ask(TEXT, SHORT)[0] == 503
+    assert "rank 1 ended with status -9" in caplog.text and served.ended_well is False
 
 
 def test_ctrl_c_waits_for_the_step_and_a_dropped_engine_ends_its_worker(make_engine, expected):

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from nanoserve import Engine
 from nanoserve.server.app import Server
 from nanoserve.server.limits import Timeouts
+from nanoserve.server.template_defaults import MODELS_OWN
 
 OPTIONS = {"block_size": 4, "kv_cache_dtype": "float32", "device": "cpu", "num_threads": 1}
 MODEL, KEY, PATIENCE = "acme/tiny", "sesame", 120
@@ -73,7 +74,16 @@ class Served:
 
 
 @contextmanager
-def serve(engine, api_key=KEY, max_queue=1024, origins=(), adapters=(), **seconds):
+def serve(
+    engine,
+    api_key=KEY,
+    max_queue=1024,
+    origins=(),
+    adapters=(),
+    hosts=(),
+    template=MODELS_OWN,
+    **seconds,
+):
     timeouts = Timeouts(**seconds)
     server = Server(
         engine,
@@ -82,7 +92,9 @@ def serve(engine, api_key=KEY, max_queue=1024, origins=(), adapters=(), **second
         max_queue=max_queue,
         timeouts=timeouts,
         allowed_origins=origins,
+        allowed_hosts=hosts,
         lora_modules=adapters,
+        template=template,
     )
     with engine, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # a slow reader soon shows
@@ -105,7 +117,7 @@ def serve(engine, api_key=KEY, max_queue=1024, origins=(), adapters=(), **second
 def post(body, path=TEXT, headers=""):
     """A request as its bytes."""
     data = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n{headers}"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n{headers}"
     return f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode()
 
 

@@ -51,7 +51,7 @@ def test_a_request_that_never_arrives_in_full_loses_its_connection(impatient):
 @pytest.mark.parametrize(
     "start",
     [
-        b"GET /health HTTP/1.1\r\nHost: test\r\n\r\nGET /",  # the second request of a connection
+        b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET /",  # a connection's second request
         post("a" * 10**5)[:200],
         post("a" * 10**5, "/nowhere")[:200],  # it is refused at once, and its body goes on
     ],

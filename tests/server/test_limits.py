@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from nanoserve import Engine, SamplingParams
 from nanoserve.asynchronous.tracker import RequestTracker
 from nanoserve.server import intake, protocol
+from nanoserve.server.batch import run_batch
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Rows, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BODY, MAX_JSON_PARTS, MAX_LOGPROBS, MAX_TOKENS, fit_reply
@@ -97,6 +98,23 @@ def test_a_large_reply_is_built_as_it_is_read_and_holds_up_nobody(served, monkey
     assert 1000 < len(rows) < 140_000 / 4
 
 
+def test_a_batch_writes_a_large_result_as_it_is_made(tiny, tmp_path, monkeypatch):
+    source = tmp_path / "in.jsonl"
+    target = tmp_path / "out.jsonl"
+    source.write_text(json.dumps(SCORED | {"n": 2}))
+    format_row = LogprobFormat._by_name
+    sizes = []
+
+    def note_size(*args):
+        sizes.append(target.stat().st_size)
+        return format_row(*args)
+
+    monkeypatch.setattr(LogprobFormat, "_by_name", note_size)
+    run_batch(source, target, str(tiny), OPTIONS | {"backend": "reference"})
+    assert sizes[-1] > 0.8 * target.stat().st_size
+    assert len(json.loads(target.read_text())["response"]["body"]["choices"]) == 2
+
+
 def test_a_reply_of_many_blocks_arrives_whole(served):
     whole = served.answer(TEXT, SCORED | {"n": 2, "seed": 0})["choices"]
     chunks = events(served.ask(TEXT, SCORED | {"n": 2, "seed": 0, "stream": True})[1])
@@ -175,6 +193,22 @@ def test_large_bodies_wait_for_each_other_and_are_limited_in_total(served, monke
         with closing(connection):
             assert connection.getresponse().status == 200
     assert served.ask(TEXT, large)[0] == 200
+
+
+@pytest.mark.parametrize("path", [TEXT, "/tokenize"])
+def test_requests_whose_clients_left_while_they_waited_are_never_checked(served, path):
+    large = SHORT | {"user": "u" * 400_000}  # large ones take turns
+    taking = served.server._intake
+    steps = served.engine.stats.steps
+    with held_up(served.server, "_read") as checked:
+        connections = [served.send(path, large) for _ in range(5)]
+        wait_for(lambda: checked and taking._open_bytes == 5 * len(json.dumps(large)))
+        for connection in connections:
+            connection.close()
+        wait_for(lambda: taking._open_bytes == len(json.dumps(large)))  # the one that has begun
+    wait_for(lambda: taking._open_bytes == 0)
+    assert len(checked) == 1 and served.engine.stats.steps == steps
+    assert served.ask(path, large)[0] == 200
 
 
 def test_a_stream_whose_reader_falls_too_far_behind_is_ended(served, monkeypatch):

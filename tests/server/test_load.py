@@ -170,8 +170,11 @@ def test_the_command_serves_on_loopback_logs_no_prompt_and_drains_on_sigterm(tin
                 response = connection.getresponse()
                 child.send_signal(signal.SIGTERM)
                 assert len(events(response.read().decode())) == 700 - len("secret") - 1
-            (log,) = child.communicate(timeout=PATIENCE)[0].splitlines()
-            assert log.startswith("nanoserve: Stopping once") and child.returncode == 0
+            log = child.communicate(timeout=PATIENCE)[0]
+            assert "nanoserve: Stopping once" in log and child.returncode == 0
+            statuses = re.findall(r"nanoserve: 127.0.0.1 [A-Z]+ /v1/\w+ (\d+) ", log)
+            assert sorted(statuses) == ["200", "200", "400", "401", "499"]
+            assert len(log.splitlines()) == 6 and "secret" not in log and KEY not in log
         finally:
             child.kill()
 
