@@ -52,7 +52,7 @@ class Structured:
         calling = None
         if chat.tools or chat.has_calls or chat.calls_as_text:
             traits = traits_for(chat, probe, self._tool_call_parser, may_call=bool(tools))
-            messages = keep_open_reasoning(chat.messages, probe, traits, reasoning)
+            messages = keep_open_reasoning(chat, probe, traits, reasoning)
             chat = replace(chat, messages=fit_calls(messages, traits))
             chat = fit_tools(chat, traits, may_call=bool(tools))
             if tools:

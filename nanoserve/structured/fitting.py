@@ -172,10 +172,10 @@ def _text_before_calls(messages: Messages, traits: Traits) -> Iterator[dict[str,
     Llama's drops that text, gpt-oss's drops it once an answer follows, and Gemma 4's takes it for
     the answer to the calls.
     """
-    answers = (
-        i for i, m in enumerate(messages) if m["role"] == "assistant" and not m.get("tool_calls")
-    )
-    last_answer = max(answers, default=-1)
+    last_answer = -1
+    for i, message in enumerate(messages):
+        if message["role"] == "assistant" and not message.get("tool_calls"):
+            last_answer = i
     for i, message in enumerate(messages):
         is_shown = traits.text_first and (traits.earlier_text or i > last_answer)
         if is_shown or not (message.get("tool_calls") and message["content"]):

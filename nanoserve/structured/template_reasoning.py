@@ -1,12 +1,13 @@
 """Finds a template's format of reasoning, and hands it the reasoning of earlier messages.
 
 Models are trained without the reasoning of finished turns, so a template may drop that. But a model
-that has called a tool goes on from what it thought before the call, so that reasoning must be shown.
+that has called a tool goes on from what it thought before the call, so that must be shown.
 """
 
 from functools import lru_cache
 from typing import Any
 
+from nanoserve.seams.replies import Conversation
 from nanoserve.structured.fitting import fit_calls
 from nanoserve.structured.formats import CHANNELS, REASONING_FORMATS, ReasoningFormat
 from nanoserve.structured.templates import CALLING, RESULT, TOOLS, Traits
@@ -38,16 +39,17 @@ def under_all_names(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def keep_open_reasoning(
-    messages: Messages, probe: Probe, traits: Traits, form: ReasoningFormat | None
+    chat: Conversation, probe: Probe, traits: Traits, form: ReasoningFormat | None
 ) -> Messages:
-    """Reasoning before the calls of the unfinished turn joins the text, if it has no other place."""
-    kept = list(messages)
-    for i in reversed(range(len(messages))):
-        message = messages[i]
+    """Reasoning before the calls of the unfinished turn joins the text, if it has no place."""
+    has_tools = bool(chat.tools) and traits.tools
+    kept = list(chat.messages)
+    for i in reversed(range(len(kept))):
+        message = kept[i]
         if message["role"] != "tool" and not message.get("tool_calls"):
             break
         reasoning = _reasoning_of(message)
-        if not reasoning or _shows_reasoning(probe, traits, bool(message["content"])):
+        if not reasoning or _shows_reasoning(probe, traits, has_tools, bool(message["content"])):
             continue
         if form and form != CHANNELS:
             label = form.label and f"{form.label}\n"
@@ -65,7 +67,7 @@ def _reasoning_of(message: dict[str, Any]) -> str:
 
 
 @lru_cache(32)
-def _shows_reasoning(probe: Probe, traits: Traits, beside_text: bool) -> bool:
+def _shows_reasoning(probe: Probe, traits: Traits, has_tools: bool, beside_text: bool) -> bool:
     calling = CALLING | REASONED | {"content": ANSWER["content"] if beside_text else ""}
     messages = [under_all_names(m) for m in fit_calls([QUESTION, calling, RESULT], traits)]
-    return REASONING in probe.render(messages, tools=TOOLS)
+    return REASONING in probe.render(messages, tools=TOOLS if has_tools else probe.no_tools)

@@ -73,7 +73,7 @@ class Probe:
     def removes_reasoning(self, opener: str, closer: str) -> bool:
         """Whether the template cuts what stands between these markers out of an earlier answer."""
         answer = ANSWER | {"content": f"{opener}{REASONING}{closer}{ANSWER['content']}"}
-        prompt = self.render([QUESTION, answer, QUESTION])
+        prompt = self.render([QUESTION, answer, QUESTION, ANSWER, QUESTION])
         return ANSWER["content"] in prompt and f"{opener}{REASONING}{closer}" not in prompt
 
     @cached_property
@@ -82,4 +82,5 @@ class Probe:
         samples = self.reasoning_samples
         if REASONING in samples or "think" in samples.lower():
             return True
-        return self.removes_reasoning("<think>", "</think>")
+        markers = [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>")]
+        return any(self.removes_reasoning(opener, closer) for opener, closer in markers)

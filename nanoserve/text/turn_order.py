@@ -33,8 +33,10 @@ def _one_system_message(messages: Messages, probe: Probe) -> Messages:
 
 def _alternating(messages: Messages, probe: Probe) -> Messages:
     """The user speaks first, and neither side speaks twice in a row."""
+    *earlier, last = _one_system_message(messages, probe)
+    kept = [message for message in earlier if not _is_empty_reply(message)]
     turns: list[Messages] = []  # the messages of each are joined at the end, so only once
-    for position, message in enumerate(_one_system_message(messages, probe)):
+    for position, message in enumerate([*kept, last]):
         role = message["role"]
         previous = turns[-1][0]["role"] if turns else "system"
         if role == "user" and previous in ("user", "tool"):
@@ -70,6 +72,12 @@ REORDERINGS: tuple[Callable[[Messages, Probe], Messages], ...] = (
     _alternating,
     _no_system_message,
 )
+
+
+def _is_empty_reply(message: dict[str, Any]) -> bool:
+    """`max_tokens` may cut a reply while it reasons. Mistral's templates refuse what is left."""
+    has_calls = "tool_calls" in message or "function_call" in message
+    return message["role"] == "assistant" and not message["content"] and not has_calls
 
 
 def _renamed(message: dict[str, Any], old_role: str, new_role: str) -> dict[str, Any]:
