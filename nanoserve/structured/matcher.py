@@ -1,67 +1,81 @@
-"""Compiles grammars with llguidance, and holds each completion to one.
-
-llguidance raises no error. A matcher that fails just stops allowing tokens, which looks like the
-end of its grammar, so each result here is checked.
-"""
+"""Compiles grammars with llguidance, and holds each completion to one."""
 
 import json
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from os.path import commonprefix
+from typing import NamedTuple
 
 import tokenizers
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
+from nanoserve.config import MAX_DRAFTS
 from nanoserve.step import TokenMask
-from nanoserve.structured.trial import check_within_limits
+from nanoserve.structured.remote import Parcel, RemoteWalker
+from nanoserve.structured.trial import try_within_limits
+from nanoserve.structured.walker import LIMITS, SPECIAL, Look, Path, Vocabulary, Walker, path_of
+from nanoserve.text import sandbox
 from nanoserve.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1_000_000  # of all the grammars of a request, with those for its tools
-_LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+SECONDS_PER_MASK = 0.1  # of the processor's time, on average
+_TOO_COMPLEX = "the structured output is too complex: "
 _NO_TOKEN_LEFT = (
     "the structured output cannot go on: allowed_token_ids, bad_words, stop_token_ids or "
     "min_tokens ban every token that its grammar allows"
 )
 
 
+@dataclass(frozen=True)
+class Form:
+    """A compiled grammar, which its completions share."""
+
+    new_walker: Callable[[], Walker | RemoteWalker]
+    first: Look
+
+
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         """Requests differ in their stop tokens, so llguidance gets an EOS that no model has."""
-        self._tokenizer, (source, self.end) = tokenizer, _for_llguidance(tokenizer)
+        self._tokenizer = tokenizer
+        source, self.end = _for_llguidance(tokenizer)
         try:
-            self._vocabulary = LLTokenizer(source, max(vocab_size, self.end + 1), self.end)
+            encoder = LLTokenizer(source, max(vocab_size, self.end + 1), self.end)
         except ValueError as error:
             raise ValueError(
                 f"structured output cannot use this model's tokenizer: {error}"
             ) from None
+        texts = [_text_of(token, encoder) for token in range(encoder.vocab_size)]
+        self._vocabulary = Vocabulary(encoder, texts)
+        self._parcel = Parcel((texts, self.end))
         self._compiled = lru_cache(32)(self._compile)
 
     def special_id(self, marker: str) -> int | None:
         token = self._tokenizer._inner.token_to_id(marker) if marker else None
-        return token if token is not None and self._vocabulary.is_special_token(token) else None
+        is_special = token is not None and self._vocabulary.tokenizer.is_special_token(token)
+        return token if is_special else None
 
     def matchers(self, grammar: str, stop_ids: frozenset[int]) -> Callable[[], "Matcher"]:
+        """For the completions of one request."""
         if len(grammar) > MAX_CHARACTERS:
             raise ValueError(f"the schemas have more than {MAX_CHARACTERS:,} characters in all")
-        return partial(Matcher, self._compiled(grammar), stop_ids, self.end)
+        return partial(Matcher, self._compiled(grammar), self._vocabulary, stop_ids, Allowance())
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        """Other threads run meanwhile. A trial of the first token finds the remaining faults."""
-        check_within_limits(grammar)
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
-        trial = matcher.deep_copy()
-        first = int.from_bytes(trial.compute_bitmask(), "little")
-        if (token := (first & -first).bit_length() - 1) not in (
-            -1,
-            self.end,
-        ) and not trial.is_error():
-            trial.consume_token(token)
-            trial.rollback(1)
-        if trial.is_error():
-            raise ValueError(
-                f"the structured output is not valid or not supported: {_cause(trial)}"
-            )
-        return matcher
+    def _compile(self, grammar: str) -> Form:
+        """Other threads run meanwhile."""
+        tried = try_within_limits(grammar, self._parcel)
+        if tried.may_be_ambiguous:
+            return Form(partial(RemoteWalker, Parcel(tried.grammar), self._parcel), tried.first)
+        compiled = LLMatcher(self._vocabulary.tokenizer, tried.grammar, log_level=0, limits=LIMITS)
+        return Form(partial(Walker, compiled, self._vocabulary), tried.first)
+
+
+def _text_of(token: int, encoder: LLTokenizer) -> bytes:
+    if encoder.is_special_token(token):
+        return SPECIAL + b"<%d>" % token
+    text = encoder.decode_bytes([token])
+    return b"" if text == b"<[%d]>" % token else text  # that stands for an id with no token
 
 
 def _for_llguidance(tokenizer: Tokenizer) -> tuple[str, int]:
@@ -89,79 +103,146 @@ def _for_llguidance(tokenizer: Tokenizer) -> tuple[str, int]:
     return copy.to_str(), int(copy.token_to_id(end) or 0)
 
 
-def _cause(matcher: LLMatcher) -> str:
-    """Without the lines that quote our own Lark grammar."""
-    lines = matcher.get_error().replace("<non-verbose/>", "").splitlines()
-    lines = [line.replace("NoExtensionBias", "no text can satisfy it") for line in lines]
-    return " ".join(line.strip() for line in lines if " | " not in line[:8])[:500]
+class Allowance:
+    """The time for a request's masks. Every other request waits while they are computed."""
+
+    def __init__(self) -> None:
+        self._seconds: float = sandbox.MAX_SECONDS
+
+    def look(self, walker: Callable[[], Walker | RemoteWalker], path: Path) -> Look:
+        if self._seconds < 0:
+            return Look(b"", error=f"its masks take over {SECONDS_PER_MASK} seconds each")
+        look = walker().look(path)
+        self._seconds = min(self._seconds + SECONDS_PER_MASK - look.seconds, sandbox.MAX_SECONDS)
+        return look
+
+
+class Place(NamedTuple):
+    """What the grammar allows after some tokens. It depends on those tokens alone."""
+
+    bits: bytes = b""  # unless there are forced tokens
+    may_end: bool = False
+    forced: tuple[int, ...] = ()
 
 
 class Matcher:
     """A `Grammar`. It walks ahead through drafts, and back again if they are rejected."""
 
-    def __init__(self, compiled: LLMatcher, stop_ids: frozenset[int], end: int) -> None:
-        self._matcher, self._stop_ids, self._end = compiled.deep_copy(), stop_ids, end
-        self._ahead: list[int] = []  # the drafts that llguidance has consumed
-        self._dead_ends: dict[tuple[int, ...], str] = {}  # by the drafts that lead to them
+    def __init__(
+        self, form: Form, vocabulary: Vocabulary, stop_ids: frozenset[int], allowance: Allowance
+    ) -> None:
+        self._form = form
+        self._vocabulary = vocabulary
+        self._stop_ids = stop_ids
+        self._allowance = allowance
+        self._end = vocabulary.tokenizer.eos_token
+        self._mask_bytes = len(form.first.bits)
+        self._output = b""  # as a path
+        self._ahead: list[int] = []  # the drafts that have been looked at
+        self._places = [self._place(form.first, None)]  # after the output, and after each of those
+        self._failure: str | None = None
+        self._dead_ends: set[tuple[int, ...]] = set()  # by the drafts that lead to them
 
     @property
     def error(self) -> str | None:
-        return self._dead_ends.get(())
+        return self._failure or (_NO_TOKEN_LEFT if () in self._dead_ends else None)
 
     def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
-        if not self._seek(drafts):
+        place = self._seek(drafts)
+        allowed = usual.allowed if usual else ()
+        if self._failure:
+            return TokenMask(allowed, (), bytes(self._mask_bytes))
+        if place is None:
             return usual  # that draft will be rejected, and this sample with it
-        bits, (allowed, banned, _) = self._bits(), usual or TokenMask((), ())
-        may_end = _take(bits, self._end)
+        bits = bytearray(place.bits or self._mask_bytes)
+        for token in place.forced[:1]:
+            _put(bits, token, True)
         for token in self._stop_ids:
-            _take(bits, token)
-            bits[token >> 3] |= may_end << (token & 7)
-        for token in banned:
-            _take(bits, token)
-        if self._matcher.is_error():
-            self._dead_ends[()] = f"the grammar is too complex: {_cause(self._matcher)}"
-            bits = bytearray(len(bits))
-        elif bits.count(0) == len(bits) or (
-            allowed and not any(bits[t >> 3] >> (t & 7) & 1 for t in allowed)
-        ):
-            self._dead_ends[tuple(drafts)] = _NO_TOKEN_LEFT
+            _put(bits, token, place.may_end)
+        for token in usual.banned if usual else ():
+            _put(bits, token, False)
+        if bits.count(0) == len(bits) or (allowed and not any(_has(bits, t) for t in allowed)):
+            self._dead_ends.add(tuple(drafts))
         return TokenMask(allowed, (), bytes(bits))
 
     def advance(self, token: int) -> bool:
-        if self._ahead[:1] != [token]:
-            self._seek(())
-            self._matcher.consume_token(token)
-        del self._ahead[:1]
-        self._dead_ends = {k[1:]: why for k, why in self._dead_ends.items() if k[:1] == (token,)}
-        if self._ahead or self._matcher.is_error() or not self._matcher.is_accepting():
+        place = self._seek([token])
+        if place is None:
+            self._failure = self._failure or f"the grammar was given the token {token} unasked"
             return False
-        bits = self._bits()
-        return (
-            _take(bits, self._end) and bits.count(0) == len(bits) and not self._matcher.is_error()
-        )
+        self._output += path_of([token])
+        del self._ahead[0]
+        del self._places[0]
+        self._dead_ends = {drafts[1:] for drafts in self._dead_ends if drafts[:1] == (token,)}
+        return place.may_end and place.bits.count(0) == len(place.bits)
 
     def forced(self) -> list[int]:
         """The tokens that must come next. No mask allows any others in their place."""
-        return self._matcher.compute_ff_tokens() if self._seek(()) else []
+        tokens: list[int] = []
+        while len(tokens) < MAX_DRAFTS and (place := self._seek(tokens)) and place.forced:
+            tokens += place.forced
+        return tokens
 
-    def _bits(self) -> bytearray:
-        return bytearray(self._matcher.compute_bitmask())
+    @cached_property
+    def _walker(self) -> Walker | RemoteWalker:
+        """It holds a copy of the grammar's lexer, which a request that waits should not."""
+        return self._form.new_walker()
 
-    def _seek(self, drafts: Sequence[int]) -> bool:
-        """Go to the end of these drafts. False if the grammar does not allow them."""
-        if (kept := len(commonprefix([self._ahead, list(drafts)]))) < len(self._ahead):
-            self._matcher.rollback(len(self._ahead) - kept)
+    def _seek(self, drafts: Sequence[int]) -> Place | None:
+        """The place after these drafts. None if the grammar does not allow them, or has failed."""
+        kept = len(commonprefix([self._ahead, list(drafts)]))
+        if kept < len(drafts):
             del self._ahead[kept:]
+            del self._places[kept + 1 :]
         for token in drafts[kept:]:
-            if token in self._stop_ids or not self._matcher.validate_tokens([token]):
-                return self._matcher.is_error()
-            self._matcher.consume_token(token)
+            place = self._places[-1]
+            is_allowed = token == place.forced[0] if place.forced else _has(place.bits, token)
+            if self._failure or not is_allowed or token in self._stop_ids:
+                return None
             self._ahead.append(token)
-        return True
+            self._places.append(
+                Place(forced=place.forced[1:]) if place.forced[1:] else self._look()
+            )
+        return None if self._failure else self._places[len(drafts)]
+
+    def _look(self) -> Place:
+        look = self._allowance.look(lambda: self._walker, self._output + path_of(self._ahead))
+        if look.error:
+            self._failure = _TOO_COMPLEX + look.error
+            return Place()
+        return self._place(look, self._ahead[-1])
+
+    def _place(self, look: Look, previous: int | None) -> Place:
+        if forced := self._forced_tokens(look, previous):
+            return Place(forced=tuple(forced))
+        allowed = int.from_bytes(look.bits, "little") & ~(1 << self._end)
+        if allowed.bit_count() == 1 and not look.may_end:  # such as a special token
+            return Place(forced=(allowed.bit_length() - 1,))
+        return Place(allowed.to_bytes(self._mask_bytes, "little"), look.may_end)
+
+    def _forced_tokens(self, look: Look, previous: int | None) -> list[int]:
+        """The forced text is cut as the tokenizer would cut it, since the model knows that best."""
+        if not look.settled:
+            return []
+        texts = self._vocabulary.texts
+        encode = self._vocabulary.tokenizer.tokenize_bytes
+        tokens = []
+        if previous is not None and not texts[previous].startswith(SPECIAL):
+            tokens = encode(texts[previous] + look.forced)
+        tokens = tokens[1:] if tokens[:1] == [previous] else encode(look.forced)
+        length = 0
+        for count, token in enumerate(tokens):
+            if not look.forced.startswith(texts[token], length, look.settled):
+                return tokens[:count]
+            length += len(texts[token])
+        return tokens
 
 
-def _take(bits: bytearray, token: int) -> bool:
-    """Clear a token's bit, and return what it was."""
-    was_set = bool(bits[token >> 3] >> (token & 7) & 1)
+def _has(bits: bytes | bytearray, token: int) -> bool:
+    return token >> 3 < len(bits) and bool(bits[token >> 3] >> (token & 7) & 1)
+
+
+def _put(bits: bytearray, token: int, is_set: bool) -> None:
     bits[token >> 3] &= ~(1 << (token & 7))
-    return was_set
+    if is_set:
+        bits[token >> 3] |= 1 << (token & 7)

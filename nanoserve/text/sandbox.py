@@ -11,9 +11,12 @@ import io
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
-from collections import defaultdict
+import threading
+import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -25,11 +28,17 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_SECONDS, MAX_MEGABYTES, MAX_CHARACTERS = 3, 512, 32_000_000
+MAX_SECONDS = 3
+MAX_MEGABYTES = 512
+MAX_CHARACTERS = 32_000_000
+MAX_WORKERS = 4  # of each script. Further jobs wait for their turn
+TIMED_OUT = f"did not finish within its limit of {MAX_SECONDS} seconds"
+CRASHED = f"overflowed the stack, or its limit of {MAX_MEGABYTES} MB of memory"
 
+Answer = tuple[Any, str]  # a result, or else the problem
 Worker = subprocess.Popen[bytes]
-# By their script and their parent, since a fork must start its own.
-_idle: dict[tuple[str, int], list[Worker]] = defaultdict(list)
+# How a process ends when its own work overflows the stack or fails to get memory.
+_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, 0xC00000FD, 0xC0000409)
 
 
 class _GenerationTag(Extension):
@@ -104,48 +113,108 @@ def render_within_limits(source: str, variables: dict[str, Any]) -> str:
     return text
 
 
-def ask_worker(script: str, job: bytes) -> tuple[str, str]:
-    """A result and a problem, of which one is empty. `job` is the pickled arguments."""
-    idle = _idle[script, os.getpid()]
-    try:
-        while (worker := idle.pop()).poll() is not None:  # something killed it while it was idle
+class _Pool:
+    """The workers that run one script."""
+
+    def __init__(self, script: str) -> None:
+        self._script = script
+        self._turns = threading.Semaphore(MAX_WORKERS)
+        self._is_closed = False
+        self.idle: list[Worker] = []
+
+    def ask(self, job: bytes) -> Answer:
+        with self._turns:
+            # A worker that something else has killed says nothing about the job, so try once more.
+            answer = self._try(job) or self._try(job)
+        if answer is None:
+            raise RuntimeError("a worker process was killed twice; the machine may lack memory")
+        return answer
+
+    def close(self) -> None:
+        """Stop the idle workers. Those at work are stopped when they have answered."""
+        self._is_closed = True
+        with suppress(IndexError):
+            while True:
+                _stop(self.idle.pop())
+
+    def _try(self, job: bytes) -> Answer | None:
+        worker = self._take()
+        assert worker.stdin and worker.stdout
+        started = time.monotonic()
+        try:
+            worker.stdin.write(job)
+            worker.stdin.flush()
+            answer: Answer = pickle.load(worker.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            return _why_it_ended(worker, time.monotonic() - started)
+        except BaseException:  # after Ctrl-C, its next answer would be for this job
             _stop(worker)
-    except IndexError:
-        worker = _start_worker(script)
-    assert worker.stdin and worker.stdout
-    try:
-        worker.stdin.write(job)
-        worker.stdin.flush()
-        answer: tuple[str, str] = pickle.load(worker.stdout)
-    except (EOFError, OSError, pickle.UnpicklingError):
-        _stop(worker)
-        return "", f"did not finish within its limit of {MAX_SECONDS} seconds"
-    except BaseException:  # after Ctrl-C, its next answer would be for this job
-        _stop(worker)
-        raise
-    idle.append(worker)
-    return answer
+            raise
+        self.idle.append(worker)
+        if self._is_closed:
+            self.close()
+        return answer
+
+    def _take(self) -> Worker:
+        with suppress(IndexError):
+            while (worker := self.idle.pop()).poll() is not None:  # it was killed while idle
+                _stop(worker)
+            return worker
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        pipe = subprocess.PIPE
+        command = [sys.executable, self._script]  # in its own session, which Ctrl-C does not reach
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
 
 
-def _start_worker(script: str) -> Worker:
-    env, pipe = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}, subprocess.PIPE
-    command = [sys.executable, script]  # in a session of its own, which Ctrl-C does not reach
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
+def _why_it_ended(worker: Worker, seconds: float) -> Answer | None:
+    """The problem of a job whose worker gave no answer. None if the job is not to blame."""
+    with suppress(subprocess.TimeoutExpired):
+        worker.wait(MAX_SECONDS)
+    _stop(worker)
+    if worker.returncode == 1 and seconds >= MAX_SECONDS:  # as the timer in `work` ends it
+        return "", TIMED_OUT
+    if worker.returncode in _CRASHES:
+        return "", CRASHED
+    return None
 
 
 def _stop(worker: Worker) -> None:
     with suppress(OSError), worker:
         worker.kill()
+    worker.wait()
+
+
+# By their script and their parent, since a fork must start its own.
+_pools: dict[tuple[str, int], _Pool] = {}
+
+
+def ask_worker(script: str, job: bytes) -> Answer:
+    """`job` is the pickled arguments."""
+    return _pools.setdefault((script, os.getpid()), _Pool(script)).ask(job)
 
 
 @atexit.register
-def _stop_idle_workers() -> None:
-    for key in [key for key in _idle if key[1] == os.getpid()]:
-        for worker in _idle.pop(key):
-            _stop(worker)
+def _close_pools() -> None:
+    for key in list(_pools):
+        if key[1] == os.getpid() and (pool := _pools.pop(key, None)):
+            pool.close()
 
 
-def work(function: Callable[..., tuple[str, str]]) -> None:
+class Lease:
+    """Each engine holds one. The workers end when the last is released."""
+
+    _held: "weakref.WeakSet[Lease]" = weakref.WeakSet()  # an engine may be dropped unclosed
+
+    def __init__(self) -> None:
+        self._held.add(self)
+
+    def release(self) -> None:
+        self._held.discard(self)
+        if not self._held:
+            _close_pools()
+
+
+def work(function: Callable[..., Answer]) -> None:
     if sys.platform == "linux":  # other systems do not enforce this limit
         import resource
 
@@ -155,9 +224,9 @@ def work(function: Callable[..., tuple[str, str]]) -> None:
         while job := pickle.load(sys.stdin.buffer):
             # This timer works even inside one long operation, where a signal handler would wait.
             faulthandler.dump_traceback_later(MAX_SECONDS, exit=True, file=nowhere)
-            text, problem = function(*job)
+            answer = function(*job)
             faulthandler.cancel_dump_traceback_later()
-            pickle.dump((text, problem), sys.stdout.buffer)
+            pickle.dump(answer, sys.stdout.buffer)
             sys.stdout.buffer.flush()
 
 

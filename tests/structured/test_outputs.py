@@ -9,11 +9,9 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
-from llguidance import LLParserLimits
 
 from nanoserve import SamplingParams, StructuredOutputsParams
 from nanoserve.cli import main
-from nanoserve.structured import matcher
 from tests import checkpoints
 from tests.helpers import greedy, run
 from tests.structured.models import ASK, OPENED, WEATHER
@@ -121,17 +119,16 @@ def test_other_masks_narrow_the_grammar_or_fail_their_own_request(engine):
     assert all("ban every token" in output.outputs[0].stop_reason for output in bad)
 
 
-def test_a_grammar_that_runs_out_of_work_is_an_error_and_not_an_end(
-    make_engine, marked, monkeypatch
-):
-    monkeypatch.setattr(matcher, "_LIMITS", LLParserLimits(max_items_in_row=30))
-    params = asking({"grammar": 'start: s "!"\ns: s s | "a"'}, bad_words=["!"])
-    bad, good = run(make_engine(marked), ["Hi"] * 2, [params, greedy(50)])
-    assert bad.finish_reason == "error" and "too complex" in bad.outputs[0].stop_reason
+def test_a_grammar_that_runs_out_of_work_is_an_error_and_not_an_end(engine):
+    endings = " | ".join(f'"x" "{number}"' for number in range(2100))
+    params = asking({"grammar": f"start: /[ab]/ /[ab]/ ({endings})"})
+    bad, good = run(engine, ["Hi"] * 2, [params, greedy(50)])
+    assert bad.finish_reason == "error"
+    assert bad.outputs[0].stop_reason.startswith("the structured output is too complex")
     assert len(good.token_ids) == 50
 
 
-CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {}}
+CHAIN = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(5000)} | {"5000": {}}
 RULES = "".join(f"r{i}: r{i + 1}\n" for i in range(8000)) + 'r8000: "a"'
 
 
@@ -150,8 +147,8 @@ def nested(depth):
         ({"json": {"const": "x" * 300_000}}, "the limit is 256,000"),
         ({"json": nested(70)}, "64 levels"),
         ({"json": {"type": "thing"}}, "thing"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json": {"type": "array", "maxContains": 1}}, "maxContains"),
+        ({"json": {"pattern": "(?=a)", "x-guidance": {"lenient": True}}}, "look-around"),
         ({"json": {"$ref": "https://example.org/a.json"}}, "example.org"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "too long a chain"),

@@ -1,6 +1,8 @@
 """A chat template cannot hang its caller or take the machine's memory."""
 
 import os
+import pickle
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,10 +55,81 @@ def test_a_huge_result_stays_in_the_worker():
 
 def test_a_worker_that_died_while_idle_is_replaced():
     assert apply("{{ 1 }}") == "1"
-    for worker in sandbox._idle[sandbox.__file__, os.getpid()]:
+    for worker in sandbox._pools[sandbox.__file__, os.getpid()].idle:
         worker.kill()
         worker.wait()
     assert apply("{{ 2 }}") == "2"
+
+
+# It is killed as often as there are files in the folder that its job names.
+MORTAL = """
+import os, pathlib, signal
+from nanoserve.text import sandbox
+
+def answer(folder):
+    for file in pathlib.Path(folder).iterdir():
+        file.unlink()
+        os.kill(os.getpid(), signal.SIGTERM)
+    return "done", ""
+
+sandbox.work(answer)
+"""
+
+
+def ask_a_worker_that_is_killed(times, tmp_path):
+    script = tmp_path / "mortal.py"
+    script.write_text(MORTAL)
+    folder = tmp_path / "deaths"
+    folder.mkdir()
+    for number in range(times):
+        (folder / str(number)).touch()
+    return sandbox.ask_worker(str(script), pickle.dumps((str(folder),)))
+
+
+def test_a_job_whose_worker_is_killed_is_tried_again(tmp_path):
+    assert ask_a_worker_that_is_killed(1, tmp_path) == ("done", "")
+    assert not any((tmp_path / "deaths").iterdir())
+
+
+def test_a_job_is_not_blamed_for_two_killed_workers(tmp_path):
+    with pytest.raises(RuntimeError, match="killed twice"):
+        ask_a_worker_that_is_killed(3, tmp_path)
+    assert len(list((tmp_path / "deaths").iterdir())) == 1
+
+
+CROWD = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+import psutil
+from nanoserve import Engine, SamplingParams
+
+first = Engine(sys.argv[1], backend="reference", num_blocks=200)
+second = Engine(sys.argv[1], backend="reference", num_blocks=200)
+together = threading.Barrier(24)
+
+def render(_):
+    together.wait()
+    return first.get_tokenizer().apply_chat_template([{"role": "user", "content": "Hi"}])
+
+def workers():
+    return sum(".py" in child.cmdline()[-1] for child in psutil.Process().children())
+
+with ThreadPoolExecutor(24) as threads:
+    assert all(threads.map(render, range(24)))
+first.generate("Hi", SamplingParams(structured_outputs={"regex": "a"}), use_tqdm=False)
+first.close()
+print(workers())
+second.close()
+print(workers())
+"""
+
+
+def test_many_threads_share_a_few_workers_that_end_with_the_last_engine(tiny):
+    command = [sys.executable, "-c", CROWD, str(tiny)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    while_one_is_open, at_last = map(int, printed.split())
+    assert 2 <= while_one_is_open <= sandbox.MAX_WORKERS + 1  # and one for the grammar
+    assert at_last == 0
 
 
 def test_the_callers_own_objects_reach_the_template():
