@@ -30,7 +30,7 @@ class TextStream(AsyncGenerator[str, None]):
         self._reader.has_left = False
         return await self._pieces.asend(value)
 
-    async def athrow(self, *error: Any) -> str:  # type: ignore[override]
+    async def athrow(self, *error: Any) -> str:
         return await self._pieces.athrow(*error)
 
     async def aclose(self) -> None:

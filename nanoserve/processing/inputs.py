@@ -177,10 +177,15 @@ class InputProcessor:
         return replace(read, cache_salt=salt, kv_boundary=prompt.get("kv_boundary"))
 
     def render_chat(
-        self, conversation: Any, params: SamplingParams | None = None, **options: Any
+        self,
+        conversation: Any,
+        params: SamplingParams | None = None,
+        *,
+        max_characters: int | None = None,  # a server's limit on the text that it tokenises
+        **options: Any,
     ) -> RenderedChat:
         form = params.structured_outputs if params else None
-        return render_chat(
+        chat = render_chat(
             self.tokenizer,
             self.structure,
             self._reasons,
@@ -189,6 +194,12 @@ class InputProcessor:
             form.json if form else None,
             **options,
         )
+        if max_characters and len(chat.text) > max_characters:
+            raise ValueError(
+                f"the chat template makes {len(chat.text):,} characters of this request, and the "
+                f"limit for a request of its size is {max_characters:,}"
+            )
+        return chat
 
     def tokenize_chat(
         self, conversation: Any, params: SamplingParams | None = None, **options: Any
@@ -323,8 +334,15 @@ class InputProcessor:
         if self._generation.suppressed_first.issuperset(allowed):
             raise ValueError("the model's generation_config.json suppresses every allowed token")
         words = self._bad_words(params)
-        if words and set().union(*words.endings.values()).issuperset(allowed):
+        endings = set[int]().union(*words.endings.values()) if words else set()
+        if endings.issuperset(allowed):
             raise ValueError("bad_words could ban every one of allowed_token_ids")
+        stops = self._stop_ids(params) if params.min_tokens else ()
+        if endings.union(stops, self._generation.suppressed_first).issuperset(allowed):
+            raise ValueError(
+                "bad_words, min_tokens and the tokens that the model suppresses could together "
+                "ban every allowed token"
+            )
         return params
 
     def _bad_words(self, params: SamplingParams) -> BadWords | None:
@@ -365,6 +383,6 @@ class InputProcessor:
                 else None,
             )
             accepted.register(request)
-            parser = prompt.reply.parser(prompt.ids, index) if prompt.reply else None
-            completions.append(Completion(request, parser))
+            parser = prompt.reply.parser(prompt.ids, index, params) if prompt.reply else None
+            completions.append(Completion(request, parser, prompt.reply))
         return RequestGroup(group_id, prompt.text, completions, tokenizer, self._limits.block_bytes)

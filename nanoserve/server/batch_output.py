@@ -58,7 +58,7 @@ def describe_origin(
         "input_sha256": digest.hexdigest(),
         "model": _located(model),
         "options": options,
-        # None is also what a file without these keys states.
+        # A file leaves out the keys that are None.
         "chat_template_sha256": _text_digest(template.template) if template.template else None,
         "chat_template_kwargs": template.variables or None,
     }
@@ -84,10 +84,9 @@ def start(target: Path, origin: Json, adapters: Json) -> None:
     """Make an empty output. What the file held before is kept under another name."""
     if has_content(target):
         _set_aside(target)
+    stated = present(origin | {"adapters": adapters or None}, "the origin")  # without its nulls
     with _resume_file(target).open("w", encoding="utf-8") as file:
-        print(
-            json.dumps(origin | ({"adapters": adapters} if adapters else {})), file=file, flush=True
-        )
+        print(json.dumps(stated), file=file, flush=True)
         os.fsync(file.fileno())
     target.touch()
 

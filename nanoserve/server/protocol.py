@@ -54,7 +54,7 @@ def parse_request(
     check_fields(body, chat)
     body = {name: _whole(value) for name, value in body.items()}
     with refusing():
-        params = _sampling(engine.get_default_sampling_params(), body, chat)
+        params = read_sampling(engine.get_default_sampling_params(), body, chat)
         given = [read_messages(body)] if chat else _prompts(body["prompt"])
         if len(given) * params.n > MAX_CHOICES:
             asked = f"n={params.n} for {len(given)} prompts"
@@ -112,7 +112,7 @@ def _whole(value: Any) -> Any:
     return int(value) if exact else value
 
 
-def _sampling(defaults: SamplingParams, body: Json, chat: bool) -> SamplingParams:
+def read_sampling(defaults: SamplingParams, body: Json, chat: bool) -> SamplingParams:
     given = {name: body[name] for name in SAMPLING if name in body}
     if "structured_outputs" in given:
         given["structured_outputs"] = present(body["structured_outputs"], "structured_outputs")

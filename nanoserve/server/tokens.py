@@ -10,12 +10,14 @@ from nanoserve.server.errors import ApiError, unsupported
 from nanoserve.server.fields import check_fields
 from nanoserve.server.json_text import Json, Rows
 from nanoserve.server.limits import MAX_DETOKENIZED, encode_limited
-from nanoserve.server.protocol import parse_request
+from nanoserve.server.protocol import parse_request, read_sampling
 from nanoserve.server.template_defaults import TemplateDefaults
 from nanoserve.support import checks
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
+
+_FORM_FIELDS = ("response_format", "structured_outputs")  # a prompt may show their schema
 
 
 def prompt_ids(engine: "Engine", body: Json, template: TemplateDefaults) -> list[int]:
@@ -27,7 +29,9 @@ def prompt_ids(engine: "Engine", body: Json, template: TemplateDefaults) -> list
         return parse_request(engine, body, chat=chat, template=template).prompts[0]
     if chat:
         options = template.applied_to(template_options(body))
-        rendered = engine._inputs.render_chat(read_messages(body), **options)
+        form = {name: body[name] for name in _FORM_FIELDS if name in body}
+        params = read_sampling(engine.get_default_sampling_params(), form, chat)
+        rendered = engine._inputs.render_chat(read_messages(body), params, **options)
         return encode_limited(
             rendered.tokenizer, rendered.text, engine.max_model_len, add_special_tokens=False
         )

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 
@@ -30,7 +30,8 @@ class Workers:
         result = asyncio.wrap_future(future)
         try:
             if unwanted:
-                await asyncio.wait([result, unwanted], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [result, unwanted]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if future.cancel():
                     holder.clear()
                     raise ClientDisconnect

@@ -63,10 +63,7 @@ def test_a_batch_uses_them_and_resumes_only_with_the_same(batch, oracle, tmp_pat
 
 def test_a_resume_file_without_their_keys_resumes_only_without_them(batch, tmp_path):
     assert batch() == 0
-    note = tmp_path / "out.jsonl.resume"
-    stated = json.loads(note.read_text())
-    del stated["chat_template_sha256"], stated["chat_template_kwargs"]
-    note.write_text(json.dumps(stated))
+    assert "chat_template_" not in (tmp_path / "out.jsonl.resume").read_text()
     assert batch(f"--chat-template={TEMPLATE}") == 1
     assert batch() == 0
 

@@ -124,3 +124,12 @@ def test_both_routes_have_the_key_the_model_and_the_size_limit(served, path, bod
     assert refusal(served, path, body | {"model": "other"})[0] == 404
     too_large = {"x-api-key": KEY, "Content-Length": str(MAX_BODY + 1)}
     assert refusal(served, path, json.dumps(body), too_large)[0] == 413
+
+
+def test_tokenize_includes_the_schema_that_a_chat_with_tools_is_shown(served):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    body = {"messages": HELLO, "tools": [tool], "max_tokens": 1, "return_token_ids": True}
+    form = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [1]}}}}
+    read = served.answer(CHAT, body | form)["prompt_token_ids"]
+    assert served.answer("/tokenize", body | form)["tokens"] == read
+    assert served.answer("/tokenize", body)["count"] < len(read)
