@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+PartKind = Literal["reasoning", "content", "call", "arguments"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ Logprobs = dict[int, Logprob]  # one position's, by token id: the actual token, 
 class ToolCall:
     id: str
     name: str
-    arguments: str  # JSON, as the model wrote it. It is unfinished if the completion was cut
+    arguments: str  # a JSON object. It is unfinished only if the completion was cut
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -115,7 +116,7 @@ class RequestOutput:
 class Part(NamedTuple):
     """A piece of a reply. A `call` has a tool's name as its text, and its `arguments` follow."""
 
-    kind: Literal["reasoning", "content", "call", "arguments"]
+    kind: PartKind
     text: str
     call_id: str = ""
 

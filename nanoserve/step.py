@@ -22,6 +22,7 @@ class TokenMask(NamedTuple):
     allowed: Collection[int]  # if there are any, only these tokens may be sampled
     banned: Collection[int]
     bits: bytes = b""  # if there are any, a token whose bit is 0 is banned too
+    only_if_drawn: Collection[int] = ()  # each is banned, unless a draw without `bits` gives it
 
 
 class SampleRequest(NamedTuple):

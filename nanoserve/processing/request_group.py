@@ -16,7 +16,7 @@ from nanoserve.outputs import (
     ToolCall,
 )
 from nanoserve.request import Request
-from nanoserve.seams.replies import ReplyParser
+from nanoserve.seams.replies import ReplyFormat, ReplyParser
 from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer
 
@@ -27,6 +27,7 @@ class Completion:
 
     request: Request
     parser: ReplyParser | None = None
+    reply: ReplyFormat | None = None
     parts: list[Part] = field(default_factory=list)  # what the parser has found so far
     tokens_reported: int = 0
     pieces_reported: int = 0
@@ -41,11 +42,27 @@ class Completion:
             detokenizer.finish()
         return detokenizer.pieces
 
+    @property
+    def ending(self) -> str | None:
+        request = self.request
+        has_stop_string = request.finish_reason == "stop" and isinstance(request.stop_reason, str)
+        return "stop string" if has_stop_string else request.finish_reason
+
+    @property
+    def reasoning_tokens(self) -> int:
+        if self.reply is None:
+            return 0
+        request = self.request
+        output = request.tokens[request.prompt_length :]
+        if output and output[-1] in request.stop_ids:
+            output.pop()
+        return self.reply.reasoning_tokens(output, self.ending or "length", request.params)
+
     def parse(self) -> list[Part]:
         """The parts of the reply that the text has gained since the last call."""
         assert self.parser
         first, self.pieces_parsed = self.pieces_parsed, len(self.pieces)
-        parts = self.parser.feed("".join(self.pieces[first:]), self.request.finish_reason)
+        parts = self.parser.feed("".join(self.pieces[first:]), self.ending)
         self.parts += parts
         return parts
 
@@ -131,7 +148,7 @@ class RequestGroup:
         """A stream is only text, so it has to say in other ways that it did not end well."""
         if self.error:
             raise RuntimeError(self.error)
-        if any(r.grammar and r.finish_reason == "length" for r in self.requests):
+        if any(_has_form(r) and r.finish_reason == "length" for r in self.requests):
             logger.warning("The structured output is unfinished, as it reached its length limit.")
 
     def output(self) -> RequestOutput:
@@ -167,6 +184,7 @@ class RequestGroup:
             cumulative_logprob=None if logprobs is None else sum(chosen, 0.0),
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,
+            reasoning_tokens=completion.reasoning_tokens,
             **completion.divided_text(),
         )
 
@@ -184,3 +202,10 @@ class RequestGroup:
             token: replace(entry, decoded_token=decode([token, token])[len(decode(token)) :])
             for token, entry in row.items()
         }
+
+
+def _has_form(request: Request) -> bool:
+    """A thinking budget is a `Grammar` too, but it gives the text no form."""
+    params = request.params
+    has_budget = params.thinking_token_budget is not None
+    return bool(params.structured_outputs or (request.grammar and not has_budget))

@@ -120,7 +120,7 @@ class Runner:
         logits, tokens = replayed or (self.model.logits(hidden), None)  # [samples, vocabulary]
         logprobs = SampledLogprobs(self.backend, chunks, self.logprobs_mode)
         logprobs.keep(logits, edited=False)
-        has_edits = edit_logits(logits, samples, last_tokens)
+        has_edits = edit_logits(logits, samples, last_tokens, self.backend)
         logprobs.keep(logits, edited=True)
         if has_edits or tokens is None:
             tokens = self.backend.sample(logits, settings)

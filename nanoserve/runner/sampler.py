@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import SamplingBatch
+from nanoserve.backends.base import Backend, SamplingBatch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import SampleRequest, TokenMask
 
@@ -27,7 +27,9 @@ def sampling_batch(samples: Sequence[SampleRequest], device: torch.device) -> Sa
     return SamplingBatch(temperature, top_p, min_p, keys)
 
 
-def edit_logits(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Tensor) -> bool:
+def edit_logits(
+    logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Tensor, backend: Backend
+) -> bool:
     """Apply penalties, biases, masks and top-k in place. Returns whether there were any."""
     params = [spec.params for spec in samples]
     if penalized := any(p.penalizes for p in params):
@@ -39,13 +41,32 @@ def edit_logits(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: T
         )
         logits.view(-1).index_add_(0, _flat(logits, biases), amounts)
     if masked := any(spec.mask for spec in samples):
-        _apply_masks(logits, [spec.mask or TokenMask((), ()) for spec in samples])
-    ks = {
-        i: p.top_k for i, p in enumerate(params) if p.temperature and 0 < p.top_k < logits.shape[1]
-    }
-    if ks:
-        _keep_top(logits, ks)
-    return penalized or biased or masked or bool(ks)
+        masks = [spec.mask or TokenMask((), ()) for spec in samples]
+        _ban_unless_drawn(logits, samples, masks, backend)
+        _apply_masks(logits, masks)
+    has_top_k = _keep_top(logits, samples)
+    return penalized or biased or masked or has_top_k
+
+
+def _ban_unless_drawn(
+    logits: Tensor, samples: Sequence[SampleRequest], masks: Sequence[TokenMask], backend: Backend
+) -> None:
+    """The trial draw has the same noise as the real one, so a token that wins it wins again."""
+    rows = [row for row, mask in enumerate(masks) if mask.only_if_drawn]
+    if not rows:
+        return
+    trials = [samples[row] for row in rows]
+    (indices,) = upload(logits.device, np.int64, rows)
+    free = logits[indices]  # [trials, vocabulary], a copy
+    _apply_masks(free, [masks[row]._replace(bits=b"") for row in rows])
+    _keep_top(free, trials)
+    vocabulary = logits.shape[1]
+    drawn = indices.new_zeros(len(logits))
+    drawn[indices] = backend.sample(free, sampling_batch(trials, logits.device)).long()
+    # A draft model's vocabulary may be smaller than the one that the mask was made for.
+    listed = _flat(logits, [[t for t in mask.only_if_drawn if t < vocabulary] for mask in masks])
+    is_drawn = listed % vocabulary == drawn[listed // vocabulary]
+    logits.view(-1)[listed] -= torch.where(is_drawn, 0.0, torch.inf)
 
 
 def _apply_masks(logits: Tensor, masks: Sequence[TokenMask]) -> None:
@@ -108,8 +129,16 @@ def _penalize(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Ten
     flat[output] -= presence[rows] + frequency[rows] * counts
 
 
-def _keep_top(logits: Tensor, ks: dict[int, int]) -> None:
+def _keep_top(logits: Tensor, samples: Sequence[SampleRequest]) -> bool:
+    """Apply top-k. Returns whether any row has it."""
+    params = [spec.params for spec in samples]
+    ks = {
+        i: p.top_k for i, p in enumerate(params) if p.temperature and 0 < p.top_k < logits.shape[1]
+    }
+    if not ks:
+        return False
     rows, last = upload(logits.device, np.int64, list(ks), [[k - 1] for k in ks.values()])
     part = logits[rows]
     edges = part.topk(max(ks.values())).values.gather(1, last)
     logits[rows] = part.masked_fill_(part < edges, -torch.inf)
+    return True

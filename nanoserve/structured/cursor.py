@@ -4,6 +4,7 @@ Each method is a generator, which yields until the text so far decides its resul
 is written with them reads like one for a whole text, and cannot tell where the text was cut.
 """
 
+import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
@@ -12,21 +13,39 @@ from nanoserve.text.detokenizer import unfinished_match
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
 Sink = Callable[[str], object]  # takes what is read, as soon as it is certain
+SPACES = " \t\r\n"
+
+
+class MisspeltError(Exception):
+    """The text is no call, or there is more than one way to mend it."""
 
 
 class Cursor:
-    def __init__(self) -> None:
-        self.text, self.at = "", 0
-        self.ended = self.cut = False  # `cut` means that it did not end by itself
+    def __init__(self, text: str = "", ending: str | None = None) -> None:
+        self.text = text
+        self.at = 0
+        self.ending = ending  # as `ReplyParser.feed` takes it; None while more text may come
 
-    def peek(self) -> Waiting[str]:
-        """The next character, or nothing at the end."""
-        while self.at == len(self.text) and not self.ended:
+    @property
+    def ended(self) -> bool:
+        return self.ending is not None
+
+    @property
+    def cut(self) -> bool:
+        """Whether the text ended at a point that neither the model nor a stop string chose."""
+        return self.ending not in (None, "stop", "stop string")
+
+    def peek(self, count: int = 1) -> Waiting[str]:
+        """The next characters. There are fewer at the end."""
+        while self.at + count > len(self.text) and not self.ended:
             yield
-        return self.text[self.at : self.at + 1]
+        return self.text[self.at : self.at + count]
 
     def is_cut_here(self) -> Waiting[bool]:
         return not (yield from self.peek()) and self.cut
+
+    def model_ended_here(self) -> Waiting[bool]:
+        return not (yield from self.peek()) and self.ending == "stop"
 
     def skip(self, marker: str) -> Waiting[bool]:
         """Pass the marker if it comes next, or as much of it as there is before a cut."""
@@ -39,27 +58,62 @@ class Cursor:
         self.at += len(found)
         return True
 
-    def skip_spaces(self, spaces: str = " \t\r\n") -> Waiting[None]:
+    def skip_any(self, *markers: str) -> Waiting[str]:
+        """Pass the first of these markers that comes next, and return it."""
+        for marker in markers:
+            if marker and (yield from self.skip(marker)):
+                return marker
+        return ""
+
+    def sees(self, *markers: str) -> Waiting[bool]:
+        """Whether one of the markers comes next, after any spaces. The cursor does not move."""
+        start = self.at
+        yield from self.skip_spaces()
+        found = yield from self.skip_any(*markers)
+        self.at = start
+        return bool(found)
+
+    def sees_end(self) -> Waiting[bool]:
+        """Whether only spaces are left. The cursor does not move."""
+        start = self.at
+        yield from self.skip_spaces()
+        following = yield from self.peek()
+        self.at = start
+        return not following
+
+    def skip_spaces(self, spaces: str = SPACES) -> Waiting[str]:
+        start = self.at
         while (character := (yield from self.peek())) and character in spaces:
             self.at += 1
+        return self.text[start : self.at]
 
     def skip_padded(self, marker: str) -> Waiting[bool]:
         yield from self.skip_spaces()
         return (yield from self.skip(marker))
+
+    def expect(self, marker: str) -> Waiting[None]:
+        if not (yield from self.skip_padded(marker)):
+            raise MisspeltError
+
+    def word(self, letter: re.Pattern[str]) -> Waiting[str]:
+        """Read for as long as each character matches."""
+        start = self.at
+        while letter.match((yield from self.peek())):
+            self.at += 1
+        return self.text[start : self.at]
 
     def until(self, markers: tuple[str, ...], sink: Sink, *, trim: bool = False) -> Waiting[str]:
         """Read past the first marker, and return it. At the end of the text, it returns nothing.
 
         With `trim`, the spaces before the marker are returned with it, and the sink gets none.
         """
+        pattern = re.compile("|".join(map(re.escape, markers))) if markers else None
         while True:
-            rest = self.text[self.at :]
-            found = min(((rest.find(m), m) for m in markers if m in rest), default=None)
-            end = (
-                found[0]
-                if found
-                else min((unfinished_match(rest, m) for m in markers), default=len(rest))
-            )
+            found = pattern.search(self.text, self.at) if pattern else None
+            rest = self.text[self.at : found.start() if found else None]
+            end = len(rest)
+            if not found:
+                end = min((unfinished_match(rest, marker) for marker in markers), default=end)
             if self.ended and not found:  # a cut must not leave half of a marker in the text
                 sink(rest[:end] if self.cut else rest)
                 self.at = len(self.text)
@@ -67,8 +121,8 @@ class Cursor:
             sure = rest[:end].rstrip() if trim and markers else rest[:end]
             sink(sure)
             if found:
-                self.at += end + len(found[1])
-                return rest[len(sure) : end] + found[1]
+                self.at = found.end()
+                return rest[len(sure) :] + found[0]
             self.at += len(sure)
             yield
 
@@ -77,18 +131,12 @@ class Cursor:
         marker = yield from self.until(markers, pieces.append)
         return "".join(pieces), marker
 
-    def json_value(self, sink: Sink = len) -> Waiting[str]:
-        """Read one value, as it is spelt. One that lacks a closing bracket ends at the next tag."""
-        start, depth, quoted, escaped = self.at, 0, False, False
-        while character := (yield from self.peek()):
-            if quoted:
-                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-            elif character == "<" or (not depth and character in ",:]}"):
-                break
-            else:
-                quoted, depth = character == '"', depth + (character in "[{") - (character in "]}")
-            self.at += 1
-            sink(character)
-            if not quoted and not depth and character in '"]}':
-                break
-        return self.text[start : self.at]
+
+def at_once(reading: Waiting[T]) -> T:
+    """The result of reading a text that has ended, and so is never waited for."""
+    try:
+        next(reading)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    raise AssertionError("the reader waited for more of a text that has ended")

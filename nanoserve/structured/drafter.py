@@ -1,14 +1,22 @@
 """Tokens that a grammar forces are drafts that cannot fail, so one step computes them all."""
 
 from collections.abc import Collection
+from typing import Protocol, cast
 
 from nanoserve.config import MAX_DRAFTS
 from nanoserve.outputs import Stats
 from nanoserve.request import Request
 from nanoserve.seams.scheduler import Drafter
-from nanoserve.structured.matcher import Matcher
+from nanoserve.text.grammar import Grammar
 
 MAX_IN_STEP = 256  # each needs a row of logits
+
+
+class Forcing(Grammar, Protocol):
+    """Every grammar of this feature is one, and no other feature makes grammars."""
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
 
 
 class ForcedTokens(Drafter):
@@ -21,10 +29,10 @@ class ForcedTokens(Drafter):
     def propose(self, decodes: list[Request], num_tokens: int, budget: int) -> dict[str, list[int]]:
         self._drafts, used = {}, 0
         for request in decodes:
-            if isinstance(request.grammar, Matcher):
+            if grammar := cast(Forcing | None, request.grammar):
                 to_come = request.max_length - len(request.tokens) - 1
                 most = min(MAX_DRAFTS, to_come, min(budget, MAX_IN_STEP) - used)
-                if most > 0 and (forced := request.grammar.forced()[:most]):
+                if most > 0 and (forced := grammar.forced()[:most]):
                     self._drafts[request.id], used = forced, used + len(forced)
         others = [request for request in decodes if request.id not in self._drafts]
         return self._drafts | self._usual.propose(others, num_tokens + used, budget - used)

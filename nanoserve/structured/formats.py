@@ -1,7 +1,7 @@
 """How each family of models writes tool calls and reasoning. A format is a record of markers."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -85,9 +85,11 @@ PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END = "<|message|>", "<|end|>"
 HEADER_MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END
+# What follows an opener that reasoning only talks about, as in "I should use <tool_call> tags".
+MENTION = r"""[`'".,]| [^\s{\[<]|<\/"""
 
 HERMES = ToolFormat(opener="<tool_call>", closer="</tool_call>", padding="\n")
-_TAGGED = ToolFormat(opener="<tool_call>", closer="</tool_call>", padding="\n", tags=True)
+_TAGGED = replace(HERMES, other_opener=FUNCTION, tags=True)
 _LLAMA = ToolFormat(opener="", arguments_key="parameters", lead="<|python_tag|>")
 # By vLLM's names. Where a name has several formats, the chat template chooses among them.
 TOOL_FORMATS = {
@@ -116,6 +118,11 @@ REASONING_FORMATS = {
     "gemma4": ReasoningFormat("<|channel>", "<channel|>", label="thought"),
     "none": None,
 }
+
+
+def is_analysis(header: str) -> bool:
+    """Whether this header of gpt-oss's starts reasoning. Calls are sent in that channel too."""
+    return f"{CHANNEL}analysis" in header and "to=functions." not in header
 
 
 def check_overrides(config: EngineConfig) -> None:

@@ -1,24 +1,19 @@
 """States the form of a reply as llguidance's grammars: a Lark grammar, and others that it names."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llguidance import grammar_from
-from llguidance.gbnf_to_lark import any_to_lark
-
 from nanoserve.sampling_params import StructuredOutputsParams
-from nanoserve.structured import bare, formats
+from nanoserve.structured import bare, formats, tags
 from nanoserve.structured.formats import ReasoningFormat, ToolFormat, to_json
+from nanoserve.structured.forms import check_depth, json_grammar, output_grammar
+from nanoserve.structured.parser import Calling, Layout
 from nanoserve.structured.tools import ANNOTATIONS, Schema, Tool, ToolSet, is_free_text
 
-MAX_DEPTH = 64  # of the lists and objects in a schema
 MAX_BARE_KEYS = 32  # of an object in Gemma 4's notation, whose rules are a chain of that length
+LINE_BREAKS = r"/\n{0,2}/"
 _ANY_TEXT = "/(?s:.)*/"
-# Keywords whose values are data and not schemas; and those whose keys are names and not keywords.
-_DATA = ("const", "enum", "default", "examples")
-_NAMING = ("properties", "patternProperties", "$defs", "definitions")
 
 
 class GrammarWriter:
@@ -27,6 +22,7 @@ class GrammarWriter:
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
         """`special_id` gives a marker's token, if llguidance cannot match that as text."""
         self._special_id, self._rules, self._named = special_id, list[str](), list[Schema]()
+        self._rests: dict[str, str] = {}
 
     def finish(self, start: str) -> str:
         lark = "\n".join([f"start: {start}", *self._rules])
@@ -34,66 +30,96 @@ class GrammarWriter:
         return to_json({"grammars": [{"lark_grammar": lark}, *self._named]})
 
     def output(self, wanted: StructuredOutputsParams) -> str:
-        if wanted.regex is not None:
-            return self._refer(**json.loads(grammar_from("regex", wanted.regex))["grammars"][0])
-        if wanted.choice is not None:
-            return self._terminal(" | ".join(map(to_json, wanted.choice)))
-        if wanted.grammar is not None:
-            try:
-                return self._refer(lark_grammar=any_to_lark(wanted.grammar))
-            except Exception as error:  # the converter raises no narrower type
-                raise ValueError(f"the grammar is neither Lark nor GBNF: {error}") from None
-        schema = {"type": "object"} if wanted.json_object else json.loads(wanted.json)
-        spaces = None if wanted.disable_any_whitespace else wanted.whitespace_pattern
-        return self._json(schema, wanted.disable_additional_properties, spaces)
+        return self._refer(**output_grammar(wanted, self._special_id))
 
-    def after_reasoning(self, form: ReasoningFormat, opened: bool, answer: str) -> str:
-        thought = f"{self._text_through(form.closer)} /\\n{{0,2}}/"
-        thought = thought if opened else f"({self._marker(form.opener)} {thought})?"
-        return f"{thought} ({answer})"
+    def after_reasoning(
+        self, form: ReasoningFormat, opened: bool, answer: str, calling: Calling | None
+    ) -> str:
+        """Reasoning may talk about an opener, and may hold whole calls and end with them."""
+        answer = self._rule(answer)
+        openers = calling[1].openers if calling and calling[0].by_name else ()
+        markers = (form.closer, *openers)
+        endings = [f"{self._text_through(form.closer, *markers)} {LINE_BREAKS} {answer}"]
+        for opener in openers:
+            assert calling
+            mention = f"/{formats.MENTION}/"
+            if calling[1].closer:
+                mention += f" | {self._marker(calling[1].closer)}"
+            call = f"{self._after_opener(*calling)[opener]} ({LINE_BREAKS} | thought)"
+            endings.append(f"{self._text_through(opener, *markers)} (({mention}) thought | {call})")
+        self._rules.append(f"thought: {' | '.join(endings)}")
+        return "thought" if opened else f"{self._marker(form.opener)} thought | {answer}"
 
     def calls(self, tools: ToolSet, form: ToolFormat, answer: str | None) -> str:
         """Calls, or unless they are required an answer. That is any text, if it is None."""
+        if not form.opener:
+            return self._unmarked_calls(tools, form, answer)
+        if not tools.by_name:
+            return answer or self._text_without(*form.openers)
+        rests = self._after_opener(tools, form)
+        call = self._rule(" | ".join(f"{self._marker(m)} {rest}" for m, rest in rests.items()))
+        more = ""
+        if tools.parallel and not form.listed:  # after the padding, a model may still end
+            more = f"({to_json(form.padding)} {call})* {to_json(form.padding)}?"
+        if tools.required:
+            return f"{call} {more}"
+        if answer:
+            return f"{LINE_BREAKS} ({call} {more} | {answer})"
+        starts = (f"{self._text_through(m, *form.openers)} {rest}" for m, rest in rests.items())
+        return f"({' | '.join(starts)}) {more} | {self._text_without(*form.openers)}"
+
+    def any_of(self, markers: list[str]) -> str:
+        """A last choice keeps llguidance from forcing one way to divide the markers into tokens."""
+        return " | ".join([*map(self._marker, markers), '""'])
+
+    def _unmarked_calls(self, tools: ToolSet, form: ToolFormat, answer: str | None) -> str:
+        """Llama's. An answer in words must not start as a call does."""
+        options = [] if tools.required else [answer or r"/([^\s{\[](?s:.)*)?/"]
+        if tools.by_name:
+            lead = self._special_id(form.lead)
+            start = "" if lead is None else f"<[{lead}]>?"
+            options.append(f"{start} {self._one_call(tools, form)}")
+        return " | ".join(options)
+
+    def _after_opener(self, tools: ToolSet, form: ToolFormat) -> dict[str, str]:
+        """For each opener, the rule for what follows it. The rules are written only once."""
+        if self._rests:
+            return self._rests
         pad = to_json(form.padding)
-        one = self._rule(
-            " | ".join(self._call(*pair, tools, form) for pair in tools.by_name.items())
-        )
+        one = self._one_call(tools, form)
+        end = f"{pad} {self._marker(form.closer)}"
         if form.listed:
             one = f'"[" {one} (", " {one})* "]"' if tools.parallel else f'"[" {one} "]"'
-        opener = self._marker(form.opener)
-        rest = self._rule(f"{pad} {one} {pad} {self._marker(form.closer)}")
-        if tools.parallel and form.opener and not form.listed:
-            rest = f"{rest} ({pad} {opener} {rest})*"
-        if (lead := self._special_id(form.lead)) is not None:
-            opener = f"<[{lead}]>?"
-        if tools.required:
-            return f"{opener} {rest}"
-        if answer:
-            return f"{opener} {rest} | {answer}"
-        if not form.opener:
-            return rf"{opener} {rest} | /([^\s{{\[](?s:.)*)?/"
-        starts = (self._text_through(marker, *form.openers) for marker in form.openers)
-        return f"({' | '.join(starts)}) {rest} | {self._text_without(*form.openers)}"
+        start = f"{pad} {to_json(formats.FUNCTION)}" if form.tags else pad
+        self._rests = dict.fromkeys(form.openers, self._rule(f"{start} {one} {end}"))
+        if form.tags:  # a model that leaves out the opener may leave out the closer too
+            self._rests[formats.FUNCTION] = self._rule(f"{one} ({end})?")
+        return self._rests
 
-    def channels(self, tools: ToolSet | None, answer: str | None) -> str:
+    def _one_call(self, tools: ToolSet, form: ToolFormat) -> str:
+        calls = (self._call(name, tool, tools, form) for name, tool in tools.by_name.items())
+        return self._rule(" | ".join(calls))
+
+    def channels(self, layout: Layout, answer: str | None, may_reason: bool) -> str:
         """gpt-oss's: any reasoning, and then one call or the answer. Each is a message."""
         start, channel, constrain, message, end = map(self._marker, formats.HEADER_MARKERS)
-        endings = (
-            []
-            if tools and tools.required
-            else [f'{channel} "final" {message} ({answer or self._terminal(_ANY_TEXT)})']
-        )
-        for name, tool in tools.by_name.items() if tools else ():
+        tools = layout.calling[0] if layout.calling else ToolSet({}, False, False)
+        text = self._text_without(*formats.HEADER_MARKERS)
+        endings = [] if tools.required else [f'{channel} "final" {message} ({answer or text})']
+        for name, tool in tools.by_name.items():
             to = to_json(f" to=functions.{name}")
             header = f'({channel} "commentary" {to} | {to} {channel} "commentary")'
             header += f' " " {constrain}? "json"'
-            endings.append(
-                f"{header} {message} {self._arguments(tool, bool(tools and tools.required))}"
-            )
-        thought = (
-            f'{channel} "analysis" {message} {self._terminal(_ANY_TEXT)} {end} {start} "assistant"'
-        )
-        return f"({thought})? ({' | '.join(endings)})"
+            endings.append(f"{header} {message} {self._arguments(tool, tools.required)}")
+        ending = f"({' | '.join(endings)})"
+        rest_of_message = f'{text} {end} {start} "assistant"'
+        if not may_reason:
+            return ending
+        if layout.is_answering and not tools.required:
+            return answer or text
+        if layout.is_answering or layout.is_reasoning:
+            return f"{rest_of_message} {ending}"
+        return f'({channel} "analysis" {message} {rest_of_message})? {ending}'
 
     def _arguments(self, tool: Tool, required: bool) -> str:
         """Unless the schema says otherwise, a model may not invent parameters."""
@@ -105,28 +131,31 @@ class GrammarWriter:
         return self._json({"type": "object"} | schema)
 
     def _call(self, name: str, tool: Tool, tools: ToolSet, form: ToolFormat) -> str:
-        checked = tools.required or tool.strict
+        checked = tools.checks(tool)
         if form.tags:
             lines = " ".join(self._tagged(tool)) if checked else self._any_tagged()
-            start = to_json(f"{formats.FUNCTION}{name}>\n")
+            start = to_json(f"{name}>\n")
             return f"{start} {lines} {to_json(formats.END_FUNCTION)}"
         if form.bare_keys:
             if "{" in name:
                 raise ValueError(f"this model cannot call a tool with {{ in its name: {name!r}")
-            anything = f'"{{" (/[^<]+/ | {self._bare_string()})*'
-            arguments = self._bare_arguments(tool) if checked else anything
+            arguments = self._bare_arguments(tool) if checked else self._any_bare_object()
             return f"{to_json(formats.CALL + name)} {arguments}"
         arguments = self._arguments(tool, tools.required)
         if form.name_end:
             call_id = form.id_start and self._marker(form.id_start) + " /[a-zA-Z0-9]{9}/"
             return f"{to_json(name)} {call_id} {self._marker(form.name_end)} {arguments}"
-        start = f'{{"name": {to_json(name)}, "{form.arguments_key}": '
-        return f'{to_json(start)} {arguments} "}}"'
+        # The pieces are JSON's own. llguidance's lexer takes the longest match and never goes
+        # back, so a longer piece would shut out an answer that starts with the same characters.
+        named = f'{to_json(to_json("name"))} ": " {to_json(to_json(name))}'
+        argued = f'{to_json(to_json(form.arguments_key))} ": " {arguments}'
+        return f'"{{" ({named} ", " {argued} | {argued} ", " {named}) "}}"'
 
     def _tagged(self, tool: Tool) -> Iterator[str]:
         """A string that has a pattern or a length is written as JSON, in quotes."""
         shared = {k: tool.parameters[k] for k in ("$defs", "definitions") if k in tool.parameters}
-        required, end = tool.parameters.get("required", []), to_json(f"\n{formats.END_PARAMETER}")
+        required = tool.parameters.get("required", [])
+        end = f"\n{formats.END_PARAMETER}\n"
         simple = {"type", "properties", "required", "additionalProperties", "$schema", *shared}
         if others := tool.parameters.keys() - simple - set(ANNOTATIONS):
             raise ValueError(f"this model's tool calls cannot be held to {min(others)!r}")
@@ -135,23 +164,37 @@ class GrammarWriter:
         ):
             raise ValueError("a tool's `required` must be a list of its properties")
         for key, schema in tool.properties.items():
-            options = schema.get("enum")
-            if is_free_text(schema):
-                value = self._text_through(formats.END_PARAMETER)
-            elif isinstance(options, list) and options and {*map(type, options)} == {str}:
-                value = f"({' | '.join(map(to_json, options))}) {end}"
+            if options := tags.listed_texts(schema):
+                value = f"({' | '.join(to_json(option + end) for option in options)})"
+            elif tags.is_written_plainly(schema):
+                value = self._tagged_text()
             else:
-                value = f"{self._json(shared | schema)} {end}"
+                value = f"{self._json(shared | schema)} {to_json(end)}"
             start = to_json(f"{formats.PARAMETER}{key}>\n")
-            yield f'({start} {value} "\\n"){"" if key in required else "?"}'
+            yield f"({start} {value}){'' if key in required else '?'}"
+
+    def _tagged_text(self) -> str:
+        """Within a line, the closing tag is part of the value."""
+        return self._text_through(f"{formats.END_PARAMETER}\n")
 
     def _any_tagged(self) -> str:
-        value = self._text_through(formats.END_PARAMETER)
-        return rf'({to_json(formats.PARAMETER)} /[^>\n]+>\n/ {value} "\n")*'
+        return rf"({to_json(formats.PARAMETER)} /[^>\n]+>\n/ {self._tagged_text()})*"
+
+    def _any_bare_object(self) -> str:
+        if not any(rule.startswith("any_object:") for rule in self._rules):
+            number = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
+            scalar = f'{self._bare_string()} | {number} | "true" | "false" | "null"'
+            self._rules += [
+                'any_object: "{" (any_pair ("," any_pair)*)? "}"',
+                r'any_pair: /[A-Za-z0-9_.$-]+/ ":" any_value',
+                f'any_value: {scalar} | any_object | "[" (any_value ("," any_value)*)? "]"',
+            ]
+        return "any_object"
 
     def _bare_arguments(self, tool: Tool) -> str:
         """A reference needs the whole schema, so a schema that has one stays in one piece."""
-        schema = _checked({"type": "object"} | tool.parameters, closed=False)
+        schema = {"type": "object"} | tool.parameters
+        check_depth(schema)
         if _has_bare_keys(schema) and '"$ref"' not in to_json(schema):
             return self._bare_object(schema)
         return self._arguments(tool, required=True)
@@ -188,15 +231,8 @@ class GrammarWriter:
             first, later = self._rule(first), self._rule(later)
         return f'"{{" {first} "}}"'
 
-    def _json(self, schema: Schema, closed: bool = False, spaces: str | None = None) -> str:
-        """By default it is spaced as `json.dumps` does, so that more of its tokens are forced."""
-        options: Schema = {
-            "whitespace_flexible": False,
-            "item_separator": ", ",
-            "key_separator": ": ",
-        }
-        options = options if spaces is None else {"whitespace_pattern": spaces}
-        return self._refer(json_schema=_checked(schema, closed) | {"x-guidance": options})
+    def _json(self, schema: Schema) -> str:
+        return self._refer(**json_grammar(schema))
 
     def _marker(self, text: str) -> str:
         token = self._special_id(text)
@@ -209,7 +245,8 @@ class GrammarWriter:
     def _text_through(self, marker: str, *others: str) -> str:
         """Any text, up to and including the marker."""
         if self._special_id(marker) is None:
-            return self._rule(f"{_ANY_TEXT} {to_json(marker)}", "[lazy]")
+            text = self._text_without(*others) if others else _ANY_TEXT
+            return self._rule(f"{text} {to_json(marker)}", "[lazy]")
         return f"{self._text_without(marker, *others)} {self._marker(marker)}"
 
     def _rule(self, expression: str, attributes: str = "", prefix: str = "rule") -> str:
@@ -241,23 +278,4 @@ def _has_bare_keys(schema: Schema) -> bool:
         and all(re.fullmatch(r"[\w.-]+", key) and listed[key] is not False for key in listed)
         and isinstance(required, list)
         and all(key in list(listed) for key in required)
-    )
-
-
-def _checked(value: Any, closed: bool, depth: int = 0, key: str = "") -> Any:
-    """A copy of a schema. If `closed`, its objects allow only the properties that they list."""
-    if depth > MAX_DEPTH:
-        raise ValueError(f"the schema is nested more than {MAX_DEPTH} levels deep")
-    if isinstance(value, list):
-        return [_checked(item, closed, depth + 1) for item in value]
-    if not isinstance(value, dict):
-        return value
-    copy, names = {}, key in _NAMING
-    for name, item in value.items():
-        is_data = not names and name in _DATA
-        copy[name] = _checked(item, closed and not is_data, depth + 1, "" if names else name)
-    return (
-        {"additionalProperties": False} | copy
-        if closed and not names and "properties" in copy
-        else copy
     )

@@ -1,239 +1,277 @@
 """Divides a reply into reasoning, content and tool calls while it is being written.
 
-A call is reported once its name is known, and its arguments are passed on as the model spells them.
-What looks like a call and turns out to have no name is content after all.
+A stream cannot take anything back. So a call is held until it is whole, and is content after all if
+it is misspelt beyond repair. Only where a grammar vouches for a call is it passed on as it comes.
 """
 
-import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Literal
 
-from nanoserve.outputs import Part
-from nanoserve.structured import bare, formats
-from nanoserve.structured.cursor import Cursor, Waiting
-from nanoserve.structured.formats import ReasoningFormat, ToolFormat, to_json
-from nanoserve.structured.tools import Schema, ToolSet, is_free_text
+from nanoserve.outputs import Part, PartKind
+from nanoserve.structured import formats
+from nanoserve.structured.calls import CallReader
+from nanoserve.structured.cursor import Cursor, MisspeltError, Waiting, at_once
+from nanoserve.structured.formats import ReasoningFormat, ToolFormat
+from nanoserve.structured.tools import ToolSet
+
+Calling = tuple[ToolSet, ToolFormat]
+
+_MENTION = re.compile(formats.MENTION)
+_HEADER_WORDS = re.compile(
+    r"(\s*(<\|\w+\|>(assistant|analysis|commentary|final|json)?|to=\S*?(?=[\s<{]|$)))*\s*(json)?"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What the replies to one prompt may hold, and where in them the prompt ends."""
+
+    reasoning: ReasoningFormat | None = None
+    is_reasoning: bool = False  # the prompt has opened the reasoning already
+    is_answering: bool = False  # the prompt ends within gpt-oss's message to the user
+    calling: Calling | None = None
+
+    @property
+    def has_channels(self) -> bool:
+        return self.reasoning == formats.CHANNELS or bool(self.calling and self.calling[1].channels)
 
 
 class Parser:
     def __init__(
         self,
-        reasoning: ReasoningFormat | None,
-        is_reasoning: bool,  # the prompt has opened the reasoning already
-        calling: tuple[ToolSet, ToolFormat] | None,
+        layout: Layout,
         ids: Iterator[str],
+        *,
+        has_form: bool = False,  # a reply is either calls, or an answer in a structured form
+        may_stop: bool = False,  # a stop string may end it anywhere, whatever the grammar says
     ) -> None:
-        self._cursor, self._parts, self._ids = Cursor(), list[Part](), ids
+        self._layout = layout
+        self._ids = ids
+        self._has_form = has_form
+        self._enforced = has_form or bool(layout.calling and layout.calling[0].enforced)
+        self._streams_calls = self._enforced and not may_stop
+        self._cursor = Cursor()
+        self._parts: list[Part] = []
+        self._held: list[Part] = []  # of calls that may yet turn out to be misspelt
         self._call_id: str | None = None  # of the newest call. Empty, if that one is not wanted
-        self._claimed = 0  # where the newest call's text ends
-        if calling:
-            self._tools, self._format = calling
-        if reasoning == formats.CHANNELS or (calling and self._format.channels):
-            self._reading = self._messages(bool(calling))
-        else:
-            self._reading = self._reply(reasoning, is_reasoning, bool(calling))
+        self._openers = layout.calling[1].openers if layout.calling else ()
+        self.reasoning_spans: list[tuple[int, int]] = []  # in the text, between the markers
+        self._reading = self._messages() if layout.has_channels else self._reply()
 
-    def feed(self, text: str, finish_reason: str | None) -> list[Part]:
+    def feed(self, text: str, ending: str | None) -> list[Part]:
         self._cursor.text += text
-        self._cursor.ended = finish_reason is not None
-        self._cursor.cut = finish_reason not in (None, "stop")
+        self._cursor.ending = ending
         next(self._reading, None)
         runs = groupby(self._parts, lambda part: (part.kind, part.call_id))
         parts = [Part(kind, "".join(p.text for p in run), i) for (kind, i), run in runs]
         self._parts.clear()
         return parts
 
-    def _add(self, kind: Any, text: str) -> None:
-        call_id = self._call_id if kind in ("call", "arguments") else ""
-        if text and (call_id or kind in ("reasoning", "content")):
-            self._parts.append(Part(kind, text, call_id or ""))
+    def _add(self, kind: Literal["reasoning", "content"], text: str) -> None:
+        if text:
+            self._parts.append(Part(kind, text))
 
-    def _arguments(self, text: str) -> None:
-        self._add("arguments", text)
-
-    def _start_call(self, name: str) -> None:
-        wanted = self._tools.parallel or self._call_id is None
-        self._call_id = next(self._ids) if wanted else ""
-        self._add("call", name)
-
-    def _reply(self, reasoning: ReasoningFormat | None, opened: bool, calls: bool) -> Waiting[None]:
-        cursor, content = self._cursor, partial(self._add, "content")
-        if reasoning and (opened or (yield from cursor.skip_padded(reasoning.opener))):
-            yield from cursor.skip("" if opened else reasoning.label)
-            yield from cursor.skip_spaces()
-            yield from cursor.until((reasoning.closer,), partial(self._add, "reasoning"), trim=True)
-            yield from cursor.skip_spaces("\n")
+    def _reply(self) -> Waiting[None]:
+        cursor = self._cursor
+        form = self._layout.reasoning
+        if form and self._layout.is_reasoning:
+            yield from self._reasoning(form)
+        elif form and (yield from cursor.skip_padded(form.opener)):
+            yield from cursor.skip(form.label)
+            yield from self._reasoning(form)
         else:
             cursor.at = 0
-        if calls and self._format.opener:
-            while opener := (yield from cursor.until(self._format.openers, content, trim=True)):
-                yield from self._calls(cursor.at - len(opener))
-        elif calls:
-            yield from self._calls(cursor.at)
-        yield from cursor.until((), content)
+        if self._layout.calling:
+            yield from self._calls_and_content(self._layout.calling[1])
+        yield from cursor.until((), partial(self._add, "content"))
 
-    def _messages(self, calls: bool) -> Waiting[None]:
-        """gpt-oss's. A header has a channel and may have a recipient, in either order."""
-        while True:
-            header, marker = yield from self._cursor.text_until(formats.MESSAGE)
-            if not marker:  # without any markup, it has ignored the format
-                return self._add("content", "" if "<|" in header or self._cursor.cut else header)
-            kind = "reasoning" if f"{formats.CHANNEL}analysis" in header else "content"
-            if calls and (recipient := re.search(r"to=functions\.([^\s<]+)", header)):
-                self._start_call(recipient[1])
-                kind = "arguments"
-            yield from self._cursor.until((formats.END,), partial(self._add, kind))
+    def _reasoning(self, form: ReasoningFormat) -> Waiting[None]:
+        """Models forget to close their reasoning before a call. They also draft calls in it.
 
-    def _calls(self, start: int) -> Waiting[None]:
-        """Read the calls of one opener, which stands at `start`."""
-        cursor, form = self._cursor, self._format
-        self._claimed = start
-        if form.tags:
-            reading = self._tagged_call()
-        elif form.bare_keys:
-            reading = self._bare_call()
-        else:
-            reading = self._named_call() if form.name_end else self._json_calls()
-        if (yield from reading):
-            yield from cursor.skip_padded(form.closer)
-            yield from cursor.skip_spaces()
-        elif not form.opener or not (yield from cursor.is_cut_here()):
-            self._add("content", cursor.text[self._claimed : cursor.at])
-
-    def _json_calls(self) -> Waiting[bool]:
-        """One call or several. Models write a list even where their format has none."""
+        So from a call on, the text is held until the reasoning's end shows which of these it was.
+        """
         cursor = self._cursor
-        listed = yield from cursor.skip_padded("[")
-        while (yield from self._json_call()):
-            self._claimed = cursor.at
-            if not ((yield from cursor.skip_padded(",")) or (yield from cursor.skip(";"))):
-                yield from cursor.skip("]" if listed else "")
-                return True
-        return False
-
-    def _json_call(self) -> Waiting[bool]:
-        cursor, early, named, argued = self._cursor, list[str](), False, False
-        more = yield from cursor.skip_padded("{")
-        while more:
-            yield from cursor.skip_spaces()
-            key = _loaded((yield from cursor.json_value()))
-            if not (yield from cursor.skip_padded(":")):
-                break
-            yield from cursor.skip_spaces()
-            if key == "name" and not named:
-                name = _loaded((yield from cursor.json_value()))
-                # With no opener, only the name tells a call from an answer that is JSON.
-                named = isinstance(name, str) and name.isprintable() and bool(name)
-                if not named or not (self._format.opener or name in self._tools.by_name):
-                    return False
-                self._start_call(name)
-                self._arguments("".join(early))
-            elif key in ("arguments", "parameters") and not argued:
-                argued = True
-                yield from self._json_arguments(self._arguments if named else early.append)
-            else:
-                yield from cursor.json_value()
-            more = yield from cursor.skip_padded(",")
-        if named and not argued and not (yield from cursor.is_cut_here()):
-            self._arguments("{}")
-        yield from cursor.skip("}" if named else "")
-        return named
-
-    def _json_arguments(self, sink: Any) -> Waiting[None]:
-        if (yield from self._cursor.peek()) == '"':  # some models put the JSON into a string
-            text = yield from self._cursor.json_value()
-            sink(_loaded(text) or text)
-        else:
-            yield from self._cursor.json_value(sink)
-
-    def _named_call(self) -> Waiting[bool]:
-        cursor, form = self._cursor, self._format
-        name, marker = yield from cursor.text_until(form.name_end, form.id_start or form.name_end)
-        if not (marker and name.strip()):
-            return False
-        self._start_call(name.strip())
-        if marker == form.id_start:
-            yield from cursor.text_until(form.name_end)
+        add = partial(self._add, "reasoning")
+        start = cursor.at
         yield from cursor.skip_spaces()
-        yield from self._json_arguments(self._arguments)
+        while marker := (yield from cursor.until((form.closer, *self._openers), add, trim=True)):
+            if marker.endswith(form.closer) or not _MENTION.match((yield from cursor.peek(2))):
+                break
+            add(marker)
+        held = cursor.at - len(marker)
+        if marker and not marker.endswith(form.closer):
+            marker = yield from cursor.until((form.closer,), len)
+            end = cursor.at - len(marker)
+            is_last = (yield from cursor.sees_end()) and not cursor.cut
+            calls = self._last_calls(held, end, is_closed=bool(marker)) if is_last else None
+            text = cursor.text[held : end if calls is None else calls]
+            add(text.rstrip() if marker or calls is not None else text)
+            if calls is not None:
+                self.reasoning_spans.append((start, calls))
+                cursor.text = cursor.text[:end]
+                cursor.at = calls
+                return
+        self.reasoning_spans.append((start, cursor.at - len(marker.lstrip())))
+        yield from cursor.skip_spaces("\n")
+
+    def _last_calls(self, start: int, end: int, is_closed: bool) -> int | None:
+        """Where the last run of whole calls starts, in reasoning that nothing follows.
+
+        In reasoning that was closed, calls count only if they are its very end.
+        """
+        assert self._layout.calling
+        ending = "stop string" if is_closed else self._cursor.ending  # the budget may have cut it
+        cursor = Cursor(self._cursor.text[:end], ending)
+        cursor.at = start
+        reader = CallReader(cursor, *self._layout.calling, _ignore, enforced=self._enforced)
+        run_start = None
+        run_end = 0
+        while opener := at_once(cursor.until(self._openers, len)):
+            opener_start = cursor.at - len(opener)
+            if _MENTION.match(at_once(cursor.peek(2))):
+                continue
+            try:
+                at_once(reader.after_opener(opener))
+            except MisspeltError:
+                cursor.at = max(cursor.at, opener_start + len(opener))
+                continue
+            if run_start is None or cursor.text[run_end:opener_start].strip():
+                run_start = opener_start
+            run_end = cursor.at
+        return None if is_closed and cursor.text[run_end:].strip() else run_start
+
+    def _calls_and_content(self, form: ToolFormat) -> Waiting[None]:
+        cursor = self._cursor
+        if self._has_form:
+            yield from cursor.skip_spaces("\n")
+        if not self._enforced or (not form.opener and (yield from cursor.sees("{"))):
+            yield from self._unmarked_calls()
+        if not form.opener:
+            return
+        if self._has_form and not (yield from self._sees_whole_opener()):
+            return  # it is the answer, whose strings may spell anything
+        add = partial(self._add, "content")
+        while marker := (yield from cursor.until(self._openers, add, trim=True)):
+            start = cursor.at - len(marker)
+            opener = marker.lstrip()
+            resume = cursor.at
+            reading = self._reader(self._streams_calls).after_opener(opener)
+            if not (yield from self._take(reading, is_marked=True)):
+                cursor.at = self._resume_after_failure(resume)
+                add(cursor.text[start : cursor.at])
+
+    def _sees_whole_opener(self) -> Waiting[bool]:
+        cursor = self._cursor
+        yield from cursor.sees(*self._openers)
+        return cursor.text.startswith(self._openers, cursor.at)
+
+    def _resume_after_failure(self, resume: int) -> int:
+        """A string that was never closed must not swallow the calls that follow its own."""
+        assert self._layout.calling
+        cursor = self._cursor
+        closer = self._layout.calling[1].closer
+        found = cursor.text.rfind(closer, resume, cursor.at) if closer else -1
+        return max(cursor.at, resume) if found < 0 else found
+
+    def _unmarked_calls(self) -> Waiting[None]:
+        start = self._cursor.at
+        assert self._layout.calling
+        streams = self._streams_calls and not self._has_form  # or else it may be the answer
+        if not (yield from self._take(self._reader(streams).without_opener(), is_marked=False)):
+            self._cursor.at = start
+
+    def _reader(self, streams: bool) -> CallReader:
+        assert self._layout.calling
+        report = self._report if streams else self._hold
+        return CallReader(self._cursor, *self._layout.calling, report, enforced=self._enforced)
+
+    def _take(self, reading: Waiting[None], is_marked: bool) -> Waiting[bool]:
+        """Read calls and report them. False if they are misspelt, and so must be given as text."""
+        self._held.clear()
+        try:
+            yield from reading
+        except MisspeltError:
+            is_unfinished = yield from self._cursor.is_cut_here()
+            has_begun = is_marked or self._held or self._call_id is not None
+            if not (is_unfinished and has_begun):
+                return False
+        for part in self._held:
+            self._report(part.kind, part.text)
+        yield from self._cursor.skip_spaces()
         return True
 
-    def _bare_call(self) -> Waiting[bool]:
-        """The arguments are turned into JSON. A call that has none may lack the braces too."""
-        if not (yield from self._cursor.skip_padded(formats.CALL)):
-            return False
-        name, marker = yield from self._cursor.text_until("{", self._format.closer)
-        if not (marker and name.strip()):
-            return False
-        self._start_call(name.strip())
-        if marker == "{":
-            yield from bare.read_object(self._cursor, self._arguments)
-        else:
-            self._arguments("{}")
-        return True
+    def _hold(self, kind: Literal["call", "arguments"], text: str) -> None:
+        self._held.append(Part(kind, text))
 
-    def _tagged_call(self) -> Waiting[bool]:
-        """The arguments are turned into JSON. Only the tool's schema can tell their types."""
-        cursor, separator = self._cursor, ""
-        if not (yield from cursor.skip_padded(formats.FUNCTION)):
-            return False
-        name, marker = yield from cursor.text_until(">")
-        if not (marker and name):
-            return False
-        self._start_call(name)
-        self._arguments("{")
-        schemas = tool.properties if (tool := self._tools.by_name.get(name)) else {}
-        while (yield from cursor.skip_padded(formats.PARAMETER)):
-            key, marker = yield from cursor.text_until(">")
-            if marker:
-                self._arguments(f"{separator}{to_json(key)}: ")
-                yield from self._tagged_value(schemas.get(key, {}))
-                separator = ", "
-        if (yield from cursor.skip(formats.END_FUNCTION)) or not (yield from cursor.is_cut_here()):
-            self._arguments("}")
-        return True
+    def _report(self, kind: PartKind, text: str) -> None:
+        assert self._layout.calling
+        if kind == "call":
+            is_wanted = self._layout.calling[0].parallel or self._call_id is None
+            self._call_id = next(self._ids) if is_wanted else ""
+        if text and self._call_id:
+            self._parts.append(Part(kind, text, self._call_id))
 
-    def _tagged_value(self, schema: Schema) -> Waiting[None]:
-        cursor, ends = self._cursor, ("\n" + formats.END_PARAMETER, formats.END_PARAMETER)
-        yield from cursor.skip("\n")
-        if is_free_text(schema):
-            self._arguments('"')
-            closed = yield from cursor.until(
-                ends, lambda text: self._arguments(to_json(text)[1:-1])
-            )
-            self._arguments('"' if closed or not cursor.cut else "")
-        else:
-            text, closed = yield from cursor.text_until(*ends)
-            self._arguments(_typed(text, schema) if closed or not cursor.cut else "")
+    def _messages(self) -> Waiting[None]:
+        """gpt-oss's. A header has a channel and may have a recipient, in either order."""
+        cursor = self._cursor
+        if self._layout.is_reasoning or self._layout.is_answering:
+            yield from self._message(self._layout.is_reasoning)
+        while (yield from cursor.peek()):
+            start = cursor.at
+            header, marker = yield from cursor.text_until(formats.MESSAGE, "{")
+            if marker != formats.MESSAGE:  # the model has left out the end of the header
+                if not marker and cursor.cut and _may_be_header(header):
+                    return
+                words = _HEADER_WORDS.match(header)
+                header = words[0] if words and re.search(r"<\||to=", words[0]) else ""
+                cursor.at = start + len(header)
+            if name := self._recipient(header):
+                body = cursor.at
+                reading = self._reader(self._streams_calls).to_recipient(name)
+                if (yield from self._take(reading, is_marked=True)):
+                    yield from cursor.skip(formats.END)
+                    continue
+                cursor.at = body
+            yield from self._message(formats.is_analysis(header))
+
+    def _message(self, is_reasoning: bool) -> Waiting[None]:
+        cursor = self._cursor
+        start = cursor.at
+        if self._has_form and not is_reasoning and not self._needs_call():
+            yield from cursor.until((), partial(self._add, "content"))
+            return
+        add = partial(self._add, "reasoning" if is_reasoning else "content")
+        marker = yield from cursor.until((formats.END, formats.START, formats.CHANNEL), add)
+        if is_reasoning:
+            self.reasoning_spans.append((start, cursor.at - len(marker)))
+        if marker != formats.END:  # it belongs to the next header
+            cursor.at -= len(marker)
+
+    def _needs_call(self) -> bool:
+        return bool(self._layout.calling and self._layout.calling[0].required)
+
+    def _recipient(self, header: str) -> str:
+        """The tool that a header names. Models glue the header's next word to the name."""
+        if not self._layout.calling or "to=" not in header:
+            return ""
+        known = self._layout.calling[0].by_name
+        written = header.partition("to=")[2].partition("<")[0]
+        rest = written.removeprefix("functions.")
+        first_word = rest.strip().partition(" ")[0]
+        spellings = [rest, rest.removesuffix(" "), rest.removesuffix(" json"), first_word]
+        spellings += [first_word.removesuffix(word) for word in ("json", "commentary")]
+        unknown = first_word if rest != written else ""
+        return next((name for name in spellings if name in known), unknown)
 
 
-def _refuse_constant(word: str) -> None:
-    raise ValueError(word)
+def _may_be_header(text: str) -> bool:
+    start = text.lstrip()
+    return "<|" in text or "to=".startswith(start[:3])
 
 
-def _loaded(text: str, default: Any = None) -> Any:
-    try:
-        value = json.loads(text, parse_constant=_refuse_constant)
-        to_json(value).encode()  # an escape may stand for half of a character
-        return value
-    except (ValueError, RecursionError):
-        return default
-
-
-def _typed(text: str, schema: Schema) -> str:
-    """The JSON for a value that has a tag. A text that is JSON is taken as such, if it may be."""
-    spelt, options = bare.PYTHON_WORDS.get(text.strip(), text.strip()), schema.get("enum")
-    value = _loaded(spelt, ...)
-    if value is ... or (isinstance(options, list) and text in options):
-        return to_json(text)
-    branches = [
-        b for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for b in schema[key]
-    ]
-    stated = [b.get("type") if isinstance(b, dict) else None for b in branches or [schema]]
-    types = [kind for entry in stated for kind in (entry if isinstance(entry, list) else [entry])]
-    only_text = all(kind in ("string", "null") for kind in types)
-    fits = isinstance(value, str) or (value is None and "null" in types)
-    return to_json(text) if only_text and not fits else spelt
+def _ignore(kind: str, text: str) -> None:
+    """For a reading that only has to tell whether a call is whole."""

@@ -1,14 +1,14 @@
 """Checks the tools of a conversation, and which of them the model may or must call."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from nanoserve.sampling_params import schema_text
 from nanoserve.seams.replies import Conversation
 from nanoserve.support import checks
-from nanoserve.support.log import logger
 
 MAX_TOOLS, MAX_NAME = 512, 128
 
@@ -20,24 +20,61 @@ class Tool:
     parameters: Schema
     strict: bool
 
-    @property
+    @cached_property
     def properties(self) -> dict[str, Schema]:
         """Each parameter's schema. One that is only a reference is replaced by its target."""
-        listed, found = self.parameters.get("properties"), {}
-        for name, schema in listed.items() if isinstance(listed, dict) else ():
-            found[name] = self._resolved(schema)
+        found: dict[str, Schema] = {}
+        for branch in self.branches(self.parameters):
+            listed = branch.get("properties")
+            for name, schema in listed.items() if isinstance(listed, dict) else ():
+                found.setdefault(name, self._resolved(schema))
         return found
 
+    def branches(self, schema: Schema) -> Iterator[Schema]:
+        """The schema, and all that it refers to or combines. References may form a circle."""
+        waiting = [schema]
+        seen = set()
+        while waiting:
+            branch = waiting.pop()
+            if not isinstance(branch, dict) or id(branch) in seen:
+                continue
+            seen.add(id(branch))
+            yield branch
+            waiting.append(self._target(branch))
+            for key in ("anyOf", "oneOf", "allOf"):
+                if isinstance(branch.get(key), list):
+                    waiting += branch[key]
+
+    def types(self, schema: Schema) -> list[Any]:
+        """The types that a value may have. It is empty if the schema does not say."""
+        types = []
+        for branch in self.branches(schema):
+            stated = branch.get("type", [])
+            types += stated if isinstance(stated, list) else [stated]
+            options = [branch["const"]] if "const" in branch else branch.get("enum")
+            if isinstance(options, list):
+                types += [_JSON_TYPES[type(option)] for option in options]
+            if branch.get("nullable") is True and types:  # OpenAPI's word, which many tools use
+                types.append("null")
+        return types
+
+    def _target(self, schema: Schema) -> Any:
+        path = schema.get("$ref")
+        if not (isinstance(path, str) and path.startswith("#/")):
+            return None
+        target: Any = self.parameters
+        for key in path.split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        return target
+
     def _resolved(self, schema: Any) -> Schema:
-        if isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str):
-            target: Any = self.parameters
-            for key in path.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            if path.startswith("#/") and schema.keys() <= {"$ref", *ANNOTATIONS} and target:
-                schema = target
+        if isinstance(schema, dict) and schema.keys() <= {"$ref", *ANNOTATIONS}:
+            schema = self._target(schema) or schema
         return schema if isinstance(schema, dict) else {}
 
 
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_JSON_TYPES |= {list: "array", dict: "object", type(None): "null"}
 ANNOTATIONS = ("title", "description", "default", "examples")  # these restrict no value
 
 
@@ -47,46 +84,81 @@ def is_free_text(schema: Schema) -> bool:
 
 @dataclass(frozen=True)
 class ToolSet:
-    by_name: dict[str, Tool]  # only the one that is named, if one is
+    by_name: dict[str, Tool]  # those that may be called
     required: bool
     parallel: bool
+    restricted: bool = False  # the prompt shows more tools than these
 
     @property
     def enforced(self) -> bool:
-        return self.required or any(tool.strict for tool in self.by_name.values())
+        is_strict = any(tool.strict for tool in self.by_name.values())
+        return self.required or self.restricted or is_strict
+
+    def checks(self, tool: Tool) -> bool:
+        """Whether a grammar holds this tool's arguments to its schema."""
+        return self.required or tool.strict
 
 
 def read_tools(chat: Conversation) -> ToolSet | None:
-    """None if no tool may be called. Without a `tool_choice`, tools may be for a template alone."""
-    try:
-        return _read_tools(chat)
-    except (TypeError, ValueError) as error:
-        if chat.tool_choice is not None:
-            raise
-        logger.warning(f"The tools go to the chat template, but no calls will be found: {error}.")
-        return None
-
-
-def _read_tools(chat: Conversation) -> ToolSet | None:
-    given, choice = chat.tools or (), chat.tool_choice
+    """None if no tool may be called."""
+    given = list(chat.tools or ())
     if len(given) > MAX_TOOLS:
         raise ValueError(f"there are {len(given)} tools, and the limit is {MAX_TOOLS}")
+    choice = chat.tool_choice
+    built_in = [] if choice is not None else list(filter(_is_built_in, given))
     tools: dict[str, Tool] = {}
     for entry in given:
+        if choice is None and _is_built_in(entry):
+            continue
         name, function = _function(entry, "each of tools")
-        if name in tools:
-            raise ValueError(f"two tools are named {name!r}")
         text = schema_text(f"the schema of the tool {name!r}", function.get("parameters") or {})
         strict = checks.flag(f"strict, in the tool {name!r},", function.get("strict") or False)
-        tools[name] = Tool(json.loads(text), strict)
+        tool = Tool(json.loads(text), strict)
+        if name in tools and (choice is not None or tools[name] != tool):
+            raise ValueError(f"two tools are named {name!r}")
+        tools[name] = tool
+    if built_in and (chat.answer_schema or any(tool.strict for tool in tools.values())):
+        raise ValueError(
+            "with a strict tool or structured output, each of tools must describe a function, "
+            f"unlike {checks.brief(built_in[0])}"
+        )
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        return _allowed(tools, choice.get("allowed_tools"), chat.parallel_tool_calls)
     if isinstance(choice, Mapping):
-        if (name := _function(choice, "a tool_choice that is an object")[0]) not in tools:
-            raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
-        return ToolSet({name: tools[name]}, required=True, parallel=False)
+        named = _named(tools, [choice], "a tool_choice that is an object")
+        return ToolSet(named, required=True, parallel=False)
     choice = checks.one_of("tool_choice", choice or "auto", ("none", "auto", "required"))
     if choice == "required" and not tools:
         raise ValueError("tool_choice is 'required', but there are no tools")
-    return ToolSet(tools, choice == "required", chat.parallel_tool_calls) if tools else None
+    return ToolSet(tools, choice == "required", chat.parallel_tool_calls) if given else None
+
+
+def _is_built_in(entry: Any) -> bool:
+    """Whether it names a tool that only the model and its template know, such as an interpreter."""
+    if isinstance(entry, Mapping):
+        return bool(entry.get("type", "function") != "function")
+    return isinstance(entry, str)
+
+
+def _allowed(tools: dict[str, Tool], allowed: Any, parallel: bool) -> ToolSet | None:
+    """The prompt keeps all tools, and with them its cache. A grammar allows only these."""
+    if not isinstance(allowed, Mapping):
+        raise TypeError("a tool_choice of the type allowed_tools needs the object allowed_tools")
+    checks.known_names("key of allowed_tools", allowed, ("mode", "tools"))
+    mode = checks.one_of("the mode of allowed_tools", allowed.get("mode"), ("auto", "required"))
+    entries = checks.listed("the tools of allowed_tools", allowed.get("tools"))
+    named = _named(tools, entries, "each of allowed_tools")
+    if mode == "required" and not named:
+        raise ValueError("the mode of allowed_tools is 'required', but it lists no tools")
+    return ToolSet(named, mode == "required", parallel, restricted=True) if tools else None
+
+
+def _named(tools: dict[str, Tool], entries: list[Any], what: str) -> dict[str, Tool]:
+    names = [_function(entry, what)[0] for entry in entries]
+    for name in names:
+        if name not in tools:
+            raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
+    return {name: tools[name] for name in names}
 
 
 def _function(entry: Any, what: str) -> tuple[str, Mapping[str, Any]]:

@@ -84,6 +84,7 @@ TEMPLATES = {
 THINKING = "{# <think> #}" + template(
     _HERMES, "{% if enable_thinking is false %}<think></think>{% endif %}"
 )
+REASONS = "<think></think>"  # before a template, it shows that the model reasons
 OPENED = template(_HERMES, "<think>\n")
 
 WEATHER = {

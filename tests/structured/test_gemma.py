@@ -64,7 +64,7 @@ def test_a_call_that_was_cut_can_be_sent_back(engine):
     with saying(engine, gemma_call("{text:`Hello`}")):
         (cut,) = chat(engine, ASK, SamplingParams(max_tokens=19), **options).outputs
         assert (cut.content, cut.tool_calls[0].arguments) == ("", '{"text": "He')
-        assert "call:note{}" in chat(engine, [*ASK, cut.message], **options).prompt
+        assert cut.tool_calls[0].arguments in chat(engine, [*ASK, cut.message], **options).prompt
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from itertools import chain, count, groupby
 import pytest
 
 from nanoserve.structured.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
-from nanoserve.structured.parser import Parser
+from nanoserve.structured.parser import Layout, Parser
 from nanoserve.structured.tools import Tool, ToolSet
 from tests.structured.models import SCHEMAS
 
@@ -21,11 +21,27 @@ CALLS = [
 ]
 
 
+TYPED = {
+    "type": "object",
+    "properties": {
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "options": {"$ref": "#/$defs/options"},
+        "line": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "short": {"type": "string", "maxLength": 20},
+        "either": {"type": ["string", "integer"]},
+        "count": {"anyOf": [{"$ref": "#/$defs/count"}, {"type": "null"}]},
+        "input": {"type": "string"},
+    },
+    "$defs": {"options": {"type": "object"}, "count": {"type": "integer"}},
+}
+
+
 def parse(form, pieces, ending="stop", parallel=True, reasoning="qwen3"):
-    tools = ToolSet(
-        {name: Tool(schema, False) for name, schema in SCHEMAS.items()}, False, parallel
+    by_name = {name: Tool(schema, False) for name, schema in (SCHEMAS | {"typed": TYPED}).items()}
+    calling = ToolSet(by_name, False, parallel), form
+    parser = Parser(
+        Layout(reasoning=REASONING_FORMATS[reasoning], calling=calling), map(str, count())
     )
-    parser = Parser(REASONING_FORMATS[reasoning], False, (tools, form), map(str, count()))
     *first, last = pieces
     parts = [*chain(*(parser.feed(piece, None) for piece in first)), *parser.feed(last, ending)]
     runs = groupby(parts, lambda part: (part.kind, part.call_id))
@@ -77,7 +93,12 @@ def test_damaged_replies_do_not_depend_on_the_cuts(form):
                 ['"', "", "\\", "}", "[", " ", "<", "\n"]
             )
         damaged, ending = "".join(damaged)[: rng.randrange(400)], rng.choice(["stop", "length"])
-        assert parse(form, [*damaged, ""], ending) == parse(form, [damaged], ending)
+        parts = parse(form, [damaged], ending)
+        assert parse(form, [*damaged, ""], ending) == parts
+        if ending == "stop":
+            arguments = [json.loads(text) for kind, text in parts if kind == "arguments"]
+            assert all(isinstance(each, dict) for each in arguments)
+            assert len(arguments) == [kind for kind, _ in parts].count("call")
 
 
 @pytest.mark.parametrize(
@@ -170,14 +191,20 @@ def test_the_arguments_of_gemma_become_json(spelt, meant):
         assert "content" not in parts and arguments.startswith(parts.get("arguments", ""))
 
 
-def test_whatever_gemma_writes_as_arguments_becomes_valid_json():
-    rng, pieces = random.Random(0), [*'{}[]:,`"\\< a1', "a:", "true", "\\ud800"]
-    noise = ("".join(rng.choices(pieces, k=rng.randrange(14))) for _ in range(2000))
-    for spelt in noise:
-        text = gemma_call("{" + spelt)
+def test_whatever_gemma_writes_as_arguments_becomes_valid_json_or_stays_text():
+    rng = random.Random(0)
+    pieces = [*'{}[]:,`"\\< a1', "a:", "true", "\\ud800"]
+    kinds = set()
+    for _ in range(2000):
+        text = gemma_call("{" + "".join(rng.choices(pieces, k=rng.randrange(14))))
         parts = parse(GEMMA, [text])
-        assert isinstance(json.loads(parts[1][1].encode()), dict)
+        kinds.add(parts[0][0])
+        if parts[0][0] == "call":
+            assert isinstance(json.loads(parts[1][1].encode()), dict)
+        else:
+            assert parts == [("content", text)]
         assert parse(GEMMA, [*text, ""]) == parts
+    assert kinds == {"call", "content"}
 
 
 def test_the_name_of_gemmas_channel_is_not_reasoning():

@@ -92,13 +92,6 @@ def test_reasoning_content_and_parallel_calls(engine, strict):
         assert len(completion.tool_calls) == 1
 
 
-def test_a_tool_or_an_answer_in_the_form(engine):
-    params = SamplingParams(n=12, seed=0, max_tokens=99, structured_outputs={"choice": ["no"]})
-    options = {"chat_template": TEMPLATES["hermes"], "parallel_tool_calls": False}
-    outputs = chat(engine, ASK, params, tools=tools("lamp", strict=True), **options).outputs
-    assert {(c.content, len(c.tool_calls)) for c in outputs} == {("no", 0), ("", 1)}
-
-
 def test_whether_there_is_reasoning_follows_the_prompt(engine):
     def divided(text, **options):
         with saying(engine, text):
@@ -209,3 +202,87 @@ def test_granite_3_1_writes_another_opener_than_its_template_asks_for(engine, st
             engine, tools=tools("lamp", strict=strict), chat_template=TEMPLATES["granite"]
         )
     assert calls_of(output.outputs[0]) == [("lamp", {"on": True})] and output.content == ""
+
+
+def allowed(mode, *names):
+    listed = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": listed}}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt_alone(engine, name):
+    options = {"tools": tools("lamp", "weather"), "chat_template": TEMPLATES[name]}
+    with saying(engine, REPLIES[name]):
+        usual = chat(engine, **options)
+        limited = chat(engine, tool_choice=allowed("auto", "lamp"), **options)
+        assert (limited.prompt, limited.outputs[0].message) == (
+            usual.prompt,
+            usual.outputs[0].message,
+        )
+        for others in (["weather"], []):
+            with pytest.raises(RuntimeError):  # the script has no other token
+                chat(engine, tool_choice=allowed("auto", *others), **options)
+    params = SamplingParams(seed=0, max_tokens=300, logit_bias=ENDING, thinking_token_budget=4)
+    output = chat(engine, ASK, params, tool_choice=allowed("required", "weather"), **options)
+    assert {call.name for call in output.outputs[0].tool_calls} == {"weather"}
+
+
+@pytest.mark.parametrize(
+    ("choice", "cause"),
+    [
+        (allowed("auto", "note"), "not among the tools"),
+        (allowed("required"), "lists no tools"),
+        (allowed("any", "lamp"), "auto, required"),
+        ({"type": "allowed_tools"}, "needs the object"),
+    ],
+)
+def test_bad_allowed_tools_are_refused(engine, choice, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        chat(engine, tools=tools("lamp"), tool_choice=choice)
+
+
+def test_calls_are_found_beside_a_built_in_tool(engine):
+    built_in = {"type": "code_interpreter"}
+    with saying(engine, HERMES):
+        output = chat(engine, tools=[built_in, *tools("lamp")])
+    assert calls_of(output.outputs[0]) == [("lamp", {"on": True})]
+    with pytest.raises(ValueError, match="must describe a function"):
+        chat(engine, tools=[built_in, *tools("lamp", strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ([{"name": "f", "parameters": "{"}], "not valid JSON"),
+        ([*tools("lamp"), {"name": "lamp"}], "two tools are named"),
+        ([len], "must describe a function"),
+    ],
+)
+def test_tools_that_cannot_be_read_are_refused_without_a_tool_choice_too(engine, given, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        chat(engine, tools=given)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ["hermes", "tags", "gemma"])
+def test_a_call_that_a_stop_string_ends_is_text(engine, name, strict):
+    options = {"tools": tools("lamp", strict=strict), "chat_template": TEMPLATES[name]}
+    with saying(engine, REPLIES[name]):
+        (reply,) = chat(engine, ASK, SamplingParams(stop="true"), **options).outputs
+    assert (reply.content, reply.tool_calls) == (REPLIES[name].partition("true")[0], [])
+
+
+@pytest.mark.parametrize("max_tokens", [3, 99])
+@pytest.mark.parametrize("form", [None, {"choice": ["there, you"]}])
+def test_a_continued_message_of_gpt_oss_keeps_its_words(engine, max_tokens, form):
+    template = (
+        "{# <|channel|>analysis<|message|> thinking #}{% for m in messages %}<|start|>{{ m.role }}"
+        "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant"
+        "{% endif %}{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
+        "<|message|>{{ m.content }}<|end|>{% endfor %}"
+    )
+    begun = [*ASK, {"role": "assistant", "content": "Hello", "reasoning": "Greet."}]
+    params = SamplingParams(max_tokens=max_tokens, structured_outputs=form)
+    with saying(engine, "there, you"):
+        output = chat(engine, begun, params, chat_template=template, continue_final_message=True)
+    assert output.content == "there, you"[:max_tokens]

@@ -1,0 +1,72 @@
+"""Leaves the choice between a call and a structured answer to the model.
+
+A model that wants to answer in words puts little weight on an opener, and less still on the `{`
+that the form demands. A plain mask would take the words away, and the opener would win. So the
+sampler first draws a token without the mask, and a call can start only if that token starts it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from nanoserve.seams.replies import Conversation
+from nanoserve.step import TokenMask
+from nanoserve.structured.drafter import Forcing
+
+
+def with_answer_schema(chat: Conversation) -> Conversation:
+    """Tell the model the form of its answer, which agents send only as a `response_format`.
+
+    The words join the last message of the user. A new system message would replace the template's
+    own, which may be what tells the model how to call tools.
+    """
+    asking = [i for i, message in enumerate(chat.messages) if message["role"] == "user"]
+    if chat.answer_schema is None or not chat.messages:
+        return chat
+    words = (
+        "Call tools first if you need them. "
+        f"Give your final answer as JSON that fits this schema: {chat.answer_schema}"
+    )
+    messages = list(chat.messages)
+    at = asking[-1] if asking else 0
+    messages[at] = {**messages[at], "content": f"{messages[at]['content']}\n\n{words}"}
+    return replace(chat, messages=messages)
+
+
+class CallOrAnswer(Forcing):
+    def __init__(self, new_grammar: Callable[[], Forcing], openers: int, line_breaks: int) -> None:
+        """The last two have a bit for each token: that can start an opener, or come before one."""
+        self._grammar = new_grammar()
+        self._openers = openers
+        self._line_breaks = line_breaks
+
+    @property
+    def error(self) -> str | None:
+        return self._grammar.error
+
+    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
+        mask = self._grammar.mask(drafts, usual)
+        if mask is None:
+            return None
+        allowed = int.from_bytes(mask.bits, "little")
+        if mask.allowed:
+            allowed &= sum(1 << token for token in set(mask.allowed))
+        optional = allowed & (self._openers | self._line_breaks)
+        is_free_text = allowed.bit_count() > 4 * len(mask.bits)  # over half of all tokens fit
+        if not allowed & self._openers or optional == allowed or is_free_text:
+            return mask
+        banned = usual.banned if usual else ()  # these hold for the draw without the mask too
+        return mask._replace(banned=banned, only_if_drawn=_tokens(optional))
+
+    def advance(self, token: int) -> bool:
+        return self._grammar.advance(token)
+
+    def forced(self) -> list[int]:
+        return self._grammar.forced()
+
+
+def _tokens(bits: int) -> list[int]:
+    tokens = []
+    while bits:
+        tokens.append(bits.bit_length() - 1)
+        bits ^= 1 << tokens[-1]
+    return tokens
