@@ -279,6 +279,8 @@ def _lark(item: Item, names: dict[str, str]) -> str:
             return f"<[{ids}]>"
         case Reference(name):
             return names[name]
+        case Repeat(_, _, 0):
+            return '""'
         case Repeat(inner, least, most):
             return f"({_lark(inner, names)}){{{least},{'' if most is None else most}}}"
         case Group(alternatives):

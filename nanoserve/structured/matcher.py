@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from nanoserve.config import MAX_DRAFTS
 from nanoserve.step import TokenMask
+from nanoserve.structured.distinct import Distinct, Scan
 from nanoserve.structured.remote import Parcel, RemoteWalker
 from nanoserve.structured.trial import try_within_limits
 from nanoserve.structured.walker import LIMITS, SPECIAL, Look, Path, Vocabulary, Walker, path_of
@@ -33,6 +34,7 @@ class Form:
 
     new_walker: Callable[[], Walker | RemoteWalker]
     first: Look
+    distinct: Distinct | None
 
 
 class Compiler:
@@ -65,10 +67,12 @@ class Compiler:
     def _compile(self, grammar: str) -> Form:
         """Other threads run meanwhile."""
         tried = try_within_limits(grammar, self._parcel)
+        distinct = Distinct(tried.sets, self._vocabulary) if tried.sets else None
         if tried.may_be_ambiguous:
-            return Form(partial(RemoteWalker, Parcel(tried.grammar), self._parcel), tried.first)
+            remote = partial(RemoteWalker, Parcel(tried.grammar), self._parcel)
+            return Form(remote, tried.first, distinct)
         compiled = LLMatcher(self._vocabulary.tokenizer, tried.grammar, log_level=0, limits=LIMITS)
-        return Form(partial(Walker, compiled, self._vocabulary), tried.first)
+        return Form(partial(Walker, compiled, self._vocabulary), tried.first, distinct)
 
 
 def _text_of(token: int, encoder: LLTokenizer) -> bytes:
@@ -120,6 +124,7 @@ class Allowance:
 class Place(NamedTuple):
     """What the grammar allows after some tokens. It depends on those tokens alone."""
 
+    scan: Scan
     bits: bytes = b""  # unless there are forced tokens
     may_end: bool = False
     forced: tuple[int, ...] = ()
@@ -139,7 +144,8 @@ class Matcher:
         self._mask_bytes = len(form.first.bits)
         self._output = b""  # as a path
         self._ahead: list[int] = []  # the drafts that have been looked at
-        self._places = [self._place(form.first, None)]  # after the output, and after each of those
+        # The places after the output, and after each of those drafts.
+        self._places = [self._place(form.first, None, Scan())]
         self._failure: str | None = None
         self._dead_ends: set[tuple[int, ...]] = set()  # by the drafts that lead to them
 
@@ -200,25 +206,30 @@ class Matcher:
             if self._failure or not is_allowed or token in self._stop_ids:
                 return None
             self._ahead.append(token)
-            self._places.append(
-                Place(forced=place.forced[1:]) if place.forced[1:] else self._look()
-            )
+            self._places.append(self._after(place, token))
         return None if self._failure else self._places[len(drafts)]
 
-    def _look(self) -> Place:
+    def _after(self, place: Place, token: int) -> Place:
+        """The token is the last of those ahead."""
+        distinct = self._form.distinct
+        scan = distinct.after(place.scan, token) if distinct else place.scan
+        if place.forced[1:]:
+            return Place(scan, forced=place.forced[1:])
         look = self._allowance.look(lambda: self._walker, self._output + path_of(self._ahead))
         if look.error:
             self._failure = _TOO_COMPLEX + look.error
-            return Place()
-        return self._place(look, self._ahead[-1])
+            return Place(scan)
+        return self._place(look, token, scan)
 
-    def _place(self, look: Look, previous: int | None) -> Place:
+    def _place(self, look: Look, previous: int | None, scan: Scan) -> Place:
         if forced := self._forced_tokens(look, previous):
-            return Place(forced=tuple(forced))
+            return Place(scan, forced=tuple(forced))
         allowed = int.from_bytes(look.bits, "little") & ~(1 << self._end)
+        if self._form.distinct:
+            allowed &= ~self._form.distinct.banned(scan)
         if allowed.bit_count() == 1 and not look.may_end:  # such as a special token
-            return Place(forced=(allowed.bit_length() - 1,))
-        return Place(allowed.to_bytes(self._mask_bytes, "little"), look.may_end)
+            return Place(scan, forced=(allowed.bit_length() - 1,))
+        return Place(scan, allowed.to_bytes(self._mask_bytes, "little"), look.may_end)
 
     def _forced_tokens(self, look: Look, previous: int | None) -> list[int]:
         """The forced text is cut as the tokenizer would cut it, since the model knows that best."""

@@ -96,7 +96,8 @@ def _vocabulary(content: tuple[list[bytes], int]) -> Vocabulary:
     texts, end = content
     # A worker only computes masks, so its tokenizer needs no way to encode.
     stated = SimpleNamespace(tokens=texts, eos_token_id=end, bos_token_id=None)
-    return Vocabulary(LLTokenizer(TokenizerWrapper(stated)), texts)
+    with sandbox.setting_up():
+        return Vocabulary(LLTokenizer(TokenizerWrapper(stated)), texts)
 
 
 class RemoteWalker:

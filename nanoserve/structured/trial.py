@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from nanoserve.structured import remote
+from nanoserve.structured.distinct import SHORT_ESCAPES
 from nanoserve.structured.forms import CLOSED
 from nanoserve.structured.gbnf import gbnf_to_lark, has_rules
 from nanoserve.structured.schemas.writer import Writer
@@ -28,6 +29,7 @@ _PYTHON_FRAMES = 3000
 class Tried(NamedTuple):
     grammar: str  # as llguidance takes it
     may_be_ambiguous: bool
+    sets: dict[str, str]  # as `Distinct` takes them
     first: Look
 
 
@@ -43,40 +45,57 @@ def try_within_limits(grammar: str, vocabulary: remote.Parcel) -> Tried:
     return Tried(*answer)
 
 
-def _try(vocabulary: Vocabulary, given: str) -> tuple[str, bool, Look] | str:
+def _try(vocabulary: Vocabulary, given: str) -> tuple[str, bool, dict[str, str], Look] | str:
     """The fields of `Tried`, or the grammar's fault."""
     top, *named = json.loads(given)["grammars"]
-    grammars = [{"lark_grammar": NO_FORCING + top["lark_grammar"]}]
-    may_be_ambiguous = False
     try:
-        for each in named:
-            rewritten, is_risky = _rewrite(each)
-            grammars.append({"name": each["name"], **rewritten})
-            may_be_ambiguous |= is_risky
+        rewriting = _Rewriting(named, plain_keys=set())
+        # A set is found by its key, so a key that also has other arrays cannot have one.
+        while shared := {key for key, kinds in rewriting.arrays.items() if len(kinds) > 1}:
+            rewriting = _Rewriting(named, rewriting.plain_keys | shared)
     except ValueError as error:
         return str(error)
-    grammar = json.dumps({"grammars": grammars})
+    sets = {key: items for key, kinds in rewriting.arrays.items() for items in kinds if items}
+    top = {"lark_grammar": NO_FORCING + top["lark_grammar"]}
+    grammar = json.dumps({"grammars": [top, *rewriting.grammars]})
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(_first_look, grammar, vocabulary).result()
-    return first.error or (grammar, may_be_ambiguous, first)
+    return first.error or (grammar, rewriting.may_be_ambiguous, sets, first)
 
 
-def _rewrite(grammar: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """A grammar of `forms.py` in llguidance's terms, and whether it may be very ambiguous."""
-    if "gbnf" in grammar:
-        lark = gbnf_to_lark(grammar["gbnf"], grammar["tokens"])
-        return {"lark_grammar": lark}, has_rules(lark)
-    if "lark" in grammar:
-        return {"lark_grammar": grammar["lark"]}, True
-    if "json_schema" not in grammar:
-        return grammar, False
-    given = grammar["json_schema"]
-    writer = Writer(given, given[CLOSED])
-    schema = writer.write()
-    schema["x-guidance"] = given["x-guidance"]
-    if writer.has_free_keys:  # with \u, "\u0061" could pass for a key other than "a"
-        schema["x-guidance"]["json_allowed_escapes"] = 'nrbtf\\"'
-    return {"json_schema": schema}, writer.rivals > MAX_RIVALS
+class _Rewriting:
+    """The grammars of `forms.py` in llguidance's terms."""
+
+    def __init__(self, named: list[dict[str, Any]], plain_keys: set[str]) -> None:
+        self.plain_keys = plain_keys
+        self.may_be_ambiguous = False
+        self.arrays: dict[str, set[str | None]] = {}
+        self.grammars = [{"name": each["name"], **self._rewrite(each)} for each in named]
+
+    def _rewrite(self, grammar: dict[str, Any]) -> dict[str, Any]:
+        if "gbnf" in grammar:
+            lark = gbnf_to_lark(grammar["gbnf"], grammar["tokens"])
+            self.may_be_ambiguous |= has_rules(lark)
+            return {"lark_grammar": lark}
+        if "lark" in grammar:
+            self.may_be_ambiguous = True
+            return {"lark_grammar": grammar["lark"]}
+        if "json_schema" in grammar:
+            return {"json_schema": self._schema(grammar["json_schema"])}
+        return grammar
+
+    def _schema(self, given: dict[str, Any]) -> dict[str, Any]:
+        options = given["x-guidance"]
+        is_spaced = "whitespace_pattern" in options
+        writer = Writer(given, given[CLOSED], lambda k: not is_spaced and k not in self.plain_keys)
+        schema = writer.write()
+        self.may_be_ambiguous |= writer.rivals > MAX_RIVALS
+        for key, kinds in writer.arrays.items():
+            self.arrays.setdefault(key, set()).update(kinds)
+        # With \u, "\u0061" could pass for a key or an item other than "a".
+        if writer.has_free_keys or any(map(any, writer.arrays.values())):
+            options = options | SHORT_ESCAPES
+        return schema | {"x-guidance": options}
 
 
 def _first_look(grammar: str, vocabulary: Vocabulary) -> Look:

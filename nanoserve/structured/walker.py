@@ -8,6 +8,7 @@ short way ahead, one byte at a time.
 import time
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from operator import or_
 from typing import NamedTuple
@@ -44,6 +45,15 @@ class Vocabulary:
         self.starting_with = [int.from_bytes(bits, "little") for bits in by_start]
         lengths = (int.from_bytes(bits, "little") for bits in by_length)
         self.no_longer_than = list(accumulate(lengths, or_))
+
+    @cached_property
+    def in_order(self) -> list[tuple[bytes, int]]:
+        """Each token's text and id, so that those with one start stand together."""
+        return sorted((text, token) for token, text in enumerate(self.texts))
+
+    @cached_property
+    def with_separator(self) -> int:
+        return sum(1 << token for token, text in enumerate(self.texts) if b", " in text)
 
 
 class Look(NamedTuple):

@@ -17,12 +17,13 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
+import psutil
 from jinja2 import Template, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
@@ -215,19 +216,44 @@ class Lease:
 
 
 def work(function: Callable[..., Answer]) -> None:
-    if sys.platform == "linux":  # other systems do not enforce this limit
-        import resource
-
-        with suppress(ValueError):  # a lower limit is in force already
-            resource.setrlimit(resource.RLIMIT_AS, (MAX_MEGABYTES << 20,) * 2)
-    with open(os.devnull, "w") as nowhere, suppress(EOFError, BrokenPipeError):
+    """In a worker: answer jobs until the parent has no more."""
+    _limit_memory(MAX_MEGABYTES << 20)
+    with suppress(EOFError, BrokenPipeError):
         while job := pickle.load(sys.stdin.buffer):
-            # This timer works even inside one long operation, where a signal handler would wait.
-            faulthandler.dump_traceback_later(MAX_SECONDS, exit=True, file=nowhere)
+            _start_timer()
             answer = function(*job)
             faulthandler.cancel_dump_traceback_later()
             pickle.dump(answer, sys.stdout.buffer)
             sys.stdout.buffer.flush()
+
+
+@contextmanager
+def setting_up() -> Iterator[None]:
+    """In a job: work that is the engine's and not the request's, which no limit counts."""
+    faulthandler.cancel_dump_traceback_later()
+    _limit_memory(sys.maxsize)
+    yield
+    _limit_memory(psutil.Process().memory_info().vms + (MAX_MEGABYTES << 20))
+    _start_timer()
+
+
+def _start_timer() -> None:
+    """This timer works even inside one long operation, where a signal handler would wait."""
+    faulthandler.dump_traceback_later(MAX_SECONDS, exit=True, file=_nowhere())
+
+
+@lru_cache(1)
+def _nowhere() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
+
+
+def _limit_memory(size: int) -> None:
+    if sys.platform == "linux":  # other systems do not enforce this limit
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+        soft = size if hard == resource.RLIM_INFINITY else min(size, hard)
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 if __name__ == "__main__":

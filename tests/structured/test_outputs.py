@@ -17,14 +17,15 @@ from tests.helpers import greedy, run
 from tests.structured.models import ASK, OPENED, WEATHER
 
 
-class Pet(pydantic.BaseModel, extra="forbid"):
+class Pet(pydantic.BaseModel):
     kind: Literal["cat", "dog"]
     name: str = pydantic.Field(max_length=4)
 
 
-class Home(pydantic.BaseModel, extra="forbid"):
+class Home(pydantic.BaseModel):
     pets: list[Pet] = pydantic.Field(max_length=2)
     rented: bool | None
+    rooms: set[Literal["hall", "bath", "bedroom"]] = pydantic.Field(min_length=2)
 
 
 def fits(schema):
@@ -37,7 +38,7 @@ FORMS = {
     "text": ({"json": "\ufeff" + json.dumps(CLOSED, indent=2)}, fits(CLOSED)),
     "closed": ({"json": WEATHER, "disable_additional_properties": True}, fits(CLOSED)),
     "spaced": ({"json": CLOSED, "whitespace_pattern": "\n{1,2}"}, fits(CLOSED)),
-    "pydantic": ({"json": Home}, Home.model_validate_json),
+    "pydantic": ({"json": Home}, fits(Home.model_json_schema())),
     "regex": ({"regex": r"\d{2}/(é|\/)\n?[a-c]+!"}, re.compile(r"\d{2}/(é|/)\n?[a-c]+!").fullmatch),
     "choice": ({"choice": ["a", "ab", 'q"\n', "🙂"]}, ["a", "ab", 'q"\n', "🙂"].__contains__),
     "spelt": ({"choice": ["<think>", "a<end>\x7f"]}, ["<think>", "a<end>\x7f"].__contains__),

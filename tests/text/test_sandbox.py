@@ -97,6 +97,27 @@ def test_a_job_is_not_blamed_for_two_killed_workers(tmp_path):
     assert len(list((tmp_path / "deaths").iterdir())) == 1
 
 
+SLOW_START = """
+import time
+from nanoserve.text import sandbox
+
+def answer(_):
+    with sandbox.setting_up():
+        time.sleep(2 * sandbox.MAX_SECONDS)
+        kept = bytes(600 << 20)
+    return (len(kept) + len(bytes(100 << 20))) >> 20, ""
+
+sandbox.MAX_SECONDS = 0.5
+sandbox.work(answer)
+"""
+
+
+def test_a_workers_own_setting_up_counts_against_no_limit(tmp_path):
+    script = tmp_path / "slow.py"
+    script.write_text(SLOW_START)
+    assert sandbox.ask_worker(str(script), pickle.dumps((0,))) == (700, "")
+
+
 CROWD = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,7 @@
 """A schema as it was given: whether its keywords are well formed, and where references lead."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -32,26 +32,23 @@ def _is_map(value: Any, *kinds: Any) -> bool:
 
 
 # The keywords that restrict a value, and the test that a keyword's own value must pass.
-_IS_WELL_FORMED = {
-    keyword: test
-    for keywords, test in {
-        _COUNTS: lambda v: type(v) in (int, float) and v >= 0 and v == int(v),
-        _SCHEMAS + " unevaluatedProperties": _is_schema,
-        _SCHEMA_MAPS: lambda v: _is_map(v, _is_schema),
-        "allOf anyOf oneOf prefixItems": _is_schemas,
-        "items": lambda v: _is_schema(v) or _is_schemas(v),
-        "dependencies dependentRequired": lambda v: _is_map(v, _is_schema, _is_names),
-        "required": _is_names,
-        "type": lambda v: all(name in TYPES for name in (v if isinstance(v, list) else [v])),
-        "enum": lambda v: isinstance(v, list),
-        "const": lambda _: True,
-        "$ref pattern format": lambda v: isinstance(v, str),
-        "minimum maximum multipleOf": lambda v: type(v) in (int, float),
-        "exclusiveMinimum exclusiveMaximum": lambda v: isinstance(v, int | float),
-        "uniqueItems": lambda v: isinstance(v, bool),
-    }.items()
-    for keyword in keywords.split()
+_TESTS: dict[str, Callable[[Any], bool]] = {
+    _COUNTS: lambda v: type(v) in (int, float) and v >= 0 and v == int(v),
+    _SCHEMAS + " unevaluatedProperties": _is_schema,
+    _SCHEMA_MAPS: lambda v: _is_map(v, _is_schema),
+    "allOf anyOf oneOf prefixItems": _is_schemas,
+    "items": lambda v: _is_schema(v) or _is_schemas(v),
+    "dependencies dependentRequired": lambda v: _is_map(v, _is_schema, _is_names),
+    "required": _is_names,
+    "type": lambda v: all(name in TYPES for name in (v if isinstance(v, list) else [v])),
+    "enum": lambda v: isinstance(v, list),
+    "const": lambda _: True,
+    "$ref pattern format": lambda v: isinstance(v, str),
+    "minimum maximum multipleOf": lambda v: type(v) in (int, float),
+    "exclusiveMinimum exclusiveMaximum": lambda v: isinstance(v, int | float),
+    "uniqueItems": lambda v: isinstance(v, bool),
 }
+_IS_WELL_FORMED = {name: test for names, test in _TESTS.items() for name in names.split()}
 KEYWORDS = frozenset((*_IS_WELL_FORMED, *_UNSUPPORTED))
 
 

@@ -1,9 +1,13 @@
 """States each branch of a schema as one plain schema, in which all its parts are merged."""
 
-from collections.abc import Iterable, Iterator
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, islice, permutations
 from typing import Any
 
+from nanoserve.structured.distinct import Items
 from nanoserve.structured.schemas.branch import UNLIKE, Branch, item_schemas, type_of
 from nanoserve.structured.schemas.document import TYPES, Document, Keywords, Schema
 from nanoserve.structured.schemas.logic import Logic
@@ -18,15 +22,17 @@ from nanoserve.structured.schemas.scalars import (
     string_limits,
 )
 
-MAX_ITEMS = 10_000  # llguidance makes a rule for each item up to `maxItems`
 MAX_SELECTIONS = 256  # of values for `uniqueItems`
 MAX_KEY_SETS = 16  # for `minProperties` and `maxProperties`
 
 
 class Writer:
-    """With `closed`, an object that lists properties has no others, whatever it says."""
+    def __init__(self, root: Keywords, closed: bool, may_be_set: Callable[[str], bool]) -> None:
+        """With `closed`, an object that lists properties has no others, whatever it says.
 
-    def __init__(self, root: Keywords, closed: bool) -> None:
+        `may_be_set` says of a property's key if `distinct.py` can look after its array.
+        """
+        self._may_be_set = may_be_set
         self._root = root
         self._closed = closed
         self._logic = Logic(Document(root))
@@ -37,6 +43,8 @@ class Writer:
         self._must_restart = False
         self._last_conflict = "its keywords contradict each other"
         self.has_free_keys = False  # beside listed ones, which they must not spell in another way
+        # For each key, its arrays: the JSON of the items' schema for a set, and otherwise None.
+        self.arrays: dict[str, set[str | None]] = defaultdict(set)
         self.rivals = 0  # arrays and objects that the parser may have to follow side by side
 
     def write(self) -> Keywords:
@@ -75,7 +83,8 @@ class Writer:
         self._definitions[name] = options[0] if len(options) == 1 else {"anyOf": options}
         return self._written[key]
 
-    def _options(self, branch: Branch) -> Iterator[Keywords]:
+    def _options(self, branch: Branch, key: str | None = None) -> Iterator[Keywords]:
+        """With a `key`, the branch is that property's value, and may be a set."""
         if branch.values is not None:
             if values := self._fitting_values(branch):
                 yield {"enum": values}
@@ -84,7 +93,7 @@ class Writer:
             if kind not in branch.types or (kind == "integer" and "number" in branch.types):
                 continue
             if kind == "array":
-                yield from self._arrays(branch)
+                yield from self._arrays(branch, key)
             elif kind == "object":
                 yield from self._objects(branch)
             else:
@@ -106,7 +115,7 @@ class Writer:
     def _scalars(self, branch: Branch, kind: str) -> Iterator[Keywords]:
         excepted = [value for value in branch.excepted if type_of(value) == kind]
         if kind in ("null", "boolean"):
-            values = [None] if kind == "null" else [True, False]
+            values: list[Any] = [None] if kind == "null" else [True, False]
             if values := [value for value in values if value not in excepted]:
                 yield {"enum": values}
         elif kind == "string":
@@ -126,7 +135,7 @@ class Writer:
         self._last_conflict = cause or self._last_conflict
         return cause is not None
 
-    def _arrays(self, branch: Branch) -> Iterator[Keywords]:
+    def _arrays(self, branch: Branch, key: str | None) -> Iterator[Keywords]:
         least, most = branch.counts("Items")
         shapes = [item_schemas(part) for part in branch.parts]
         for part in branch.parts:
@@ -146,10 +155,34 @@ class Writer:
             return
         array: Keywords = {"type": "array", "prefixItems": first, "items": item, "minItems": least}
         if most is not None:
-            array["maxItems"] = min(most, max(least, MAX_ITEMS))
+            array["maxItems"] = most
+        if key is not None and not first and self._has_one_spelling(item):
+            yield from self._set(array, key)
+            return
+        if key is not None:
+            self.arrays[key].add(None)
         if any(branch.given("uniqueItems")) and (most is None or most > 1):
             yield from self._unique_arrays(array)
         else:
+            yield array
+
+    def _has_one_spelling(self, written: Schema) -> bool:
+        """Whether its values are equal only if their texts are."""
+        found = self._definition(written)
+        for option in found.get("anyOf", [found]):
+            kind = option.get("allOf", [option])[0].get("type")
+            has_floats = any(isinstance(value, float) for value in option.get("enum", ()))
+            if has_floats or not ("enum" in option or kind in ("string", "integer")):
+                return False
+        return True
+
+    def _set(self, array: Keywords, key: str) -> Iterator[Keywords]:
+        """An array whose items `distinct.py` keeps apart."""
+        item = self._definition(array["items"])
+        self.arrays[key].add(json.dumps(item))
+        if (count := Items(item).count()) is not None:
+            array["maxItems"] = min(count, array.get("maxItems", count))
+        if count is None or array["minItems"] <= count:
             yield array
 
     def _unique_arrays(self, array: Keywords) -> Iterator[Keywords]:
@@ -158,12 +191,12 @@ class Writer:
         values = None if array["prefixItems"] else self._listed_values(array["items"])
         if values is None:
             if least > 1:
-                raise ValueError("uniqueItems with a minItems over 1 needs items from an enum")
+                raise ValueError("uniqueItems with a minItems over 1 cannot be enforced here")
             yield array | {"maxItems": 1}
             return
         if least < 2:
             yield array | {"maxItems": 1}
-        sizes = range(max(least, 2), min(len(values), array.get("maxItems", MAX_ITEMS)) + 1)
+        sizes = range(max(least, 2), min(len(values), array.get("maxItems", len(values))) + 1)
         for select in (permutations, combinations):  # in any order, or else in the schema's
             every = (chosen for size in sizes for chosen in select(values, size))
             selections = list(islice(every, MAX_SELECTIONS + 1))
@@ -194,8 +227,9 @@ class Writer:
         for key in keys:
             is_named = not names or self._schema([{"const": key}, *names]) is not False
             is_offered = not is_closed or key in branch.listed or key in branch.required
-            schemas = branch.property_schemas(key) if is_named and is_offered else [False]
-            properties[key] = self._schema(schemas)
+            properties[key] = False
+            if is_named and is_offered:
+                properties[key] = self._property(key, branch.property_schemas(key))
             if properties[key] is False and key in branch.required:
                 self._last_conflict += f", in the required property {key[:100]!r}"
                 self._last_conflict = self._last_conflict[:400]
@@ -206,6 +240,22 @@ class Writer:
         self.has_free_keys |= is_open and bool(properties or free["patternProperties"])
         whole = {"type": "object", "properties": properties, "required": list(branch.required)}
         yield from _with_counts(whole | free, is_open, *branch.counts("Properties"))
+
+    def _property(self, key: str, schemas: list[Schema]) -> Schema:
+        branches = self._logic.branches(schemas)
+        arrays = [each for each in branches if "array" in each.types and each.values is None]
+        if (
+            len(arrays) == 1
+            and any(arrays[0].given("uniqueItems"))
+            and not any("object" in each.types for each in branches)
+            and re.fullmatch(r"[\w.@$ -]+", key)
+            and self._may_be_set(key)
+        ):
+            options = [option for each in branches for option in self._options(each, key)]
+            return {"anyOf": options} if options else False
+        if arrays:
+            self.arrays[key].add(None)
+        return self._schema(schemas)
 
     def _free_keys(self, branch: Branch, named: Keywords, is_closed: bool) -> Keywords:
         """The keywords for keys that are not listed. `named` is what `propertyNames` allows."""
