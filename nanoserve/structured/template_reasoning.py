@@ -9,7 +9,13 @@ from typing import Any
 
 from nanoserve.seams.replies import Conversation
 from nanoserve.structured.fitting import fit_calls
-from nanoserve.structured.formats import CHANNELS, REASONING_FORMATS, ReasoningFormat
+from nanoserve.structured.formats import (
+    CHANNEL,
+    CHANNELS,
+    MESSAGE,
+    REASONING_FORMATS,
+    ReasoningFormat,
+)
 from nanoserve.structured.templates import CALLING, RESULT, TOOLS, Traits
 from nanoserve.text.chat_template import REASONING_KEYS
 from nanoserve.text.template_probe import ANSWER, QUESTION, REASONED, REASONING, Probe
@@ -19,11 +25,12 @@ from nanoserve.text.turn_order import Messages
 @lru_cache(16)
 def reasoning_format(probe: Probe) -> ReasoningFormat | None:
     """The format whose markers the template writes, or else one whose markers it removes."""
-    known = [form for form in dict.fromkeys(REASONING_FORMATS.values()) if form]
     samples = probe.reasoning_samples
+    if CHANNEL in samples and MESSAGE in samples:  # a model with channels reasons in one of them
+        return CHANNELS
+    known = [form for form in REASONING_FORMATS.values() if form and form != CHANNELS]
     for form in known:
-        # Other templates have gpt-oss's closer too.
-        if form.opener in samples or (form != CHANNELS and form.closer in samples):
+        if form.opener in samples or form.closer in samples:
             return form
     return next((form for form in known if probe.removes_reasoning(form.opener, form.closer)), None)
 

@@ -48,7 +48,7 @@ class Marks:
         copy = dict(message)
         content = message["content"]
         if content.strip():
-            copy["content"] = content + self._new(f"the {message['role']} message", content)
+            copy["content"] = content + self._new(f"the message of the {message['role']}", content)
         if "tool_calls" in message:
             calls = checks.listed("tool_calls", message["tool_calls"])
             copy["tool_calls"] = [self._call(call) for call in calls]

@@ -74,13 +74,13 @@ class Probe:
         """Whether the template cuts what stands between these markers out of an earlier answer."""
         answer = ANSWER | {"content": f"{opener}{REASONING}{closer}{ANSWER['content']}"}
         prompt = self.render([QUESTION, answer, QUESTION, ANSWER, QUESTION])
-        return ANSWER["content"] in prompt and f"{opener}{REASONING}{closer}" not in prompt
+        return ANSWER["content"] in prompt and REASONING not in prompt
 
     @cached_property
     def knows_reasoning(self) -> bool:
         """If it does not, a chat without tools has no need of the feature that divides replies."""
         samples = self.reasoning_samples
-        if REASONING in samples or "think" in samples.lower():
+        if REASONING in samples or "think" in samples.lower() or "<|channel" in samples:
             return True
         markers = [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>")]
         return any(self.removes_reasoning(opener, closer) for opener, closer in markers)

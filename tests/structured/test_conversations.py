@@ -64,6 +64,19 @@ def test_every_part_is_in_the_prompt(engine, name, talk):
     assert missing(engine, FUSSY[name], talk) == []
 
 
+@pytest.mark.parametrize("name", sorted(FUSSY.keys() - {"olmo 3"}))  # whose fault is its format
+def test_each_small_template_needs_the_repairs(engine, name):
+    messages = [RULE, ASK, result("c"), says("system", "S2"), calls("a", "b"), result("a")]
+    options = {"chat_template": FUSSY[name], "tokenize": False}
+    try:
+        unrepaired = engine.get_tokenizer().apply_chat_template(messages, **options)
+    except ValueError:
+        unrepaired = ""
+    parts = ["S1", "S2", "result of c", "lamp", "result of a"]
+    assert not all(part in unrepaired for part in parts)
+    assert all(part in prompt_of(engine, FUSSY[name], messages) for part in parts)
+
+
 @pytest.mark.parametrize(
     ("name", "messages", "offered"),
     [
@@ -199,10 +212,10 @@ def test_a_repaired_conversation_keeps_its_boundary_and_its_control_tokens_apart
 @pytest.mark.parametrize(
     ("template", "messages", "options", "named"),
     [
-        (FUSSY["gpt-oss"], [ASK, says("critic", "No!")], {}, "the critic message 'No!'"),
-        ("{{ messages[-1].content }}", [ASK, says("assistant", "A1"), ASK], {}, "message 'A1'"),
-        ("{{ messages[0].content[:9] }}", [says("user", "a" * 10)], {}, "the user message"),
-        ("{{ 'yes' }}", [says("user", "yes")], {}, "the user message 'yes'"),
+        (FUSSY["gpt-oss"], [ASK, says("critic", "No!")], {}, "the message of the critic 'No!'"),
+        ("{{ messages[-1].content }}", [ASK, says("assistant", "A1"), ASK], {}, "assistant 'A1'"),
+        ("{{ messages[0].content[:9] }}", [says("user", "a" * 10)], {}, "the message of the user"),
+        ("{{ 'yes' }}", [says("user", "yes")], {}, "the message of the user 'yes'"),
         (
             checkpoints.TEMPLATE,
             [ASK, says("assistant", "", function_call={"name": "f"})],
