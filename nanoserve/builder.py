@@ -16,11 +16,10 @@ from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
 from nanoserve.config import EngineConfig
 from nanoserve.loading.checkpoint import Checkpoint, open_folder
-from nanoserve.loading.files import ADAPTER_CONFIG, ModelFiles
+from nanoserve.loading.files import ADAPTER_CONFIG, INDEX, WEIGHTS, ModelFiles
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.models import LocalModels, Models
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
-from nanoserve.loading.shards import INDEX, SINGLE
 from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.processing.adapters import no_adapters
 from nanoserve.processing.inputs import InputProcessor
@@ -203,7 +202,7 @@ def open_checkpoint(
 
         return open_gguf(os.fspath(model), revision, cache)
     files = _model_or_adapter(model, revision, cache)
-    if files.find(ADAPTER_CONFIG) and not any(map(files.find, (SINGLE, INDEX))):
+    if files.find(ADAPTER_CONFIG) and not any(map(files.find, (WEIGHTS, INDEX))):
         from nanoserve.lora.files import with_base_model
 
         return with_base_model(files, open_checkpoint)

@@ -14,16 +14,19 @@ from torch import Tensor
 from nanoserve.loading.files import MERGE_FIRST, ModelFiles
 from nanoserve.loading.safetensors_file import FLOATS as FLOATS
 from nanoserve.loading.safetensors_file import SafetensorsFile
-from nanoserve.loading.shards import locate_tensors, shard_paths
+from nanoserve.loading.shards import locate_tensors, weight_files
 from nanoserve.loading.tokenizer import load_tokenizer
 from nanoserve.models.weights import Weights
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer
 
-# Tensors that hold no weights: tables that follow from config.json, a trainer's own state, and the
-# scales of an 8-bit cache.
-_DERIVED = re.compile(r"(inv_freq|(cos|sin)_cached|\._extra_state|\.(k|v|kv)_scale)$")
+# Tensors that hold no weights: tables that follow from config.json, records of tools, and scales
+# for rounding activations and KV, which is not done the checkpoint's way.
+_NOT_WEIGHTS = re.compile(
+    r"(inv_freq|rotary_emb\.freqs|(cos|sin)_cached|masked_bias|_extra_state|weight_shape"
+    r"|\.(input|output|act|activation|prob|[qkv]|kv)_(scale|zero_point))$"
+)
 
 Rename = Callable[[str], str | None]  # a family's name for a stored tensor
 
@@ -54,7 +57,7 @@ def open_folder(files: ModelFiles) -> Checkpoint:
         generation_config=files.json("generation_config.json"),
         read_tokenizer=partial(load_tokenizer, files),
         open_weights=partial(StoredWeights, files),
-        weight_files=partial(shard_paths, files),
+        weight_files=partial(weight_files, files),
         files=files,
     )
 
@@ -112,7 +115,7 @@ class StoredWeights(Weights):
         Any other belongs to something that does not run, such as a value head or a further layer.
         """
         running = {"lm_head", *map(_module_of, self.homes.keys() - self.unread)}
-        unread = sorted(name for name in self.unread if not _DERIVED.search(name))
+        unread = sorted(name for name in self.unread if not _NOT_WEIGHTS.search(name))
         for name in unread:
             # Some tools store a bias of zeros for a layer that has none.
             is_zero_bias = name.endswith(".bias") and not self.stored(name).any()

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import xxhash
+
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -32,14 +34,14 @@ _INSTEAD = {
         "*.safetensors": "If that holds the whole model, rename it",
     },
 }
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Nearly every model has these, so a cache that lacks one is probably incomplete.
 _USUAL = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
 # Overlooking one of these changes no answer: whatever needs it is refused without it.
-_REFUSED_IF_NEEDED = (_WEIGHTS, _INDEX, ADAPTER_CONFIG, "quant_config.json", "chat_template.json")
-_SAMPLES = 16  # pieces of a file that `Unchanged` keeps
+_REFUSED_IF_NEEDED = (WEIGHTS, INDEX, ADAPTER_CONFIG, "quant_config.json", "chat_template.json")
+_SAMPLES = 16  # pieces of a file that `sampled_hash` reads
 _SAMPLE_BYTES = 4096
 
 
@@ -80,8 +82,11 @@ class ModelFiles:
             return None
         is_unknowable = exists is None and not self._snapshot.answers()
         if is_unknowable and self._can_do_without(filename, self._snapshot):
-            self._warn_if_in_doubt(filename, self._snapshot)
-            return None
+            if not self._is_in_doubt(filename, self._snapshot):
+                return None
+            if not self._snapshot.is_busy:  # a busy hub is worth waiting for
+                self._warn_of_doubt(filename)
+                return None
         try:
             return self._snapshot.download(filename)
         except FileNotFoundError as error:
@@ -134,20 +139,24 @@ class ModelFiles:
         """Whether to go on without a file of which neither the cache nor the hub says anything."""
         if (self.folder / ADAPTER_CONFIG).is_file():
             return filename != _ADAPTER_WEIGHTS  # the base model has all the rest
-        if filename == _WEIGHTS:
-            return (self.folder / _INDEX).is_file()
-        if filename == _INDEX:
+        if filename == WEIGHTS:
+            return (self.folder / INDEX).is_file()
+        if filename == INDEX:
             return False
         return filename not in _USUAL or snapshot.was_downloaded_whole
 
-    def _warn_if_in_doubt(self, filename: str, snapshot: "Snapshot") -> None:
-        if self._has_warned or filename in _REFUSED_IF_NEEDED or snapshot.was_downloaded_whole:
-            return
-        # transformers fetches all the templates in this folder, and so asks for no absent one.
-        if filename.startswith("additional_chat_templates/") and snapshot.was_loaded_before:
-            return
-        # This file can add to a quantization_config. Quantised weights with neither are refused.
-        if filename == "quantize_config.json" and not self._config_has_quantization():
+    def _is_in_doubt(self, filename: str, snapshot: "Snapshot") -> bool:
+        """Whether the repository may have this file, and overlooking it could change an answer."""
+        if filename in _REFUSED_IF_NEEDED or snapshot.was_downloaded_whole:
+            return False
+        if filename.startswith("additional_chat_templates/"):
+            return not snapshot.was_loaded_before  # transformers fetches all of those
+        if filename == "quantize_config.json":  # it can only add to a quantization_config
+            return "quantization_config" in self.json("config.json")
+        return True
+
+    def _warn_of_doubt(self, filename: str) -> None:
+        if self._has_warned:
             return
         self._has_warned = True
         logger.warning(
@@ -155,9 +164,6 @@ class ModelFiles:
             "and the hub does not answer. Only the cached files are used. One start with a "
             "connection settles it."
         )
-
-    def _config_has_quantization(self) -> bool:
-        return "quantization_config" in self.json("config.json")
 
 
 def _open_on_hub(repo: str, revision: str | None, cache: str | None, anchor: str) -> "Snapshot":
@@ -181,24 +187,30 @@ def file_version(path: Path) -> tuple[int, ...]:
     return facts.st_size, facts.st_mtime_ns, facts.st_ino, facts.st_ctime_ns
 
 
+def sampled_hash(path: Path) -> int:
+    """Of the whole of a small file, and of evenly spaced pieces of a large one."""
+    digest = xxhash.xxh3_64()
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.intdigest()
+
+
 class _Seen(NamedTuple):
     """A file as it was at one moment."""
 
     version: tuple[int, ...]
     access: tuple[int, ...]  # its permissions, owners and number of hard links
-    samples: bytes  # pieces from all over it
+    samples: int  # a hash of pieces from all over it
 
     @classmethod
     def of(cls, path: Path) -> "_Seen":
         version = file_version(path)
         facts = path.stat()
         access = (facts.st_mode, facts.st_uid, facts.st_gid, facts.st_nlink)
-        samples = b""
-        with path.open("rb") as file:
-            for index in range(_SAMPLES):
-                file.seek(facts.st_size * index // _SAMPLES)
-                samples += file.read(_SAMPLE_BYTES)
-        return cls(version, access, samples)
+        return cls(version, access, sampled_hash(path))
 
     def differs_only_in_access(self, other: "_Seen") -> bool:
         """`chmod`, `chown` and `ln` change the ctime, which ends a version, and no content."""

@@ -30,6 +30,7 @@ class Snapshot:
         self._cache = cache
         self._anchor = anchor
         self._answers: bool | None = None
+        self.is_busy = False  # the hub can be reached, but is slow or asks us to wait
         folder = cached_folder(repo, revision, cache)
         if folder is None or not (folder / anchor).is_file():
             folder = self._download_anchor(revision)
@@ -124,8 +125,9 @@ class Snapshot:
         try:
             hub.get_hf_file_metadata(url, timeout=PATIENCE)  # type: ignore[arg-type]
             self._answers = True
-        except Exception:  # no network, no token, or any other error of the HTTP library
+        except Exception as error:  # no network, no token, or any other error of the HTTP library
             self._answers = False
+            self.is_busy = _status(error) == 429 or type(error).__name__ == "ReadTimeout"
         return self._answers
 
     def _cached_list(self) -> set[str] | None:

@@ -146,7 +146,7 @@ def resolve(
         config.block_size or max(feature.min_block_size for feature in needs),
         min(filter(None, (feature.max_layers_per_block for feature in needs)), default=None),
     )
-    width = 2 if backend.traits.integers else dtype.itemsize
+    width = min(dtype.itemsize, 3) if backend.traits.integers else dtype.itemsize  # see rounding.py
     widths = [INT8_BYTES_PER_WEIGHT if config.quantization == "int8" else None]
     widths += [feature.bytes_per_weight for feature in needs]
     weight_bytes = model.num_parameters * next(filter(None, widths), width)

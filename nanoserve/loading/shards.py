@@ -1,27 +1,27 @@
 """Finds a folder's safetensors files, and decides which file each tensor is read from."""
 
 from pathlib import Path
+from typing import Any
 
-from nanoserve.loading.files import ModelFiles
+from nanoserve.loading.files import INDEX, WEIGHTS, ModelFiles
 from nanoserve.loading.safetensors_file import SafetensorsFile
 from nanoserve.support.checks import brief
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 
-
-def shard_paths(files: ModelFiles) -> list[Path]:
-    name = _entry_file(files)
-    names = set(_read_index(files, name).values()) if name.endswith(".json") else {name}
+def weight_files(files: ModelFiles) -> list[Path]:
+    """The shards, and any index."""
+    entry = _entry_file(files)
+    names = {entry, *_read_index(files, entry).values()}
     return [files.require(name).absolute() for name in sorted(names)]
 
 
 def locate_tensors(files: ModelFiles) -> dict[str, SafetensorsFile]:
     """An old shard may hold a stale copy of a tensor, so the index decides."""
     entry = _entry_file(files)
-    index = _read_index(files, entry) if entry.endswith(".json") else {}
+    index = _read_index(files, entry)
     located: dict[str, SafetensorsFile] = {}
-    for path in shard_paths(files):
+    for filename in sorted(set(index.values()) or [entry]):
+        path = files.require(filename).absolute()
         shard = SafetensorsFile(path)
         for name in shard.tensors:
             if index.get(name, path.name) != path.name:
@@ -42,7 +42,7 @@ def _entry_file(files: ModelFiles) -> str:
         if not _is_filename(chosen) or not chosen.endswith((".safetensors", ".index.json")):
             raise ValueError(f"transformers_weights of {files.name} must name a safetensors file")
         return str(chosen)
-    for name in (SINGLE, INDEX):
+    for name in (WEIGHTS, INDEX):
         if files.find(name):
             return name
     base = files.json("quantize_config.json").get("model_file_base_name")  # AutoGPTQ's own name
@@ -50,17 +50,21 @@ def _entry_file(files: ModelFiles) -> str:
         if base and _is_filename(name) and files.find(name):
             return name
     raise files.missing(
-        SINGLE,
+        WEIGHTS,
         f" or {INDEX}. Pickled weights (.bin, .pt, .pth) can run code and are never loaded: "
         "convert them to safetensors",
     )
 
 
 def _read_index(files: ModelFiles, index: str) -> dict[str, str]:
-    shard_of = files.json(index).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(map(_is_filename, shard_of.values())):
+    """Each tensor's file. Empty if `index` is a safetensors file itself."""
+    if not index.endswith(".json"):
+        return {}
+    shard_of: Any = files.json(index).get("weight_map")
+    is_filled = isinstance(shard_of, dict) and shard_of
+    if not is_filled or not all(map(_is_filename, shard_of.values())):
         raise ValueError(f"{index} of {files.name} must map tensors to files in its own folder")
-    return shard_of
+    return dict(shard_of)
 
 
 def _is_filename(name: object) -> bool:

@@ -10,14 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import xxhash
-
-from nanoserve.loading.files import file_version
+from nanoserve.loading.files import file_version, sampled_hash
 
 LONGEST_TICK = 2.0  # seconds, on FAT
 QUIET_TIME = 0.2  # seconds without a write, after which a save of several files counts as done
-SAMPLES = 16
-SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Version:
     @classmethod
     def of(cls, paths: Sequence[Path]) -> "Version":
         now = time.time()
-        files = tuple((*file_version(path), _sampled_hash(path)) for path in paths)
+        files = tuple((*file_version(path), sampled_hash(path)) for path in paths)
         stats = [path.stat() for path in paths]
         times = [moment for stat in stats for moment in (stat.st_mtime, stat.st_ctime)]
         return cls(files, min(abs(now - moment) for moment in times))
@@ -41,14 +37,3 @@ class Version:
     def wait_until_quiet(self) -> None:
         """Between the copies of two files, one adapter's settings lie beside another's weights."""
         time.sleep(max(QUIET_TIME - self.age, 0))
-
-
-def _sampled_hash(path: Path) -> int:
-    """Of the whole of a small file, and of evenly spaced pieces of a large one."""
-    digest = xxhash.xxh3_64()
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        for start in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
-            file.seek(start)
-            digest.update(file.read(SAMPLE_BYTES))
-    return digest.intdigest()

@@ -1,7 +1,7 @@
 """What a model's generation_config.json asks for. Each key is applied, harmless or refused.
 
-Keys that appear in no table here change no token: they tune caches, drafts and the shape of
-transformers' results, or transformers does not know them either.
+Keys that appear in no table here change no token. They tune caches and drafts, or limit the time,
+length and number of transformers' results, or transformers does not know them either.
 """
 
 from collections.abc import Mapping

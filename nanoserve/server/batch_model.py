@@ -15,6 +15,8 @@ from nanoserve.loading.files import ModelFiles, Unchanged
 _SETTINGS = (
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -53,8 +55,11 @@ def _model_files(model: str, config: EngineConfig) -> dict[str, Path]:
         place = name, config.tokenizer_revision, config.download_dir
         folders["tokenizer/"] = ModelFiles(*place, anchor="tokenizer.json")
     for prefix, files in folders.items():
-        for setting in _SETTINGS:
-            if files and (path := files.find(setting)):
+        if files is None:
+            continue
+        templates = files.folder.glob("additional_chat_templates/*.jinja")
+        for setting in [*_SETTINGS, *(f"{path.parent.name}/{path.name}" for path in templates)]:
+            if path := files.find(setting):
                 paths[prefix + setting] = path
     return paths
 

@@ -8,6 +8,7 @@ import codecs
 from collections.abc import Iterable, Iterator
 
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.server.limits import MAX_BODY
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.token_bytes import token_bytes
 from nanoserve.text.tokenizer import Tokenizer, is_shown
@@ -19,7 +20,8 @@ def prompt_offsets(
     tokenizer: Tokenizer, ids: list[int], text: str, skip_special: bool
 ) -> list[int]:
     """The text is either what the ids were encoded from, or what they were decoded to."""
-    for add_special_tokens in (True, False):
+    # No request could have sent a longer text, and tokenising it would take gigabytes.
+    for add_special_tokens in (True, False) if len(text) <= MAX_BODY else ():
         (encoding,) = tokenizer._inner.encode_batch([text], add_special_tokens=add_special_tokens)
         if encoding.ids == ids:
             return list(_starts(tokenizer, ids, encoding.offsets))

@@ -67,6 +67,6 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 def known_names(kind: str, given: Iterable[Any], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.8)
+            nearest = difflib.get_close_matches(str(name)[:100], known, n=1, cutoff=0.8)
             hint = f"did you mean {nearest[0]!r}?" if nearest else f"known are {', '.join(known)}"
             raise TypeError(f"unknown {kind} {brief(name)}; {hint}")

@@ -14,9 +14,7 @@ class _Fallback(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers:
             # A message may quote a checkpoint or a request. tqdm puts it above any progress bar.
-            tqdm.write(
-                f"nanoserve: {harmless(self.format(record))}", file=sys.stderr
-            )
+            tqdm.write(f"nanoserve: {harmless(self.format(record))}", file=sys.stderr)
 
 
 logger = logging.getLogger("nanoserve")

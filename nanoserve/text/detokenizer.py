@@ -35,6 +35,7 @@ class Detokenizer:
         if self._skip and self._stops:
             self._mark_special_tokens()
         self._held = ""  # the end of the text, while it could be the start of a stop string
+        self._starts: dict[str, int] = {}  # the first place in that end where each stop could start
         self._window: list[int] = []
         self._seen = ""  # the window's text, as far as it has been passed on
         self._settled = 0  # how many of the window's tokens it started with
@@ -128,15 +129,17 @@ class Detokenizer:
             self._append(text[: start + length if self._keep_stop else start])
             self._stopped = True
             return self._stops[stop]
-        end = min(unfinished_match(text, stop) for stop in self._stops)
+        starts = [unfinished_match(text, stop, self._starts.get(stop, 0)) for stop in self._stops]
+        end = min(starts)
+        self._starts = {stop: start - end for stop, start in zip(self._stops, starts, strict=True)}
         self._append(text[:end])
         self._held = text[end:]
         return None
 
 
-def unfinished_match(text: str, stop: str) -> int:
+def unfinished_match(text: str, stop: str, since: int = 0) -> int:
     """Where the longest end of `text` begins that more text could complete to `stop`."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(since, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)

@@ -48,6 +48,16 @@ def test_so_is_one_with_int8_weights_that_pass_over_the_outliers(integers, input
     assert error(ours[:, 1::2], exact[:, 1::2]) < BFLOAT16
 
 
+@pytest.mark.parametrize("inputs", [51, 2500])
+def test_float32_weights_meet_an_outlier_with_all_their_bits(integers, inputs):
+    """The outlier is a constant, whose products the bias takes away again."""
+    weight, x = torch.randn(70, inputs), torch.randn(9, inputs)
+    x[:, 5] = 4096
+    bias = -4096 * weight[:, 5]
+    ours = integers.linear(Affine(weight, bias))(x)
+    assert error(ours, x.double() @ weight.double().T + bias) < BFLOAT16
+
+
 @pytest.mark.parametrize("share", [0, 0.01, 0.3, 0.6])
 def test_a_row_that_is_mostly_zeros_is_still_right(integers, share):
     """Beside zeros, every number is an outlier, and there is room for only some."""

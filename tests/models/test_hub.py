@@ -334,6 +334,20 @@ def test_offline_a_gptq_model_says_that_it_may_lack_its_settings(
     assert "quantize_config.json" in warnings(caplog)[0]
 
 
+@pytest.mark.parametrize("busy", ["slow", "rate-limited"])
+def test_a_busy_hub_is_not_taken_for_no_connection(
+    hub, statuses, delays, tiny_copy, monkeypatch, busy
+):
+    fetch_one_by_one(tiny_copy)
+    (tiny_copy / "chat_template.jinja").write_text("{{ 'new' }}")
+    monkeypatch.setattr("nanoserve.loading.hub.PATIENCE", (1, 0.05))
+    if busy == "slow":
+        delays.append(0.5)
+    else:
+        statuses["config.json"] = 429
+    assert ModelFiles("acme/tiny").text("chat_template.jinja") == "{{ 'new' }}"
+
+
 def test_files_picked_by_hand_warn_offline_until_the_hub_has_listed_them(
     hub, statuses, tiny_copy, caplog
 ):

@@ -76,9 +76,9 @@ OLLAMA = {
         GEMMA3_OMITS | {"attention.layer_norm_rms_epsilon": None, "mm.tokens_per_image": 256},
         {"tensors": ["v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"]},
     ),
-    "Gemma 3 1B, with nested bases and a cap that it does not have": (
+    "A small Gemma 3, with nested bases and a cap that it does not have": (
         "gemma3_text",
-        GEMMA3 | {"num_hidden_layers": 26, "rope_theta": 900.0, "rope_local_base_freq": 70.0},
+        GEMMA3 | {"rope_theta": 900.0, "rope_local_base_freq": 70.0},
         {
             **GEMMA3_OMITS,
             "rope.global.freq_base": 900.0,
@@ -162,6 +162,10 @@ def test_a_file_from_ollama(error_of, tmp_path, name):
     family, settings, keys, changes = OLLAMA[name]
     path = write(save(tmp_path, family, **settings), keys, **changes)
     assert error_of(path.rename(tmp_path / "sha256-0a1b")) < 1e-3
+
+
+def test_kv_heads_that_are_stated_for_each_layer(error_of, tmp_path):
+    assert error_of(write(save(tmp_path, "granite"), {"attention.head_count_kv": [2, 2]})) < 1e-3
 
 
 def test_a_gemma3_from_llama_cpp_gets_no_rope_factor(error_of, tmp_path):

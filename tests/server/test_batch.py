@@ -12,6 +12,7 @@ from nanoserve.asynchronous.tracker import RequestTracker
 from nanoserve.server import batch_input
 from nanoserve.server.batch_output import describe_origin
 from tests.helpers import run
+from tests.models.test_nothing_passed_over import with_a_stale_shard
 from tests.server.serving import HELLO
 from tests.test_not_finite import CURSED, spoil
 
@@ -187,6 +188,13 @@ def test_it_is_not_resumed_by_another_model_in_the_same_folder(command, target, 
     assert target.read_bytes() == half
     path.write_bytes(original)  # it has a new date, and the old content
     assert command(data, *flags)[0] == 0 and results(target) == whole
+
+
+def test_the_index_is_one_of_the_models_files(command, target, tiny_copy):
+    with_a_stale_shard(tiny_copy, "z.safetensors")
+    assert command(jsonl(TEXT), "-m", str(tiny_copy))[0] == 0
+    files = json.loads(target.with_name("out.jsonl.resume").read_text())["model_files"]
+    assert files.keys() > {"model.safetensors.index.json", "m.safetensors", "z.safetensors"}
 
 
 def test_equal_prompts_in_a_line_sample_independently_and_alike_when_resumed(command, target):

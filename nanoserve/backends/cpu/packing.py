@@ -26,6 +26,7 @@ from nanoserve.backends.formats import (
 
 NOTHING = np.empty((0, 0), np.float32)
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+_NO_REMAINDERS = np.empty((0, 0, 0, 0), np.int64)
 _NO_PRODUCT = OwnProduct(0, 0, np.empty(0, np.uint8), 0)
 
 
@@ -83,11 +84,14 @@ def pack(
         empty = np.empty((len(bias), 0, 0, 0), np.float32)
         no_panels = empty.view(np.int32) if integers else empty
         no_scales = empty if integers else empty.astype(np.int16)
-        return Weights(no_panels, no_scales, 0, bias, empty.ravel(), own.product), own
+        return Weights(
+            no_panels, no_scales, 0, bias, empty.ravel(), _NO_REMAINDERS, own.product
+        ), own
     if not all(isinstance(matrix, BuiltInMatrix) for matrix in given):
         warn_of_unpacking()
     matrices = [m if isinstance(m, BuiltInMatrix) else FloatMatrix(m.dense()) for m in given]
     balance = np.ones(inputs if integers else 0, np.float32)
+    remainders = _NO_REMAINDERS
     if not integers:
         panels, scales, group_size = matrices[0].pack(in_panels, *matrices[1:])
     elif all(isinstance(matrix, Int8Matrix) for matrix in matrices):
@@ -97,7 +101,12 @@ def pack(
         panels, scales, group_size = paired[0].pack(in_panels, *paired[1:])
         panels, group_size = panels.view(torch.int64), group_size // 2
     else:
-        pairs, own_scales, balance = round_weights([matrix.dense() for matrix in matrices])
-        panels, scales, group_size = in_panels(*pairs), in_panels(*own_scales), DEPTH_BLOCK
+        rounded = round_weights([matrix.dense() for matrix in matrices])
+        panels = in_panels(*rounded.pairs)
+        scales = in_panels(*rounded.scales)
+        group_size = DEPTH_BLOCK
+        balance = rounded.balance
+        if rounded.remainders is not None:
+            remainders = in_panels(*rounded.remainders).view(torch.int64).numpy()
     stored = raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels)
-    return Weights(stored, raw(scales), group_size, bias, balance, _NO_PRODUCT), None
+    return Weights(stored, raw(scales), group_size, bias, balance, remainders, _NO_PRODUCT), None

@@ -23,6 +23,7 @@ PREFETCH = 4096  # bytes ahead, in each panel
 FEW_ROWS = max(TILE_ROWS // 4, 2)
 STREAM_AHEAD = 256  # pairs to prefetch ahead, for each row of a single integer tile
 DEPTH_BLOCK = 512  # pairs of inputs whose weights stay in the L2 cache while all rows pass them
+REMAINDER_STEPS = 254  # in one step of an int16 weight
 OUTLIER_COUNT, SCALE = -2, -1  # their places in a rounded row
 
 
@@ -49,6 +50,7 @@ class Weights(NamedTuple):
     group_size: int  # inputs, or pairs, that share a scale
     bias: Array  # [unit, panel, 16]
     balance: Array  # [input]: integer weights were divided by this, so inputs are multiplied by it
+    remainders: Array  # like int8 panels: what rounding left of float32 weights, for outliers
     own: OwnProduct  # if there is one, the panels, scales and balance are empty
 
 
@@ -131,6 +133,9 @@ def _add_outliers(weights: Weights, unit: int, row: Array, sums: Array, place: i
             strip, across = divmod(panel, WIDTH)
             offset = (pair * WIDTH + across) * LANES
             numbers = integer.load_numbers(weights.panels[unit, strip], offset, second)
+            if weights.remainders.size:
+                left = integer.load_numbers(weights.remainders[unit, strip], offset, second)
+                numbers = simd.fma(left, simd.splat(1 / REMAINDER_STEPS), numbers)
             group = pair // weights.group_size
             scales = simd.load(weights.scales, unit, strip, group, across * LANES)
             total = simd.fma(numbers * scales, value, simd.load(sums, panel, place, 0))

@@ -6,9 +6,11 @@ column of weights is divided by its size, and the input is multiplied by it: the
 
 Balances and scales are powers of two. A bfloat16 weight has only eight significant bits, so all but
 the smallest are then rounded without any error, which an outlier among the inputs would multiply.
+float32 weights have more bits, and keep what rounding left of them in one more byte.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from torch import Tensor
 from nanoserve.backends.base import Norm, Source
 from nanoserve.backends.cpu import integer, simd
 from nanoserve.backends.cpu.jit import kernel
-from nanoserve.backends.cpu.products import DEPTH_BLOCK
+from nanoserve.backends.cpu.products import DEPTH_BLOCK, REMAINDER_STEPS
 from nanoserve.backends.cpu.rows import Array, padded
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.config import AttentionSpec
@@ -44,7 +46,8 @@ def _add_squares(weights: Array, columns: Array) -> None:
 
 
 @kernel
-def _round(weights: Array, factors: Array, pairs: Array, scales: Array) -> None:
+def _round(weights: Array, factors: Array, pairs: Array, scales: Array, left: Array) -> None:
+    """`left` gets what the rounding left of each weight, unless it has no columns."""
     for row in range(len(weights)):
         for block in range(scales.shape[1]):
             first = 2 * DEPTH_BLOCK * block
@@ -62,10 +65,21 @@ def _round(weights: Array, factors: Array, pairs: Array, scales: Array) -> None:
             for i in inputs:
                 w = simd.load(weights, row, i) * simd.load(factors, i)
                 integer.store_rounded(w, np.float32(1 / scale), pairs[row], i)
+                if left.shape[1]:
+                    rest = w * simd.splat(1 / scale) - integer.load_shorts(pairs[row], i, False)
+                    integer.store_rounded(rest, np.float32(REMAINDER_STEPS), left[row], i)
 
 
-def round_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Array]:
-    """For matrices that read the same input: each one's pairs and scales, and their balance."""
+class Rounded(NamedTuple):
+    """Matrices that read the same input. The tensors start with [matrix, output]."""
+
+    pairs: Tensor
+    scales: Tensor
+    remainders: Tensor | None  # pairs of int8, for float32 weights
+    balance: Array
+
+
+def round_weights(weights: Sequence[Tensor]) -> Rounded:
     (outputs, inputs), width = weights[0].shape, padded(weights[0].shape[1])
     step = max(AT_A_TIME // inputs, 1)
     parts = [
@@ -84,9 +98,12 @@ def round_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]
     balance = np.exp2(np.log2(balance).round())
     pairs = torch.empty(len(weights), outputs, width // 2, dtype=torch.int32)
     scales = torch.empty(len(weights), outputs, -(-width // (2 * DEPTH_BLOCK)))
+    is_wide = any(matrix.dtype == torch.float32 for matrix in weights)
+    left = torch.empty(len(weights), outputs, width // 2 if is_wide else 0, dtype=torch.int32)
     for part in parts:
-        _round(widened(*part), 1 / balance, pairs[part].numpy(), scales[part].numpy())
-    return list(pairs), list(scales), balance[:inputs]
+        _round(widened(*part), 1 / balance, *(x[part].numpy() for x in (pairs, scales, left)))
+    remainders = left.view(torch.int16).char().view(torch.int16) if is_wide else None
+    return Rounded(pairs, scales, remainders, balance[:inputs])
 
 
 def attention_balance(

@@ -50,9 +50,12 @@ def read_config(header: Header) -> Json:
     )
     own.require("attention.value_length", size)
     _check_sizes(own, heads * size, header)
+    kv_heads = own.get("attention.head_count_kv", heads)
+    if isinstance(kv_heads, list) and len(set(kv_heads)) == 1:  # Granite 4 states each layer's
+        kv_heads = kv_heads[0]
     config |= {
         "model_type": name,
-        "num_key_value_heads": own.get("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": any(t.endswith(".attn_output.bias") for t in tensors),

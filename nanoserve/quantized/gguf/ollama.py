@@ -39,7 +39,6 @@ _GEMMA3_MARKS = {
     "tokenizer.ggml.add_padding_token",
     "tokenizer.ggml.add_unknown_token",
 }
-_GEMMA3_1B_LAYERS = 26
 _GEMMA3_LARGER_LAYERS = (34, 48, 62)
 
 
@@ -101,15 +100,14 @@ def _is_ollamas_gemma3(header: Header) -> bool:
 
 
 def _complete_gemma3(keys: dict[str, Any], tensors: Tensors) -> None:
-    """Sizes above 1B slow their RoPE eightfold. The 1B's file has a cap that the model lacks."""
+    """Sizes above 1B slow their RoPE eightfold. No size has the cap that some files state."""
     if "dense.0.weight" in tensors:
         raise ValueError("it holds EmbeddingGemma, which is not supported")
     layers = keys.get("block_count")
     is_larger = layers in _GEMMA3_LARGER_LAYERS or keys.get("context_length", 0) >= 131_072
     if is_larger and "rope.scaling.type" not in keys:
         keys.setdefault("rope.scaling.factor", 8.0)
-    if layers == _GEMMA3_1B_LAYERS:
-        keys.pop("final_logit_softcapping", None)
+    keys.pop("final_logit_softcapping", None)
 
 
 def _drop_tokens_without_embedding(metadata: dict[str, Any], tensors: Tensors) -> None:

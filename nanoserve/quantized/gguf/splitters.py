@@ -51,7 +51,7 @@ _SPLITTERS = {
 SPLITTERS = {name: splitter for names, splitter in _SPLITTERS.items() for name in names}
 
 # Ollama's files of these architectures name no splitter. Each has only ever had one.
-_USUAL_NAMES = {"mistral3": "tekken", "gpt-oss": "gpt-4o", "gptoss": "gpt-4o"}
+_USUAL_NAMES = {"mistral3": "tekken", "gpt-oss": "gpt-4o"}
 _LLAMA3_END_OF_TURN = 128009
 _GRANITE_3_0_CONTEXT = 4096
 

@@ -1,6 +1,5 @@
 """Opens quantised safetensors. A layer that the method left alone is read as floats."""
 
-import re
 from dataclasses import replace
 
 from torch import Tensor
@@ -25,10 +24,6 @@ METHODS: dict[str, type[Method]] = {
     "fp8": Fp8,
     "mxfp4": Mxfp4,
 }
-# For rounding activations and KV, which is not done the checkpoint's way; and a record of a shape.
-_NOT_NEEDED = re.compile(
-    r".*\.((input|output|act|activation|prob|[qkv]|kv)_(scale|zero_point)|weight_shape)"
-)
 
 
 def open_quantized(checkpoint: Checkpoint, files: ModelFiles) -> Checkpoint:
@@ -84,5 +79,4 @@ class QuantizedWeights(Weights):
             raise ValueError(f"the layer {layer.name} of {self._stored.source}: {error}") from error
 
     def check_all_read(self) -> None:
-        self._stored.unread -= {name for name in self._stored.unread if _NOT_NEEDED.fullmatch(name)}
         self._stored.check_all_read()
