@@ -244,7 +244,8 @@ def test_on_a_terminal_a_paste_or_a_block_is_one_turn(marked):
     screen = pyte.Screen(100, 80)
     stream = pyte.Stream(screen)
     flags = ["--backend=reference", "--device=cpu", "--choice=ok"]
-    args = ["-c", SPY, "chat", str(marked), *flags, "--chat-template={{ messages[-1].content }}"]
+    template = "{% for message in messages %}|{{ message.content }}{% endfor %}"
+    args = ["-c", SPY, "chat", str(marked), *flags, f"--chat-template={template}"]
     env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
 
     def enter(*keys):
@@ -253,7 +254,7 @@ def test_on_a_terminal_a_paste_or_a_block_is_one_turn(marked):
             child.send(some)
         child.expect_exact("\x1b[?2004h")  # the editor asks for pastes to be marked
         stream.feed(child.before)
-        return re.findall(r"sent '(.*)'", child.before)
+        return re.findall(r"sent '.*\|(.*)'", child.before)
 
     with pexpect.spawn(sys.executable, args, env=env, encoding="utf-8", timeout=180) as child:
         enter()
