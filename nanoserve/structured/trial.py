@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher
 
 from nanoserve.structured import remote
-from nanoserve.structured.distinct import SHORT_ESCAPES
+from nanoserve.structured.distinct import SHORT_ESCAPES, Items
 from nanoserve.structured.forms import CLOSED
 from nanoserve.structured.gbnf import gbnf_to_lark, has_rules
 from nanoserve.structured.schemas.writer import Writer
@@ -87,7 +87,12 @@ class _Rewriting:
     def _schema(self, given: dict[str, Any]) -> dict[str, Any]:
         options = given["x-guidance"]
         is_spaced = "whitespace_pattern" in options
-        writer = Writer(given, given[CLOSED], lambda k: not is_spaced and k not in self.plain_keys)
+        writer = Writer(
+            given,
+            given[CLOSED],
+            may_be_set=lambda key: not is_spaced and key not in self.plain_keys,
+            count_values=lambda item: Items(item).count(),
+        )
         schema = writer.write()
         self.may_be_ambiguous |= writer.rivals > MAX_RIVALS
         for key, kinds in writer.arrays.items():

@@ -81,6 +81,16 @@ CHEAP = {
     "constants that double": {"json": doubling(30, "prefixItems")},
     "a huge minItems": {"json": {"type": "array", "minItems": 10**9}},
     "a huge maxItems": {"json": {"type": "array", "maxItems": 10**9}},
+    "many tagged objects": {
+        "json": {
+            "type": "object",
+            "required": ["kind"],
+            "oneOf": [{"properties": {"kind": {"const": number}}} for number in range(300)],
+        }
+    },
+    "many titled constants": {
+        "json": {"oneOf": [{"const": f"c{number}", "title": "C"} for number in range(3000)]}
+    },
     "many dependencies": {
         "json": {
             "type": "object",

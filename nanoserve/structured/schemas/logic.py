@@ -13,6 +13,7 @@ from nanoserve.structured.schemas.branch import (
     UNLIKE,
     Branch,
     has_containers,
+    identity,
     values_of,
 )
 from nanoserve.structured.schemas.document import (
@@ -112,17 +113,45 @@ class Logic:
         if name == "anyOf":
             return [new for option in value for new in self._apply_all(branches, [option])]
         if name == "oneOf":
-            found = []
-            for number, option in enumerate(value):
-                others = value[:number] + value[number + 1 :]
-                found += _without(self._apply_all(branches, [option]), others)
-            return found
+            return list(self._exactly_one(branches, value))
         if name == "if" and ("then" in schema or "else" in schema):
             return self._either(branches, self._once(schema, "if", _outcomes), MAX_CONDITIONAL)
         if name in _DEPENDENCIES:
             for options in self._once(value, "dependencies", _dependency_options):
                 branches = self._either(branches, options, MAX_DEPENDENT)
         return branches
+
+    def _exactly_one(self, branches: list[Branch], options: list[Schema]) -> Iterator[Branch]:
+        """Options that a tag tells apart need no negation, whose work grows with their square."""
+        tags = [self._tags(option) for option in options]
+        distinct = []
+        for place in set(tags[0]).intersection(*tags) if tags else ():
+            values = [value for each in tags for value in each[place]]
+            if len(set(values)) == len(values):
+                distinct.append(place)
+        for number, option in enumerate(options):
+            for branch in self._apply_all(branches, [option]):
+                has_tag = branch.types == {"object"} and branch.required.keys() & distinct
+                if has_tag or None in distinct:
+                    yield branch
+                else:
+                    yield from _without([branch], options[:number] + options[number + 1 :])
+
+    def _tags(self, option: Schema) -> dict[str | None, set[Any]]:
+        """The scalars that it lists for each property, and under None for the value itself."""
+        tags = {}
+        for whole in self._plain([option]):
+            for place, inner in [(None, whole), *whole.get("properties", {}).items()]:
+                for schema in self._plain([inner]):
+                    values = values_of(schema)
+                    is_known = self._document.draft > 4 or "const" not in schema
+                    if values is not None and is_known and not has_containers(schema):
+                        tags[place] = set(map(identity, values))
+        return tags
+
+    def _plain(self, schemas: list[Schema]) -> list[Keywords]:
+        """Those whose keywords count in every draft, since no `$ref` stands beside them."""
+        return [s for s in self.essentials(schemas) if isinstance(s, dict) and "$ref" not in s]
 
     def _either(self, branches: list[Branch], options: Sequence[Schema], most: int) -> list[Branch]:
         """Each branch with each option. If those are too many, with its first possible option."""

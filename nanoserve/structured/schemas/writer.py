@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, islice, permutations
 from typing import Any
 
-from nanoserve.structured.distinct import Items
 from nanoserve.structured.schemas.branch import UNLIKE, Branch, item_schemas, type_of
 from nanoserve.structured.schemas.document import TYPES, Document, Keywords, Schema
 from nanoserve.structured.schemas.logic import Logic
@@ -27,12 +26,20 @@ MAX_KEY_SETS = 16  # for `minProperties` and `maxProperties`
 
 
 class Writer:
-    def __init__(self, root: Keywords, closed: bool, may_be_set: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        root: Keywords,
+        closed: bool,
+        may_be_set: Callable[[str], bool],
+        count_values: Callable[[Keywords], int | None],
+    ) -> None:
         """With `closed`, an object that lists properties has no others, whatever it says.
 
-        `may_be_set` says of a property's key if `distinct.py` can look after its array.
+        `may_be_set` says of a property's key if `distinct.py` can look after its array, and
+        `count_values` how many items such a set can have.
         """
         self._may_be_set = may_be_set
+        self._count_values = count_values
         self._root = root
         self._closed = closed
         self._logic = Logic(Document(root))
@@ -180,7 +187,7 @@ class Writer:
         """An array whose items `distinct.py` keeps apart."""
         item = self._definition(array["items"])
         self.arrays[key].add(json.dumps(item))
-        if (count := Items(item).count()) is not None:
+        if (count := self._count_values(item)) is not None:
             array["maxItems"] = min(count, array.get("maxItems", count))
         if count is None or array["minItems"] <= count:
             yield array
