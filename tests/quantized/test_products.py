@@ -58,6 +58,18 @@ def test_a_product_and_an_embedding(kind, name):
     torch.testing.assert_close(rows, matrix.dense()[ids], atol=1e-7, rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", ALL)
+def test_an_outlier_costs_the_other_inputs_no_precision(name):
+    """The error is measured against what those other inputs add."""
+    inputs = 512 if name.endswith(("_K", "_XS")) else 288 if name != "zeros" else 300
+    matrix = forms.matrix(name, 70, inputs)
+    x, large = torch.randn(7, inputs), torch.zeros(7, inputs)
+    large[:6, [3, 150, inputs - 1]] = torch.tensor([3000.0, -500, 800])
+    weight, ours = matrix.dense().double(), product("cpu", Affine(matrix), x + large)
+    assert_near("cpu", ours - large.double() @ weight.T, x.double() @ weight.T)
+    assert product("cpu", Affine(matrix), (x + large)[:2]).equal(ours[:2])
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("names", "sizes"),

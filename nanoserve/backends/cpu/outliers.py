@@ -17,7 +17,7 @@ from nanoserve.backends.cpu.jit import helper
 from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import FLOATS, INTS, LANES, VECTOR, Emitter, operation
 
-# An outlier is this many times its row's typical size. One that is just under this limit adds less
+# For int16, an outlier is this many times its row's typical size. One just under it adds less
 # than half the error that bfloat16 would give the other numbers.
 LIMIT = 100
 
@@ -53,19 +53,19 @@ def measure(row: Array, factors: Array) -> Sizes:
 
 
 @helper
-def take_out(row: Array, factors: Array, found: Array, room: int) -> tuple[int, Sizes]:
-    """Replace up to `room` outliers of row * factors with zeros.
+def take_out(row: Array, factors: Array, limit: int, found: Array, room: int) -> tuple[int, Sizes]:
+    """Replace up to `room` numbers of row * factors with zeros, if over `limit` times the typical.
 
     `found` gets the index and then the value of each. Returns their number, and the rest's sizes.
     """
     count = 0
     sizes = measure(row, factors)
     # Once the largest are gone, the typical size falls, and smaller outliers may show.
-    while sizes.largest > np.float32(LIMIT**2) * sizes.typical and count < room:
-        limit = np.float32(LIMIT**2) * sizes.typical
+    while sizes.largest > np.float32(limit * limit) * sizes.typical and count < room:
+        threshold = np.float32(limit * limit) * sizes.typical
         for i in range(len(row)):
             x = row[i] * factors[i]
-            if x * x > limit and count < room:
+            if x * x > threshold and count < room:
                 found[2 * count] = i
                 found[2 * count + 1] = x
                 row[i] = 0

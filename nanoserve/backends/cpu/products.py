@@ -175,7 +175,7 @@ def result(sums: Array, weights: Weights, unit: int, panel: int, x: Array, row: 
 def _round_input(_: Array, weights: Weights, row: Array, spare: Array) -> None:
     inputs = row[: len(weights.balance)]
     pairs = padded(len(inputs)) // 2  # rounding frees as many floats, two for each outlier
-    count, sizes = outliers.take_out(inputs, weights.balance, spare, pairs // 2)
+    count, sizes = outliers.take_out(inputs, weights.balance, outliers.LIMIT, spare, pairs // 2)
     row[SCALE] = integer.round_row(inputs, weights.balance, sizes.length, integer.LENGTH, row)
     row[OUTLIER_COUNT] = count
     for i in range(2 * count):

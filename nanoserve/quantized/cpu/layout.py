@@ -32,11 +32,11 @@ _FLOATS = np.empty(0, np.float32)
 
 
 class Kernel:
-    def __init__(self, layer: product.Layer, float_forms: Array) -> None:
+    def __init__(self, layer: product.Layer) -> None:
         self.layer, record = layer, np.empty(RECORD_BYTES, np.uint8)
         bind = product.bind_floats if layer.like is _FLOATS else product.bind_integers
         self.product = OwnProduct(*bind(layer, record), record, layer.depth)
-        self._as_floats = layer._replace(like=_FLOATS, forms=float_forms)
+        self._as_floats = layer._replace(like=_FLOATS)
 
     def read_rows(self, ids: Array, out: Array) -> None:
         product.read_rows(self._as_floats, ids, out)
@@ -80,6 +80,8 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel 
             chunks,
             form_of,
             forms,
+            np.array([_form(part, 0) for part in parts]),
+            np.ones(first.depth, np.float32),
             torch.stack(tables).repeat(1, 4).numpy(),
             np.empty(0, np.int32) if first.order is None else first.order.numpy(),
             first.inputs,
@@ -88,8 +90,7 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel 
             group,
             centre,
             len(memory) * RUN // (len(form_of) * first.depth),
-        ),
-        np.array([_form(part, 0) for part in parts]),
+        )
     )
 
 

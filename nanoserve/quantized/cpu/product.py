@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanoserve.backends.cpu import integer, products, simd
+from nanoserve.backends.cpu import integer, outliers, products, simd
 from nanoserve.backends.cpu.integer import WIDTH
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.products import MAX_PANELS
@@ -22,6 +22,9 @@ from nanoserve.quantized.cpu.vectors import FOOTER, STEPS, VECTOR_BYTES
 HALF, BFLOAT, FLOAT = range(3)  # the types of scales and offsets
 ABSENT = -1
 FEW_ROWS = 4
+# An outlier costs only its own group of inputs their precision, and its weights are slow to
+# unpack. So the limit is higher than for 16-bit weights, and real rows seldom pass it.
+OUTLIER_LIMIT = 250
 # How one panel's chunk of MAX_BLOCK inputs is stored. Places count bytes from the chunk's start.
 FORM = np.dtype(
     [
@@ -50,6 +53,8 @@ class Layer(NamedTuple):
     chunks: Array  # [unit, chunk of inputs, panel]: where each starts, in bytes
     form_of: Array  # [unit, panel]
     forms: Array
+    float_forms: Array  # the same, for unpacking to floats
+    ones: Array  # [depth]
     tables: Array  # [form, 64]
     order: Array  # as `QuantizedMatrix` has it, or empty
     inputs: int
@@ -97,11 +102,12 @@ def _read_factors(
 
 @helper
 def _unpack(
-    layer: Layer, unit: int, panel: int, first: int, count: int, levels: Array, factors: Array
-) -> None:
+    layer: Layer, forms: Array, unit: int, panel: int, first: int, count: int, levels: Array,
+    factors: Array,
+) -> None:  # fmt: skip
     """levels[step, panel] and factors[group, panel, scale or offset], for some of the inputs."""
     number, k = layer.form_of[unit, panel], first & MAX_BLOCK - 1
-    form, chunk = layer.forms[number], layer.chunks[unit, first // MAX_BLOCK, panel]
+    form, chunk = forms[number], layer.chunks[unit, first // MAX_BLOCK, panel]
     _read_factors(layer.memory, form, chunk, k, count, layer.group, factors[2 * panel * LANES :])
     words = (chunk + form.words) // VECTOR_BYTES + k // RUN * form.bits
     vectors.unpack(
@@ -111,17 +117,21 @@ def _unpack(
 
 
 @helper
+def _float_weight(layer: Layer, panel: int, k: int, levels: Array, factors: Array) -> Any:
+    """The weights of input k, among those that were unpacked as floats."""
+    at = (k // layer.group * MAX_PANELS + panel) * 2 * LANES
+    level = simd.load(levels, (k * MAX_PANELS + panel) * LANES)
+    return simd.fma(level, simd.load(factors, at), simd.load(factors, at + LANES))
+
+
+@helper
 def _unpack_floats(
     layer: Layer, unit: int, panel: int, first: int, count: int, weights: Array, factors: Array
 ) -> None:
-    _unpack(layer, unit, panel, first, count, weights, factors)
+    _unpack(layer, layer.float_forms, unit, panel, first, count, weights, factors)
     for k in range(count):
-        at, own = (
-            (k * MAX_PANELS + panel) * LANES,
-            (k // layer.group * MAX_PANELS + panel) * 2 * LANES,
-        )
-        scale, offset = simd.load(factors, own), simd.load(factors, own + LANES)
-        simd.store(simd.fma(simd.load(weights, at), scale, offset), weights, at)
+        weight = _float_weight(layer, panel, k, weights, factors)
+        simd.store(weight, weights, (k * MAX_PANELS + panel) * LANES)
 
 
 @helper
@@ -177,6 +187,31 @@ def _multiply_integers(layer: Layer, unit: int, x: Array, sums: Array) -> None:
         _stream(layer, unit, x, sums)
     else:
         _multiply_tiles(layer, unit, x, sums)
+    for row in range(len(x)):
+        if x[row, layer.depth - 1]:
+            _add_outliers(layer, unit, x[row], sums, row)
+
+
+@helper
+def _outliers_start(layer: Layer) -> int:
+    """A rounded row's last quarter has its outliers' indices and values, and then their count."""
+    return layer.depth - layer.depth // 4
+
+
+@helper
+def _add_outliers(layer: Layer, unit: int, row: Array, sums: Array, place: int) -> None:
+    """Add the products of a row's outliers to sums[panel, place], in floats."""
+    weights = vectors.stack_array(layer.memory.floats)
+    factors = vectors.stack_array(layer.memory.floats)
+    found = row[_outliers_start(layer) : layer.depth]
+    for outlier in range(int(found[-1])):
+        run, k = divmod(int(found[2 * outlier]), RUN)
+        value = simd.splat(found[2 * outlier + 1])
+        for panel in range(MAX_PANELS):
+            _unpack(layer, layer.float_forms, unit, panel, run * RUN, RUN, weights, factors)
+            weight = _float_weight(layer, panel, k, weights, factors)
+            total = simd.fma(weight, value, simd.load(sums, panel, place, 0))
+            simd.store(total, sums, panel, place, 0)
 
 
 @helper
@@ -190,7 +225,7 @@ def _multiply_tiles(layer: Layer, unit: int, x: Array, sums: Array) -> None:
     for first in range(0, layer.depth, STEPS * per_step):
         count = min(STEPS * per_step, layer.depth - first)
         for panel in range(MAX_PANELS):
-            _unpack(layer, unit, panel, first, count, levels, factors)
+            _unpack(layer, layer.forms, unit, panel, first, count, levels, factors)
         groups, fetch = count // layer.group, ahead + first // RUN * layer.run_bytes
         for panel in range(0, MAX_PANELS, WIDTH):
             top = 0
@@ -254,6 +289,9 @@ def _prepare_integers(layer: Layer, row: Array, spare: Array) -> None:
     """Each group is scaled so that its largest input becomes the largest integer."""
     _gather(layer, row, spare)
     words, largest = (4, np.float32(127.4)) if layer.like.itemsize == 1 else (8, np.float32(32767))
+    found = row[_outliers_start(layer) : layer.depth]
+    room = (len(found) - 1) // 2
+    found[-1], _ = outliers.take_out(spare[: layer.depth], layer.ones, OUTLIER_LIMIT, found, room)
     column, zero = 0, simd.splat(0)
     for first in range(0, layer.depth, layer.group):
         peak = rounded = zero
