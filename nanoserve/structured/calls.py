@@ -49,8 +49,8 @@ class CallReader:
         self._is_marked = opener != formats.FUNCTION
         if opener == formats.FUNCTION:
             cursor.at -= len(opener)
-        if self._enforced and self._form.name_end:  # a name may start like any other spelling
-            yield from self._named_call()
+        if self._enforced:
+            yield from self._enforced_calls()
             return
         while (yield from cursor.sees(self._form.opener)):  # models repeat it
             yield from cursor.skip_padded(self._form.opener)
@@ -77,6 +77,21 @@ class CallReader:
         else:
             self._add_arguments("{}")
         yield from self._check_end()
+
+    def _enforced_calls(self) -> Waiting[None]:
+        """Read what the grammar allows and no further, as free text may follow in reasoning."""
+        cursor = self._cursor
+        if self._form.name_end:  # a name may start like any other spelling
+            yield from self._named_call()
+        elif self._form.listed:
+            yield from cursor.expect("[")
+            yield from self._call()
+            while (yield from cursor.skip(",")):
+                yield from self._call()
+            yield from cursor.expect("]")
+        else:
+            yield from self._call()
+            yield from cursor.skip_padded(self._form.closer)
 
     def _calls(self) -> Waiting[None]:
         """One call or several. Models write a list even where their format has none."""

@@ -5,12 +5,14 @@ that the form demands. A plain mask would take the words away, and the opener wo
 sampler first draws a token without the mask, and a call can start only if that token starts it.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from nanoserve.seams.replies import Conversation
 from nanoserve.step import TokenMask
 from nanoserve.structured.drafter import Forcing
+from nanoserve.structured.formats import to_json
 
 
 def with_answer_schema(chat: Conversation) -> Conversation:
@@ -26,6 +28,10 @@ def with_answer_schema(chat: Conversation) -> Conversation:
         "Call tools first if you need them. "
         f"Give your final answer as JSON that fits this schema: {chat.answer_schema}"
     )
+    keys = json.loads(chat.answer_schema).get("properties")
+    if isinstance(keys, dict) and keys:  # without an example, small models copy the schema itself
+        pairs = ", ".join(f"{to_json(key)}: ..." for key in keys)
+        words += f"\nWrite that answer as plain text, like {{{pairs}}}"
     messages = list(chat.messages)
     at = asking[-1] if asking else 0
     messages[at] = {**messages[at], "content": f"{messages[at]['content']}\n\n{words}"}

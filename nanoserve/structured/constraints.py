@@ -35,8 +35,7 @@ class Constraints:
 
     def grammars(self) -> NewGrammar | None:
         layout = self._layout
-        has_form = self._params.structured_outputs is not None
-        is_enforced = has_form or bool(layout.calling and layout.calling[0].enforced)
+        is_enforced = layout.is_enforced(self._params)
         whole = self._reply(may_reason=True) if is_enforced else None
         tokens = self._params.thinking_token_budget
         if tokens is None or layout.reasoning is None:
@@ -54,6 +53,8 @@ class Constraints:
         if layout.has_channels:  # its header lets the model choose between a call and an answer
             return self._compile(writer, writer.channels(layout, start or None, may_reason))
         if layout.calling:
+            if layout.may_wrap_answer(self._params):
+                start = writer.maybe_after_opener(layout.calling[1], start)
             start = writer.calls(*layout.calling, start or None)
         if not may_reason:
             start = f"{LINE_BREAKS} ({start})"

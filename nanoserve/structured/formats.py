@@ -73,10 +73,6 @@ class ReasoningFormat:
     def markers(self) -> tuple[str, ...]:
         return HEADER_MARKERS if self == CHANNELS else (self.opener, self.closer)
 
-    def is_in(self, template: str) -> bool:
-        """Other templates have gpt-oss's closer too."""
-        return self.opener in template or (self != CHANNELS and self.closer in template)
-
 
 to_json = json.JSONEncoder(ensure_ascii=False).encode
 CALL = "call:"
@@ -86,7 +82,7 @@ START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END = "<|message|>", "<|end|>"
 HEADER_MARKERS = START, CHANNEL, CONSTRAIN, MESSAGE, END
 # What follows an opener that reasoning only talks about, as in "I should use <tool_call> tags".
-MENTION = r"""[`'".,]| [^\s{\[<]|<\/"""
+MENTION = r"""[`'".,]| [^\s{\[<]"""
 
 HERMES = ToolFormat(opener="<tool_call>", closer="</tool_call>", padding="\n")
 _TAGGED = replace(HERMES, other_opener=FUNCTION, tags=True)

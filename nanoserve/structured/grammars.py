@@ -68,6 +68,9 @@ class GrammarWriter:
         starts = (f"{self._text_through(m, *form.openers)} {rest}" for m, rest in rests.items())
         return f"({' | '.join(starts)}) {more} | {self._text_without(*form.openers)}"
 
+    def maybe_after_opener(self, form: ToolFormat, answer: str) -> str:
+        return f"({self._marker(form.opener)} {to_json(form.padding)})? {answer}"
+
     def any_of(self, markers: list[str]) -> str:
         """A last choice keeps llguidance from forcing one way to divide the markers into tokens."""
         return " | ".join([*map(self._marker, markers), '""'])

@@ -4,19 +4,23 @@ A stream cannot take anything back. So a call is held until it is whole, and is 
 it is misspelt beyond repair. Only where a grammar vouches for a call is it passed on as it comes.
 """
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Literal
 
 from nanoserve.outputs import Part, PartKind
+from nanoserve.sampling_params import SamplingParams
 from nanoserve.structured import formats
 from nanoserve.structured.calls import CallReader
 from nanoserve.structured.cursor import Cursor, MisspeltError, Waiting, at_once
 from nanoserve.structured.formats import ReasoningFormat, ToolFormat
-from nanoserve.structured.tools import ToolSet
+from nanoserve.structured.tools import ANNOTATIONS, ToolSet
+from nanoserve.structured.values import ValueReader
 
 Calling = tuple[ToolSet, ToolFormat]
 
@@ -39,21 +43,41 @@ class Layout:
     def has_channels(self) -> bool:
         return self.reasoning == formats.CHANNELS or bool(self.calling and self.calling[1].channels)
 
+    def is_enforced(self, params: SamplingParams) -> bool:
+        """Whether a grammar holds the reply."""
+        has_form = params.structured_outputs is not None
+        return has_form or bool(self.calling and self.calling[0].enforced)
+
+    def may_wrap_answer(self, params: SamplingParams) -> bool:
+        """Whether the answer may follow an opener, where SmolLM3 puts it after reasoning.
+
+        A mask that allowed only calls there would turn the answer into a call. But the answer's
+        keys must tell it from one.
+        """
+        wanted = params.structured_outputs
+        if not (wanted and wanted.json and self.calling and self.calling[1] == formats.HERMES):
+            return False
+        schema = json.loads(wanted.json)
+        simple = {"type", "properties", "required", "additionalProperties", "$defs", *ANNOTATIONS}
+        return (
+            schema.get("type") == "object"
+            and bool(schema.get("properties"))
+            and schema.keys() <= simple
+            and schema.get("additionalProperties", False) is False
+            and '"arguments"' not in wanted.json
+        )
+
 
 class Parser:
-    def __init__(
-        self,
-        layout: Layout,
-        ids: Iterator[str],
-        *,
-        has_form: bool = False,  # a reply is either calls, or an answer in a structured form
-        may_stop: bool = False,  # a stop string may end it anywhere, whatever the grammar says
-    ) -> None:
+    def __init__(self, layout: Layout, ids: Iterator[str], params: SamplingParams) -> None:
         self._layout = layout
         self._ids = ids
-        self._has_form = has_form
-        self._enforced = has_form or bool(layout.calling and layout.calling[0].enforced)
-        self._streams_calls = self._enforced and not may_stop
+        self._has_form = params.structured_outputs is not None  # then it is calls or an answer
+        self._enforced = layout.is_enforced(params)
+        # Whatever the grammar says, a stop string may cut any call, and a budget one in reasoning.
+        self._streams_calls = self._enforced and not params.stop
+        self._has_whole_drafts = self._enforced and params.thinking_token_budget is None
+        self._may_wrap_answer = layout.may_wrap_answer(params)
         self._cursor = Cursor()
         self._parts: list[Part] = []
         self._held: list[Part] = []  # of calls that may yet turn out to be misspelt
@@ -99,12 +123,12 @@ class Parser:
         start = cursor.at
         yield from cursor.skip_spaces()
         while marker := (yield from cursor.until((form.closer, *self._openers), add, trim=True)):
-            if marker.endswith(form.closer) or not _MENTION.match((yield from cursor.peek(2))):
+            if marker.endswith(form.closer) or not (yield from self._is_mention(cursor)):
                 break
             add(marker)
         held = cursor.at - len(marker)
         if marker and not marker.endswith(form.closer):
-            marker = yield from cursor.until((form.closer,), len)
+            marker = yield from self._to_closer(form.closer, marker.lstrip())
             end = cursor.at - len(marker)
             is_last = (yield from cursor.sees_end()) and not cursor.cut
             calls = self._last_calls(held, end, is_closed=bool(marker)) if is_last else None
@@ -117,6 +141,28 @@ class Parser:
                 return
         self.reasoning_spans.append((start, cursor.at - len(marker.lstrip())))
         yield from cursor.skip_spaces("\n")
+
+    def _is_mention(self, cursor: Cursor) -> Waiting[bool]:
+        """Whether the opener that was just read is only talked about."""
+        assert self._layout.calling
+        if _MENTION.match((yield from cursor.peek(2))):
+            return True
+        return (yield from cursor.sees(self._layout.calling[1].closer))
+
+    def _to_closer(self, closer: str, opener: str) -> Waiting[str]:
+        """Read on from an opener. Only in a call that is sure to be whole is a closer mere text."""
+        assert self._layout.calling
+        cursor = self._cursor
+        if not self._has_whole_drafts:
+            return (yield from cursor.until((closer,), len))
+        reader = CallReader(cursor, *self._layout.calling, _ignore, enforced=True)
+        marker = opener
+        while marker in self._openers:
+            if not (yield from self._is_mention(cursor)):
+                with suppress(MisspeltError):  # the reply was cut
+                    yield from reader.after_opener(marker)
+            marker = yield from cursor.until((closer, *self._openers), len)
+        return marker
 
     def _last_calls(self, start: int, end: int, is_closed: bool) -> int | None:
         """Where the last run of whole calls starts, in reasoning that nothing follows.
@@ -132,7 +178,7 @@ class Parser:
         run_end = 0
         while opener := at_once(cursor.until(self._openers, len)):
             opener_start = cursor.at - len(opener)
-            if _MENTION.match(at_once(cursor.peek(2))):
+            if at_once(self._is_mention(cursor)):
                 continue
             try:
                 at_once(reader.after_opener(opener))
@@ -154,6 +200,8 @@ class Parser:
             return
         if self._has_form and not (yield from self._sees_whole_opener()):
             return  # it is the answer, whose strings may spell anything
+        if self._may_wrap_answer and (yield from self._skip_opener_of_answer(form)):
+            return
         add = partial(self._add, "content")
         while marker := (yield from cursor.until(self._openers, add, trim=True)):
             start = cursor.at - len(marker)
@@ -169,6 +217,20 @@ class Parser:
         yield from cursor.sees(*self._openers)
         return cursor.text.startswith(self._openers, cursor.at)
 
+    def _skip_opener_of_answer(self, form: ToolFormat) -> Waiting[bool]:
+        """An answer may have a name too, but only a call has arguments."""
+        cursor = self._cursor
+        start = cursor.at
+        yield from cursor.skip(form.opener + form.padding)
+        answer = cursor.at
+        if (yield from cursor.skip('{"name": ')):
+            with suppress(MisspeltError):
+                yield from ValueReader(cursor, len).value()
+        yield from cursor.skip_any("{", ", ")
+        is_call = (yield from cursor.sees('"arguments"')) or (yield from cursor.is_cut_here())
+        cursor.at = start if is_call else answer
+        return not is_call
+
     def _resume_after_failure(self, resume: int) -> int:
         """A string that was never closed must not swallow the calls that follow its own."""
         assert self._layout.calling
@@ -179,7 +241,6 @@ class Parser:
 
     def _unmarked_calls(self) -> Waiting[None]:
         start = self._cursor.at
-        assert self._layout.calling
         streams = self._streams_calls and not self._has_form  # or else it may be the answer
         if not (yield from self._take(self._reader(streams).without_opener(), is_marked=False)):
             self._cursor.at = start

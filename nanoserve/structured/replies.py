@@ -29,7 +29,7 @@ class Replies:
     token_bytes: Callable[[int], bytes]
 
     def parser(self, prompt: Sequence[int], index: int, params: SamplingParams) -> Parser:
-        return self._parser(_call_ids(prompt, index), params)
+        return Parser(self.layout, _call_ids(prompt, index), params)
 
     def reasoning_tokens(self, output: Sequence[int], ending: str, params: SamplingParams) -> int:
         """The text is made again from each token's bytes, to know where each token stands."""
@@ -37,7 +37,7 @@ class Replies:
             return 0
         pieces = list(map(self.token_bytes, output))
         text = b"".join(pieces).decode(errors="surrogateescape")
-        parser = self._parser(repeat("call"), params)
+        parser = Parser(self.layout, repeat("call"), params)
         parser.feed(text, ending)
         offsets = [0, *accumulate(map(len, pieces))]  # of each token, and of the end
         total = 0
@@ -49,10 +49,6 @@ class Replies:
             if start < end:  # and those that hold a part of a marker too
                 total += sum(offsets[i] != at for i, at in ((first, start), (last, end)))
         return total
-
-    def _parser(self, ids: Iterator[str], params: SamplingParams) -> Parser:
-        has_form = params.structured_outputs is not None
-        return Parser(self.layout, ids, has_form=has_form, may_stop=bool(params.stop))
 
 
 def _call_ids(prompt: Sequence[int], index: int) -> Iterator[str]:

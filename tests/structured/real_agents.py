@@ -20,7 +20,7 @@ PACKAGES = ["pydantic-ai-slim[openai]==2.84.0", "openai-agents==0.30.0"]
 # For each model: the server's flags, and the thinking budgets. "off" turns thinking off.
 MODELS = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": ([], ["off"]),
-    "HuggingFaceTB/SmolLM3-3B": (["--quantization", "int8"], ["off", "48"]),
+    "HuggingFaceTB/SmolLM3-3B": (["--quantization", "int8"], ["48", "off"]),
 }
 
 

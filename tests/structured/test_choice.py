@@ -69,6 +69,17 @@ def test_both_a_call_and_an_answer_are_possible_and_the_schema_is_shown(engine, 
     assert (reply.content, reply.tool_calls) == (answer, [])
 
 
+@pytest.mark.parametrize("answer", [{"say": "hi"}, {"name": "lamp"}, {"name": "lamp", "say": ""}])
+def test_an_answer_that_follows_an_opener_is_not_made_a_call(engine, answer):
+    schema = {"type": "object", "properties": dict.fromkeys(answer, {"type": "string"})}
+    params = SamplingParams(max_tokens=200, structured_outputs={"json": schema})
+    with saying(engine, f"<tool_call>\n{json.dumps(answer)}"):
+        (reply,) = chat(engine, ASK, params, **options()).outputs
+    assert (json.loads(reply.content), reply.tool_calls) == (answer, [])
+    with saying(engine, REPLIES["hermes"]):
+        assert calls_of(chat(engine, ASK, params, **options()).outputs[0]) == LIT
+
+
 @pytest.mark.parametrize("call", [LAMP, '{"arguments": {"on": true}, "name": "lamp"}'])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_granites_usual_opener_is_allowed_with_either_order_of_keys(engine, call, choice):

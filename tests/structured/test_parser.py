@@ -6,6 +6,7 @@ from itertools import chain, count, groupby
 
 import pytest
 
+from nanoserve import SamplingParams
 from nanoserve.structured.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
 from nanoserve.structured.parser import Layout, Parser
 from nanoserve.structured.tools import Tool, ToolSet
@@ -40,7 +41,9 @@ def parse(form, pieces, ending="stop", parallel=True, reasoning="qwen3"):
     by_name = {name: Tool(schema, False) for name, schema in (SCHEMAS | {"typed": TYPED}).items()}
     calling = ToolSet(by_name, False, parallel), form
     parser = Parser(
-        Layout(reasoning=REASONING_FORMATS[reasoning], calling=calling), map(str, count())
+        Layout(reasoning=REASONING_FORMATS[reasoning], calling=calling),
+        map(str, count()),
+        SamplingParams(),
     )
     *first, last = pieces
     parts = [*chain(*(parser.feed(piece, None) for piece in first)), *parser.feed(last, ending)]
