@@ -71,7 +71,7 @@ def test_both_a_call_and_an_answer_are_possible_and_the_schema_is_shown(engine, 
 
 @pytest.mark.parametrize("answer", [{"say": "hi"}, {"name": "lamp"}, {"name": "lamp", "say": ""}])
 def test_an_answer_that_follows_an_opener_is_not_made_a_call(engine, answer):
-    schema = {"type": "object", "properties": dict.fromkeys(answer, {"type": "string"})}
+    schema = {"type": "object", "properties": {key: {"type": "string"} for key in answer}}
     params = SamplingParams(max_tokens=200, structured_outputs={"json": schema})
     with saying(engine, f"<tool_call>\n{json.dumps(answer)}"):
         (reply,) = chat(engine, ASK, params, **options()).outputs
