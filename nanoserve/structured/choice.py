@@ -29,7 +29,9 @@ def with_answer_schema(chat: Conversation) -> Conversation:
         f"Give your final answer as JSON that fits this schema: {chat.answer_schema}"
     )
     keys = json.loads(chat.answer_schema).get("properties")
-    if isinstance(keys, dict) and keys:  # without an example, small models copy the schema itself
+    # Without an example, small models copy the schema itself. But one that sees the example before
+    # it has any result fills it in with invented values.
+    if isinstance(keys, dict) and keys and chat.messages[-1]["role"] == "tool":
         pairs = ", ".join(f"{to_json(key)}: ..." for key in keys)
         words += f"\nWrite that answer as plain text, like {{{pairs}}}"
     messages = list(chat.messages)

@@ -80,6 +80,15 @@ def test_an_answer_that_follows_an_opener_is_not_made_a_call(engine, answer):
         assert calls_of(chat(engine, ASK, params, **options()).outputs[0]) == LIT
 
 
+def test_an_example_of_the_answer_is_shown_only_after_results(engine):
+    params = SamplingParams(max_tokens=200, structured_outputs={"json": SAY})
+    with saying(engine, REPLIES["hermes"]):
+        first = chat(engine, ASK, params, **options())
+        talk = [*ASK, first.outputs[0].message, {"role": "tool", "content": "Lit."}]
+        second = chat(engine, talk, params, **options())
+    assert '{"say": ...}' in second.prompt and '{"say": ...}' not in first.prompt
+
+
 @pytest.mark.parametrize("call", [LAMP, '{"arguments": {"on": true}, "name": "lamp"}'])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_granites_usual_opener_is_allowed_with_either_order_of_keys(engine, call, choice):
