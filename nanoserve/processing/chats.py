@@ -57,13 +57,16 @@ def render_chat(
     messages = checks.listed("a conversation", conversation)
     breaker = control_tokens.in_conversation(template) if control_tokens else None
     if breaker:  # before any repair, which may add markup of its own
-        messages, variables = breaker.conversation(messages, variables)
+        messages = breaker.messages(messages)
+        variables = breaker.variables(variables)
+        answer_schema = breaker.data(answer_schema)
     chat = Conversation(
         messages=read_messages(messages),
         template=template,
         answer_schema=answer_schema,
         continues=checks.flag("continue_final_message", continue_final_message),
-        tools=tools,
+        tools=breaker.data(tools) if breaker else tools,
+        callable_tools=tools,
         tool_choice=tool_choice,
         parallel_tool_calls=checks.flag("parallel_tool_calls", parallel_tool_calls),
     )

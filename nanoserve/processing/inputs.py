@@ -155,6 +155,8 @@ class InputProcessor:
         """`params` may ask for the prompt to be truncated."""
         if isinstance(prompt, TokenizedPrompt):
             return prompt
+        if params and params.thinking_token_budget is not None:
+            raise ValueError("thinking_token_budget is for chats, whose template marks reasoning")
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if "role" in prompt:

@@ -39,6 +39,7 @@ class Conversation:
     template: str  # its source
     continues: bool = False  # the reply goes on from the last message
     tools: Sequence[Any] | None = None
+    callable_tools: Sequence[Any] | None = None  # the same without breaks, for reading calls
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     answer_schema: str | None = None  # the JSON Schema that an answer in words must fit

@@ -42,7 +42,7 @@ class Structured:
         self._compiler()
 
     def chat(self, given: Conversation) -> tuple[Conversation, Callable[[str], ReplyFormat | None]]:
-        tools = read_tools(given)
+        tools = read_tools(replace(given, tools=given.callable_tools))
         probe = probe_of(self._tokenizer, given.template)
         if self._reasoning_parser:
             reasoning = REASONING_FORMATS[self._reasoning_parser]

@@ -72,22 +72,19 @@ class Breaker:
         self._pattern = pattern
         self.count = 0
 
-    def conversation(
-        self, messages: list[Any], variables: Mapping[str, Any]
-    ) -> tuple[list[Any], Mapping[str, Any]]:
-        """Copies of the messages, and of the template's variables."""
-        try:
-            if "documents" in variables:
-                variables = {**variables, "documents": self._data(variables["documents"])}
-            return [self._message(message) for message in messages], variables
-        except RecursionError:
-            raise ValueError("the conversation is nested too deeply") from None
+    def messages(self, messages: list[Any]) -> list[Any]:
+        return [self._message(message) for message in messages]
+
+    def variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Of a template's variables, only documents and tools come from elsewhere."""
+        theirs = {name: variables[name] for name in ("documents", "tools") if name in variables}
+        return {**variables, **self.data(theirs)}
 
     def _message(self, message: Any) -> Any:
         if not isinstance(message, Mapping):
             return message  # it is refused later
         if message.get("role") not in _TRUSTED_ROLES:
-            return self._data(message)
+            return self.data(message)
         if isinstance(calls := message.get("tool_calls"), list | tuple):
             return {**message, "tool_calls": [self._call(call) for call in calls]}
         return message
@@ -98,22 +95,28 @@ class Breaker:
         if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
             with suppress(ValueError, RecursionError):
                 before = self.count
-                arguments = self._data(json.loads(function["arguments"]))
+                arguments = self.data(json.loads(function["arguments"]))
                 if self.count > before:
                     text = json.dumps(arguments, ensure_ascii=False)
                     call = {**call, "function": {**function, "arguments": text}}
-        return self._data(call)
+        return self.data(call)
 
-    def _data(self, value: Any) -> Any:
+    def data(self, value: Any) -> Any:
         """A copy, with breaks in all its strings."""
+        try:
+            return self._with_breaks(value)
+        except RecursionError:
+            raise ValueError("the conversation or its tools are nested too deeply") from None
+
+    def _with_breaks(self, value: Any) -> Any:
         if isinstance(value, str):
             text, count = self._pattern.subn(rf"\g<0>{BREAK}", value)
             self.count += count
             return text
         if isinstance(value, Mapping):
-            return {self._data(key): self._data(item) for key, item in value.items()}
+            return {self._with_breaks(key): self._with_breaks(x) for key, x in value.items()}
         if isinstance(value, list | tuple):
-            return [self._data(item) for item in value]
+            return [self._with_breaks(item) for item in value]
         return value
 
 

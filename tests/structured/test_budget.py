@@ -121,3 +121,8 @@ def test_drafts_batching_and_preemption_change_nothing(make_engine, marked):
     assert pressed == alone and stats.preemptions
     drafted, stats = answers(together=True, speculative_model=marked, num_speculative_tokens=4)
     assert drafted == alone and stats.accepted_tokens
+
+
+def test_a_plain_prompt_refuses_a_budget_that_it_could_not_apply(make_engine):
+    with pytest.raises(ValueError, match="thinking_token_budget is for chats"):
+        make_engine(backend="reference").generate("Hi", SamplingParams(thinking_token_budget=4))
