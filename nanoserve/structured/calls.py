@@ -12,6 +12,7 @@ from typing import Literal
 from nanoserve.structured import formats
 from nanoserve.structured.cursor import SPACES, Cursor, MisspeltError, Sink, Waiting
 from nanoserve.structured.formats import ToolFormat
+from nanoserve.structured.prose import FENCE
 from nanoserve.structured.tags import TagReader, tag_name
 from nanoserve.structured.tools import Tool, ToolSet
 from nanoserve.structured.values import ValueReader, as_json
@@ -23,7 +24,6 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 _IDLE_KEYS = ("id", "type")
 _NAME_LETTER = re.compile(r"[\w.:/-]")
 _MARKED_NAME_LETTER = re.compile(r"[^<\[{(\n]")
-_FENCE = "```"
 _UNKNOWN_TOOL = Tool({}, strict=False)
 
 
@@ -43,6 +43,7 @@ class CallReader:
         self._report = report
         self._enforced = enforced
         self._is_marked = True  # without an opener, only a tool's name tells a call from an answer
+        self._is_closed = False  # the format's closer has been read
 
     def after_opener(self, opener: str) -> Waiting[None]:
         cursor = self._cursor
@@ -52,8 +53,7 @@ class CallReader:
         if self._enforced:
             yield from self._enforced_calls()
             return
-        while (yield from cursor.sees(self._form.opener)):  # models repeat it
-            yield from cursor.skip_padded(self._form.opener)
+        yield from self._skip_all(self._form.opener)  # models repeat it
         yield from self._calls()
 
     def without_opener(self) -> Waiting[None]:
@@ -78,6 +78,41 @@ class CallReader:
             self._add_arguments("{}")
         yield from self._check_end()
 
+    def check_rest(self) -> Waiting[None]:
+        """Raise if the text after the calls may belong to them. Otherwise the cursor stays.
+
+        A value can spell the end of its own call, and a model can close a call too early. Both
+        leave other text between the call's apparent end and a later closer.
+        """
+        cursor = self._cursor
+        form = self._form
+        if self._enforced:
+            return
+        start = cursor.at
+        next_starts = formats.HEADER_MARKERS if form.channels else form.openers
+        if (yield from cursor.sees(*next_starts)) or (yield from cursor.sees_end()):
+            return
+        if form.closer and not self._is_closed:
+            raise MisspeltError
+        closers = (form.closer or "}", formats.END_PARAMETER, formats.END_FUNCTION)
+        while (marker := (yield from cursor.skip_past(*closers, *next_starts))) in next_starts:
+            if form.channels or not re.match(formats.MENTION, (yield from cursor.peek(2))):
+                break
+        if marker in closers:
+            cursor.at -= len(marker)
+            raise MisspeltError
+        cursor.at = start
+        if not (marker or self._is_closed) and cursor.cut:  # a closer may have been about to come
+            raise MisspeltError
+
+    def _skip_all(self, *markers: str) -> Waiting[set[str]]:
+        """Pass these markers, in any order and number, and return those that were there."""
+        found = set()
+        while (yield from self._cursor.sees(*markers)):
+            yield from self._cursor.skip_spaces()
+            found.add((yield from self._cursor.skip_any(*markers)))
+        return found
+
     def _enforced_calls(self) -> Waiting[None]:
         """Read what the grammar allows and no further, as free text may follow in reasoning."""
         cursor = self._cursor
@@ -96,17 +131,20 @@ class CallReader:
     def _calls(self) -> Waiting[None]:
         """One call or several. Models write a list even where their format has none."""
         cursor = self._cursor
-        is_fenced = yield from cursor.skip_padded(_FENCE)
+        is_fenced = yield from cursor.skip_padded(FENCE)
         if is_fenced:
             yield from cursor.skip_any("json", "xml")
+            yield from self._skip_all(self._form.opener)
         yield from cursor.skip_padded("[")
         yield from self._call()
         while (yield from self._has_next_call()):
             yield from self._call()
         yield from self._check_end()
+        closers = yield from self._skip_all(formats.END_FUNCTION, self._form.closer)
         if is_fenced:
-            yield from cursor.skip_padded(_FENCE)
-        yield from cursor.skip_padded(self._form.closer)
+            yield from cursor.skip_padded(FENCE)
+            closers |= yield from self._skip_all(self._form.closer)
+        self._is_closed = self._form.closer in closers
 
     def _has_next_call(self) -> Waiting[bool]:
         cursor = self._cursor
@@ -150,7 +188,8 @@ class CallReader:
         cursor = self._cursor
         if (yield from cursor.sees("{", "(")):
             closer = formats.END if self._form.channels else self._form.closer
-            yield from ValueReader(cursor, sink, closer, self._form.bare_keys).arguments()
+            reader = ValueReader(cursor, sink, closer, self._form.bare_keys, self._enforced)
+            yield from reader.arguments()
             return
         text = _text_of((yield from self._value()))  # some models put the JSON into a string
         spelt = as_json(text) if text.strip() else "{}"
@@ -199,7 +238,7 @@ class CallReader:
         listed = tool.properties
         stray = [key for key in others if key in listed or key not in _IDLE_KEYS]
         if has_arguments:
-            if any(key in listed or not listed for key in stray):  # a brace closed too early
+            if stray:  # a brace closed too early, or the object holds a second call
                 raise MisspeltError
         elif self._is_marked and all(key in listed for key in stray):  # they stand beside the name
             pairs = (f"{formats.to_json(key)}: {others[key]}" for key in stray)

@@ -7,12 +7,14 @@ sampler first draws a token without the mask, and a call can start only if that 
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Literal, NamedTuple
 
 from nanoserve.seams.replies import Conversation
 from nanoserve.step import TokenMask
 from nanoserve.structured.drafter import Forcing
-from nanoserve.structured.formats import to_json
+from nanoserve.structured.formats import ReasoningFormat, to_json
 
 
 def with_answer_schema(chat: Conversation) -> Conversation:
@@ -40,12 +42,48 @@ def with_answer_schema(chat: Conversation) -> Conversation:
     return replace(chat, messages=messages)
 
 
+class Stage(NamedTuple):
+    """How near a reply is to the choice. At its `start`, it may still open its reasoning."""
+
+    phase: Literal["start", "reasoning", "choosing", "chosen"]
+    text: str = ""  # the end of the text so far, in which a marker may have begun
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """It is made by the first token after any reasoning that is not only line breaks."""
+
+    openers: int  # a bit for each token that can start an opener
+    line_breaks: int  # and for each that can come before one
+    reasoning: ReasoningFormat | None
+    is_reasoning: bool  # the prompt has opened the reasoning
+    token_bytes: Callable[[int], bytes]
+
+    def start(self) -> Stage:
+        if self.reasoning is None:
+            return Stage("choosing")
+        return Stage("reasoning" if self.is_reasoning else "start")
+
+    def after(self, stage: Stage, token: int) -> Stage:
+        if stage.phase == "chosen":
+            return stage
+        text = stage.text + self.token_bytes(token).decode("latin-1")  # markers are ASCII
+        form = self.reasoning
+        if form and stage.phase != "choosing":
+            if stage.phase == "reasoning" or text.startswith(form.opener):
+                if form.closer not in text:
+                    return Stage("reasoning", text[-len(form.closer) :])
+                text = text.partition(form.closer)[2]
+            elif form.opener.startswith(text):
+                return Stage("start", text)
+        return Stage("chosen" if text.strip("\n") else "choosing")
+
+
 class CallOrAnswer(Forcing):
-    def __init__(self, new_grammar: Callable[[], Forcing], openers: int, line_breaks: int) -> None:
-        """The last two have a bit for each token: that can start an opener, or come before one."""
+    def __init__(self, new_grammar: Callable[[], Forcing], choice: Choice) -> None:
         self._grammar = new_grammar()
-        self._openers = openers
-        self._line_breaks = line_breaks
+        self._choice = choice
+        self._stage = choice.start()
 
     @property
     def error(self) -> str | None:
@@ -53,19 +91,21 @@ class CallOrAnswer(Forcing):
 
     def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
         mask = self._grammar.mask(drafts, usual)
-        if mask is None:
-            return None
+        choice = self._choice
+        stage = reduce(choice.after, drafts, self._stage)
+        if mask is None or stage not in (Stage("start"), Stage("choosing")):
+            return mask
         allowed = int.from_bytes(mask.bits, "little")
         if mask.allowed:
             allowed &= sum(1 << token for token in set(mask.allowed))
-        optional = allowed & (self._openers | self._line_breaks)
-        is_free_text = allowed.bit_count() > 4 * len(mask.bits)  # over half of all tokens fit
-        if not allowed & self._openers or optional == allowed or is_free_text:
+        optional = allowed & (choice.openers | choice.line_breaks)
+        if not allowed & choice.openers or optional == allowed:
             return mask
         banned = usual.banned if usual else ()  # these hold for the draw without the mask too
         return mask._replace(banned=banned, only_if_drawn=_tokens(optional))
 
     def advance(self, token: int) -> bool:
+        self._stage = self._choice.after(self._stage, token)
         return self._grammar.advance(token)
 
     def forced(self) -> list[int]:

@@ -6,7 +6,7 @@ from functools import partial
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.structured import formats
 from nanoserve.structured.budget import Budget, BudgetedGrammar
-from nanoserve.structured.choice import CallOrAnswer
+from nanoserve.structured.choice import CallOrAnswer, Choice
 from nanoserve.structured.drafter import Forcing
 from nanoserve.structured.formats import ReasoningFormat
 from nanoserve.structured.grammars import LINE_BREAKS, GrammarWriter
@@ -65,8 +65,14 @@ class Constraints:
         if not (wanted and layout.calling) or layout.calling[0].required:
             return grammar
         form = layout.calling[1]
-        openers = self._first_tokens(list(form.openers or [form.lead]))
-        return partial(CallOrAnswer, grammar, openers, self._first_tokens(["\n", "\n\n"]))
+        choice = Choice(
+            openers=self._first_tokens(list(form.openers or [form.lead])),
+            line_breaks=self._first_tokens(["\n", "\n\n"]),
+            reasoning=layout.reasoning if may_reason else None,
+            is_reasoning=layout.is_reasoning,
+            token_bytes=partial(token_bytes, self._tokenizer),
+        )
+        return partial(CallOrAnswer, grammar, choice)
 
     def _first_tokens(self, markers: list[str]) -> int:
         """A bit for each token that can start one of these markers."""

@@ -14,6 +14,7 @@ T = TypeVar("T")
 Waiting = Generator[None, None, T]
 Sink = Callable[[str], object]  # takes what is read, as soon as it is certain
 SPACES = " \t\r\n"
+_EXCERPT = "excerpt"  # the ending of a text that is one whole part of a reply
 
 
 class MisspeltError(Exception):
@@ -26,6 +27,11 @@ class Cursor:
         self.at = 0
         self.ending = ending  # as `ReplyParser.feed` takes it; None while more text may come
 
+    @classmethod
+    def of_excerpt(cls, text: str) -> "Cursor":
+        """The model has not ended its reply there, so no missing bracket is added at the end."""
+        return cls(text, _EXCERPT)
+
     @property
     def ended(self) -> bool:
         return self.ending is not None
@@ -33,7 +39,7 @@ class Cursor:
     @property
     def cut(self) -> bool:
         """Whether the text ended at a point that neither the model nor a stop string chose."""
-        return self.ending not in (None, "stop", "stop string")
+        return self.ending not in (None, "stop", "stop string", _EXCERPT)
 
     def peek(self, count: int = 1) -> Waiting[str]:
         """The next characters. There are fewer at the end."""
@@ -126,10 +132,18 @@ class Cursor:
             self.at += len(sure)
             yield
 
+    def skip_past(self, *markers: str) -> Waiting[str]:
+        """As `until`, for text that nobody needs."""
+        return (yield from self.until(markers, discard))
+
     def text_until(self, *markers: str) -> Waiting[tuple[str, str]]:
         pieces: list[str] = []
         marker = yield from self.until(markers, pieces.append)
         return "".join(pieces), marker
+
+
+def discard(text: str) -> None:
+    """The sink for a reading that only has to find where something ends."""
 
 
 def at_once(reading: Waiting[T]) -> T:

@@ -8,7 +8,9 @@ from nanoserve.sampling_params import StructuredOutputsParams
 from nanoserve.structured import bare, formats, tags
 from nanoserve.structured.formats import ReasoningFormat, ToolFormat, to_json
 from nanoserve.structured.forms import check_depth, json_grammar, output_grammar
+from nanoserve.structured.matcher import MAX_CHARACTERS
 from nanoserve.structured.parser import Calling, Layout
+from nanoserve.structured.prose import BEFORE_FUNCTION
 from nanoserve.structured.tools import ANNOTATIONS, Schema, Tool, ToolSet, is_free_text
 
 MAX_BARE_KEYS = 32  # of an object in Gemma 4's notation, whose rules are a chain of that length
@@ -21,7 +23,11 @@ class GrammarWriter:
 
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
         """`special_id` gives a marker's token, if llguidance cannot match that as text."""
-        self._special_id, self._rules, self._named = special_id, list[str](), list[Schema]()
+        self._special_id = special_id
+        self._rules: list[str] = []
+        self._named: list[Schema] = []
+        self._size = 0  # of those two, in characters
+        self._has_any_object = False
         self._rests: dict[str, str] = {}
 
     def finish(self, start: str) -> str:
@@ -55,7 +61,7 @@ class GrammarWriter:
         if not form.opener:
             return self._unmarked_calls(tools, form, answer)
         if not tools.by_name:
-            return answer or self._text_without(*form.openers)
+            return answer or self._prose(form)
         rests = self._after_opener(tools, form)
         call = self._rule(" | ".join(f"{self._marker(m)} {rest}" for m, rest in rests.items()))
         more = ""
@@ -65,8 +71,23 @@ class GrammarWriter:
             return f"{call} {more}"
         if answer:
             return f"{LINE_BREAKS} ({call} {more} | {answer})"
-        starts = (f"{self._text_through(m, *form.openers)} {rest}" for m, rest in rests.items())
-        return f"({' | '.join(starts)}) {more} | {self._text_without(*form.openers)}"
+        prose = self._prose(form)
+        starts = (f"{self._prose_through(m, prose)} {rest}" for m, rest in rests.items())
+        return f"({' | '.join(starts)}) {more} | {prose}"
+
+    def _prose(self, form: ToolFormat) -> str:
+        """Words in which `Prose` finds no opener."""
+        if not form.tags:
+            return self._text_without(*form.openers)
+        opened = f"({BEFORE_FUNCTION}) {to_json(formats.FUNCTION)} {_ANY_TEXT}"
+        return self._terminal(f"{self._text_without(form.opener)} & ~({opened})")
+
+    def _prose_through(self, opener: str, prose: str) -> str:
+        if opener == formats.FUNCTION:
+            prose = self._terminal(f"{prose} & {BEFORE_FUNCTION}")
+        if self._special_id(opener) is None:
+            return self._rule(f"{prose} {to_json(opener)}", "[lazy]")
+        return f"{prose} {self._marker(opener)}"
 
     def maybe_after_opener(self, form: ToolFormat, answer: str) -> str:
         return f"({self._marker(form.opener)} {to_json(form.padding)})? {answer}"
@@ -126,12 +147,15 @@ class GrammarWriter:
 
     def _arguments(self, tool: Tool, required: bool) -> str:
         """Unless the schema says otherwise, a model may not invent parameters."""
-        schema = (
-            {"additionalProperties": False} | tool.parameters if required or tool.strict else {}
-        )
-        if any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf")):
-            schema = tool.parameters
-        return self._json({"type": "object"} | schema)
+        if not (required or tool.strict):
+            return self._json({"type": "object"})
+        schema = {"type": "object"} | tool.parameters
+        if not schema.keys() & {"additionalProperties", "$ref", "allOf", "anyOf", "oneOf"}:
+            listed = schema.get("properties", {})
+            if tool.unlisted and isinstance(listed, dict):
+                schema["properties"] = listed | {key: {} for key in tool.unlisted}
+            schema["additionalProperties"] = False
+        return self._json(schema)
 
     def _call(self, name: str, tool: Tool, tools: ToolSet, form: ToolFormat) -> str:
         checked = tools.checks(tool)
@@ -156,25 +180,40 @@ class GrammarWriter:
 
     def _tagged(self, tool: Tool) -> Iterator[str]:
         """A string that has a pattern or a length is written as JSON, in quotes."""
-        shared = {k: tool.parameters[k] for k in ("$defs", "definitions") if k in tool.parameters}
-        required = tool.parameters.get("required", [])
-        end = f"\n{formats.END_PARAMETER}\n"
-        simple = {"type", "properties", "required", "additionalProperties", "$schema", *shared}
-        if others := tool.parameters.keys() - simple - set(ANNOTATIONS):
+        given = tool.parameters
+        simple = {"type", "properties", "required", "additionalProperties"}
+        simple |= {"$schema", "$defs", "definitions", *ANNOTATIONS}
+        if others := given.keys() - simple:
             raise ValueError(f"this model's tool calls cannot be held to {min(others)!r}")
-        if not isinstance(required, list) or any(
-            key not in list(tool.properties) for key in required
-        ):
-            raise ValueError("a tool's `required` must be a list of its properties")
-        for key, schema in tool.properties.items():
-            if options := tags.listed_texts(schema):
-                value = f"({' | '.join(to_json(option + end) for option in options)})"
-            elif tags.is_written_plainly(schema):
-                value = self._tagged_text()
-            else:
-                value = f"{self._json(shared | schema)} {to_json(end)}"
-            start = to_json(f"{formats.PARAMETER}{key}>\n")
-            yield f"({start} {value}){'' if key in required else '?'}"
+        keys = [*tool.properties, *tool.unlisted]
+        required = set(given.get("required", []))
+        for key in keys:
+            if ">\n" in key:
+                raise ValueError(f"this model cannot write the parameter {key[:100]!r}")
+            is_listed = key in tool.properties
+            stated = given["properties"][key] if is_listed else given.get("additionalProperties")
+            if stated is False and key in required:
+                raise ValueError(f"a tool both requires and forbids the parameter {key[:100]!r}")
+            if stated is not False:
+                start = to_json(f"{formats.PARAMETER}{key}>\n")
+                line = self._rule(f"{start} {self._tagged_value(tool, key)}")
+                yield line if key in required else f"{line}?"
+
+    def _tagged_value(self, tool: Tool, key: str) -> str:
+        """Only a value that has references gets a copy of the tool's whole schema."""
+        end = f"\n{formats.END_PARAMETER}\n"
+        schema = tool.properties.get(key, {})
+        if options := tags.listed_texts(schema):
+            return f"({' | '.join(to_json(option + end) for option in options)})"
+        if tags.is_written_plainly(schema):
+            return self._tagged_text()
+        given = tool.parameters
+        if key not in tool.properties and isinstance(given.get("additionalProperties"), dict):
+            schema = tool.part("additionalProperties")
+        elif '"$ref"' in to_json(schema):
+            schema = tool.part("properties", key)
+        draft = {"$schema": given["$schema"]} if "$schema" in given else {}
+        return f"{self._json(schema | draft)} {to_json(end)}"
 
     def _tagged_text(self) -> str:
         """Within a line, the closing tag is part of the value."""
@@ -184,8 +223,9 @@ class GrammarWriter:
         return rf"({to_json(formats.PARAMETER)} /[^>\n]+>\n/ {self._tagged_text()})*"
 
     def _any_bare_object(self) -> str:
-        if not any(rule.startswith("any_object:") for rule in self._rules):
-            number = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
+        if not self._has_any_object:
+            self._has_any_object = True
+            number = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?/"
             scalar = f'{self._bare_string()} | {number} | "true" | "false" | "null"'
             self._rules += [
                 'any_object: "{" (any_pair ("," any_pair)*)? "}"',
@@ -255,6 +295,7 @@ class GrammarWriter:
     def _rule(self, expression: str, attributes: str = "", prefix: str = "rule") -> str:
         name = f"{prefix}_{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {expression}")
+        self._count(self._rules[-1])
         return name
 
     def _terminal(self, expression: str) -> str:
@@ -262,7 +303,14 @@ class GrammarWriter:
 
     def _refer(self, **grammar: Any) -> str:
         self._named.append({"name": f"grammar_{len(self._named)}", **grammar})
+        self._count(to_json(grammar))
         return f"@{self._named[-1]['name']}"
+
+    def _count(self, text: str) -> None:
+        """Parameters may share a definition, so grammars can be far larger than their schemas."""
+        self._size += len(text)
+        if self._size > MAX_CHARACTERS:
+            raise ValueError(f"the schemas have more than {MAX_CHARACTERS:,} characters in all")
 
 
 def _is_only(schema: Schema, kind: str, *keywords: str) -> bool:

@@ -17,8 +17,9 @@ from nanoserve.outputs import Part, PartKind
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.structured import formats
 from nanoserve.structured.calls import CallReader
-from nanoserve.structured.cursor import Cursor, MisspeltError, Waiting, at_once
+from nanoserve.structured.cursor import Cursor, MisspeltError, Waiting, at_once, discard
 from nanoserve.structured.formats import ReasoningFormat, ToolFormat
+from nanoserve.structured.prose import Prose
 from nanoserve.structured.tools import ANNOTATIONS, ToolSet
 from nanoserve.structured.values import ValueReader
 
@@ -61,10 +62,13 @@ class Layout:
         simple = {"type", "properties", "required", "additionalProperties", "$defs", *ANNOTATIONS}
         return (
             schema.get("type") == "object"
-            and bool(schema.get("properties"))
+            and isinstance(schema.get("properties"), dict)
+            and bool(schema["properties"])
+            and isinstance(schema.get("required", []), list)
             and schema.keys() <= simple
             and schema.get("additionalProperties", False) is False
-            and '"arguments"' not in wanted.json
+            and "arguments" not in schema["properties"]
+            and "arguments" not in schema.get("required", ())
         )
 
 
@@ -150,33 +154,43 @@ class Parser:
         return (yield from cursor.sees(self._layout.calling[1].closer))
 
     def _to_closer(self, closer: str, opener: str) -> Waiting[str]:
-        """Read on from an opener. Only in a call that is sure to be whole is a closer mere text."""
-        assert self._layout.calling
+        """Read on from an opener. Only within a whole call is a closer mere text."""
         cursor = self._cursor
-        if not self._has_whole_drafts:
-            return (yield from cursor.until((closer,), len))
-        reader = CallReader(cursor, *self._layout.calling, _ignore, enforced=True)
         marker = opener
         while marker in self._openers:
             if not (yield from self._is_mention(cursor)):
-                with suppress(MisspeltError):  # the reply was cut
-                    yield from reader.after_opener(marker)
-            marker = yield from cursor.until((closer, *self._openers), len)
+                yield from self._skip_draft(closer, marker)
+            marker = yield from cursor.skip_past(closer, *self._openers)
         return marker
 
-    def _last_calls(self, start: int, end: int, is_closed: bool) -> int | None:
-        """Where the last run of whole calls starts, in reasoning that nothing follows.
-
-        In reasoning that was closed, calls count only if they are its very end.
-        """
+    def _skip_draft(self, closer: str, opener: str) -> Waiting[None]:
+        """Pass a call in reasoning, or only its start if the reasoning has ended within it."""
         assert self._layout.calling
-        ending = "stop string" if is_closed else self._cursor.ending  # the budget may have cut it
-        cursor = Cursor(self._cursor.text[:end], ending)
+        cursor = self._cursor
+        start = cursor.at
+        reader = CallReader(cursor, *self._layout.calling, _ignore, enforced=self._enforced)
+        is_whole = False
+        with suppress(MisspeltError):
+            yield from reader.after_opener(opener)
+            is_whole = True
+        cursor.at = max(cursor.at, start)
+        if self._has_whole_drafts:
+            return
+        draft, found, rest = cursor.text[start : cursor.at].partition(closer)
+        has_later_call = any(marker in rest for marker in self._openers)  # whose end it has taken
+        if found and (has_later_call or not is_whole):
+            cursor.at = start + len(draft)
+
+    def _last_calls(self, start: int, end: int, is_closed: bool) -> int | None:
+        """Where the run of whole calls starts that is the very end of the reasoning."""
+        assert self._layout.calling
+        text = self._cursor.text[:end]
+        cursor = Cursor.of_excerpt(text) if is_closed else Cursor(text, self._cursor.ending)
         cursor.at = start
         reader = CallReader(cursor, *self._layout.calling, _ignore, enforced=self._enforced)
         run_start = None
         run_end = 0
-        while opener := at_once(cursor.until(self._openers, len)):
+        while opener := at_once(cursor.skip_past(*self._openers)):
             opener_start = cursor.at - len(opener)
             if at_once(self._is_mention(cursor)):
                 continue
@@ -188,7 +202,7 @@ class Parser:
             if run_start is None or cursor.text[run_end:opener_start].strip():
                 run_start = opener_start
             run_end = cursor.at
-        return None if is_closed and cursor.text[run_end:].strip() else run_start
+        return None if cursor.text[run_end:].strip() else run_start
 
     def _calls_and_content(self, form: ToolFormat) -> Waiting[None]:
         cursor = self._cursor
@@ -203,14 +217,18 @@ class Parser:
         if self._may_wrap_answer and (yield from self._skip_opener_of_answer(form)):
             return
         add = partial(self._add, "content")
-        while marker := (yield from cursor.until(self._openers, add, trim=True)):
+        prose = Prose(cursor, self._openers, self._enforced)
+        while marker := (yield from prose.until_opener(add)):
             start = cursor.at - len(marker)
-            opener = marker.lstrip()
             resume = cursor.at
-            reading = self._reader(self._streams_calls).after_opener(opener)
-            if not (yield from self._take(reading, is_marked=True)):
+            reader = self._reader(self._streams_calls)
+            reading = reader.after_opener(marker.lstrip())
+            if (yield from self._take(reader, reading, is_marked=True)):
+                prose = Prose(cursor, self._openers, self._enforced)
+            else:
                 cursor.at = self._resume_after_failure(resume)
                 add(cursor.text[start : cursor.at])
+                prose.forget()
 
     def _sees_whole_opener(self) -> Waiting[bool]:
         cursor = self._cursor
@@ -225,7 +243,7 @@ class Parser:
         answer = cursor.at
         if (yield from cursor.skip('{"name": ')):
             with suppress(MisspeltError):
-                yield from ValueReader(cursor, len).value()
+                yield from ValueReader(cursor, discard, enforced=True).value()
         yield from cursor.skip_any("{", ", ")
         is_call = (yield from cursor.sees('"arguments"')) or (yield from cursor.is_cut_here())
         cursor.at = start if is_call else answer
@@ -242,7 +260,8 @@ class Parser:
     def _unmarked_calls(self) -> Waiting[None]:
         start = self._cursor.at
         streams = self._streams_calls and not self._has_form  # or else it may be the answer
-        if not (yield from self._take(self._reader(streams).without_opener(), is_marked=False)):
+        reader = self._reader(streams)
+        if not (yield from self._take(reader, reader.without_opener(), is_marked=False)):
             self._cursor.at = start
 
     def _reader(self, streams: bool) -> CallReader:
@@ -250,11 +269,12 @@ class Parser:
         report = self._report if streams else self._hold
         return CallReader(self._cursor, *self._layout.calling, report, enforced=self._enforced)
 
-    def _take(self, reading: Waiting[None], is_marked: bool) -> Waiting[bool]:
+    def _take(self, reader: CallReader, reading: Waiting[None], is_marked: bool) -> Waiting[bool]:
         """Read calls and report them. False if they are misspelt, and so must be given as text."""
         self._held.clear()
         try:
             yield from reading
+            yield from reader.check_rest()
         except MisspeltError:
             is_unfinished = yield from self._cursor.is_cut_here()
             has_begun = is_marked or self._held or self._call_id is not None
@@ -292,8 +312,8 @@ class Parser:
                 cursor.at = start + len(header)
             if name := self._recipient(header):
                 body = cursor.at
-                reading = self._reader(self._streams_calls).to_recipient(name)
-                if (yield from self._take(reading, is_marked=True)):
+                reader = self._reader(self._streams_calls)
+                if (yield from self._take(reader, reader.to_recipient(name), is_marked=True)):
                     yield from cursor.skip(formats.END)
                     continue
                 cursor.at = body

@@ -7,14 +7,17 @@ it ends the value, and only the tool's schema tells the value's type.
 import json
 import re
 
-from nanoserve.structured.cursor import Cursor, MisspeltError, Sink, Waiting
-from nanoserve.structured.formats import END_FUNCTION, END_PARAMETER, PARAMETER, to_json
+from nanoserve.structured.cursor import Cursor, MisspeltError, Sink, Waiting, discard
+from nanoserve.structured.formats import END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER, to_json
+from nanoserve.structured.schemas.document import KEYWORDS
 from nanoserve.structured.tools import Schema, Tool, is_free_text
 from nanoserve.structured.values import ValueReader, as_json
 
 _TAG = PARAMETER.removesuffix("=")
 _NAME_LETTER = re.compile(r"[^<>\n]")
 _NAME = re.compile(r"""(?:=| name=)\s*(["']?)(.+?)\1""")
+_OTHER_CLOSER = re.compile(r"</[^<>\n]*>?\s*\Z")  # such as </param>, or half of a closer
+_LONGEST_CLOSER = 200
 _TYPES_BY_START = {'"': "string", "[": "array", "{": "object", "n": "null"}
 _TYPES_BY_START |= {"t": "boolean", "f": "boolean"}
 
@@ -39,11 +42,19 @@ def is_optional_text(schema: Schema) -> bool:
     if not isinstance(branches, list) or len(branches) != 2 or {"type": "null"} not in branches:
         return False
     beside = {key: value for key, value in schema.items() if key != "anyOf"}
+    if "type" in beside:  # it may rule out null
+        return False
     return any(isinstance(b, dict) and is_free_text(b | beside) for b in branches)
 
 
 def listed_texts(schema: Schema) -> list[str]:
-    """The options of an enum of strings, unless one of them would end its own tag."""
+    """The options of an enum of strings, unless other keywords may rule some of them out."""
+    is_only_enum = schema.keys() & KEYWORDS <= {"enum", "type"}
+    return _enum_texts(schema) if is_only_enum and schema.get("type", "string") == "string" else []
+
+
+def _enum_texts(schema: Schema) -> list[str]:
+    """There are none if one of them would end its own tag."""
     options = schema.get("enum")
     if not isinstance(options, list):
         return []
@@ -140,7 +151,7 @@ class TagReader:
         """Where a value of JSON or Python ends. The tags in its strings are only text."""
         cursor = self._cursor
         try:
-            yield from ValueReader(cursor, len).value()
+            yield from ValueReader(cursor, discard).value()
         except MisspeltError:
             return None
         end = cursor.at
@@ -152,21 +163,57 @@ class TagReader:
         """Where the value ends, or None if it does not. The cursor is left before the next tag."""
         cursor = self._cursor
         start = cursor.at
-        while marker := (yield from cursor.until((END_PARAMETER, _TAG, END_FUNCTION), len)):
+        while marker := (yield from cursor.skip_past(END_PARAMETER, _TAG, END_FUNCTION)):
             after = cursor.at
             end = after - len(marker)
             if marker == END_PARAMETER:
                 if cursor.text[end - 1] == "\n":  # models repeat the line
                     yield from cursor.skip(f"\n{END_PARAMETER}")
                 if (yield from self._sees_next_tag()):
+                    yield from self._check_closed_value(start, end)
                     return end
-            elif (yield from self._ends_unclosed_value(marker, cursor.text[end - 1])):
-                if END_PARAMETER in cursor.text[start:end]:  # that one may have been its end
-                    raise MisspeltError
+            elif (yield from self._ends_unclosed_value(marker, start, end)):
                 cursor.at = end
+                yield from self._check_unclosed_value(start, end)
                 return end
             cursor.at = after
         return None
+
+    def _check_closed_value(self, start: int, end: int) -> Waiting[None]:
+        """Raise if the closing tag, which has just been read, may be text of the value."""
+        cursor = self._cursor
+        _, function, quoted = cursor.text[start:end].rpartition(FUNCTION)
+        if function and _TAG in quoted:
+            yield from self._give_up_reply()
+        before = cursor.text[end - 1]
+        if before == "\n":
+            return
+        after = cursor.at
+        gap = yield from cursor.skip_spaces()
+        if (yield from cursor.skip(_TAG)):
+            if cursor.text[start - 1] == "\n" and "\n" not in gap:  # other tags have own lines
+                raise MisspeltError
+            yield from tag_name(cursor)
+            is_in_quotes = before in "'\"`" and cursor.text.count(before, start, end) % 2 == 1
+            if is_in_quotes:
+                raise MisspeltError
+        cursor.at = after
+
+    def _check_unclosed_value(self, start: int, end: int) -> Waiting[None]:
+        """Raise if the value has a tag that may have been meant as its end."""
+        text = self._cursor.text[start:end]
+        if FUNCTION in text:
+            yield from self._give_up_reply()
+        if END_PARAMETER in text or _TAG in text or self._has_other_closer(start, end):
+            raise MisspeltError
+
+    def _give_up_reply(self) -> Waiting[None]:
+        """A value holds the start of a call, so any later call may be a part of that value too."""
+        yield from self._cursor.skip_past()
+        raise MisspeltError
+
+    def _has_other_closer(self, start: int, end: int) -> bool:
+        return bool(_OTHER_CLOSER.search(self._cursor.text, max(start, end - _LONGEST_CLOSER), end))
 
     def _sees_next_tag(self) -> Waiting[bool]:
         cursor = self._cursor
@@ -174,18 +221,22 @@ class TagReader:
             return True
         return (yield from cursor.sees_end())
 
-    def _ends_unclosed_value(self, marker: str, before: str) -> Waiting[bool]:
+    def _ends_unclosed_value(self, marker: str, start: int, end: int) -> Waiting[bool]:
         """Whether this tag is the call's own, and not text that the value quotes."""
         cursor = self._cursor
         if marker == END_FUNCTION:
             return (yield from cursor.sees(self._closer)) or (yield from cursor.sees_end())
-        if before != "\n":
-            return False
         try:
             key = yield from tag_name(cursor)
         except MisspeltError:
             return False
-        return key not in self._keys and (key in self._schemas or not self._schemas)
+        if self._schemas and key not in self._schemas and not self._has_other_closer(start, end):
+            return False
+        if cursor.text[end - 1] == "\n" and key not in self._keys:
+            return True
+        if FUNCTION in cursor.text[start:end]:
+            yield from self._give_up_reply()
+        raise MisspeltError
 
     def _typed(self, text: str, schema: Schema) -> str:
         """The JSON for a value. Where a string fits, quotes are part of it, as in templates."""
@@ -193,7 +244,7 @@ class TagReader:
         spelt = as_json(text)
         if "string" not in types and text.strip().lower() in ("true", "false", "null"):
             spelt = text.strip().lower()
-        if spelt is None or any(text in listed_texts(b) for b in self._tool.branches(schema)):
+        if spelt is None or any(text in _enum_texts(b) for b in self._tool.branches(schema)):
             return to_json(text)
         kind = _TYPES_BY_START.get(spelt[0], "number")
         if kind != "string":

@@ -1,10 +1,12 @@
 """Checks the tools of a conversation, and which of them the model may or must call."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote, unquote
 
 from nanoserve.sampling_params import schema_text
 from nanoserve.seams.replies import Conversation
@@ -13,6 +15,7 @@ from nanoserve.support import checks
 MAX_TOOLS, MAX_NAME = 512, 128
 
 Schema = dict[str, Any]
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,20 @@ class Tool:
             for name, schema in listed.items() if isinstance(listed, dict) else ():
                 found.setdefault(name, self._resolved(schema))
         return found
+
+    @cached_property
+    def unlisted(self) -> list[str]:
+        """The parameters that are required, though `properties` does not list them."""
+        required = self.parameters.get("required", [])
+        if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
+            raise ValueError("a tool's `required` must be a list of names")
+        return [key for key in dict.fromkeys(required) if key not in self.properties]
+
+    def part(self, *steps: str) -> Schema:
+        """A schema for what is at this path, in which references still mean what they did."""
+        pointer = "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in steps)
+        whole = self.parameters | {"$id": "tool", "id": "tool"}  # draft 4 spells it `id`
+        return {"$ref": f"tool#{quote(pointer)}", "$defs": {"tool": whole}}
 
     def branches(self, schema: Schema) -> Iterator[Schema]:
         """The schema, and all that it refers to or combines. References may form a circle."""
@@ -59,12 +76,18 @@ class Tool:
         return types
 
     def _target(self, schema: Schema) -> Any:
+        """Only pointers are followed, as `Document` can take too long for this process."""
         path = schema.get("$ref")
-        if not (isinstance(path, str) and path.startswith("#/")):
+        if not (isinstance(path, str) and path.partition("/")[0] == "#"):
             return None
         target: Any = self.parameters
-        for key in path.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
+        for step in unquote(path).split("/")[1:]:
+            if isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                return None
         return target
 
     def _resolved(self, schema: Any) -> Schema:

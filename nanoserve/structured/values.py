@@ -5,7 +5,9 @@ without quotes, `True`, a raw line break in a string, a last comma, doubled brac
 brackets that are missing at the end of the call. Anything else raises `MisspeltError`.
 """
 
+import math
 import re
+from dataclasses import dataclass
 
 from nanoserve.structured.bare import QUOTE
 from nanoserve.structured.cursor import Cursor, MisspeltError, Sink, Waiting, at_once
@@ -19,6 +21,18 @@ _BARE_KEY_LETTER = re.compile(r"[^:=,\[\]{}<]")
 _NOT_ONE_WORD = re.compile(r'"|\s[\w-]+:')  # half of a quoted string, or a key with no comma
 _HEX = re.compile(r"[0-9a-fA-F]{4}")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
+# What follows a backslash that is Python's escape, or else part of a path or a regex.
+_CODE_ESCAPE = re.compile(r"x([0-9]|[a-fA-F][0-9a-fA-F])|U[0-9]|N\{")
+_ONLY_PYTHON_ESCAPES = "av01234567\n/"  # Python reads these otherwise than JSON does
+
+
+@dataclass
+class _Level:
+    """A bracket that is open."""
+
+    closer: str
+    has_keys: bool
+    has_comma: bool = False
 
 
 class ValueReader:
@@ -28,17 +42,21 @@ class ValueReader:
         sink: Sink,
         closer: str = "",  # the marker that ends the call
         bare: bool = False,  # as in Gemma 4's notation, a word without quotes is a string
+        enforced: bool = False,  # a grammar has allowed the value, which may be streamed already
     ) -> None:
         self._cursor = cursor
         self._sink = sink
         self._closer = closer
         self._bare = bare
+        self._enforced = enforced
+        self._is_python = False
 
     def arguments(self) -> Waiting[None]:
         """An object, or Python's keyword arguments in their parentheses."""
         opener = yield from self._cursor.skip_any("{", "(")
         if not opener:
             raise MisspeltError
+        self._is_python = opener == "("
         yield from self._nested(opener, has_keys=True)
 
     def value(self) -> Waiting[None]:
@@ -60,15 +78,18 @@ class ValueReader:
         levels = [(yield from self._open(opener, has_keys))]
         is_first = True
         while levels:
-            closer, has_keys = levels[-1]
+            level = levels[-1]
             gap = yield from cursor.skip_spaces()
             has_comma = not is_first and (yield from cursor.skip(","))
             if has_comma:
+                level.has_comma = True
                 gap += "," + (yield from cursor.skip_spaces())
             may_mend = not (is_first or has_comma)
-            if (yield from self._close(closer, may_mend)):
+            if (yield from self._close(level.closer, may_mend)):
+                if level.closer == ")" and not (level.has_keys or level.has_comma or is_first):
+                    raise MisspeltError  # ("a") is a string to Python, but may be meant as a list
                 self._sink("" if self._bare else gap.replace(",", ""))
-                self._sink("}" if has_keys else "]")
+                self._sink("}" if level.has_keys else "]")
                 levels.pop()
                 is_first = False
                 continue
@@ -76,9 +97,9 @@ class ValueReader:
                 raise MisspeltError
             spaced = ", " if has_comma else ""
             self._sink(spaced if self._bare else gap)
-            if has_keys:
+            if level.has_keys:
                 yield from self.key()
-                yield from self._colon("=" if closer == ")" else ":")
+                yield from self._colon("=" if level.closer == ")" else ":")
             opener = yield from cursor.skip_any(*("{[" if self._bare else _CLOSERS))
             is_first = bool(opener)
             if opener:
@@ -86,10 +107,10 @@ class ValueReader:
             else:
                 yield from self._scalar()
 
-    def _open(self, opener: str, has_keys: bool) -> Waiting[tuple[str, bool]]:
+    def _open(self, opener: str, has_keys: bool) -> Waiting[_Level]:
         self._sink("{" if has_keys else "[")
         is_doubled = opener == "{" and (yield from self._cursor.skip("{"))
-        return "}}" if is_doubled else _CLOSERS[opener], has_keys
+        return _Level("}}" if is_doubled else _CLOSERS[opener], has_keys)
 
     def _close(self, closer: str, may_mend: bool) -> Waiting[bool]:
         cursor = self._cursor
@@ -113,6 +134,8 @@ class ValueReader:
         if (yield from self._cursor.is_cut_here()):  # 12 might be the start of 125
             raise MisspeltError
         if _LITERAL.fullmatch(word):
+            if not (self._enforced or word.isalpha() or math.isfinite(float(word))):
+                raise MisspeltError  # clients would read 1e999 as infinity
             self._sink(word)
         elif self._bare and word and not _NOT_ONE_WORD.search(word):
             self._sink(to_json(word))
@@ -146,6 +169,8 @@ class ValueReader:
             letter = yield from cursor.peek()
             if not letter:
                 raise MisspeltError
+            if (self._is_python or quote == "'") and letter in _ONLY_PYTHON_ESCAPES:
+                raise MisspeltError
             if letter in "\"'":
                 cursor.at += 1
                 self._plain_text(letter)
@@ -164,8 +189,8 @@ class ValueReader:
         start = cursor.at - 1
         if letter in "\\/bfnrt":
             cursor.at += 1
-        elif letter in "xU" and (yield from cursor.peek(2))[1:].isdigit():
-            raise MisspeltError  # it is Python's escape, or else part of a path
+        elif letter in "xUN" and _CODE_ESCAPE.match((yield from cursor.peek(3))):
+            raise MisspeltError
         elif (code := (yield from self._code_unit())) is None:
             return ""
         elif 0xD800 <= code < 0xE000:  # half of a character, which needs its other half
@@ -189,7 +214,7 @@ class ValueReader:
 def as_json(text: str) -> str | None:
     """The JSON for a text that is one value and nothing more."""
     pieces: list[str] = []
-    cursor = Cursor(text.strip(), "stop string")  # with this ending, no bracket is added
+    cursor = Cursor.of_excerpt(text.strip())
     try:
         at_once(ValueReader(cursor, pieces.append).value())
     except MisspeltError:

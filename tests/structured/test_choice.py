@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nanoserve import SamplingParams
-from tests.structured.models import ASK, REASONS, TEMPLATES, calls_of, saying, tools
+from tests.structured.models import ASK, OPENED, REASONS, TEMPLATES, calls_of, saying, tools
 from tests.structured.test_tools import LAMP, REPLIES, chat
 
 SAY = {"type": "object", "properties": {"say": {"type": "string"}}, "required": ["say"]}
@@ -143,3 +143,53 @@ def test_a_strict_tagged_value_is_whole(engine, text, kind):
     with saying(engine, call):
         output = chat(engine, tools=[tool], chat_template=TEMPLATES["tags"])
     assert calls_of(output.outputs[0]) == [("f", {"a": text})]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Never write `<function=lamp>` or <function=x>.",
+        "Like this:\n```xml\n<function=lamp>\n</function>\n```\nShall I?",
+    ],
+)
+def test_a_grammar_lets_a_reply_quote_a_function_and_still_checks_a_call_after_it(engine, words):
+    call = REPLIES["tags"].removeprefix("<tool_call>")
+    for reply, calls in [(words, []), (words + call, LIT)]:
+        with saying(engine, reply):
+            (said,) = chat(engine, **options("tags")).outputs
+        assert (said.content, calls_of(said)) == (words, calls)
+    with saying(engine, words + call.replace("true", "7")), pytest.raises(RuntimeError):
+        chat(engine, **options("tags"))
+
+
+@pytest.mark.parametrize(
+    ("template", "reasoning"),
+    [
+        (TEMPLATES["hermes"], ""),
+        (REASONS + TEMPLATES["hermes"], ""),
+        (REASONS + TEMPLATES["hermes"], "<think>a < b</think>"),
+        (OPENED, "a < b</think>"),
+    ],
+)
+def test_the_rule_holds_only_where_the_choice_is_made(make_engine, template, reasoning):
+    engine = make_engine(backend="reference")  # here `<` starts the opener
+    params = SamplingParams(structured_outputs={"choice": ["age <18", "age adult"]})
+    inputs = engine._inputs
+    reply = inputs.render_chat(ASK, tools=tools("lamp"), chat_template=template).reply
+    grammar = inputs.structure().grammars(params, reply, frozenset())()
+    tokens = [token(engine, letter) for letter in reasoning + "\nage <1"]
+    drafted = [bool(grammar.mask(tokens[:at], None).only_if_drawn) for at in range(len(tokens))]
+    stepped = []
+    for each in tokens:
+        stepped.append(bool(grammar.mask((), None).only_if_drawn))
+        grammar.advance(each)
+    assert drafted == stepped and not grammar.error
+    assert stepped[len(reasoning) :] == [True, True, False, False, False, False, False]
+    assert not any(stepped[1 : len(reasoning)])
+
+
+def test_only_a_key_named_arguments_keeps_an_answer_from_following_an_opener(engine):
+    schema = {"type": "object", "properties": {"say": {"enum": ["arguments"]}}}
+    params = SamplingParams(max_tokens=200, structured_outputs={"json": schema})
+    with saying(engine, '<tool_call>\n{"say": "arguments"}'):
+        assert chat(engine, ASK, params, **options()).content == '{"say": "arguments"}'

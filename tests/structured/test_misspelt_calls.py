@@ -32,6 +32,10 @@ def tagged(body, name="typed"):
     return wrapped(f"<function={name}>\n{body}\n</function>")
 
 
+def noted(text):
+    return tagged(f"<parameter=text>\n{text}\n</parameter>", "note")
+
+
 @pytest.mark.parametrize(
     ("form", "text"),
     [
@@ -61,6 +65,8 @@ def tagged(body, name="typed"):
         (TAGS, wrapped(BARE_LAMP.replace("\n</parameter>", "\n</parameter>" * 2))),
         (TAGS, wrapped(BARE_LAMP.replace("\n", ""))),
         (TAGS, wrapped(BARE_LAMP.replace("=lamp", ' name="lamp"').replace("=on", '="on"'))),
+        (TAGS, wrapped(BARE_LAMP + "\n</function>") + "\n</tool_call>"),
+        (TAGS, f"```xml\n{wrapped(BARE_LAMP)}\n```"),
         (LLAMA, "[lamp(on=True)]"),
         (LLAMA, '<function=lamp>{"on": true}</function>'),
         (MISTRAL, '[TOOL_CALLS]lamp{"on": true}'),
@@ -90,6 +96,9 @@ def test_a_slip_with_one_meaning_is_mended(form, text):
         (r'"\ud83d\ude80\u00e9\\"', "🚀é\\"),
         ('<|"|>a"b<|"|>', 'a"b'),
         ("(1, None)", [1, None]),
+        ("[(1,), ()]", [[1], []]),
+        (r'"C:\xampp\apps"', r"C:\xampp\apps"),
+        ("1e99", 1e99),
     ],
 )
 def test_values_are_mended(spelt, meant):
@@ -131,6 +140,50 @@ def test_valid_json_passes_to_the_letter():
         (MISTRAL, '[TOOL_CALLS]lamp[ARGS]{"on": tru}'),
         (GEMMA, gemma_call("{text:a urgent:true}")),
         (GEMMA, gemma_call("{text:`a}")),
+        # Other text stands between the call's apparent end and a later closer.
+        (HERMES, wrapped('{"name": "note"}\narguments: {"text": "a"}')),
+        (HERMES, '<tool_call>{"name": "note"}\ntext: a'),
+        (HERMES, note('{"text": "f({"}}) done"}')),
+        (MISTRAL, '[TOOL_CALLS]note[ARGS]{"text": "f({"}) done"}'),
+        (GRANITE, '<|tool_call|>[{"name": "note", "arguments": {"text": "f({"}}) done"}}]'),
+        (LLAMA, '{"name": "note", "parameters": {"text": "f({"}}) done"}}'),
+        (GEMMA, gemma_call("{text:`a`} urgent:true}")),
+        (TAGS, noted("s = '</parameter></function>' + x")),
+        (TAGS, noted("End with </parameter></function></tool_call> and start with <tool_call>.")),
+        (TAGS, noted("\n".join([wrapped(BARE_LAMP)] * 4))),
+        (TAGS, noted("\n".join([wrapped("<function=lamp>\n</function>")] * 4))),
+        (TAGS, wrapped("<function=note>\n</function>\n<parameter=text>\na\n</parameter>")),
+        # A tag may or may not end the value.
+        (TAGS, noted("x = '</parameter><parameter=urgent>'")),
+        (TAGS, noted("a</parameter><parameter=urgent>true")),
+        (TAGS, tagged("<parameter=text>'</parameter><parameter=urgent>'</parameter>", "note")),
+        (TAGS, tagged("<parameter=text>\na\n</text>", "note")),
+        (TAGS, tagged("<parameter=text>a<parameter=urgent>true", "note")),
+        (TAGS, tagged("<parameter=text>\na\n<parameter=urgnt>\ntrue", "note")),
+        (TAGS, noted("a<parameter=urgent>true")),
+        (TAGS, noted("a\n<parameter=text>\nb")),
+        (TAGS, noted("a\n</param>\n<parameter=urgent>\ntrue")),
+        (TAGS, noted("a\n</parameter\n<parameter=urgnt>\ntrue")),
+        (TAGS, wrapped("<function=note>\n<parameter=text>\na") + wrapped(BARE_LAMP)),
+        # A field comes twice, or is in no place for one.
+        (HERMES, note('{}, "parameters": {"text": "b"}')),
+        (HERMES, note('{"text": "a"}, "name": "note", "arguments": {"text": "b"}')),
+        (HERMES, note('{"text": "a"}, "urgnt": true')),
+        # Python and JSON would read the value differently.
+        (HERMES, note(r"{'text': 'caf\xe9'}")),
+        (HERMES, note(r"{'text': '\N{BULLET}'}")),
+        (HERMES, note(r"{'text': '\033[0m'}")),
+        (HERMES, wrapped(r'note(text="a\/b")')),
+        (HERMES, wrapped('note(text=("a"))')),
+        (HERMES, note('{"text": -1e999}')),
+        # The call is only quoted.
+        (TAGS, f"Never write `{BARE_LAMP}`, as it is bright."),
+        (TAGS, f"Never write {BARE_LAMP}"),
+        (TAGS, f"For example:\n{BARE_LAMP}\nShall I run it?"),
+        (TAGS, f"For example:\n```xml\n{BARE_LAMP}\n```\nShall I run it?"),
+        (TAGS, f"For example:\n```\n{wrapped(BARE_LAMP)}\n{wrapped(BARE_LAMP)}\n```"),
+        (TAGS, f"Never write `{wrapped(BARE_LAMP)}`."),
+        (HERMES, f"```\n{wrapped(LAMP)}\n```\nShall I run it?"),
     ],
 )
 def test_what_has_no_single_meaning_is_text_to_the_letter(form, text):
@@ -145,6 +198,8 @@ def test_a_misspelt_call_leaves_the_next_one_whole():
 def test_gpt_oss_loses_no_words():
     header = "<|channel|>commentary to=functions.lamp<|message|>"
     assert read(CHANNELS, header + "on") == [("content", "on")]
+    early = '{"on": "f({"}) done"}'
+    assert read(CHANNELS, header + early) == [("content", early)]
     assert read(CHANNELS, "<|channel|>final Hello {you}") == [("content", "Hello {you}")]
     assert read(CHANNELS, "Hello", ending="length") == [("content", "Hello")]
     unclosed = "<|channel|>analysis<|message|>Hm.<|start|>assistant" + header + '{"on": true}'
@@ -195,3 +250,28 @@ def test_a_call_ends_reasoning_that_is_never_closed(form):
     assert read(form, f"<think>{draft}\n{call}{call}") == [("reasoning", draft), *LIT, *LIT]
     assert read(form, f"<think>{draft}</think>No.") == [("reasoning", draft), ("content", "No.")]
     assert read(form, f"<think>{draft}", ending="length") == [("reasoning", draft)]
+    assert read(form, f"<think>{draft}") == [("reasoning", draft)]
+
+
+@pytest.mark.parametrize("form", [HERMES, TAGS, MISTRAL, GRANITE, GEMMA])
+def test_only_a_whole_call_can_hold_the_closer_of_reasoning(form):
+    call = written(form, [("note", {"text": "a </think> b"})])
+    meant = [("call", "note"), ("arguments", {"text": "a </think> b"})]
+    assert read(form, f"<think>Hm.\n{call}") == [("reasoning", "Hm."), *meant]
+    draft = call.partition(" </think>")[0]
+    assert read(form, f"<think>{draft}</think>No.") == [("reasoning", draft), ("content", "No.")]
+    lamp = written(form, [("lamp", {"on": True})])
+    assert read(form, f"<think>{draft}</think>{lamp}") == [("reasoning", draft), *LIT]
+
+
+@pytest.mark.parametrize("words", ["Run `ls`", "```\nls\n```", "A ` stands alone.", "```\nls"])
+def test_code_before_a_call_does_not_quote_it(words):
+    assert read(HERMES, f"{words} {wrapped(LAMP)}") == [("content", words), *LIT]
+
+
+def test_a_cut_does_not_make_a_call_of_one_that_ended_too_early():
+    for form, text in [
+        (TAGS, "<tool_call><function=note><parameter=text>'</parameter></function>' + x"),
+        (MISTRAL, '[TOOL_CALLS]note[ARGS]{"text": "f({"}) do'),
+    ]:
+        assert read(form, text, ending="length") == [("content", text)]

@@ -6,6 +6,7 @@ could mislead a parser, in every place where the grammar allows them.
 
 import json
 import random
+import re
 from itertools import groupby
 
 import jsonschema
@@ -38,6 +39,7 @@ SCHEMAS = {
 ANSWER = {"type": "object", "properties": {"say": TEXT}, "required": ["say"]}
 TRAPS = [*MARKERS, *SPECIAL, "<function=", "</function>", "<parameter=text>\n", "\n</parameter>\n"]
 TRAPS += ["</parameter>", '"', '"', "}", "]", "\\", "\\u", "'", "\n", ", ", " a", "null", "final"]
+TRAPS += ["`", "```", "\n```\n", "\n<function=", "1e999"]
 CASES = {
     "required": ({"strict": False}, "required", None),
     "strict": ({"strict": True}, "auto", None),
@@ -160,6 +162,9 @@ def test_whatever_a_grammar_lets_end_parses_into_valid_calls(
             jsonschema.validate(json.loads(content), ANSWER)
         else:
             openers = prompt.reply.layout.calling[1].openers
-            assert not any(opener in content for opener in openers), text
+            assert not any(m in content for m in openers if m != formats.FUNCTION), text
+            if formats.FUNCTION in openers:
+                unfenced = "fence".join(re.split("`{3,}", content)[::2])
+                assert f"\n{formats.FUNCTION}" not in f"\n{unfenced}", text
         called += len(names)
     assert called >= WALKS // 4

@@ -15,11 +15,16 @@ from tests.structured.walks import accepts, allowed, matchers
 CAPPED = """
 import json, resource, sys, time
 import psutil
+from nanoserve.structured.formats import TOOL_FORMATS
+from tests.structured.test_strict_calls import call_matchers
 from tests.structured.walks import STOP, allowed, matchers
 
 def outcome(form):
     try:
-        matcher = matchers(**form)()
+        if "tool" in form:
+            matcher = call_matchers(form["tool"], TOOL_FORMATS[form["parser"]][0])()
+        else:
+            matcher = matchers(**form)()
     except ValueError as error:
         return str(error)
     for _ in range(40):
@@ -116,6 +121,21 @@ def test_cost_follows_the_tokens_that_are_written():
 def test_a_ruinous_form_is_refused_or_ends_its_own_request():
     for name, outcome in outcomes(RUINOUS).items():
         assert outcome.startswith("the structured output is too complex"), name
+
+
+@only_linux
+@pytest.mark.parametrize("parser", ["qwen3_coder", "gemma4"])
+def test_parameters_that_share_a_definition_do_not_multiply_the_work(parser):
+    def tool(schema, count):
+        keys = [f"p{number}" for number in range(count)]
+        shared = {"$defs": {"big": {"enum": [0] * 30_000}}}
+        whole = {"properties": dict.fromkeys(keys, schema), "required": keys, **shared}
+        return {"tool": whole, "parser": parser}
+
+    used = tool({"$ref": "#/$defs/big"}, 3000)
+    found = outcomes({"unused": tool({"type": "null"}, 100), "used": used})
+    assert found["unused"] == "written"
+    assert ("1,000,000 characters" if parser == "qwen3_coder" else "written") in found["used"]
 
 
 def test_slow_masks_end_all_the_completions_of_their_request_only(monkeypatch):
