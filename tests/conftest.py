@@ -26,6 +26,11 @@ def pytest_configure():
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """Each of these files keeps one process busy for minutes, so neither may come last."""
+    items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_pairs.py"))
+
+
 @pytest.fixture(autouse=True)
 def cpu_by_default(request, monkeypatch):
     """An engine takes most of a GPU, so only the tests that ask for one by name get it."""

@@ -34,6 +34,7 @@ INSTALLED_APART = {
     "nanoserve/backends/gpu/flashinfer.py": {"flashinfer"},  # its package is flashinfer-python
     "tests/server/lm_eval_check.py": {"lm_eval"},  # it runs in an environment of its own
     "tests/policies/kvpress_check.py": {"kvpress"},  # so does this
+    "tests/structured/agent_clients.py": {"agents", "pydantic_ai"},  # and this
     "tests/quantized/real_gguf.py": {"sentencepiece"},  # for llama.cpp's converter
     "tests/quantized/real_safetensors.py": {"auto_round", "gptqmodel", "llmcompressor"},
 }

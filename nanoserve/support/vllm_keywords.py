@@ -96,7 +96,7 @@ def translate(keywords: Mapping[str, Any]) -> dict[str, Any]:
     own: dict[str, Any] = {}
     for name, value in without_fixed(keywords, _FIXED | _FIXED_SWITCHES).items():
         for own_name, own_value in _translate_one(name, value).items():
-            if own.setdefault(own_name, own_value) is None:
+            if own.get(own_name) is None:
                 own[own_name] = own_value
             elif own_value is not None and own[own_name] != own_value:
                 raise ValueError(f"{own_name} is given twice, once under another name")

@@ -89,7 +89,7 @@ def test_a_copy_that_leaves_the_size_and_all_times_as_they_were(served, monkeypa
 
 def test_a_small_change_within_one_tick_of_the_clock(served, monkeypatch):
     monkeypatch.setattr(versions, "file_version", lambda path: (path.stat().st_size,))
-    monkeypatch.setattr(versions, "_sampled_hash", lambda path: 0)
+    monkeypatch.setattr(versions, "sampled_hash", lambda path: 0)
     monkeypatch.setattr(versions, "LONGEST_TICK", 1000)
     old = served.ask()
     served.copy(WEIGHTS)
