@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 from nanoserve.seams.replies import Conversation, ReplyFormat, Structure
 from nanoserve.support import checks
-from nanoserve.text.chat_template import NotTakenError, read_messages, with_end_of_context
+from nanoserve.text.chat_template import read_messages, with_end_of_context
 from nanoserve.text.control_tokens import ControlTokens, with_plain_breaks
 from nanoserve.text.lost_parts import Marks
+from nanoserve.text.quoted_markers import shielded, unshielded
+from nanoserve.text.sandbox import NotTakenError
 from nanoserve.text.template_probe import QUESTION, Probe, probe_of
 from nanoserve.text.tokenizer import Tokenizer, template_source
-from nanoserve.text.turn_order import REORDERINGS, Messages
+from nanoserve.text.turn_order import REORDERINGS, Messages, with_known_roles
 
 _MOST_NAMED = 3  # of the lost parts, in an error
 
@@ -156,6 +158,7 @@ class _Renderer:
 
     def _fitted(self, chat: Conversation, documents_as_text: bool) -> tuple[Conversation, FormatOf]:
         """Tools, calls and reasoning are for a feature, which a plain chat does not even import."""
+        chat = replace(chat, messages=with_known_roles(chat.messages, self.probe))
         if documents_as_text:
             messages = _with_documents(chat.messages, self.variables["documents"])
             chat = replace(chat, messages=messages)
@@ -184,16 +187,23 @@ class _Renderer:
 
     def _lost_parts(self, chat: Conversation, variables: dict[str, Any]) -> list[str]:
         marks = Marks()
-        marked = replace(chat, messages=marks.messages(chat.messages))
+        messages = marks.messages(shielded(chat.messages, self.probe, chat.continues))
         marked_variables = variables | {
             "tools": marks.tools(variables["tools"]),
             "documents": marks.documents(variables.get("documents")),
         }
-        return marks.lost_from(self._render(marked, marked_variables))
+        return marks.lost_from(self._apply_template(chat, messages, marked_variables))
 
     def _render(self, chat: Conversation, variables: dict[str, Any]) -> str:
+        messages = shielded(chat.messages, self.probe, chat.continues)
+        text = self._apply_template(chat, messages, variables)
+        return text if messages == chat.messages else unshielded(text)
+
+    def _apply_template(
+        self, chat: Conversation, messages: Messages, variables: dict[str, Any]
+    ) -> str:
         text: str = self.tokenizer.apply_chat_template(
-            chat.messages,
+            messages,
             tokenize=False,
             chat_template=chat.template,
             add_generation_prompt=self.add_generation_prompt,

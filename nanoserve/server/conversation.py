@@ -18,8 +18,6 @@ _RESERVED_VARIABLES = {"messages", "conversation", "self", "tokenize", "chat_tem
 def read_messages(body: Json) -> list[Json]:
     messages = [present(item, "a message") for item in checks.listed("messages", body["messages"])]
     for message in messages:
-        if message.get("role") == "developer":  # OpenAI's newer name, which templates do not know
-            message["role"] = "system"
         for name in ("function_call", "audio"):  # a chat template would silently drop these
             if message.get(name):
                 raise unsupported(name, "messages")

@@ -83,7 +83,7 @@ def _add_item(transcript: Transcript, item: Json) -> None:
     if kind == "message":
         role = checks.one_of("a message's role", item.get("role"), _ROLES)
         text = "\n".join(texts_of("content", item.get("content", [])))
-        transcript.add_text("system" if role == "developer" else role, text)
+        transcript.add_text(role, text)
     elif kind == "reasoning":
         # Reasoning from OpenAI's own models has only a summary that can be read.
         content = item.get("content") or item.get("summary", [])

@@ -16,10 +16,11 @@ import xxhash
 
 from nanoserve.seams.replies import Conversation
 from nanoserve.structured.formats import HERMES, ToolFormat, to_json
+from nanoserve.structured.parameters import inlined, parameters_of
 from nanoserve.structured.templates import Traits
 from nanoserve.support import checks
 from nanoserve.text.chat_template import REASONING_KEYS
-from nanoserve.text.turn_order import Messages
+from nanoserve.text.turn_order import SYSTEM_ROLES, Messages
 
 _USUAL_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -28,15 +29,36 @@ def fit_tools(chat: Conversation, traits: Traits, may_call: bool) -> Conversatio
     """Tools that the template would not show go into the system message."""
     if not chat.tools:
         return chat
-    if traits.tools:
-        return replace(chat, tools=[_as_taken(tool, traits) for tool in chat.tools])
-    text = _instructions(chat.tools, traits.format if may_call else None)
-    first, *rest = chat.messages
-    if first["role"] == "system":
-        messages = [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
-    else:
-        messages = [{"role": "system", "content": text}, first, *rest]
-    return replace(chat, messages=messages, tools=None)
+    if not traits.tools:
+        text = _instructions(chat.tools, traits.format if may_call else None)
+        return replace(chat, messages=_with_system_text(chat.messages, text), tools=None)
+    tools = list(chat.tools)
+    messages = chat.messages
+    if traits.tools_to_spell_out:
+        lines = [_with_parameters(tools[number]) for number in sorted(traits.tools_to_spell_out)]
+        text = "\n".join(["The parameters of these tools in full:", *lines])
+        messages = _with_system_text(messages, text)
+    for number in traits.tools_to_inline:
+        tools[number] = _inlined(tools[number])
+    return replace(chat, messages=messages, tools=[_as_taken(tool, traits) for tool in tools])
+
+
+def _with_system_text(messages: Messages, text: str) -> Messages:
+    first, *rest = messages
+    if first["role"] in SYSTEM_ROLES:
+        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": text}, first, *rest]
+
+
+def _with_parameters(tool: Any) -> str:
+    name = tool.get("function", tool).get("name")
+    return to_json({"name": name, "parameters": parameters_of(tool)})
+
+
+def _inlined(tool: Any) -> Any:
+    if "function" in tool:
+        return {**tool, "function": _inlined(tool["function"])}
+    return {**tool, "parameters": inlined(tool["parameters"])}
 
 
 def _as_taken(tool: Any, traits: Traits) -> Any:
@@ -69,8 +91,8 @@ def _instructions(tools: Sequence[Any], form: ToolFormat | None) -> str:
 
 def fit_calls(messages: Messages, traits: Traits) -> Messages:
     messages = [_with_read_calls(message, traits) for message in messages]
-    if traits.calls and not traits.parallel:
-        messages = list(_one_call_at_a_time(messages))
+    one_at_a_time = traits.calls and not traits.parallel
+    messages = list(_results_in_order(messages, one_at_a_time))
     messages = list(_results_as_user_turns(messages, traits))
     if traits.calls:
         return list(_text_before_calls(messages, traits))
@@ -115,8 +137,11 @@ def _calls_as_text(message: dict[str, Any], form: ToolFormat) -> dict[str, Any]:
     return _without(message, "tool_calls") | {"content": message["content"] + form.write(written)}
 
 
-def _one_call_at_a_time(messages: Messages) -> Iterator[dict[str, Any]]:
-    """Each call gets a message of its own, and its result follows at once."""
+def _results_in_order(messages: Messages, one_at_a_time: bool) -> Iterator[dict[str, Any]]:
+    """Most templates show no ids, so only its position says which call a result answers.
+
+    With `one_at_a_time`, each call gets a message of its own, and its result follows at once.
+    """
     waiting = deque(messages)
     while waiting:
         message = waiting.popleft()
@@ -127,9 +152,12 @@ def _one_call_at_a_time(messages: Messages) -> Iterator[dict[str, Any]]:
         results = []
         while waiting and waiting[0]["role"] == "tool":
             results.append(waiting.popleft())
+        if not one_at_a_time:
+            yield message
         for number, answers in enumerate(_results_by_call(calls, results)):
-            start = {"role": message["role"], "content": ""} if number else message
-            yield start | {"tool_calls": [calls[number]]}
+            if one_at_a_time:
+                start = {"role": message["role"], "content": ""} if number else message
+                yield start | {"tool_calls": [calls[number]]}
             yield from answers
 
 

@@ -21,6 +21,7 @@ from nanoserve.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1_000_000  # of all the grammars of a request, with those for its tools
 SECONDS_PER_MASK = 0.1  # of the processor's time, on average
+SECONDS_WITH_DRAFTS = 30  # a request's reserve if the masks of rejected drafts are counted too
 _TOO_COMPLEX = "the structured output is too complex: "
 _NO_TOKEN_LEFT = (
     "the structured output cannot go on: allowed_token_ids, bad_words, stop_token_ids or "
@@ -108,17 +109,27 @@ def _for_llguidance(tokenizer: Tokenizer) -> tuple[str, int]:
 
 
 class Allowance:
-    """The time for a request's masks. Every other request waits while they are computed."""
+    """The time for a request's masks. Every other request waits while they are computed.
+
+    A mask is charged when the output reaches it, so that rejected drafts do not end the request.
+    Their time needs a bound too, which is far wider.
+    """
 
     def __init__(self) -> None:
         self._seconds: float = sandbox.MAX_SECONDS
+        self._with_drafts: float = SECONDS_WITH_DRAFTS
 
     def look(self, walker: Callable[[], Walker | RemoteWalker], path: Path) -> Look:
-        if self._seconds < 0:
+        if min(self._seconds, self._with_drafts) < 0:
             return Look(b"", error=f"its masks take over {SECONDS_PER_MASK} seconds each")
         look = walker().look(path)
-        self._seconds = min(self._seconds + SECONDS_PER_MASK - look.seconds, sandbox.MAX_SECONDS)
+        spent = min(look.seconds, sandbox.MAX_SECONDS)
+        self._with_drafts = min(self._with_drafts + SECONDS_PER_MASK - spent, SECONDS_WITH_DRAFTS)
         return look
+
+    def charge(self, seconds: float) -> None:
+        if self._seconds >= 0:
+            self._seconds = min(self._seconds + SECONDS_PER_MASK - seconds, sandbox.MAX_SECONDS)
 
 
 class Place(NamedTuple):
@@ -128,6 +139,8 @@ class Place(NamedTuple):
     bits: bytes = b""  # unless there are forced tokens
     may_end: bool = False
     forced: tuple[int, ...] = ()
+    error: str | None = None  # why its mask could not be found, in which case it allows nothing
+    seconds: float | None = None  # that its mask took, if it needed one
 
 
 class Matcher:
@@ -151,12 +164,13 @@ class Matcher:
 
     @property
     def error(self) -> str | None:
-        return self._failure or (_NO_TOKEN_LEFT if () in self._dead_ends else None)
+        failure = self._failure or self._places[0].error
+        return failure or (_NO_TOKEN_LEFT if () in self._dead_ends else None)
 
     def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
         place = self._seek(drafts)
         allowed = usual.allowed if usual else ()
-        if self._failure:
+        if self._failure or self._places[0].error:
             return TokenMask(allowed, (), bytes(self._mask_bytes))
         if place is None:
             return usual  # that draft will be rejected, and this sample with it
@@ -174,8 +188,10 @@ class Matcher:
     def advance(self, token: int) -> bool:
         place = self._seek([token])
         if place is None:
-            self._failure = self._failure or f"the grammar was given the token {token} unasked"
+            self._failure = self.error or f"the grammar was given the token {token} unasked"
             return False
+        if place.seconds is not None:
+            self._allowance.charge(place.seconds)
         self._output += path_of([token])
         del self._ahead[0]
         del self._places[0]
@@ -217,15 +233,15 @@ class Matcher:
             return Place(scan, forced=place.forced[1:])
         look = self._allowance.look(lambda: self._walker, self._output + path_of(self._ahead))
         if look.error:
-            self._failure = _TOO_COMPLEX + look.error
-            return Place(scan)
-        return self._place(look, token, scan)
+            return Place(scan, error=_TOO_COMPLEX + look.error, seconds=look.seconds)
+        return self._place(look, token, scan)._replace(seconds=look.seconds)
 
     def _place(self, look: Look, previous: int | None, scan: Scan) -> Place:
         if forced := self._forced_tokens(look, previous):
             return Place(scan, forced=tuple(forced))
         allowed = int.from_bytes(look.bits, "little") & ~(1 << self._end)
         if self._form.distinct:
+            scan = self._form.distinct.at(scan, allowed)
             allowed &= ~self._form.distinct.banned(scan)
         if allowed.bit_count() == 1 and not look.may_end:  # such as a special token
             return Place(scan, forced=(allowed.bit_length() - 1,))

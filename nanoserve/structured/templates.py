@@ -11,6 +11,7 @@ from typing import Any
 
 from nanoserve.seams.replies import Conversation
 from nanoserve.structured.formats import HERMES, TOOL_FORMATS, ToolFormat
+from nanoserve.structured.parameters import hidden_parameters
 from nanoserve.text.template_probe import ANSWER, QUESTION, REASONED, REASONING, Probe
 
 _ID = "probe0001"
@@ -45,6 +46,9 @@ class Traits:
     text_first: bool = True  # the text of a message with calls, before their results
     earlier_text: bool = True  # that text, also when an answer has followed
     reasoning_without_calls: bool = True  # if it shows any reasoning at all
+    # The numbers of this chat's tools whose parameters it does not show in full.
+    tools_to_inline: frozenset[int] = frozenset()  # as they are given
+    tools_to_spell_out: frozenset[int] = frozenset()  # even with their references inlined
 
 
 def traits_for(chat: Conversation, probe: Probe, override: str | None, may_call: bool) -> Traits:
@@ -57,6 +61,9 @@ def traits_for(chat: Conversation, probe: Probe, override: str | None, may_call:
     must_teach = may_call and not traits.is_known
     if chat.tools_as_text or must_teach:
         traits = replace(traits, tools=False)
+    if chat.tools and traits.tools:
+        to_inline, to_spell_out = hidden_parameters(chat.tools, probe)
+        traits = replace(traits, tools_to_inline=to_inline, tools_to_spell_out=to_spell_out)
     if chat.calls_as_text or must_teach:
         traits = replace(traits, calls=False, results=False, parallel=True)
     return traits

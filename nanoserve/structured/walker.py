@@ -78,6 +78,7 @@ class Walker:
     """Follows one completion. llguidance raises no error, so its state is checked at the end."""
 
     def __init__(self, compiled: LLMatcher, vocabulary: Vocabulary) -> None:
+        self._compiled = compiled
         self._matcher = compiled.deep_copy()
         self._vocabulary = vocabulary
         self._path = b""
@@ -89,6 +90,9 @@ class Walker:
         may_end = self._matcher.is_accepting()
         forced, settled = self._forced_text(bits)
         error = cause_of(self._matcher) if self._matcher.is_error() else ""
+        if error:  # llguidance never leaves that state, but this path may be a rejected draft's
+            self._matcher = self._compiled.deep_copy()
+            self._path = b""
         return Look(bits, may_end, forced, settled, error, time.thread_time() - started)
 
     def _go_to(self, path: Path) -> None:

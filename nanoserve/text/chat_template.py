@@ -6,6 +6,7 @@ from typing import Any
 
 from nanoserve.support import checks
 from nanoserve.text import sandbox
+from nanoserve.text.sandbox import NotTakenError
 
 Message = Mapping[str, Any]
 
@@ -13,10 +14,6 @@ _END_MARK = "nanoserve-end-of-message "  # its space shows whether the template 
 _CALLS = ("tool_calls", "function_call")
 # Clients and templates disagree on what a message's reasoning is called.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
-
-
-class NotTakenError(ValueError):
-    """A template does not take this conversation, but may take it in another form."""
 
 
 def read_message(message: Any, name: str) -> dict[str, Any]:
@@ -74,12 +71,7 @@ def render(
     if continue_final_message:
         final = checks.text("the content to continue", messages[-1].get("content"))
         messages[-1]["content"] = final + _END_MARK
-    try:
-        text = sandbox.render_within_limits(source, {**variables, "messages": messages})
-    except ValueError as error:
-        if str(error).startswith("the chat template failed"):  # and did not run into a limit
-            raise NotTakenError(str(error)) from None
-        raise
+    text = sandbox.render_within_limits(source, {**variables, "messages": messages})
     if not continue_final_message:
         return text
     before, mark, after = text.rpartition(_END_MARK.rstrip())

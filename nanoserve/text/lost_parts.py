@@ -1,8 +1,9 @@
 """Tells which parts of a conversation a template leaves out.
 
 Looking for the texts themselves would not do, since "yes" is in many prompts and a template may
-escape a quote. So a copy of the conversation gets a numbered mark at the end of each part, and the
-copy is rendered. Reasoning gets no mark: it is the one part that a template may drop on purpose.
+escape a quote. So a copy of the conversation gets a numbered mark at the end of each part and at
+the start of each message, and the copy is rendered. Reasoning gets no mark: it is the one part that
+a template may drop on purpose. For the parameters of tools, see `structured/parameters.py`.
 """
 
 import re
@@ -10,10 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from nanoserve.support import checks
+from nanoserve.text.quoted_markers import answer_start, unshielded
 
 # Only digits, which no escaping and no change of case can alter.
 _STEM = "7305918264402957"
 _MARK = re.compile(_STEM + r"\d{8}")
+_OPENING_TAG = re.compile(r"\s*[<\[]\S{1,30}[>\]]")
 
 
 class Marks:
@@ -26,9 +29,10 @@ class Marks:
         """A description of each part whose mark is not in the prompt."""
         found = set(_MARK.findall(prompt))
         lost = (part for mark, part in self._parts.items() if mark not in found)
-        return [f"{kind} {checks.brief(text)}" for kind, text in lost]
+        return list(dict.fromkeys(f"{kind} {checks.brief(text)}" for kind, text in lost))
 
     def messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Their quoted markers of reasoning are shielded already."""
         return [self._message(message) for message in messages]
 
     def tools(self, tools: Any) -> Any:
@@ -47,8 +51,14 @@ class Marks:
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         copy = dict(message)
         content = message["content"]
-        if content.strip():
-            copy["content"] = content + self._new(f"the message of the {message['role']}", content)
+        start = answer_start(content)
+        text = content[start:]
+        if text.strip():
+            kind = f"the message of the {message['role']}"
+            # A tag that opens an answer may open reasoning, in a format that we do not know.
+            may_reason = message["role"] == "assistant" and _OPENING_TAG.match(content)
+            first = "" if may_reason and not start else self._new(kind, unshielded(content))
+            copy["content"] = content[:start] + first + text + self._new(kind, unshielded(content))
         if "tool_calls" in message:
             calls = checks.listed("tool_calls", message["tool_calls"])
             copy["tool_calls"] = [self._call(call) for call in calls]

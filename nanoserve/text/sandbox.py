@@ -42,6 +42,10 @@ Worker = subprocess.Popen[bytes]
 _CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, 0xC00000FD, 0xC0000409)
 
 
+class NotTakenError(ValueError):
+    """A template does not take this conversation, but may take it in another form."""
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Here it is transparent."""
 
@@ -80,14 +84,14 @@ def _compile(source: str) -> Template:
     return sandbox.from_string(source)
 
 
-def _render(source: str, variables: dict[str, Any]) -> tuple[str, str]:
-    """The text, and what went wrong if there is none."""
+def _render(source: str, variables: dict[str, Any]) -> tuple[str | None, str]:
+    """The text, or else the problem. With None, the template failed and did not pass a limit."""
     try:
         text = _compile(source).render(variables)
     except MemoryError:
         return "", f"needs more than its limit of {MAX_MEGABYTES} MB of memory"
     except Exception as error:  # a program can fail in any way
-        return "", f"failed: {str(error)[:2000]}"
+        return None, f"failed: {str(error)[:2000]}"
     if len(text) > MAX_CHARACTERS:
         return "", f"gives a prompt that is too long: its limit is {MAX_CHARACTERS:,} characters"
     return text, ""
@@ -109,6 +113,8 @@ def render_within_limits(source: str, variables: dict[str, Any]) -> str:
         text, problem = "", "was given data that is nested too deeply"
     else:
         text, problem = ask_worker(__file__, job.getvalue())
+    if text is None:
+        raise NotTakenError(f"the chat template {problem}")
     if problem:
         raise ValueError(f"the chat template {problem}")
     return text

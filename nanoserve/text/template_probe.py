@@ -7,7 +7,8 @@ comment. Each answer is found when it is first needed, and is kept for the templ
 from functools import cached_property, lru_cache
 from typing import Any
 
-from nanoserve.text.chat_template import REASONING_KEYS, NotTakenError, render
+from nanoserve.text.chat_template import REASONING_KEYS, render
+from nanoserve.text.sandbox import NotTakenError
 from nanoserve.text.tokenizer import Tokenizer
 
 QUESTION = {"role": "user", "content": "probe-question"}
@@ -58,13 +59,32 @@ class Probe:
         return _RULE["content"] in prompt.partition(ANSWER["content"])[2]
 
     @cached_property
+    def knows_opening_developer(self) -> bool:
+        return self._knows_developer([])
+
+    @cached_property
+    def knows_later_developer(self) -> bool:
+        return self._knows_developer([_RULE])
+
+    def _knows_developer(self, before: list[Any]) -> bool:
+        """Many templates write out any role, even one that their model has never seen."""
+        given = {"role": "developer", "content": "probe-order"}
+        prompt = self.render([*before, given, QUESTION]).lower()
+        made_up = self.render([*before, given | {"role": "stranger"}, QUESTION]).lower()
+        return given["content"] in prompt and prompt != made_up.replace("stranger", "developer")
+
+    @cached_property
+    def thinking_prompt(self) -> str:
+        return self.render([QUESTION], enable_thinking=True, thinking=True)
+
+    @cached_property
     def reasoning_samples(self) -> str:
         """Prompts from all the places where a template may write the markers of reasoning."""
         calling = {"role": "assistant", "tool_calls": [_CALL], **REASONED}
         samples = [
             self.render([QUESTION]),
             self.render([QUESTION], enable_thinking=False, thinking=False),
-            self.render([QUESTION], enable_thinking=True, thinking=True),
+            self.thinking_prompt,
             self.render([QUESTION, ANSWER | REASONED], add_generation_prompt=False),
             self.render([QUESTION, calling, _RESULT], enable_thinking=True, thinking=True),
         ]

@@ -12,6 +12,24 @@ from typing import Any
 from nanoserve.text.template_probe import Probe
 
 Messages = list[dict[str, Any]]  # whose contents are strings
+SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
+
+
+def with_known_roles(messages: Messages, probe: Probe) -> Messages:
+    """A `developer` message becomes a system message where the template does not know the role."""
+    known: Messages = []
+    opening: Messages = []  # the first system message, and the renamed ones that join it
+    for position, message in enumerate(messages):
+        is_renamed = message["role"] == "developer" and not (
+            probe.knows_later_developer if position else probe.knows_opening_developer
+        )
+        if is_renamed:
+            message = message | {"role": "system"}
+        if not known and message["role"] in SYSTEM_ROLES and (is_renamed or not opening):
+            opening.append(message)
+        else:
+            known.append(message)
+    return [_joined(opening), *known] if opening else known
 
 
 def _as_given(messages: Messages, probe: Probe) -> Messages:
@@ -19,7 +37,6 @@ def _as_given(messages: Messages, probe: Probe) -> Messages:
 
 
 def _without_developer(messages: Messages, probe: Probe) -> Messages:
-    """`developer` is OpenAI's newer name for `system`."""
     return [_renamed(message, "developer", "system") for message in messages]
 
 
@@ -67,7 +84,6 @@ def _no_system_message(messages: Messages, probe: Probe) -> Messages:
 
 REORDERINGS: tuple[Callable[[Messages, Probe], Messages], ...] = (
     _as_given,
-    _without_developer,
     _one_system_message,
     _alternating,
     _no_system_message,

@@ -123,7 +123,9 @@ def missing(engine, template, talk):
 
 def _cuts_reasoning_out_of_text(engine, template):
     question = {"role": "user", "content": "Why?"}
-    text = "<think>musing</think><|channel>pondering<channel|>So."
-    answers = [{"role": "assistant", "content": content} for content in (text, "Just so.")]
-    prompt = prompt_of(engine, template, [question, answers[0], question, answers[1], question])
-    return "musing" not in prompt or "pondering" not in prompt
+    for text in ("<think>musing</think>So.", "<|channel>musing<channel|>So."):
+        first, second = ({"role": "assistant", "content": each} for each in (text, "Just so."))
+        prompt = prompt_of(engine, template, [question, first, question, second, question])
+        if "musing" not in prompt:
+            return True
+    return False

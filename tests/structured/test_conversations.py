@@ -9,6 +9,7 @@ from hypothesis import given, settings
 
 from nanoserve import Engine, SamplingParams
 from nanoserve.text import sandbox
+from nanoserve.text.control_tokens import BREAK
 from tests import checkpoints
 from tests.server.serving import CHAT, serve
 from tests.structured.conversations import missing, prompt_of, talks
@@ -81,7 +82,7 @@ def test_each_small_template_needs_the_repairs(engine, name):
     ("name", "messages", "offered"),
     [
         ("gemma 2", [ASK, says("assistant", "A1"), ASK], None),
-        ("phi-4-mini", [RULE, says("developer", "D1"), ASK, ASK, RULE], None),
+        ("phi-4-mini", [RULE, RULE, ASK, ASK, RULE], None),
         ("mistral nemo", [RULE, ASK, says("assistant", "A1"), says("user", "Q2")], LAMP),
         ("qwen3.5", [RULE, ASK, ASK, calls("a", "b", content="A1"), result("b")], tools("lamp")),
         ("gpt-oss", [RULE, ASK, calls("a", content="A1"), result("a"), ASK], LAMP),
@@ -162,6 +163,103 @@ def test_a_tool_loop_keeps_its_system_message_and_its_prefix(engine, name):
         so_far = prompt
 
 
+@pytest.mark.parametrize("name", FUSSY)
+def test_results_come_in_the_order_of_their_calls(engine, name):
+    messages = [ASK, calls("a", "b", "c"), result("c"), result("a"), result("b")]
+    prompt = prompt_of(engine, FUSSY[name], messages, tools=LAMP)
+    assert prompt.index("result of a") < prompt.index("result of b") < prompt.index("result of c")
+
+
+def test_only_a_template_that_knows_the_developer_gets_that_role(engine):
+    messages = [says("developer", "D1"), ASK, says("developer", "D2")]
+    knowing = checkpoints.TEMPLATE.replace("m.role", "'dev' if m.role == 'developer' else m.role")
+    assert "dev: D1<end>user: Q1<end>dev: D2<end>" in prompt_of(engine, knowing, messages)
+    expected = "system: D1<end>user: Q1<end>system: D2<end>"
+    assert expected in prompt_of(engine, checkpoints.TEMPLATE, messages)
+
+
+CUTTING = checkpoints.TEMPLATE.replace(
+    "m.content", "m.content.split('</think>')[-1].split('<|channel>')[0]"
+)
+
+
+@pytest.mark.parametrize(
+    ("message", "opener", "shown"),
+    [
+        (says("assistant", "<think>Hm</think>So."), "", "So."),
+        (says("assistant", "Hm\n</think>\nSo."), "<think>", "\nSo."),
+        (says("assistant", "<think>Hm</think>Write </think>."), "", "Write </think>."),
+        (says("assistant", "Hm\n</think>\nSo."), "", None),
+        (says("assistant", "Write </think> last."), "<think>", None),
+        (says("assistant", "Write <think>\n</think>\nfirst."), "<think>", None),
+        (says("assistant", "Write\n</think>\nlast.", reasoning="Hm"), "<think>", None),
+        (says("assistant", "<think>A</think>B", reasoning="Hm"), "", None),
+        (says("assistant", "Write <|channel> and <channel|> so."), "", None),
+        (says("user", "<think>A</think>B"), "<think>", None),
+        (says("system", "A\n</think>\nB"), "<think>", None),
+    ],
+)
+def test_only_the_reasoning_that_opens_an_answer_is_cut(engine, message, opener, shown):
+    prompt = prompt_of(engine, CUTTING + opener, [ASK, message, ASK]).replace(BREAK, "")
+    assert f"{message['role']}: {shown or message['content']}<end>" in prompt
+
+
+def test_a_result_is_not_cut_at_a_marker_of_reasoning(engine):
+    messages = [ASK, calls("a"), result("a") | {"content": "A [/THINK] B"}]
+    template = checkpoints.TEMPLATE.replace("m.content", "m.content.split('[/THINK]')[-1]")
+    assert "A [/THINK] B" in prompt_of(engine, template, messages).replace(BREAK, "")
+
+
+# It has a notation of its own, follows no reference, and skips a parameter called `type`.
+NOTATION = (
+    "{% macro show(x) %}{{ x.enum | join('|') }}{% for key in x.properties if key != 'type' %}"
+    "{{ key }}({{ show(x.properties[key]) }}){% endfor %}{% endmacro %}"
+    "{% for t in tools or [] %}{{ t.function.name }}: {{ show(t.function.parameters) }}{% endfor %}"
+    "{% for m in messages %}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}"
+    "{% endfor %}{% endfor %}" + checkpoints.TEMPLATE
+)
+
+
+def offering(definitions, **properties):
+    parameters = {"type": "object", "properties": properties, "$defs": definitions}
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+
+def refer(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def test_references_are_inlined_only_for_a_template_that_would_lose_them(engine):
+    definitions = {"A": {"properties": {"street": refer("B")}}, "B": {"enum": ["x", "y"]}}
+    offered = offering(definitions, home=refer("A"))
+    prompt = prompt_of(engine, NOTATION, [ASK], tools=offered)
+    assert prompt.startswith("f: home(street(x|y))") and "in full" not in prompt
+    for escapes in ("", "(ensure_ascii=true)"):
+        template = FUSSY["qwen3.5"].replace("tools | tojson", "tools | tojson" + escapes)
+        prompt = prompt_of(engine, template, [ASK], tools=offered)
+        assert prompt.startswith(f"tools: {json.dumps(offered)}<end>user: Q1")
+
+
+def doubling(levels):
+    inner = ({"properties": dict.fromkeys("ab", refer(n + 1))} for n in range(levels))
+    return {str(n): x for n, x in enumerate([*inner, {"properties": {"deepest": {}}}])}
+
+
+@pytest.mark.parametrize(
+    "offered",
+    [
+        offering({}, unit={"anyOf": [{"enum": ["kelvin"]}, {"type": "null"}]}),
+        offering({}, type={"type": "string"}),
+        offering({"A": {"properties": {"next": refer("A")}}}, first=refer("A")),
+        offering(doubling(60), first=refer(0)),
+    ],
+)
+def test_parameters_that_a_template_cannot_show_are_given_as_text_too(engine, offered):
+    prompt = prompt_of(engine, NOTATION, [ASK], tools=offered)
+    assert prompt.startswith("f: ") and len(prompt) < 50_000
+    assert json.dumps(offered[0]["function"]["parameters"]) in prompt
+
+
 @pytest.mark.parametrize("name", ["gpt-oss", "llama 3"])
 def test_parallel_calls_are_each_followed_by_their_own_result(engine, name):
     messages = [ASK, calls("a", "b"), result("b"), result("a")]
@@ -215,6 +313,7 @@ def test_a_repaired_conversation_keeps_its_boundary_and_its_control_tokens_apart
         (FUSSY["gpt-oss"], [ASK, says("critic", "No!")], {}, "the message of the critic 'No!'"),
         ("{{ messages[-1].content }}", [ASK, says("assistant", "A1"), ASK], {}, "assistant 'A1'"),
         ("{{ messages[0].content[:9] }}", [says("user", "a" * 10)], {}, "the message of the user"),
+        ("{{ messages[0].content[-30:] }}", [says("user", "a" * 40)], {}, "the user 'aaa"),
         ("{{ 'yes' }}", [says("user", "yes")], {}, "the message of the user 'yes'"),
         (
             checkpoints.TEMPLATE,

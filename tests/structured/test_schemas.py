@@ -11,10 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.structured.walks import accepts, matchers, walk
+from nanoserve.structured.formats import TOOL_FORMATS
+from nanoserve.structured.grammars import GrammarWriter
+from nanoserve.structured.tools import Tool, ToolSet
+from tests.structured.walks import STOP, accepts, compiler, matchers, walk
 
 INTEGER = {"type": "integer"}
 STRING = {"type": "string"}
+NUMBER = {"type": "number"}
+ARRAY = {"type": "array"}
 
 
 def having(*required, **properties):
@@ -147,11 +152,35 @@ CASES = {
         [],
     ),
     "a key for a set and for a list": (
-        having(x=having(s=set_of(STRING)), y=having(s={"type": "array"})),
-        [{"x": {"s": ["a"]}, "y": {"s": ["a", "a"]}}],
-        [{"x": {"s": ["a", "a"]}}],
+        having("s", s=set_of(STRING), x=having("s", s=set_of(INTEGER)), y=having(s=ARRAY)),
+        [{"s": ["a", "b"], "x": {"s": [1, 2]}, "y": {"s": ["a", "a"]}}],
+        [{"s": ["a", "a"]}, {"s": [], "x": {"s": [1, 1]}}],
     ),
-    "a set of objects": (having(s=set_of(AB)), [{"s": [{"a": 1}]}], [{"s": [{}, {}]}]),
+    "an outermost set": (set_of(STRING), [["a", "[", "b"]], [["a", "[", "a"]]),
+    "a set of objects": (
+        set_of(AB),
+        [[{"a": 1}, {}, {"a": 1, "b": 1}, {"b": 1}]],
+        [[{}, {}], [{"a": 1, "b": 2}, {}, {"a": 1, "b": 2}]],
+    ),
+    "a set that takes every object": (
+        set_of(having("a", a={"type": "boolean"}, b={"const": 1}), minItems=4),
+        [[{"a": True}, {"a": True, "b": 1}, {"a": False, "b": 1}, {"a": False}]],
+        [],
+    ),
+    "a set of lists": (set_of(ARRAY | {"items": DIGITS}), [[[1, 1], [1]]], [[[1, 2], [1, 2]]]),
+    "sets in a set": (
+        set_of(having("s", s=set_of(STRING))),
+        [[{"s": ["a", "b"]}, {"s": ["a"]}]],
+        [[{"s": ["a", "a"]}], [{"s": ["a"]}, {"s": ["a"]}]],
+    ),
+    "sets in a list and in a dict": (
+        having(x=ARRAY | {"items": set_of(INTEGER)}, y={"additionalProperties": set_of(STRING)}),
+        [{"x": [[1, 2], [1, 2]], "y": {"x": ["a", "b"]}}],
+        [{"x": [[1, 1]]}, {"y": {"x": ["a", "a"]}}, {"y": {"k": ["a", "a"]}}],
+    ),
+    "an optional set of floats": (having(s=set_of(NUMBER)), [{"s": [1]}], [{"s": [1, 1.0]}]),
+    "no listed property": (having(a=having()), [{"a": {"any": 1}}], [{"b": 1}]),
+    "no listed property at all": (having(), [{"any": 1}], [[]]),
     "contains": ({"type": "array", "contains": {"const": 1}}, [[1, 2]], [[], [2]]),
     "counted keys": (
         having(a=INTEGER, b=INTEGER, c=INTEGER) | {"minProperties": 1, "maxProperties": 2},
@@ -214,6 +243,69 @@ def test_an_item_cannot_come_again_in_another_spelling():
     assert accepts(new_matcher, '{"s": ["a", 0]}')
     for items in (r'"a", "\u0061"', "0, -0", "-0, 0"):
         assert not accepts(new_matcher, f'{{"s": [{items}]}}')
+
+
+def test_a_zero_within_an_item_has_one_spelling():
+    new_matcher = matchers(json=set_of(having(a=INTEGER | {"minimum": -5, "maximum": 5})))
+    assert accepts(new_matcher, '[{"a": 0}, {"a": -5}]')
+    assert not accepts(new_matcher, '[{"a": 0}, {"a": -0}]')
+
+
+@pytest.mark.parametrize(
+    ("form", "named"),
+    [
+        ({"json": set_of(NUMBER)}, "the outermost array"),
+        ({"json": having("s", s=set_of({"type": "object"}))}, '"s"'),
+        ({"json": having("s", s=set_of(STRING)), "whitespace_pattern": " ?"}, '"s"'),
+        ({"json": {"anyOf": [kind("a", s=set_of(STRING)), kind("b", s=ARRAY)]}}, '"s"'),
+        ({"json": set_of({"anyOf": [AB, having(b=INTEGER, a=INTEGER)]})}, "the outermost array"),
+    ],
+)
+def test_a_set_is_refused_rather_than_cut_to_one_item(form, named):
+    with pytest.raises(ValueError, match=f"uniqueItems cannot be enforced for {named}"):
+        matchers(**form)
+
+
+def calling(form, parameters):
+    writer = GrammarWriter(compiler().special_id)
+    tools = ToolSet({"f": Tool(parameters, True)}, required=True, parallel=False)
+    grammar = writer.finish(writer.calls(tools, TOOL_FORMATS[form][0], None))
+    return compiler().matchers(grammar, frozenset([STOP]))
+
+
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        (
+            "hermes",
+            '<tool_call>\n{"name": "f", "arguments": {"a": "[1, 1]", "s": SET}}\n</tool_call>',
+        ),
+        ("gemma4", '<|tool_call>call:f{a:<|"|>[1, 1] ["<|"|>,s:SET}<tool_call|>'),
+        (
+            "qwen3_coder",
+            '<tool_call>\n<function=f>\n<parameter=a>\n[1, 1] ["\n</parameter>\n'
+            "<parameter=s>\nSET\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+)
+def test_a_set_is_found_in_a_call_and_not_in_its_text(form, call):
+    new_matcher = calling(form, having("a", "s", a=STRING, s=set_of(INTEGER)))
+    assert accepts(new_matcher, call.replace("SET", "[1, 2]"))
+    assert not accepts(new_matcher, call.replace("SET", "[1, 1]"))
+
+
+def test_a_tool_without_parameters_gets_no_arguments():
+    new_matcher = calling("hermes", having())
+    call = '<tool_call>\n{"name": "f", "arguments": VALUE}\n</tool_call>'
+    assert accepts(new_matcher, call.replace("VALUE", "{}"))
+    assert not accepts(new_matcher, call.replace("VALUE", '{"a": 1}'))
+
+
+def test_a_property_may_say_that_it_is_required():
+    properties = {"a": INTEGER | {"required": True}, "b": INTEGER | {"required": False}}
+    new_matcher = matchers(json={"type": "object", "required": True, "properties": properties})
+    assert accepts(new_matcher, '{"a": 1}')
+    assert not accepts(new_matcher, '{"b": 1}')
 
 
 def test_the_option_closes_even_an_object_that_says_it_is_open():

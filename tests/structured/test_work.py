@@ -150,6 +150,26 @@ def test_slow_masks_end_all_the_completions_of_their_request_only(monkeypatch):
     assert accepts(matchers(regex="[ab]+"), "aaa")
 
 
+@pytest.mark.parametrize("fault", ["error", "time"])
+def test_a_failed_mask_counts_only_if_its_draft_is_accepted(monkeypatch, fault):
+    look = walker.Walker.look
+
+    def failing_after_b(self, path):
+        if path != walker.path_of(list(b"b")):
+            return look(self, path)
+        if fault == "time":
+            return walker.Look(b"", error="too slow", seconds=float("inf"))
+        return look(self, walker.path_of(list(b"?")))  # which puts llguidance into its error state
+
+    monkeypatch.setattr(walker.Walker, "look", failing_after_b)
+    rejecting, accepting = (matchers(regex="[ab][cd]+")() for _ in range(2))
+    assert allowed(rejecting, list(b"b")) == allowed(accepting, list(b"b")) == []
+    rejecting.advance(ord("a"))
+    accepting.advance(ord("b"))
+    assert (bytes(allowed(rejecting)), rejecting.error) == (b"cd", None)
+    assert allowed(accepting) == [] and "too complex" in accepting.error
+
+
 def test_a_completion_goes_on_when_its_worker_is_killed():
     matcher = matchers(grammar='start: "(" start ")" | "x"')()
     for token in b"(((":

@@ -5,6 +5,6 @@ every valid reply has to be possible. That makes room for `oneOf`, `not` and `un
 
 `document.py` checks keywords and follows references. `logic.py` turns a schema into alternatives
 (`branch.py`), with `negation.py` for what must not match. `writer.py` states each alternative as
-one plain schema, with `scalars.py` for strings and numbers. All of it runs in the worker of
-`trial.py`, because the work can grow much faster than the schema.
+one plain schema, with `scalars.py` for strings and numbers and `sets.py` for `uniqueItems`. All of
+it runs in the worker of `trial.py`, because the work can grow much faster than the schema.
 """

@@ -108,7 +108,7 @@ class Branch:
     @cached_property
     def lists_properties(self) -> bool:
         stated = (part for part in self.parts if DERIVED not in part)
-        return any("properties" in part or "patternProperties" in part for part in stated)
+        return any(part.get("properties") or part.get("patternProperties") for part in stated)
 
     @cached_property
     def is_closed(self) -> bool:

@@ -60,6 +60,19 @@ def check_keywords(schema: Keywords) -> None:
             raise ValueError(f"{keyword} cannot be {value!r:.100}")
 
 
+def restate_required(schema: Keywords) -> None:
+    """In draft 3, a property says `"required": true` of itself. That moves to its object's list."""
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]
+    listed = schema.get("properties")
+    for key, inner in listed.items() if isinstance(listed, dict) else ():
+        is_required = isinstance(inner, dict) and inner.get("required") is True
+        if is_required and isinstance(schema.setdefault("required", []), list):
+            schema["required"].append(key)
+    for inner in inner_schemas(schema):
+        restate_required(inner)
+
+
 class Document:
     def __init__(self, root: Keywords) -> None:
         draft = re.search(r"draft-0(\d)", str(root.get("$schema")))
@@ -92,7 +105,7 @@ class Document:
         if isinstance(anchor := schema.get("$anchor"), str):
             self._named.setdefault(f"{address}#{anchor}", schema)
         self._addresses[id(schema)] = address
-        for inner in _inner_schemas(schema):
+        for inner in inner_schemas(schema):
             self._index(inner, address)
 
 
@@ -101,7 +114,7 @@ def _resolve(base: str, reference: str) -> tuple[str, str]:
     return (urljoin(base, address) if address else base), fragment
 
 
-def _inner_schemas(schema: Keywords) -> Iterator[Keywords]:
+def inner_schemas(schema: Keywords) -> Iterator[Keywords]:
     """Unknown keywords are included, since a reference may lead into one."""
     for keyword, value in schema.items():
         if keyword in ("const", "enum", "default", "examples"):

@@ -1,14 +1,19 @@
 """States each branch of a schema as one plain schema, in which all its parts are merged."""
 
 import json
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations, islice, permutations
-from typing import Any
+from itertools import combinations, islice, permutations, product
+from typing import Any, NamedTuple
 
+from nanoserve.structured.schemas import sets
 from nanoserve.structured.schemas.branch import UNLIKE, Branch, item_schemas, type_of
-from nanoserve.structured.schemas.document import TYPES, Document, Keywords, Schema
+from nanoserve.structured.schemas.document import (
+    TYPES,
+    Document,
+    Keywords,
+    Schema,
+    restate_required,
+)
 from nanoserve.structured.schemas.logic import Logic
 from nanoserve.structured.schemas.negation import between
 from nanoserve.structured.schemas.scalars import (
@@ -23,6 +28,13 @@ from nanoserve.structured.schemas.scalars import (
 
 MAX_SELECTIONS = 256  # of values for `uniqueItems`
 MAX_KEY_SETS = 16  # for `minProperties` and `maxProperties`
+_SIGNS = ({"maximum": -1}, {"minimum": 0})  # stated apart, they leave no way to write -0
+
+
+class _Set(NamedTuple):
+    array: Keywords  # as it is written
+    source: frozenset[int]  # the parts of its branch, which are the same after a restart
+    items: str | None  # their schema as JSON, or None if the array is cut to one item
 
 
 class Writer:
@@ -35,23 +47,27 @@ class Writer:
     ) -> None:
         """With `closed`, an object that lists properties has no others, whatever it says.
 
-        `may_be_set` says of a property's key if `distinct.py` can look after its array, and
+        `may_be_set` says if `distinct.py` can look after the arrays of a name (`sets.py`), and
         `count_values` how many items such a set can have.
         """
         self._may_be_set = may_be_set
         self._count_values = count_values
+        restate_required(root)
         self._root = root
+        self._has_sets = '"uniqueItems"' in json.dumps(root)
         self._closed = closed
         self._logic = Logic(Document(root))
         self._impossible: set[frozenset[int]] = set()
         self._written: dict[frozenset[int], Schema] = {}
         self._definitions: dict[str, Schema] = {}
+        self._graph = sets.Graph(self._definitions)
+        self._sets: dict[int, _Set] = {}  # by the id of the array
+        self._unfindable: set[frozenset[int]] = set()  # the sources of sets
         self._open: dict[frozenset[int], bool] = {}  # being written; whether referred to meanwhile
         self._must_restart = False
         self._last_conflict = "its keywords contradict each other"
         self.has_free_keys = False  # beside listed ones, which they must not spell in another way
-        # For each key, its arrays: the JSON of the items' schema for a set, and otherwise None.
-        self.arrays: dict[str, set[str | None]] = defaultdict(set)
+        self.arrays: dict[str, set[str | None]] = {}  # for each name, its `sets.rules_by_name`
         self.rivals = 0  # arrays and objects that the parser may have to follow side by side
 
     def write(self) -> Keywords:
@@ -59,11 +75,47 @@ class Writer:
             top = self._schema([self._root])
             if top is False:
                 raise ValueError(f"no text can satisfy it: {self._last_conflict}")
-            if not self._must_restart:
+            if not self._must_restart and self._locate_sets(top):
+                self._refuse_cut_sets(top)
                 return {"allOf": [top], "$defs": self._definitions}
             self._must_restart = False
+            self.rivals = 0
             self._written.clear()
             self._definitions.clear()
+            self._sets.clear()
+
+    def _locate_sets(self, top: Schema) -> bool:
+        """False if some cannot be told from other arrays, and must be written in another way."""
+        for keys in range(1, sets.MAX_KEYS + 1):
+            arrays = [(path, self._sets.get(id(a))) for path, a in self._graph.arrays(top, keys)]
+            places = [(path, found.items if found else None) for path, found in arrays]
+            kinds = set(places)
+            barred = set()
+            confused = set()
+            for path, found in arrays:
+                if found and found.items:
+                    others = (other for other, items in kinds if items != found.items)
+                    if not self._may_be_set(sets.name_of(path)):
+                        barred.add(found.source)
+                    elif any(sets.may_be_confused(path, other, keys) for other in others):
+                        confused.add(found.source)
+            if barred or not confused:
+                break
+        self._unfindable |= barred or confused
+        self.arrays = {name: {rules} for name, rules in sets.rules_by_name(places).items()}
+        return not (barred or confused)
+
+    def _refuse_cut_sets(self, top: Schema) -> None:
+        """One item in place of many would be a wrong answer, unless the set may be left out."""
+        for path, array in self._graph.arrays(top, keys=1, only_required=True):
+            if (found := self._sets.get(id(array))) and found.items is None:
+                cause = "its items cannot be compared by their text, as with floats and free keys"
+                if found.source in self._unfindable:
+                    cause = "whitespace_pattern is given, or another kind of array has its place"
+                name = sets.name_of(path)[:100] or "the outermost array"
+                raise ValueError(
+                    f"uniqueItems cannot be enforced for {name}, since {cause}. Make it a list"
+                )
 
     def _schema(self, schemas: Iterable[Schema]) -> Schema:
         """What fits all of these. It is False if nothing does."""
@@ -90,8 +142,7 @@ class Writer:
         self._definitions[name] = options[0] if len(options) == 1 else {"anyOf": options}
         return self._written[key]
 
-    def _options(self, branch: Branch, key: str | None = None) -> Iterator[Keywords]:
-        """With a `key`, the branch is that property's value, and may be a set."""
+    def _options(self, branch: Branch) -> Iterator[Keywords]:
         if branch.values is not None:
             if values := self._fitting_values(branch):
                 yield {"enum": values}
@@ -100,7 +151,7 @@ class Writer:
             if kind not in branch.types or (kind == "integer" and "number" in branch.types):
                 continue
             if kind == "array":
-                yield from self._arrays(branch, key)
+                yield from self._arrays(branch)
             elif kind == "object":
                 yield from self._objects(branch)
             else:
@@ -132,8 +183,9 @@ class Writer:
             if not self._conflicts(kind, limits) and all(self._conflicts(kind, u) for u in unlike):
                 yield combined(kind, limits)
         else:
-            for stretch in between(branch.excepted):
-                limits = number_limits([*branch.parts, stretch])
+            signs = _SIGNS if kind == "integer" and self._has_sets else ({},)
+            for stretch, sign in product(between(branch.excepted), signs):
+                limits = number_limits([*branch.parts, stretch, sign])
                 if not self._conflicts(kind, limits):
                     yield combined(kind, limits)
 
@@ -142,7 +194,7 @@ class Writer:
         self._last_conflict = cause or self._last_conflict
         return cause is not None
 
-    def _arrays(self, branch: Branch, key: str | None) -> Iterator[Keywords]:
+    def _arrays(self, branch: Branch) -> Iterator[Keywords]:
         least, most = branch.counts("Items")
         shapes = [item_schemas(part) for part in branch.parts]
         for part in branch.parts:
@@ -163,43 +215,41 @@ class Writer:
         array: Keywords = {"type": "array", "prefixItems": first, "items": item, "minItems": least}
         if most is not None:
             array["maxItems"] = most
-        if key is not None and not first and self._has_one_spelling(item):
-            yield from self._set(array, key)
-            return
-        if key is not None:
-            self.arrays[key].add(None)
-        if any(branch.given("uniqueItems")) and (most is None or most > 1):
-            yield from self._unique_arrays(array)
-        else:
+        source = frozenset(map(id, branch.parts))
+        if not any(branch.given("uniqueItems")) or (most is not None and most < 2):
             yield array
+        elif source not in self._unfindable and (items := self._comparable_items(array)):
+            yield from self._set(array, source, items)
+        else:
+            yield from self._unique_arrays(array, source)
 
-    def _has_one_spelling(self, written: Schema) -> bool:
-        """Whether its values are equal only if their texts are."""
-        found = self._definition(written)
-        for option in found.get("anyOf", [found]):
-            kind = option.get("allOf", [option])[0].get("type")
-            has_floats = any(isinstance(value, float) for value in option.get("enum", ()))
-            if has_floats or not ("enum" in option or kind in ("string", "integer")):
-                return False
-        return True
+    def _comparable_items(self, array: Keywords) -> Keywords | None:
+        """Within an item, a set that can run out of values could leave no way to differ."""
+        inner = (each for _, each in self._graph.arrays(array["items"], keys=1))
+        if array["prefixItems"] or any(id(a) in self._sets and "maxItems" in a for a in inner):
+            return None
+        return self._graph.with_one_spelling(array["items"])
 
-    def _set(self, array: Keywords, key: str) -> Iterator[Keywords]:
+    def _set(self, array: Keywords, source: frozenset[int], items: Keywords) -> Iterator[Keywords]:
         """An array whose items `distinct.py` keeps apart."""
-        item = self._definition(array["items"])
-        self.arrays[key].add(json.dumps(item))
-        if (count := self._count_values(item)) is not None:
+        self._sets[id(array)] = _Set(array, source, json.dumps(items))
+        if (count := self._count_values(items)) is not None:
             array["maxItems"] = min(count, array.get("maxItems", count))
         if count is None or array["minItems"] <= count:
             yield array
 
-    def _unique_arrays(self, array: Keywords) -> Iterator[Keywords]:
+    def _unique_arrays(self, array: Keywords, source: frozenset[int]) -> Iterator[Keywords]:
         """A grammar cannot compare items, but it can list the selections of a few values."""
         least = array["minItems"]
-        values = None if array["prefixItems"] else self._listed_values(array["items"])
+        values = (
+            None if array["prefixItems"] else self._graph.definition(array["items"]).get("enum")
+        )
         if values is None:
             if least > 1:
                 raise ValueError("uniqueItems with a minItems over 1 cannot be enforced here")
-            yield array | {"maxItems": 1}
+            array["maxItems"] = 1
+            self._sets[id(array)] = _Set(array, source, None)
+            yield array
             return
         if least < 2:
             yield array | {"maxItems": 1}
@@ -212,21 +262,12 @@ class Writer:
         for chosen in selections:
             yield {"const": list(chosen)}
 
-    def _listed_values(self, written: Schema) -> list[Any] | None:
-        values: list[Any] | None = self._definition(written).get("enum")
-        return values
-
-    def _definition(self, written: Schema) -> Keywords:
-        name = written["$ref"].rpartition("/")[2] if isinstance(written, dict) else ""
-        found = self._definitions.get(name)
-        return found if isinstance(found, dict) else {}
-
     def _objects(self, branch: Branch) -> Iterator[Keywords]:
         is_closed = branch.is_closed or (self._closed and branch.lists_properties)
         names = branch.given("propertyNames")
         keys = {**branch.listed, **branch.required}
         keys |= {key: None for listed in branch.given("properties") for key in listed}
-        named = self._definition(self._schema([_STRING, *names])) if names else _STRING
+        named = self._graph.definition(self._schema([_STRING, *names])) if names else _STRING
         if not is_closed:
             keys |= dict.fromkeys(named.get("enum", ()))
 
@@ -236,7 +277,7 @@ class Writer:
             is_offered = not is_closed or key in branch.listed or key in branch.required
             properties[key] = False
             if is_named and is_offered:
-                properties[key] = self._property(key, branch.property_schemas(key))
+                properties[key] = self._schema(branch.property_schemas(key))
             if properties[key] is False and key in branch.required:
                 self._last_conflict += f", in the required property {key[:100]!r}"
                 self._last_conflict = self._last_conflict[:400]
@@ -247,22 +288,6 @@ class Writer:
         self.has_free_keys |= is_open and bool(properties or free["patternProperties"])
         whole = {"type": "object", "properties": properties, "required": list(branch.required)}
         yield from _with_counts(whole | free, is_open, *branch.counts("Properties"))
-
-    def _property(self, key: str, schemas: list[Schema]) -> Schema:
-        branches = self._logic.branches(schemas)
-        arrays = [each for each in branches if "array" in each.types and each.values is None]
-        if (
-            len(arrays) == 1
-            and any(arrays[0].given("uniqueItems"))
-            and not any("object" in each.types for each in branches)
-            and re.fullmatch(r"[\w.@$ -]+", key)
-            and self._may_be_set(key)
-        ):
-            options = [option for each in branches for option in self._options(each, key)]
-            return {"anyOf": options} if options else False
-        if arrays:
-            self.arrays[key].add(None)
-        return self._schema(schemas)
 
     def _free_keys(self, branch: Branch, named: Keywords, is_closed: bool) -> Keywords:
         """The keywords for keys that are not listed. `named` is what `propertyNames` allows."""
@@ -306,7 +331,7 @@ class Writer:
         return {"patternProperties": kept, "additionalProperties": False}
 
     def _is_scalar(self, written: Schema) -> bool:
-        found = self._definition(written)
+        found = self._graph.definition(written)
         kinds = {option.get("type") for option in found.get("anyOf", [found])}
         return isinstance(written, bool) or (bool(found) and not kinds & {"array", "object"})
 
