@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from nanoserve.server.json_text import Json
+from nanoserve.text.turn_order import SYSTEM_ROLES
 
 
 def drop_oldest(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
@@ -42,5 +43,5 @@ def _kept(messages: list[Json], cut: int) -> list[Json]:
     return [
         message
         for i, message in enumerate(messages)
-        if i >= cut or i == last_question or message["role"] == "system"
+        if i >= cut or i == last_question or message["role"] in SYSTEM_ROLES
     ]

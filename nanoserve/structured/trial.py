@@ -6,6 +6,7 @@ rewriting of schemas can take exponential time too.
 """
 
 import json
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from nanoserve.text import sandbox
 MAX_RIVALS = 32  # a schema with more alternative arrays and objects is followed in a worker
 _STACK_BYTES = 1 << 20  # an eighth of what a thread of the engine usually has
 _PYTHON_FRAMES = 3000
+_PASSED_A_LIMIT = re.compile(r"Current row has \d+ items|Too many items")  # in llguidance's words
 
 
 class Tried(NamedTuple):
@@ -40,6 +42,8 @@ def try_within_limits(grammar: str, vocabulary: remote.Parcel) -> Tried:
             f"the structured output is too complex to compile in {sandbox.MAX_SECONDS} seconds and "
             f"{sandbox.MAX_MEGABYTES} MB, or its rules refer to each other in too long a chain"
         )
+    if isinstance(answer, str) and _PASSED_A_LIMIT.search(answer):
+        raise ValueError(f"the structured output is too complex: {answer}")
     if isinstance(answer, str):
         raise ValueError(f"the structured output is not valid or not supported: {answer}")
     return Tried(*answer)

@@ -226,11 +226,12 @@ def test_truncation_drops_the_oldest_turns_and_leaves_room_to_answer(served):
 @pytest.mark.parametrize(
     ("most", "kept"), [(11, "suatauattat"), (10, "suattat"), (6, "suat"), (1, "suat")]
 )
-def test_truncation_keeps_the_task_and_parts_no_call_from_its_results(most, kept):
-    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+@pytest.mark.parametrize("system", ["system", "developer"])
+def test_truncation_keeps_the_task_and_parts_no_call_from_its_results(most, kept, system):
+    roles = {"s": system, "u": "user", "a": "assistant", "t": "tool"}
     talk = [{"role": roles[letter]} for letter in "suatauattat"]
     rest = drop_oldest(talk, lambda some: len(some) <= most)
-    assert "".join(message["role"][0] for message in rest) == kept
+    assert "".join(message["role"][0] for message in rest) == kept.replace("s", system[0])
 
 
 @pytest.mark.parametrize(
