@@ -45,16 +45,20 @@ def with_answer_schema(chat: Conversation) -> Conversation:
 class Stage(NamedTuple):
     """How near a reply is to the choice. At its `start`, it may still open its reasoning."""
 
-    phase: Literal["start", "reasoning", "choosing", "chosen"]
+    phase: Literal["start", "reasoning", "choosing", "calling", "answering"]
     text: str = ""  # the end of the text so far, in which a marker may have begun
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """It is made by the first token after any reasoning that is not only line breaks."""
+    """It is made by the first token after any reasoning that is not only line breaks.
+
+    After each whole call it is made again, between another call and the end of the reply.
+    """
 
     openers: int  # a bit for each token that can start an opener
     line_breaks: int  # and for each that can come before one
+    stop_ids: frozenset[int]
     reasoning: ReasoningFormat | None
     is_reasoning: bool  # the prompt has opened the reasoning
     token_bytes: Callable[[int], bytes]
@@ -65,7 +69,7 @@ class Choice:
         return Stage("reasoning" if self.is_reasoning else "start")
 
     def after(self, stage: Stage, token: int) -> Stage:
-        if stage.phase == "chosen":
+        if stage.phase in ("calling", "answering"):
             return stage
         text = stage.text + self.token_bytes(token).decode("latin-1")  # markers are ASCII
         form = self.reasoning
@@ -76,7 +80,17 @@ class Choice:
                 text = text.partition(form.closer)[2]
             elif form.opener.startswith(text):
                 return Stage("start", text)
-        return Stage("chosen" if text.strip("\n") else "choosing")
+        if not text.strip("\n"):
+            return Stage("choosing")
+        # A start that could have opened the reasoning, and did not, is that of an opener.
+        is_call = self.openers >> token & 1 or (stage.phase == "start" and stage.text)
+        return Stage("calling" if is_call else "answering")
+
+    def is_open(self, stage: Stage, allowed: int) -> bool:
+        """`allowed` has a bit for each token that the grammar allows next."""
+        if stage.phase == "calling":
+            return any(allowed >> token & 1 for token in self.stop_ids)
+        return stage in (Stage("start"), Stage("choosing"))
 
 
 class CallOrAnswer(Forcing):
@@ -93,9 +107,11 @@ class CallOrAnswer(Forcing):
         mask = self._grammar.mask(drafts, usual)
         choice = self._choice
         stage = reduce(choice.after, drafts, self._stage)
-        if mask is None or stage not in (Stage("start"), Stage("choosing")):
-            return mask
+        if mask is None:
+            return None
         allowed = int.from_bytes(mask.bits, "little")
+        if not choice.is_open(stage, allowed):
+            return mask
         if mask.allowed:
             allowed &= sum(1 << token for token in set(mask.allowed))
         optional = allowed & (choice.openers | choice.line_breaks)

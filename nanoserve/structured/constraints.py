@@ -68,6 +68,7 @@ class Constraints:
         choice = Choice(
             openers=self._first_tokens(list(form.openers or [form.lead])),
             line_breaks=self._first_tokens(["\n", "\n\n"]),
+            stop_ids=self._stop_ids,
             reasoning=layout.reasoning if may_reason else None,
             is_reasoning=layout.is_reasoning,
             token_bytes=partial(token_bytes, self._tokenizer),

@@ -188,6 +188,19 @@ def test_the_rule_holds_only_where_the_choice_is_made(make_engine, template, rea
     assert not any(stepped[1 : len(reasoning)])
 
 
+@pytest.mark.parametrize("name", ["hermes", "tags"])
+def test_after_a_call_a_model_that_wants_words_is_not_pushed_into_another(engine, name):
+    params = SamplingParams(structured_outputs={"json": SAY})
+    inputs, eos = engine._inputs, engine.get_tokenizer().eos_token_id
+    reply = inputs.render_chat(ASK, tools=tools("lamp"), chat_template=TEMPLATES[name]).reply
+    grammar = inputs.structure().grammars(params, reply, frozenset([eos]))()
+    for each in engine.get_tokenizer().encode(REPLIES[name] + "\n", False):
+        grammar.advance(each)
+    mask = grammar.mask((), None)
+    allowed = {t for t in range(8 * len(mask.bits)) if mask.bits[t >> 3] >> (t & 7) & 1}
+    assert allowed - set(mask.only_if_drawn) == {eos} != allowed
+
+
 def test_only_a_key_named_arguments_keeps_an_answer_from_following_an_opener(engine):
     schema = {"type": "object", "properties": {"say": {"enum": ["arguments"]}}}
     params = SamplingParams(max_tokens=200, structured_outputs={"json": schema})
