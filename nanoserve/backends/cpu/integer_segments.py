@@ -259,8 +259,7 @@ def attend_segment(
     q_per_kv, width, scores = len(queries) // len(own), min(pages.block_size, LANES), room.scores
     slots = min(own[-1] - base + 1, SEGMENT)
     _locate(pages, ceil_div(slots, width), room)
-    uneven_keys_end = _end_of_uneven(scores[KEY_SCALES], slots)
-    uneven_values_end = _end_of_uneven(scores[VALUE_SCALES], slots)
+    uneven_keys_end = uneven_values_end = -1
     for top in range(0, len(queries), ROWS):
         rows = min(ROWS, len(queries) - top)
         high = min(own[(top + rows - 1) // q_per_kv] - base + 1, SEGMENT)
@@ -268,13 +267,16 @@ def attend_segment(
         if low >= high:
             continue
         low -= low % LANES
-        keys_end = min(uneven_keys_end, high)
-        values_end = min(uneven_values_end, high)
+        has_uneven_query = False
         for row in range(rows):
             scores[ROW_SCALES, row] = queries[top + row, -1]
-            if queries[top + row, -1] < 0:
-                keys_end = high
+            has_uneven_query |= queries[top + row, -1] < 0
         _score(rows, queries[top:], pages, low // width, ceil_div(high, width), top == 0, room)
+        if uneven_keys_end < 0:  # any earlier, this would wait for the scales to come from memory
+            uneven_keys_end = _end_of_uneven(scores[KEY_SCALES], slots)
+            uneven_values_end = _end_of_uneven(scores[VALUE_SCALES], slots)
+        keys_end = high if has_uneven_query else min(uneven_keys_end, high)
+        values_end = min(uneven_values_end, high)
         if low < keys_end:
             _score_uneven(queries[top : top + rows], pages, low, keys_end, room)
         for row in range(rows):
