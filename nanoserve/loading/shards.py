@@ -20,11 +20,13 @@ def locate_tensors(files: ModelFiles) -> dict[str, SafetensorsFile]:
     entry = _entry_file(files)
     index = _read_index(files, entry)
     located: dict[str, SafetensorsFile] = {}
+    stale: set[str] = set()
     for filename in sorted(set(index.values()) or [entry]):
         path = files.require(filename).absolute()
         shard = SafetensorsFile(path)
         for name in shard.tensors:
             if index.get(name, path.name) != path.name:
+                stale.add(name)
                 continue
             if name in located:
                 raise ValueError(
@@ -32,7 +34,12 @@ def locate_tensors(files: ModelFiles) -> dict[str, SafetensorsFile]:
                     f"{brief(name)}, and {entry} does not say which is meant"
                 )
             located[name] = shard
-    # A tensor that the index names in vain matters only if it is needed, and is then refused.
+    if misplaced := stale - located.keys():
+        name = min(misplaced)
+        raise ValueError(
+            f"{entry} of {files.name} says that {index[name]} holds {brief(name)}, but only "
+            "another shard does; fetch the model again"
+        )
     return located
 
 

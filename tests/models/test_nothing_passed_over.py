@@ -56,6 +56,15 @@ def test_two_copies_are_refused_if_nothing_decides(start, tiny_copy):
         start()
 
 
+def test_so_is_a_tensor_that_only_the_wrong_shard_holds(start, tiny_copy):
+    with_a_stale_shard(tiny_copy, "z.safetensors")
+    tensors = {name: x.clone() for name, x in load_file(tiny_copy / "m.safetensors").items()}
+    del tensors[UP]
+    save_file(tensors, tiny_copy / "m.safetensors")
+    with pytest.raises(ValueError, match="only another shard does"):
+        start()
+
+
 def test_so_are_two_spellings_of_one_name(start, tiny_copy):
     edit_tensors(tiny_copy, lambda t: t.update({UP.removeprefix("model."): -t[UP]}))
     with pytest.raises(ValueError, match=r"layers\.0\.mlp\.up_proj"):
