@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import signal
@@ -30,13 +29,6 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """Each of these files keeps one process busy for minutes, so neither may come last."""
     items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_pairs.py"))
-
-
-def pytest_collection_finish():
-    """The imports have left millions of objects, which every full collection would visit again."""
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

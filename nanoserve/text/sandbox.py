@@ -178,7 +178,8 @@ def _why_it_ended(worker: Worker, seconds: float) -> Answer | None:
     with suppress(subprocess.TimeoutExpired):
         worker.wait(MAX_SECONDS)
     _stop(worker)
-    if worker.returncode == 1 and seconds >= MAX_SECONDS:  # as the timer in `work` ends it
+    # The timer in `work` exits with 1, or crashes as it reads the frames of the running job.
+    if worker.returncode in (1, -signal.SIGSEGV) and seconds >= MAX_SECONDS:
         return "", TIMED_OUT
     if worker.returncode in _CRASHES:
         return "", CRASHED
