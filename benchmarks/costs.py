@@ -66,10 +66,9 @@ def memory_costs(who: Contestant, _: int) -> list[Figures]:
 
 def scheduler_costs(_: Contestant, repeats: int) -> list[Figures]:
     from nanoserve import SamplingParams
-    from nanoserve.cache.eviction import LeastRecentlyUsed
     from nanoserve.cache.layout import CacheLayout
     from nanoserve.cache.manager import BlockManager
-    from nanoserve.cache.pool import BlockPool
+    from nanoserve.cache.pool import BlockPool, LeastRecentlyUsed
     from nanoserve.request import Request
     from nanoserve.scheduler import Scheduler
     from nanoserve.step import ChunkResult

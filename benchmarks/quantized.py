@@ -30,7 +30,7 @@ def load(who: Contestant) -> Figures:
 
 
 def loading_costs(who: Contestant, _: int) -> list[Figures]:
-    from nanoserve.quantized.gguf.locate import locate
+    from nanoserve.features.quantized.gguf.locate import locate
 
     path = checkpoint_of(who).path
     files = path.glob("*.safetensors") if path.is_dir() else locate(str(path), None, None)

@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nanoserve.cache.eviction import CachedBlock, EvictionOrder
+from nanoserve.cache.pool import CachedBlock, EvictionOrder
 from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-from nanoserve.processing.prompts import LoRARequest, TextPrompt, TokensPrompt
-from nanoserve.report.step_report import StepReport
+from nanoserve.prompts import LoRARequest, TextPrompt, TokensPrompt
 from nanoserve.sampling_params import SamplingParams, StructuredOutputsParams
+from nanoserve.session.step_report import StepReport
 from nanoserve.support.startup import collector_paused
 
 if TYPE_CHECKING:
     from nanoserve.asynchronous.engine import AsyncEngine
     from nanoserve.engine import Engine
-    from nanoserve.speculative.proposer import DraftRequest, Proposer
+    from nanoserve.features.speculative.proposer import DraftRequest, Proposer
 
     LLM = Engine
 
@@ -42,7 +42,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Imports on first use, since torch takes seconds to import and features are optional."""
     if name in ("DraftRequest", "Proposer"):
-        return getattr(import_module("nanoserve.speculative.proposer"), name)
+        return getattr(import_module("nanoserve.features.speculative.proposer"), name)
     if name == "AsyncEngine":
         with collector_paused():
             return import_module("nanoserve.asynchronous.engine").AsyncEngine

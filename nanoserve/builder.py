@@ -10,10 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nanoserve.backends.select import select_backend
-from nanoserve.cache.eviction import EvictionOrder, LeastRecentlyUsed
 from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
-from nanoserve.cache.pool import BlockPool
+from nanoserve.cache.pool import BlockPool, EvictionOrder, LeastRecentlyUsed
 from nanoserve.config import EngineConfig
 from nanoserve.loading.checkpoint import Checkpoint, open_folder
 from nanoserve.loading.files import ADAPTER_CONFIG, INDEX, WEIGHTS, ModelFiles
@@ -21,24 +20,24 @@ from nanoserve.loading.loader import Loader
 from nanoserve.loading.models import LocalModels, Models
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
 from nanoserve.loading.tokenizer import load_tokenizer
-from nanoserve.processing.adapters import no_adapters
-from nanoserve.processing.inputs import InputProcessor
 from nanoserve.runner.block_bytes import LocalBlockBytes
 from nanoserve.runner.executor import Executor
 from nanoserve.runner.memory import MemoryBudget, explaining_out_of_memory
 from nanoserve.scheduler import Scheduler
 from nanoserve.seams.host import HostMemory
 from nanoserve.seams.layers import LayerKinds, MakeExperts, Recurrence
-from nanoserve.seams.replies import Structure
 from nanoserve.seams.scheduler import SchedulerHooks
-from nanoserve.support.events import Event
+from nanoserve.session.adapters import no_adapters
+from nanoserve.session.inputs import InputProcessor
+from nanoserve.step import Event
 from nanoserve.support.guard import Guard
 from nanoserve.support.startup import once
 from nanoserve.text import sandbox
+from nanoserve.text.replies import Structure
 from nanoserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from nanoserve.parallel.feature import TensorParallel
+    from nanoserve.features.parallel.feature import TensorParallel
 
 _GGUF_NAME = re.compile(r"(\.gguf|..:[\w.-]+)$", re.IGNORECASE)  # a file, or org/repo:Q4_K_M
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -68,19 +67,19 @@ def build(
     order: EvictionOrder = LeastRecentlyUsed()
     policies = speculation = offload = quantization = lora = None
     if config.prefix_cache_eviction != "lru":
-        from nanoserve.policies.eviction import eviction_order
+        from nanoserve.features.eviction import eviction_order
 
         order = eviction_order(config.prefix_cache_eviction)
     if config.kv_policy is not None:
-        from nanoserve.policies.runtime.feature import KVPolicies
+        from nanoserve.features.kv_policies.feature import KVPolicies
 
         policies = KVPolicies(config.kv_policy)
     if config.tool_call_parser or config.reasoning_parser:
-        from nanoserve.structured.formats import check_overrides
+        from nanoserve.features.structured.formats import check_overrides
 
         check_overrides(config)
     if config.tensor_parallel_size > 1 and parallel is None:
-        from nanoserve.parallel.feature import TensorParallel
+        from nanoserve.features.parallel.feature import TensorParallel
 
         parallel = TensorParallel.join(config.tensor_parallel_size)
 
@@ -89,17 +88,17 @@ def build(
         _check_format(checkpoint, config.load_format)
         tokenizer = _choose_tokenizer(checkpoint, config)
         if config.quantization and (checkpoint.quantization or config.quantization != "int8"):
-            from nanoserve.quantized.feature import Quantization
+            from nanoserve.features.quantized.feature import Quantization
 
             quantization = Quantization(checkpoint, config.quantization)
             config = replace(config, quantization=quantization.rounding)
         if config.enable_lora or checkpoint.adapter:
-            from nanoserve.lora.feature import Lora
+            from nanoserve.features.lora.feature import Lora
 
             lora = Lora(config, checkpoint.adapter, parallel.plugin if parallel else None)
             config = replace(config, enable_lora=True, max_lora_rank=lora.max_rank)
         if config.speculative_model is not None:
-            from nanoserve.speculative.feature import Speculation
+            from nanoserve.features.speculative.feature import Speculation
 
             speculation = Speculation(
                 config, tokenizer, open_checkpoint, bool(checkpoint.bytes_per_weight)
@@ -107,7 +106,7 @@ def build(
         leads = not (parallel and parallel.rank.index)  # rank 0 alone drafts and offloads
         only_a_cap = policies and policies.uses_host and not config.enable_prefix_caching
         if leads and (config.kv_offloading_size or config.kv_cache_dir) and not only_a_cap:
-            from nanoserve.offload.feature import Offload
+            from nanoserve.features.offload.feature import Offload
 
             offload = Offload(config)
         config = parallel.own_config(config) if parallel else config
@@ -130,7 +129,8 @@ def build(
         local = LocalModels(loaders, runners)
         leader = parallel.lead_or_follow(runner, local, guard) if parallel else None
 
-    pool, events = BlockPool(limits.num_blocks, order), list[Event]()
+    pool = BlockPool(limits.num_blocks, order)
+    events = list[Event]()
     host = HostMemory.of(config)
     policy = policies.start(loaders[0].resolved, limits, pool, host, events) if policies else None
     scheduler_hooks: SchedulerHooks | None
@@ -138,7 +138,7 @@ def build(
     caching = config.enable_prefix_caching
     manager = BlockManager(pool, limits.layout, caching=caching, hooks=block_hooks)
     if limits.layout.max_ahead and caching:
-        from nanoserve.recurrent.sharing import WaitForSnapshots
+        from nanoserve.features.shared_states import WaitForSnapshots
 
         scheduler_hooks = WaitForSnapshots(manager)
     scheduler = Scheduler(
@@ -153,7 +153,7 @@ def build(
 
     @once
     def structure() -> Structure:  # requests ask for this feature, and options need not
-        from nanoserve.structured.feature import Structured
+        from nanoserve.features.structured.feature import Structured
 
         assert tokenizer
         return Structured(tokenizer, limits.vocab_size, config, scheduler)
@@ -180,13 +180,13 @@ def build(
 
 
 def _experts(*given: Any) -> MakeExperts:
-    from nanoserve.experts.feature import experts_for
+    from nanoserve.families.experts.feature import experts_for
 
     return experts_for(*given)
 
 
 def _recurrence(*given: Any) -> Recurrence:
-    from nanoserve.recurrent.feature import recurrence_for
+    from nanoserve.families.recurrent.feature import recurrence_for
 
     return recurrence_for(*given)
 
@@ -198,19 +198,19 @@ def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, cache: str | None = None
 ) -> Checkpoint:
     if is_gguf(model):
-        from nanoserve.quantized.gguf.checkpoint import open_gguf
+        from nanoserve.features.quantized.gguf.checkpoint import open_gguf
 
         return open_gguf(os.fspath(model), revision, cache)
     files = _model_or_adapter(model, revision, cache)
     if files.find(ADAPTER_CONFIG) and not any(map(files.find, (WEIGHTS, INDEX))):
-        from nanoserve.lora.files import with_base_model
+        from nanoserve.features.lora.files import with_base_model
 
         return with_base_model(files, open_checkpoint)
     checkpoint = open_folder(files)
     levels = checkpoint.config, checkpoint.config.get("text_config") or {}
     says_so = any(level.get(key) for level in levels for key in _QUANTIZATION_KEYS)
     if says_so or any(map(files.find, _QUANTIZATION_FILES)):
-        from nanoserve.quantized.safetensors.checkpoint import open_quantized
+        from nanoserve.features.quantized.safetensors.checkpoint import open_quantized
 
         return open_quantized(checkpoint, files)
     return checkpoint
@@ -253,7 +253,8 @@ def _choose_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer
         return None
     if (config.tokenizer or checkpoint.name) == checkpoint.name and not config.tokenizer_revision:
         return checkpoint.read_tokenizer()
-    name, anchor = config.tokenizer or checkpoint.name, "tokenizer.json"
+    name = config.tokenizer or checkpoint.name
+    anchor = "tokenizer.json"
     if _GGUF_NAME.search(name):
         return open_checkpoint(
             name, config.tokenizer_revision, config.download_dir

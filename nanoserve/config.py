@@ -29,27 +29,6 @@ _PATHS = ("download_dir", "tokenizer", "kv_cache_dir")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 
 
-@dataclass(frozen=True, slots=True)
-class AttentionSpec:
-    """One layer's attention."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int | None = None  # a token sees itself and the `window` - 1 before it
-    alibi_slopes: tuple[float, ...] = ()  # for each head: score -= slope * distance
-    soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
-    sinks: int = 0  # the first slots, which a token sees beside its window
-    group: int = 0  # its layer group: which of a request's block tables it uses
-    learned_sinks: bool = False  # each head has a score that joins its softmax, and has no value
-    kv_from: int | None = None  # an earlier layer, whose KV it reads in place of its own
-    # If this is set, the layer keeps a state and no KV: `heads` and `head_size` describe its
-    # values, and `kv_heads` and this its keys. See recurrent/state.py.
-    state_key_size: int = 0
-    block_size: int = 0  # stated only if its blocks are padded, so that their size does not tell
-
-
 def _option(default: Any, kind: type, meaning: str) -> Any:
     return field(default=default, metadata={"type": kind, "help": meaning})
 
@@ -112,7 +91,8 @@ class EngineConfig:
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "EngineConfig":
-        keywords, options = translate(keywords), {option.name: option for option in fields(cls)}
+        keywords = translate(keywords)
+        options = {option.name: option for option in fields(cls)}
         if misplaced := (keywords.keys() - options) & {f.name for f in fields(SamplingParams)}:
             raise TypeError(f"{min(misplaced)} is no Engine keyword; give it in SamplingParams")
         checks.known_names("Engine keyword", keywords, options)

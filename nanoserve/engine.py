@@ -10,19 +10,18 @@ from nanoserve.builder import build
 from nanoserve.config import EngineConfig, engine_signature
 from nanoserve.loading.updates import NamedTensors, host_copies
 from nanoserve.outputs import RequestOutput, Stats
-from nanoserve.processing.inputs import OneOrEach, Prompt
-from nanoserve.processing.loop import StepLoop
-from nanoserve.processing.prompts import LoRARequest
-from nanoserve.report.snapshot import Snapshot
-from nanoserve.report.step_report import StepReport
+from nanoserve.prompts import LoRARequest
 from nanoserve.runner.executor import Executor, Interruptible
 from nanoserve.runner.memory import return_memory
 from nanoserve.runner.runner import Launched
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.scheduler import Scheduler
-from nanoserve.step import StepPlan
+from nanoserve.session.inputs import OneOrEach, Prompt
+from nanoserve.session.loop import StepLoop
+from nanoserve.session.snapshot import Snapshot
+from nanoserve.session.step_report import StepReport
+from nanoserve.step import Event, StepPlan
 from nanoserve.support import checks, vllm_keywords
-from nanoserve.support.events import Event
 from nanoserve.support.guard import Guard
 from nanoserve.support.startup import collector_paused
 from nanoserve.text.chat_template import Message
@@ -32,12 +31,15 @@ from nanoserve.text.tokenizer import Tokenizer
 class EngineCore:
     def __init__(self, scheduler: Scheduler, runner: Executor, overlap: bool) -> None:
         """With `overlap`, the host plans and launches the next step while a GPU runs this one."""
-        self.scheduler, self.runner, self.overlap = scheduler, runner, overlap
+        self.scheduler = scheduler
+        self.runner = runner
+        self.overlap = overlap
         self.in_flight: deque[tuple[Launched, list[Event]]] = deque()  # oldest first
 
     def step(self) -> tuple[StepPlan, list[Event]]:
         """Schedule, run, commit. Returns the plan that was committed, and what happened in it."""
-        scheduler, queue = self.scheduler, self.in_flight
+        scheduler = self.scheduler
+        queue = self.in_flight
         while not queue or (self.overlap and len(queue) == 1 and scheduler.can_plan_ahead()):
             plan = scheduler.schedule()
             if not plan.chunks:
@@ -60,8 +62,11 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._guard = Guard()
         parts = build(model, EngineConfig.from_keywords(options), self._guard)
-        self._inputs, self._host, self._on_close = parts.inputs, parts.host, parts.close
-        self._scheduler, self._limits = parts.scheduler, parts.limits
+        self._inputs = parts.inputs
+        self._host = parts.host
+        self._on_close = parts.close
+        self._scheduler = parts.scheduler
+        self._limits = parts.limits
         self._check_ranks = parts.check_ranks
         runner = Interruptible(parts.runner, self._guard)
         core = EngineCore(parts.scheduler, runner, parts.limits.overlap)
@@ -199,7 +204,8 @@ class Engine:
     @property
     def stats(self) -> Stats:
         held = self._limits.num_blocks - self._scheduler.blocks.pool.num_free
-        pool, host = held * self._limits.block_bytes, self._host.used
+        pool = held * self._limits.block_bytes
+        host = self._host.used
         return replace(self._scheduler.stats, kv_bytes_used=pool, host_bytes_used=host)
 
     def close(self) -> None:

@@ -22,7 +22,20 @@ from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import SampleRequest, Scoring, Tables, TokenMask
 from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
-from nanoserve.text.grammar import Grammar
+
+
+class Grammar(Protocol):
+    """Follows one completion, and says which tokens may come next."""
+
+    @property
+    def error(self) -> str | None:
+        """Why no token can come next, if none can."""
+
+    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
+        """For the token that follows the output and these drafts. It includes the `usual` mask."""
+
+    def advance(self, token: int) -> bool:
+        """Add a token to the output. Returns True if nothing can follow it."""
 
 
 class Adapter(Protocol):
@@ -104,7 +117,9 @@ class Request:
     def sample_at(self, position: int, drafts: Sequence[int] = ()) -> SampleRequest:
         """How to sample the token at this position, which may follow some drafts."""
         key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
-        params, split, mask = self.params, self.prompt_length, None
+        params = self.params
+        split = self.prompt_length
+        mask = None
         banned: Collection[int] = self.suppressed_first if position == split else self.suppressed
         if position - split < params.min_tokens:
             banned = [*banned, *self.stop_ids]

@@ -23,8 +23,20 @@ from nanoserve.seams.scheduler import (
     OldestFirst,
     SchedulerHooks,
 )
-from nanoserve.step import NO_TOKEN, Chunk, ChunkResult, StepPlan, StepResult, Table
-from nanoserve.support.events import NOT_FINITE, Event, EventKind, counted, eviction, named
+from nanoserve.step import (
+    NO_TOKEN,
+    NOT_FINITE,
+    Chunk,
+    ChunkResult,
+    Event,
+    EventKind,
+    StepPlan,
+    StepResult,
+    Table,
+    counted,
+    eviction,
+    named,
+)
 
 
 class Scheduler:
@@ -41,8 +53,11 @@ class Scheduler:
         order: AdmissionOrder | None = None,
         events: list[Event] | None = None,  # for parts that add events of their own
     ) -> None:
-        self.blocks, self.token_budget, self.max_running = blocks, token_budget, max_running
-        self.hooks, self.drafter = hooks or NoSchedulerHooks(), drafter or NoDrafter()
+        self.blocks = blocks
+        self.token_budget = token_budget
+        self.max_running = max_running
+        self.hooks = hooks or NoSchedulerHooks()
+        self.drafter = drafter or NoDrafter()
         self.order = order or OldestFirst()
         self.waiting: OrderedDict[str, Request] = OrderedDict()  # both oldest first
         self.running: OrderedDict[str, Request] = OrderedDict()
@@ -57,7 +72,8 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         chunks: list[Chunk] = []
-        budget, preemptions = self.token_budget, self.stats.preemptions
+        budget = self.token_budget
+        preemptions = self.stats.preemptions
         for request in list(self.running.values()):
             if budget > 0 and request.num_uncomputed_tokens and self._make_room(request):
                 budget -= self._add_chunk(chunks, request, budget)
@@ -122,7 +138,8 @@ class Scheduler:
         self.blocks.hooks.forget_prefixes()
 
     def take_events(self) -> list[Event]:
-        events, self._events[:] = self._events[:], []
+        events = self._events[:]
+        self._events[:] = []
         return events
 
     def _admit(self, budget: int) -> Request | None:
@@ -138,13 +155,15 @@ class Scheduler:
             self._note("waiting", request, reason)
             return None
         hit = self.blocks.find_prefix(request)
-        needed, free = self.blocks.blocks_needed(request, hit), self.blocks.pool.num_free
+        needed = self.blocks.blocks_needed(request, hit)
+        free = self.blocks.pool.num_free
         need = f"it needs {counted(needed, 'block')}, with {free} free"
         if needed > free:
             self._note("waiting", request, need)
             return None
 
-        cached, length = self.blocks.admit(request, hit), len(request.tokens)
+        cached = self.blocks.admit(request, hit)
+        length = len(request.tokens)
         self.running[request.id] = self.waiting.pop(request.id)
         self._note("admitted", request, need)
         if cached:
@@ -179,7 +198,8 @@ class Scheduler:
 
     def _add_chunk(self, chunks: list[Chunk], request: Request, budget: int) -> int:
         """Schedule as many of the request's uncomputed tokens as fit, and return how many."""
-        start, wanted = request.scheduled, request.num_uncomputed_tokens
+        start = request.scheduled
+        wanted = request.num_uncomputed_tokens
         size = min(wanted, budget, self.blocks.room(request))
         cause = "the token budget" if size == budget else "the free blocks"
         size, cause = self.hooks.shorten(request, size, cause)
@@ -191,7 +211,8 @@ class Scheduler:
         self._extend(request, size)
         end = start + size
         tokens = tuple(request.tokens[start:end])
-        samples, scoring = request.samples_after(end), request.scoring_within(start, end)
+        samples = request.samples_after(end)
+        scoring = request.scoring_within(start, end)
         request.in_flight += len(samples)
         chunks.append(Chunk(request.id, start, size, tokens, request.tables, samples, scoring))
         return size
@@ -203,13 +224,17 @@ class Scheduler:
         request = self.running[chunk.request_id]
         drafts = drafts[: self.blocks.room(request)]
         self._extend(request, len(drafts))
-        length, counts = len(request.tokens), range(len(drafts) + 1)
+        length = len(request.tokens)
+        counts = range(len(drafts) + 1)
         samples = tuple(request.sample_at(length + n, drafts[:n]) for n in counts)
-        ids, tables = (*chunk.token_ids, *drafts), request.tables
+        ids = (*chunk.token_ids, *drafts)
+        tables = request.tables
         return Chunk(request.id, chunk.start, len(ids), ids, tables, samples, None, len(drafts))
 
     def _commit_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
-        sampled, num_drafts, before = result.token_ids, len(chunk.samples) - 1, len(request.tokens)
+        sampled = result.token_ids
+        num_drafts = len(chunk.samples) - 1
+        before = len(request.tokens)
         if num_drafts > 0:  # a sample counts only if every draft before it was right
             matched = len(commonprefix([chunk.token_ids[1:], sampled]))  # it takes any sequences
             sampled = sampled[: matched + 1]

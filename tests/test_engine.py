@@ -12,7 +12,7 @@ import pytest
 
 import nanoserve
 from nanoserve.cache.pool import BlockPool
-from nanoserve.models.decoder import Decoder, Mlp
+from nanoserve.model.decoder import Decoder, Mlp
 from nanoserve.request import Request
 from tests.checkpoints import REAL
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of

@@ -6,17 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nanoserve import scheduler
-from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.manager import BlockManager
-from nanoserve.cache.pool import BlockPool
-from nanoserve.models.decoder import Decoder, Mlp
-from nanoserve.policies.runtime import forward as policy_runner
+from nanoserve.cache.pool import BlockPool, LeastRecentlyUsed
+from nanoserve.features.kv_policies import forward as policy_runner
+from nanoserve.features.speculative.draft_model import DraftModel
+from nanoserve.model.decoder import Decoder, Mlp
 from nanoserve.policies.stored import Stored
-from nanoserve.processing.loop import StepLoop
-from nanoserve.processing.request_group import RequestGroup
 from nanoserve.runner import runner
 from nanoserve.scheduler import Scheduler
-from nanoserve.speculative.draft_model import DraftModel
+from nanoserve.session.loop import StepLoop
+from nanoserve.session.request_group import RequestGroup
 from nanoserve.text.tokenizer import Tokenizer
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.test_engine import ctrl_c, on_call

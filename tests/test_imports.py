@@ -12,7 +12,7 @@ import pytest
 import nanoserve
 from nanoserve.cache.manager import BlockManager
 from nanoserve.loading.loader import Loader
-from nanoserve.models.decoder import Decoder
+from nanoserve.model.decoder import Decoder
 from nanoserve.request import Request
 from nanoserve.runner.runner import Runner
 from nanoserve.scheduler import Scheduler
@@ -20,17 +20,7 @@ from nanoserve.step import StepPlan
 from tests.helpers import greedy, run
 
 PACKAGE = Path(nanoserve.__file__).parent
-FEATURES = {
-    "speculative",
-    "policies",
-    "parallel",
-    "offload",
-    "quantized",
-    "structured",
-    "experts",
-    "recurrent",
-    "lora",
-}
+FEATURES = {"features", "policies"}
 FRONT_ENDS = {"asynchronous", "server", "trace", "cli", "ray_data", "__main__"}
 FACADE = "__init__"  # `nanoserve` itself, which exports names from everywhere
 
@@ -149,7 +139,7 @@ print(home, engine.generate("abc", params)[0].token_ids)
         ("nanoserve.cli", "torch"),
         ("nanoserve.cli", "fastapi"),
         ("nanoserve.scheduler", "torch"),
-        ("nanoserve.speculative.drafter", "torch"),
+        ("nanoserve.features.speculative.drafter", "torch"),
         ("nanoserve.engine", "transformers"),
         ("bench", "nanoserve"),  # it also runs in the peers' environments
     ],

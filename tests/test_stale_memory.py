@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from nanoserve.backends.select import select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import EngineConfig
+from nanoserve.model.config import AttentionSpec
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests.combinations.cases import FLASH

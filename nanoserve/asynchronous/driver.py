@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from nanoserve.asynchronous.tracker import Job, Progress, RequestTracker
-from nanoserve.processing.loop import ASLEEP
+from nanoserve.session.loop import ASLEEP
 from nanoserve.support.log import logger
 
 if TYPE_CHECKING:
@@ -53,11 +53,13 @@ class Updates:
 class Driver:
     def __init__(self, engine: "Engine", max_backlog: float = math.inf) -> None:
         """`max_backlog` is how many tokens the reader of a stream may fall behind."""
-        self._engine, self._tracker = engine, RequestTracker(engine, fair=True)
+        self._engine = engine
+        self._tracker = RequestTracker(engine, fair=True)
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._open: dict[Job, Updates] = {}
         self._refusal: str | None = None  # why it takes no more jobs
-        self._max_backlog, self.failed = max_backlog, False
+        self._max_backlog = max_backlog
+        self.failed = False
         self.asleep = engine.is_sleeping()  # between commands: update_weights also sleeps a while
         self._last_turn = time.monotonic()  # when the engine's thread last went round its loop
         if engine._inputs._tokenizer:

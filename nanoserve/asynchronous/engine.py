@@ -16,11 +16,11 @@ from nanoserve.config import engine_signature
 from nanoserve.engine import Engine
 from nanoserve.loading.updates import NamedTensors
 from nanoserve.outputs import RequestOutput, Stats
-from nanoserve.processing.chats import CHAT_OPTIONS
-from nanoserve.processing.inputs import OneOrEach, Prompt
-from nanoserve.processing.prompts import LoRARequest
-from nanoserve.processing.request_group import RequestGroup
+from nanoserve.prompts import LoRARequest
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.session.chats import CHAT_OPTIONS
+from nanoserve.session.inputs import OneOrEach, Prompt
+from nanoserve.session.request_group import RequestGroup
 from nanoserve.support import vllm_keywords
 from nanoserve.text.chat_template import Message
 from nanoserve.text.tokenizer import Tokenizer
@@ -36,7 +36,8 @@ class AsyncEngine:
     __signature__ = engine_signature()
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        started, closing = Future[tuple[Engine, Driver]](), threading.Event()
+        started = Future[tuple[Engine, Driver]]()
+        closing = threading.Event()
         work = partial(_build_and_drive, partial(Engine, model, **options), started, closing)
         (thread := threading.Thread(target=work, name="nanoserve", daemon=True)).start()
         try:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nanoserve.outputs import Delta, RequestOutput
-from nanoserve.processing.request_group import RequestGroup
 from nanoserve.request import Request
+from nanoserve.session.request_group import RequestGroup
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -50,7 +50,8 @@ def failure(output: RequestOutput) -> str | None:
 class RequestTracker:
     def __init__(self, engine: "Engine", *, fair: bool) -> None:
         """Without `fair`, no choice is held back. That suits a batch, which has only one client."""
-        self._engine, self._fair = engine, fair
+        self._engine = engine
+        self._fair = fair
         self._held: dict[Job, deque[Request]] = {}  # choices that the scheduler has not seen
         self._released: dict[Job, list[Request]] = {}  # the others, if some are held
         self._outputs: dict[Job, dict[str, RequestOutput]] = {}  # of its finished prompts, by id
@@ -62,7 +63,9 @@ class RequestTracker:
         with self._engine._guard.held():
             self._engine._loop.outputs.add(job.groups, via_step=True)
         self._held[job] = deque(RequestGroup.all_requests(job.groups))
-        self._released[job], self._outputs[job], first = [], {}, 0
+        self._released[job] = []
+        self._outputs[job] = {}
+        first = 0
         for group in job.groups:
             self._owners[group.id], first = (job, first), first + len(group.completions)
 
@@ -106,10 +109,12 @@ class RequestTracker:
     def _release_choices(self) -> None:
         """Each job gets a few places. More go to it only while others would find room."""
         scheduler = self._engine._scheduler
-        few, crowded = max(1, scheduler.max_running // 16), scheduler.max_running * 3 // 4
+        few = max(1, scheduler.max_running // 16)
+        crowded = scheduler.max_running * 3 // 4
         for job, held in list(self._held.items()):
             released = [r for r in self._released[job] if r.finish_reason is None]
-            waiting, running = len(scheduler.waiting), len(scheduler.running)
+            waiting = len(scheduler.waiting)
+            running = len(scheduler.running)
             count = max(few - len(released), min(few - waiting, crowded - running - waiting))
             for _ in range(min(count, len(held)) if self._fair else len(held)):
                 released.append(held.popleft())

@@ -3,13 +3,14 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Norm
+from nanoserve.model.ops import Norm
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
-    wide, weight = x.float(), norm.weight.float()
+    wide = x.float()
+    weight = norm.weight.float()
     if norm.bias is None:
         return F.rms_norm(wide, weight.shape, weight, norm.eps).to(x.dtype)
     return F.layer_norm(wide, weight.shape, weight, norm.bias.float(), norm.eps).to(x.dtype)

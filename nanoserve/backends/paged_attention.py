@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import AttentionContext, Norm
 from nanoserve.backends.norms import normalize
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import AttentionContext, Norm
 
 QUERY_TILE = 64  # queries at a time, which bounds the size of the matrix of scores
 
@@ -39,17 +39,21 @@ class PagedAttention:
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
     ) -> Tensor:
-        spec, block_size = self.spec, cache.shape[2]
+        spec = self.spec
+        block_size = cache.shape[2]
         heads = qkv.unflatten(1, (-1, spec.head_size))
         if spec.kv_from is None:
             k, v = heads[:, spec.heads :].chunk(2, dim=1)
             kv = torch.stack([_rotate(normalize(k, self.k_norm), cos_sin[:, :2]), v], dim=1)
-            blocks, offsets = slot_mapping // block_size, slot_mapping % block_size
+            blocks = slot_mapping // block_size
+            offsets = slot_mapping % block_size
             cache[blocks, :, offsets] = narrowed(kv, cache.dtype)
         return _rotate(normalize(heads[:, : spec.heads], self.q_norm), cos_sin[:, -2:])
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
-        spec, block_size, starts = self.spec, cache.shape[2], context.starts.tolist()
+        spec = self.spec
+        block_size = cache.shape[2]
+        starts = context.starts.tolist()
         # [tokens, KV head, the query heads that share it, head size]
         queries_by_kv = queries.float().unflatten(1, (spec.kv_heads, -1))
         out = torch.empty_like(queries_by_kv)
@@ -93,5 +97,7 @@ def adjust_scores(
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin[:, None].unbind(2)  # each [tokens, 1, pairs]
     pairs = cos_sin.shape[2]
-    a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    a = x[..., :pairs]
+    b = x[..., pairs : 2 * pairs]
+    rest = x[..., 2 * pairs :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)

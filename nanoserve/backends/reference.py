@@ -13,12 +13,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends import base, noise
-from nanoserve.backends.base import Activation, Addend, LayerOps, Linear, Norm, Rotary, RowMap
-from nanoserve.backends.formats import Affine
+from nanoserve.backends.base import LayerOps
 from nanoserve.backends.norms import normalize
 from nanoserve.backends.paged_attention import PagedAttention
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import (
+    SIGMOID_FORMS,
+    SWIGLU_LIMITS,
+    Activation,
+    Addend,
+    Attention,
+    Linear,
+    Norm,
+    Rotary,
+    TokenOp,
+)
 from nanoserve.step import NO_TOKEN
+from nanoserve.support.threads import torch_threads
 
 
 def _project(x: Tensor, layer: Affine) -> Tensor:
@@ -27,8 +39,9 @@ def _project(x: Tensor, layer: Affine) -> Tensor:
 
 
 def _activate(activation: Activation, gate: Tensor, value: Tensor | None) -> Tensor:
-    if (limit := base.SWIGLU_LIMITS.get(activation)) and value is not None:
-        gate, slope = gate.clamp(max=limit), base.SIGMOID_FORMS[activation][0]
+    if (limit := SWIGLU_LIMITS.get(activation)) and value is not None:
+        gate = gate.clamp(max=limit)
+        slope = SIGMOID_FORMS[activation][0]
         return gate * (gate * slope).sigmoid() * (value.clamp(-limit, limit) + 1)
     gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
     return gate if value is None else gate * value
@@ -51,7 +64,8 @@ class ReferenceLinear:
         parts = [_project(x, layer) for layer in (self.gate, self.layer) if layer]
         if self.addend:
             parts = list(map(Tensor.add, parts, self.addend(x).chunk(len(parts), 1)))
-        y, value = parts[0], parts[1] if self.gate else None
+        y = parts[0]
+        value = parts[1] if self.gate else None
         if self.activation is not None:
             y = _activate(self.activation, y, value)
         return y if residual is None else y + residual
@@ -66,12 +80,13 @@ class ReferenceBackend:
     traits = base.Traits()
 
     def __init__(self, device: torch.device, threads: int) -> None:
-        self.device, self.threads = device, threads
+        self.device = device
+        self.threads = threads
 
     @contextmanager
     def running(self) -> Iterator[None]:
         gpu = nullcontext() if self.device.type == "cpu" else torch.cuda.device(self.device)
-        with base.torch_threads(self.threads), gpu:
+        with torch_threads(self.threads), gpu:
             yield
 
     def _own(self, tensor: Tensor) -> Tensor:
@@ -102,7 +117,7 @@ class ReferenceBackend:
         own_gate = gate and gate.map(self._own)
         return ReferenceLinear(layer.map(self._own), own_gate, self._own_norm(norm), activation)
 
-    def norm(self, norm: Norm) -> RowMap:
+    def norm(self, norm: Norm) -> TokenOp:
         own = self._own_norm(norm)
         return lambda x, residual=None: normalize(x, own) + (0 if residual is None else residual)
 
@@ -121,7 +136,7 @@ class ReferenceBackend:
         qk_norms: tuple[Norm, Norm] | None,
         source: object = None,
         sinks: Tensor | None = None,
-    ) -> base.Attention:
+    ) -> Attention:
         own = None if sinks is None else self._own(sinks.float())
         return PagedAttention(spec, *self._attention_weights(spec, qk_norms), sink_scores=own)
 

@@ -40,12 +40,14 @@ class CacheLayout:
 
         def pads_little(size: int) -> bool:
             """Whether padding is under 10%, both overall and for the full-attention layers."""
-            padding, of_full = sum(-count % size for count in counts.values()), -counts[None] % size
+            padding = sum(-count % size for count in counts.values())
+            of_full = -counts[None] % size
             return 10 * padding < len(layer_windows) and 10 * of_full <= max(counts[None] - 1, 0)
 
         size = max(filter(pads_little, range(1, (max_group_size or max(counts.values())) + 1)))
         windows = [window for window, count in counts.items() for _ in range(0, count, size)]
-        places, sinks = [], [0] * len(windows)
+        places = []
+        sinks = [0] * len(windows)
         for layer, window in enumerate(layer_windows):
             nth, place = divmod(layer_windows[:layer].count(window), size)
             places.append((windows.index(window) + nth, place))

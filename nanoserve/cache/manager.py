@@ -30,9 +30,12 @@ class BlockManager:
         caching: bool,
         hooks: BlockHooks | None = None,
     ) -> None:
-        self.pool, self.layout, self.caching = pool, layout, caching
+        self.pool = pool
+        self.layout = layout
+        self.caching = caching
         self.hooks = hooks or NoBlockHooks()
-        self.block_size, self.layer_groups = layout.block_size, len(layout.windows)
+        self.block_size = layout.block_size
+        self.layer_groups = len(layout.windows)
 
     def __repr__(self) -> str:
         return f"BlockManager(blocks of {self.block_size} tokens, {self.pool})"
@@ -48,7 +51,8 @@ class BlockManager:
         for depth in range(limit // self.block_size if self.caching else 0):
             if (block_hash := self._block_hash(request, depth)) is None:
                 break
-            tokens, length = self._block_tokens(request, depth), (depth + 1) * self.block_size
+            tokens = self._block_tokens(request, depth)
+            length = (depth + 1) * self.block_size
             for layer_group, table in enumerate(found):
                 table.append((find or self.pool.find)((block_hash, layer_group), tokens))
                 if table[-1] == NULL_BLOCK:
@@ -92,7 +96,8 @@ class BlockManager:
 
     def extend(self, request: Request, count: int) -> tuple[int, ...]:
         """Schedule `count` more tokens, which `room` must allow. Returns the evicted blocks."""
-        start, end = request.scheduled, request.scheduled + count
+        start = request.scheduled
+        end = request.scheduled + count
         self.pool.evicted.clear()
         if end > len(request.tables[0]) * self.block_size:
             new = range(len(request.tables[0]), self.layout.blocks_for(end))
@@ -116,7 +121,9 @@ class BlockManager:
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True
         self.pool.tiers.on_written(request, filled)
-        start, request.computed, released = request.computed, end, 0
+        start = request.computed
+        request.computed = end
+        released = 0
         if any(self.layout.windows):
             before, now = map(self.layout.blocks_behind_window, (start, end))
             newly = (new[len(old) :] for old, new in zip(before, now, strict=True))
@@ -149,7 +156,8 @@ class BlockManager:
 
     def release_ranges(self, request: Request, depths: Iterable[range]) -> int:
         """Replace a range of each table with NULL_BLOCK. Returns how many blocks that frees."""
-        tables, before = list(request.tables), request.held_blocks
+        tables = list(request.tables)
+        before = request.held_blocks
         for group, span in enumerate(depths):
             table = tables[group]
             if blocks := [block for block in table[span.start : span.stop] if block != NULL_BLOCK]:

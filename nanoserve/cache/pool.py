@@ -9,15 +9,53 @@ its KV can still be found by its key, or *blank*.
 Each operation allocates before it changes anything, so a MemoryError leaves the pool as it was.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
-from nanoserve.cache.eviction import CachedBlock, EvictionOrder
 from nanoserve.seams.tiers import NoTiers, Tiers
 from nanoserve.step import NULL_BLOCK
 
 Key = tuple[bytes, int]  # a block's hash, and its layer group
 Find = Callable[[Key, tuple[int, ...]], int]  # as `BlockPool.find`
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CachedBlock:
+    """What an order is told about a block. It may gain fields."""
+
+    id: int
+    hits: int  # how often its present content was reused
+    depth: int  # how many blocks precede it in its prefix
+
+
+@runtime_checkable
+class EvictionOrder(Protocol):
+    """Ranks the cached blocks that no request holds. One object serves one engine."""
+
+    def add(self, block: CachedBlock) -> None:
+        """The block has become a candidate."""
+
+    def remove(self, block_id: int) -> None:
+        """The candidate was hit, so it is in use again."""
+
+    def evict(self) -> int:
+        """Forget one candidate and return its id. It is called only when there is one."""
+
+
+class LeastRecentlyUsed:
+    def __init__(self) -> None:
+        self._queue: OrderedDict[int, None] = OrderedDict()
+
+    def add(self, block: CachedBlock) -> None:
+        self._queue[block.id] = None
+
+    def remove(self, block_id: int) -> None:
+        del self._queue[block_id]
+
+    def evict(self) -> int:
+        return self._queue.popitem(last=False)[0]
 
 
 @dataclass(slots=True)
@@ -93,7 +131,9 @@ class BlockPool:
         if key not in self.index:
             self.index[key] = block_id
             block = self.blocks[block_id]
-            block.key, block.tokens, block.depth = key, tokens, depth
+            block.key = key
+            block.tokens = tokens
+            block.depth = depth
 
     def find(self, key: Key, tokens: tuple[int, ...]) -> int:
         """The cached block, or NULL_BLOCK. Tokens are compared too, in case two hashes collide."""

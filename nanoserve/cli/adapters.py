@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from nanoserve.cli.flags import engine_options
-from nanoserve.processing.prompts import LoRARequest
+from nanoserve.prompts import LoRARequest
 
 _JSON_KEYS = {"name", "path", "base_model_name"}  # in vLLM, the last is only a label
 
@@ -39,7 +39,8 @@ def _module(text: str) -> LoRARequest:
             raise argparse.ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None
         if unknown := stated.keys() - _JSON_KEYS:
             raise argparse.ArgumentTypeError(f"{text!r} has the unknown key {min(unknown)!r}")
-        name, path = stated.get("name"), stated.get("path")
+        name = stated.get("name")
+        path = stated.get("path")
     if not all(isinstance(part, str) and part for part in (name, path)):
         forms = 'NAME=PATH or {"name": NAME, "path": PATH}'
         raise argparse.ArgumentTypeError(f"{text!r} is not like {forms}")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nanoserve.cli.chat_display import Display
 from nanoserve.outputs import CompletionOutput, Part
-from nanoserve.processing.inputs import PromptTooLongError, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.session.inputs import PromptTooLongError, TokenizedPrompt
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 KEY_VARIABLE = "NANOSERVE_API_KEY"
 # Token budgets. They are lower than the engine's defaults, because every stream has to wait while a
 # prefill chunk is computed.
-CPU_BUDGET, GPU_BUDGET = 256, 2048
+CPU_BUDGET = 256
+GPU_BUDGET = 2048
 _TIMEOUTS = {
     "client": "for a client to send a request, or to take more of a reply",
     "shutdown": "for open requests to finish after SIGTERM",
@@ -121,7 +122,8 @@ def _serve(args: argparse.Namespace) -> int:
         checks.number(f"--{name}-timeout", value, 0 if name == "shutdown" else 0.1, 10**6)
     timeouts = Timeouts(**seconds)
     model = args.flagged if args.model is None else args.model
-    name, options = args.served_model_name or model, options_with_adapters(args)
+    name = args.served_model_name or model
+    options = options_with_adapters(args)
     check_names(name, args.lora_modules)
     # Bind the port first, to fail early: a model can take minutes to load.
     with _listen(args.host, args.port) as listener:
@@ -185,9 +187,10 @@ def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
         from nanoserve.backends.select import select_device
         from nanoserve.loading.resolve import default_budget
 
-    config, needs = EngineConfig.from_keywords(options), []
+    config = EngineConfig.from_keywords(options)
+    needs = []
     if config.kv_policy is not None:
-        from nanoserve.policies.runtime.feature import KVPolicies
+        from nanoserve.features.kv_policies.feature import KVPolicies
 
         needs.append(KVPolicies(config.kv_policy).plugin.needs)
     on_cpu = select_device(config).type == "cpu"

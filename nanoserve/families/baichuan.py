@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import torch.nn.functional as F
 
-from nanoserve.backends.formats import Affine
-from nanoserve.config import AttentionSpec
 from nanoserve.families.bloom import alibi_slopes
 from nanoserve.families.llama import Llama
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.rope import NO_ROPE
-from nanoserve.models.weights import OuterWeights, Weights
+from nanoserve.model.config import AttentionSpec, ModelConfig, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.rope import NO_ROPE
+from nanoserve.model.weights import OuterWeights, Weights
 
-VOCABULARY_OF_2, LAYERS_OF_13B = 125_696, 40
+VOCABULARY_OF_2 = 125_696
+LAYERS_OF_13B = 40
 
 
 class Baichuan(Llama):

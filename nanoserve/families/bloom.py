@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from nanoserve.families.gpt2 import EarlyDecoder
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
+from nanoserve.model.config import ModelConfig, Settings
+from nanoserve.model.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
 
 
 def alibi_slopes(heads: int) -> tuple[float, ...]:
@@ -41,7 +41,8 @@ class Bloom(EarlyDecoder):
         return OuterWeights(embedding=embedding, embedding_norm=first, norm=last, head=head)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
-        name, hidden = f"h.{index}.self_attention", self.config.hidden_size
+        name = f"h.{index}.self_attention"
+        hidden = self.config.hidden_size
         stored = weights.affine(f"{name}.query_key_value", 3 * hidden, hidden, bias=True)
         by_head = torch.arange(3 * hidden).view(self.config.layers[index].heads, 3, -1)
         return AttentionWeights(
@@ -51,7 +52,9 @@ class Bloom(EarlyDecoder):
         )
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        name, hidden, inner = f"h.{index}", self.config.hidden_size, self.config.mlp_size
+        name = f"h.{index}"
+        hidden = self.config.hidden_size
+        inner = self.config.mlp_size
         return MlpWeights(
             norm=self.norm(weights, f"{name}.post_attention_layernorm"),
             up=weights.affine(f"{name}.mlp.dense_h_to_4h", inner, hidden, bias=True),

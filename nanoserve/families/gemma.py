@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from nanoserve.backends.base import Norm
 from nanoserve.families.llama import Llama
 from nanoserve.families.qwen import head_norms
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.rope import Rope, read_rope_of
-from nanoserve.models.weights import AttentionWeights, MlpWeights, Weights
+from nanoserve.model.config import ModelConfig, Settings
+from nanoserve.model.ops import Norm
+from nanoserve.model.rope import Rope, read_rope_of
+from nanoserve.model.weights import AttentionWeights, MlpWeights, Weights
 
 
 class Gemma2(Llama):
@@ -96,7 +96,8 @@ class Gemma3(Gemma2):
         return read_rope_of("full_attention", settings, head_size)
 
     def read_config(self, settings: Settings) -> ModelConfig:
-        config, theta = super().read_config(settings), settings["rope_local_base_freq"]
+        config = super().read_config(settings)
+        theta = settings["rope_local_base_freq"]
         size = config.layers[0].head_size
         local = read_rope_of("sliding_attention", settings, size, rope_theta=theta)
         return replace(

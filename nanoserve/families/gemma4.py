@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine
-from nanoserve.config import AttentionSpec
 from nanoserve.families.variants import HasExperts, HasLayerEnds, text_config, text_tensor
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import ExpertSpec, ModelConfig, Settings
-from nanoserve.models.rope import NO_ROPE, Rope, read_rope_of
-from nanoserve.models.weights import (
+from nanoserve.model.config import AttentionSpec, ExpertSpec, ModelConfig, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import Norm
+from nanoserve.model.rope import NO_ROPE, Rope, read_rope_of
+from nanoserve.model.weights import (
     AttentionWeights,
     ExpertWeights,
     LayerEmbeddings,
@@ -135,7 +134,9 @@ class Gemma4(HasExperts, HasLayerEnds):
         return None if own and own[1] in sharing else text_tensor(stored_name)
 
     def outer(self, weights: Weights) -> OuterWeights:
-        outer, config, half = super().outer(weights), self.config, 0.5**0.5
+        outer = super().outer(weights)
+        config = self.config
+        half = 0.5**0.5
         if not (width := len(config.layers) * self._side):
             return outer
         # The projection is divided by the root of the hidden size, which only the epsilon notices.
@@ -151,7 +152,8 @@ class Gemma4(HasExperts, HasLayerEnds):
         return replace(outer, layer_embeddings=embeddings)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
-        name, spec = f"model.layers.{index}", self.config.layers[index]
+        name = f"model.layers.{index}"
+        spec = self.config.layers[index]
         q = k = self.norm(weights, f"{name}.self_attn.q_norm", spec.head_size)
         if stores := spec.kv_from is None:
             k = self.norm(weights, f"{name}.self_attn.k_norm", spec.head_size)
@@ -170,14 +172,14 @@ class Gemma4(HasExperts, HasLayerEnds):
 
         if spec.kv_from is not None:
             return read("q", spec.heads)
-        keys, as_values = (
-            read("k", spec.kv_heads),
-            not spec.window and self.settings.flag("attention_k_eq_v"),
-        )
+        keys = read("k", spec.kv_heads)
+        as_values = not spec.window and self.settings.flag("attention_k_eq_v")
         return read("q", spec.heads).stack(keys, keys if as_values else read("v", spec.kv_heads))
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size
+        name = f"model.layers.{index}"
+        hidden = self.config.hidden_size
+        inner = self.config.mlp_size
         if self.config.layers[index].kv_from is not None and self.settings.flag(
             "use_double_wide_mlp"
         ):
@@ -191,7 +193,9 @@ class Gemma4(HasExperts, HasLayerEnds):
         )
 
     def experts(self, weights: Weights, index: int) -> ExpertWeights:
-        name, config, dense = f"model.layers.{index}", self.config, self.mlp(weights, index)
+        name = f"model.layers.{index}"
+        config = self.config
+        dense = self.mlp(weights, index)
         assert config.experts
         scale = weights.tensor(f"{name}.router.scale", config.hidden_size).float()
         return ExpertWeights(
@@ -208,7 +212,8 @@ class Gemma4(HasExperts, HasLayerEnds):
         )
 
     def layer_end(self, weights: Weights, index: int) -> LayerEnd:
-        name, hidden = f"model.layers.{index}", self.config.hidden_size
+        name = f"model.layers.{index}"
+        hidden = self.config.hidden_size
         scalar = f"{name}.layer_scalar"
         scale = float(weights.tensor(scalar, 1)) if scalar in weights else 1.0
         if not self._side:

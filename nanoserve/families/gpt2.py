@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine
 from nanoserve.families.llama import Llama
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.rope import NO_ROPE, Rope
-from nanoserve.models.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
+from nanoserve.model.config import ModelConfig, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import Norm
+from nanoserve.model.rope import NO_ROPE, Rope
+from nanoserve.model.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
 
 
 class EarlyDecoder(Llama):
@@ -83,7 +83,8 @@ class Gpt2(EarlyDecoder):
         )
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        hidden, inner = self.config.hidden_size, self.config.mlp_size
+        hidden = self.config.hidden_size
+        inner = self.config.mlp_size
         return MlpWeights(
             norm=self.norm(weights, f"h.{index}.ln_2"),
             up=_transposed(weights, f"h.{index}.mlp.c_fc", inner, hidden),

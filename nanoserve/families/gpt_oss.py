@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from nanoserve.backends.base import SIGMOID_FORMS, SWIGLU_LIMITS
-from nanoserve.backends.formats import Affine
 from nanoserve.families.variants import HasExperts
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import ExpertSpec, ModelConfig, Settings
-from nanoserve.models.rope import Rope
-from nanoserve.models.weights import AttentionWeights, Expert, ExpertWeights, Weights
+from nanoserve.model.config import ExpertSpec, ModelConfig, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import SIGMOID_FORMS, SWIGLU_LIMITS
+from nanoserve.model.rope import Rope
+from nanoserve.model.weights import AttentionWeights, Expert, ExpertWeights, Weights
 
 _YARN = {
     "rope_type": "yarn",
@@ -76,13 +76,12 @@ class GptOss(HasExperts):
                 )
             if (packed := weights.packed(f"{name}.{part}", spec.count * outputs, inputs)) is None:
                 raise ValueError(f"{name}.{part}_blocks needs a quantization_config with 'mxfp4'")
-            whole, starts = (
-                Affine(packed, biases.flatten()),
-                range(0, spec.count * outputs, outputs),
-            )
+            whole = Affine(packed, biases.flatten())
+            starts = range(0, spec.count * outputs, outputs)
             return (whole.take_outputs(slice(start, start + outputs)) for start in starts)
 
-        hidden, even = self.config.hidden_size, 2 * torch.arange(spec.size)
+        hidden = self.config.hidden_size
+        even = 2 * torch.arange(spec.size)
         pairs = zip(
             each("gate_up_proj", 2 * spec.size, hidden),
             each("down_proj", hidden, spec.size),

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from nanoserve.families.llama import Llama
 from nanoserve.families.variants import HasExperts
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.weights import OuterWeights, Weights
+from nanoserve.model.config import ModelConfig, Settings
+from nanoserve.model.weights import OuterWeights, Weights
 
 
 class Granite(Llama):
@@ -16,7 +16,8 @@ class Granite(Llama):
     def read_config(self, settings: Settings) -> ModelConfig:
         """Each sublayer's output is multiplied by r. Only norms read the sum of those, so the
         whole sum is kept divided by r instead, and the norms' epsilon by its square."""
-        config, r = super().read_config(settings), settings.number("residual_multiplier", 1)
+        config = super().read_config(settings)
+        r = settings.number("residual_multiplier", 1)
         scale = settings.number("attention_multiplier", 1)
         settings.number("logits_scaling", 1)
         return replace(
@@ -28,7 +29,8 @@ class Granite(Llama):
         )
 
     def outer(self, weights: Weights) -> OuterWeights:
-        outer, divisor = super().outer(weights), self.settings.number("logits_scaling", 1)
+        outer = super().outer(weights)
+        divisor = self.settings.number("logits_scaling", 1)
         return replace(outer, norm=replace(outer.norm, weight=outer.norm.weight.float() / divisor))
 
 

@@ -1,17 +1,16 @@
 """Llama 1 to 3.x: how its config.json reads and what its tensors are called.
 
-Every other family is a subclass that states its difference. `models/decoder.py` runs them all.
+Every other family is a subclass that states its difference. `model/decoder.py` runs them all.
 """
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine
-from nanoserve.config import AttentionSpec
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.rope import Rope, read_rope
-from nanoserve.models.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
+from nanoserve.model.config import AttentionSpec, ModelConfig, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import Norm
+from nanoserve.model.rope import Rope, read_rope
+from nanoserve.model.weights import AttentionWeights, MlpWeights, OuterWeights, Weights
 
 
 class Llama:
@@ -27,7 +26,8 @@ class Llama:
 
     def read_config(self, settings: Settings) -> ModelConfig:
         settings.require("is_causal", True)
-        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+        hidden = settings.size("hidden_size")
+        heads = settings.size("num_attention_heads")
         kv_heads = settings.size("num_key_value_heads", heads)
         size = settings.size("head_dim", hidden // heads)
         if heads % kv_heads:
@@ -78,7 +78,8 @@ class Llama:
         name = f"model.layers.{index}"
         spec = self.config.layers[index]
         hidden = self.config.hidden_size
-        bias, inner = self.settings.flag("attention_bias"), spec.heads * spec.head_size
+        bias = self.settings.flag("attention_bias")
+        inner = spec.heads * spec.head_size
         return AttentionWeights(
             norm=self.norm(weights, f"{name}.input_layernorm"),
             qkv=self.qkv(weights, f"{name}.self_attn", spec, bias=bias),
@@ -93,7 +94,9 @@ class Llama:
         return q.stack(k, v)
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size
+        name = f"model.layers.{index}"
+        hidden = self.config.hidden_size
+        inner = self.config.mlp_size
         bias = self.settings.flag("mlp_bias")
         return MlpWeights(
             norm=self.norm(weights, f"{name}.post_attention_layernorm"),

@@ -13,8 +13,8 @@ import torch
 from nanoserve.families.llama import Llama
 from nanoserve.families.variants import HasExperts, text_config, text_tensor
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import Settings
-from nanoserve.models.rope import Rope
+from nanoserve.model.config import Settings
+from nanoserve.model.rope import Rope
 from nanoserve.support import checks
 
 # What transformers gives a Ministral 3 whose config.json states no rope.

@@ -6,13 +6,13 @@ OLMo 3 has three window layers to each full one. OLMoE has experts, and Llama's 
 from dataclasses import replace
 from typing import ClassVar
 
-from nanoserve.backends.base import Norm
 from nanoserve.families.llama import Llama
 from nanoserve.families.variants import HasExperts
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.rope import Rope, read_rope_of
-from nanoserve.models.weights import AttentionWeights, MlpWeights, Weights
+from nanoserve.model.config import ModelConfig, Settings
+from nanoserve.model.ops import Norm
+from nanoserve.model.rope import Rope, read_rope_of
+from nanoserve.model.weights import AttentionWeights, MlpWeights, Weights
 
 
 class _Olmo(Llama):
@@ -20,7 +20,8 @@ class _Olmo(Llama):
     ignored = ("mlp_bias",)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
-        name, spec = f"model.layers.{index}.self_attn", self.config.layers[index]
+        name = f"model.layers.{index}.self_attn"
+        spec = self.config.layers[index]
         q = self.norm(weights, f"{name}.q_norm", spec.heads * spec.head_size)
         k = self.norm(weights, f"{name}.k_norm", spec.kv_heads * spec.head_size)
         return replace(super().attention(weights, index), whole_qk_norms=(q, k))

@@ -1,11 +1,10 @@
 """Phi-3 and Phi-4: Llama with fused weights, and a rope that may be partial or LongRoPE."""
 
-from nanoserve.backends.formats import Affine
-from nanoserve.config import AttentionSpec
 from nanoserve.families.llama import Llama
-from nanoserve.models.config import Settings
-from nanoserve.models.rope import Rope, read_rope
-from nanoserve.models.weights import MlpWeights, Weights
+from nanoserve.model.config import AttentionSpec, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.rope import Rope, read_rope
+from nanoserve.model.weights import MlpWeights, Weights
 
 
 class Phi3(Llama):
@@ -30,7 +29,9 @@ class Phi3(Llama):
         return weights.affine(f"{name}.qkv_proj", size, self.config.hidden_size)
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        name, hidden, inner = f"model.layers.{index}", self.config.hidden_size, self.config.mlp_size
+        name = f"model.layers.{index}"
+        hidden = self.config.hidden_size
+        inner = self.config.mlp_size
         both = weights.affine(f"{name}.mlp.gate_up_proj", 2 * inner, hidden)
         return MlpWeights(
             norm=self.norm(weights, f"{name}.post_attention_layernorm"),

@@ -6,14 +6,13 @@ Qwen3-MoE is Qwen3 with experts.
 from dataclasses import replace
 from typing import ClassVar
 
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine
-from nanoserve.config import AttentionSpec
 from nanoserve.families.llama import Llama
 from nanoserve.families.variants import HasExperts
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import ExpertSpec, Settings
-from nanoserve.models.weights import AttentionWeights, Weights
+from nanoserve.model.config import AttentionSpec, ExpertSpec, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import Norm
+from nanoserve.model.weights import AttentionWeights, Weights
 from nanoserve.support import checks
 
 
@@ -64,13 +63,15 @@ class Qwen3Moe(HasExperts, Qwen3):
         ] * layers
 
     def expert_spec(self, settings: Settings, layers: int) -> ExpertSpec | None:
-        spec, step = super().expert_spec(settings, layers), settings.size("decoder_sparse_step", 1)
+        spec = super().expert_spec(settings, layers)
+        step = settings.size("decoder_sparse_step", 1)
         dense = checks.listed("mlp_only_layers", settings.get("mlp_only_layers", []))
         return spec and replace(spec, layers=frozenset(range(step - 1, layers, step)) - set(dense))
 
 
 def head_norms(family: Llama, weights: Weights, index: int) -> tuple[Norm, Norm]:
-    name, size = f"model.layers.{index}.self_attn", family.config.layers[index].head_size
+    name = f"model.layers.{index}.self_attn"
+    size = family.config.layers[index].head_size
     return family.norm(weights, f"{name}.q_norm", size), family.norm(
         weights, f"{name}.k_norm", size
     )

@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine
-from nanoserve.config import STATE_TAPS, AttentionSpec
+from nanoserve.config import STATE_TAPS
 from nanoserve.families.llama import Llama
 from nanoserve.families.qwen import head_norms
 from nanoserve.families.variants import HasExperts, HasRecurrence, text_config, text_tensor
-from nanoserve.models.config import ExpertSpec, ModelConfig, Settings
-from nanoserve.models.rope import Rope, read_rope
-from nanoserve.models.weights import (
+from nanoserve.model.config import AttentionSpec, ExpertSpec, ModelConfig, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import Norm
+from nanoserve.model.rope import Rope, read_rope
+from nanoserve.model.weights import (
     AttentionWeights,
     ExpertWeights,
     MlpWeights,
@@ -48,11 +48,10 @@ class Qwen35(HasRecurrence):
         checks.one_of(
             "output_gate_type", settings.get("output_gate_type", "silu"), ("silu", "swish")
         )
-        config, kinds = super().read_config(settings), ("full_attention", "linear_attention")
-        heads, key_heads = (
-            settings.size("linear_num_value_heads", 32),
-            settings.size("linear_num_key_heads", 16),
-        )
+        config = super().read_config(settings)
+        kinds = ("full_attention", "linear_attention")
+        heads = settings.size("linear_num_value_heads", 32)
+        key_heads = settings.size("linear_num_key_heads", 16)
         size, key_size = (
             settings.size(f"linear_{part}_head_dim", 128, 256) for part in ("value", "key")
         )
@@ -62,7 +61,8 @@ class Qwen35(HasRecurrence):
                 "and linear_value_head_dim must be multiples of 16"
             )
         recurrent = AttentionSpec(heads, key_heads, size, key_size**-0.5, state_key_size=key_size)
-        period, count = settings.size("full_attention_interval", 4), len(config.layers)
+        period = settings.size("full_attention_interval", 4)
+        count = len(config.layers)
         usual = [kinds[(index + 1) % period > 0] for index in range(count)]
         if len(stated := checks.listed("layer_types", settings.get("layer_types", usual))) != count:
             raise ValueError(f"layer_types has {len(stated)} entries for {count} layers")
@@ -85,17 +85,17 @@ class Qwen35(HasRecurrence):
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
         """In q_proj, each head's query is followed by its gate."""
-        name, spec, hidden = (
-            f"model.layers.{index}",
-            self.config.layers[index],
-            self.config.hidden_size,
-        )
-        bias, inner = self.settings.flag("attention_bias"), spec.heads * spec.head_size
+        name = f"model.layers.{index}"
+        spec = self.config.layers[index]
+        hidden = self.config.hidden_size
+        bias = self.settings.flag("attention_bias")
+        inner = spec.heads * spec.head_size
 
         def read(part: str, outputs: int, inputs: int = hidden) -> Affine:
             return weights.affine(f"{name}.self_attn.{part}_proj", outputs, inputs, bias=bias)
 
-        both, rows = read("q", 2 * inner), torch.arange(2 * inner).view(spec.heads, 2, -1)
+        both = read("q", 2 * inner)
+        rows = torch.arange(2 * inner).view(spec.heads, 2, -1)
         queries, gate = (both.take_outputs(rows[:, half].flatten()) for half in (0, 1))
         return AttentionWeights(
             norm=self.norm(weights, f"{name}.input_layernorm"),
@@ -106,8 +106,10 @@ class Qwen35(HasRecurrence):
         )
 
     def recurrence(self, weights: Weights, index: int) -> RecurrentWeights:
-        name, spec = f"model.layers.{index}.linear_attn", self.config.layers[index]
-        hidden, values = self.config.hidden_size, spec.heads * spec.head_size
+        name = f"model.layers.{index}.linear_attn"
+        spec = self.config.layers[index]
+        hidden = self.config.hidden_size
+        values = spec.heads * spec.head_size
         channels = 2 * spec.kv_heads * spec.state_key_size + values
         strength, step = (weights.affine(f"{name}.in_proj_{x}", spec.heads, hidden) for x in "ba")
         return RecurrentWeights(
@@ -138,8 +140,10 @@ class Qwen35Moe(HasExperts, Qwen35):
         return spec and replace(spec, beside_mlp=True)
 
     def experts(self, weights: Weights, index: int) -> ExpertWeights:
-        name, usual = f"model.layers.{index}.mlp.shared_expert", super().experts(weights, index)
-        hidden, inner = self.config.hidden_size, self.config.mlp_size
+        name = f"model.layers.{index}.mlp.shared_expert"
+        usual = super().experts(weights, index)
+        hidden = self.config.hidden_size
+        inner = self.config.mlp_size
         shared = MlpWeights(
             norm=usual.norm,
             gate=weights.affine(f"{name}.gate_proj", inner, hidden),

@@ -61,7 +61,8 @@ def _choose(model: str, raw: dict[str, Any]) -> type[Llama]:
     """transformers goes by `model_type` alone. `architectures` also tells what the head is for."""
     by_name = {name.lower(): family for family in FAMILIES for name in family.architectures}
     by_type = {family.model_type: family for family in FAMILIES if "model_type" in vars(family)}
-    stated, kind = raw.get("architectures"), raw.get("model_type")
+    stated = raw.get("architectures")
+    kind = raw.get("model_type")
     name = str(stated[0] if stated and isinstance(stated, list) else stated or kind)
     named = by_name.get(name.removeprefix("FSDP").lower()) if stated else None  # FSDP renames
     typed = (_OTHER_TYPES | by_type).get(str(kind).lower())

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from nanoserve.families.llama import Llama
 from nanoserve.families.windows import windows_by_type
-from nanoserve.models.config import ModelConfig, Settings
-from nanoserve.models.rope import Rope
+from nanoserve.model.config import ModelConfig, Settings
+from nanoserve.model.rope import Rope
 from nanoserve.support import checks
 
 

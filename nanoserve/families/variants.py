@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.backends.formats import Affine
 from nanoserve.families.llama import Llama
-from nanoserve.models.config import ExpertSpec, ModelConfig, Settings
-from nanoserve.models.weights import (
+from nanoserve.model.config import ExpertSpec, ModelConfig, Settings
+from nanoserve.model.formats import Affine
+from nanoserve.model.weights import (
     AttentionWeights,
     Expert,
     ExpertWeights,
@@ -63,7 +63,8 @@ class HasExperts(Llama):
 
     def each_expert(self, weights: Weights, name: str, *, bias: bool = False) -> Iterator[Expert]:
         """A checkpoint has tensors for each expert, or two in which all are stacked."""
-        spec, hidden = self.config.experts, self.config.hidden_size
+        spec = self.config.experts
+        hidden = self.config.hidden_size
         assert spec
         if f"{name}.0.gate_proj.weight" not in weights:
             yield from self.stacked_experts(weights, name, spec)
@@ -89,11 +90,10 @@ class HasExperts(Llama):
 def layer_weights(
     family: Llama, weights: Weights, index: int
 ) -> tuple[AttentionWeights | RecurrentWeights, MlpWeights | ExpertWeights]:
-    config, own = family.config, (weights, index)
-    recurs, sparse = (
-        config.layers[index].state_key_size,
-        config.experts and index in config.experts.layers,
-    )
+    config = family.config
+    own = (weights, index)
+    recurs = config.layers[index].state_key_size
+    sparse = config.experts and index in config.experts.layers
     return (
         family.recurrence(*own)
         if recurs and isinstance(family, HasRecurrence)

@@ -1,6 +1,6 @@
 """Which layers have a sliding window, for the families that mix them with full layers."""
 
-from nanoserve.models.config import Settings
+from nanoserve.model.config import Settings
 from nanoserve.support import checks
 
 

@@ -16,7 +16,7 @@ from nanoserve.loading.safetensors_file import FLOATS as FLOATS
 from nanoserve.loading.safetensors_file import SafetensorsFile
 from nanoserve.loading.shards import locate_tensors, weight_files
 from nanoserve.loading.tokenizer import load_tokenizer
-from nanoserve.models.weights import Weights
+from nanoserve.model.weights import Weights
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer

@@ -5,33 +5,39 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Backend, Rotary
+from nanoserve.backends.base import Backend
 from nanoserve.families.llama import Llama
 from nanoserve.families.variants import HasLayerEnds
 from nanoserve.loading.layers import load_layer, then
 from nanoserve.loading.parts import Parts
-from nanoserve.models.decoder import Decoder
-from nanoserve.models.layer_ends import Embeddings, End, LayerEnds
-from nanoserve.models.rope import Rope
-from nanoserve.models.weights import LayerEnd, Weights
+from nanoserve.model.decoder import Decoder
+from nanoserve.model.layer_ends import Embeddings, End, LayerEnds
+from nanoserve.model.ops import Rotary
+from nanoserve.model.rope import Rope
+from nanoserve.model.weights import LayerEnd, Weights
 from nanoserve.support.host import trim_heap
 
 
 def load_decoder(
     family: Llama, weights: Weights, parts: Parts, after_layer: Callable[[], object] = lambda: None
 ) -> Decoder:
-    config, backend, linear = parts.config, parts.backend, parts.linear
+    config = parts.config
+    backend = parts.backend
+    linear = parts.linear
     # The largest tensors go first, so that their copies do not add to the peak of memory.
-    outer, by_layer = family.outer(weights), None
+    outer = family.outer(weights)
+    by_layer = None
     head = linear(outer.head, "vocabulary", norm=outer.norm)
     embedding = head if outer.embedding is outer.head else linear(outer.embedding, "vocabulary")
     positions = linear(outer.positions, "positions") if outer.positions else None
     embedding_norm = parts.norm(outer.embedding_norm)
     if own := outer.layer_embeddings:
-        table, projection = linear(own.table, "vocabulary"), linear(own.projection, "whole")
+        table = linear(own.table, "vocabulary")
+        projection = linear(own.projection, "whole")
         by_layer = Embeddings(table, own.scale, projection, backend.norm(own.norm))
     del outer, own
-    ropes, indices = list(dict.fromkeys(config.ropes)), range(len(config.layers))
+    ropes = list(dict.fromkeys(config.ropes))
+    indices = range(len(config.layers))
     loaded = []
     for i in indices:
         loaded.append(load_layer(family, weights, parts, i))
@@ -72,7 +78,8 @@ def _rotary(rope: Rope, backend: Backend) -> Rotary:
     scales = rope.query_scales.to(backend.device)
 
     def with_scaled_queries(positions: Tensor) -> Tensor:
-        cos_sin, spans = rotary(positions), (positions // rope.query_span).clamp(0, len(scales) - 1)
+        cos_sin = rotary(positions)
+        spans = (positions // rope.query_span).clamp(0, len(scales) - 1)
         return torch.cat([cos_sin, cos_sin * scales[spans, None, None]], 1)
 
     return with_scaled_queries

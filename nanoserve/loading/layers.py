@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import LayerOps, RowMap, Source
+from nanoserve.backends.base import LayerOps, Source
 from nanoserve.families.llama import Llama
 from nanoserve.families.variants import layer_weights
 from nanoserve.loading.parts import Parts
-from nanoserve.models.decoder import Layer, LayerInputs, Mlp, SelfAttention
-from nanoserve.models.weights import (
+from nanoserve.model.decoder import Layer, LayerInputs, Mlp, SelfAttention
+from nanoserve.model.ops import TokenOp
+from nanoserve.model.weights import (
     AttentionWeights,
     Expert,
     ExpertWeights,
@@ -45,14 +46,17 @@ def load_layer(
     return Layer(mixer, mlp), LayerOps(**a, **b, rope=rope) if a and b else None
 
 
-def then(product: RowMap, norm: RowMap | None) -> RowMap:
+def then(product: TokenOp, norm: TokenOp | None) -> TokenOp:
     return (lambda x, residual=None: norm(product(x), residual)) if norm else product
 
 
 def _attention(w: AttentionWeights, parts: Parts, i: int) -> tuple[Mixer, Plain]:
-    backend, spec, whole = parts.backend, parts.config.layers[i], parts.whole.layers[i]
+    backend = parts.backend
+    spec = parts.config.layers[i]
+    whole = parts.whole.layers[i]
     role: Any = "whole" if w.whole_qk_norms else "qkv"
-    stored, pairs = parts.transformed(w.qkv, role, i), len(parts.config.ropes[i].frequencies)
+    stored = parts.transformed(w.qkv, role, i)
+    pairs = len(parts.config.ropes[i].frequencies)
     # With further norms, or another layer's keys, the weights do not tell the channels' sizes.
     shares = any(other.kv_from is not None for other in parts.config.layers)
     telling = not (w.whole_qk_norms or w.value_norm or shares)
@@ -60,11 +64,9 @@ def _attention(w: AttentionWeights, parts: Parts, i: int) -> tuple[Mixer, Plain]
     sinks = (
         None if w.sinks is None else w.sinks[parts.own_rows((whole.heads, 1)).to(w.sinks.device)]
     )
-    qkv: RowMap = parts.product(stored, role, i, norm=w.norm)
-    attention, out = (
-        backend.attention(spec, w.qk_norms, source, sinks),
-        parts.linear(w.out, "out", i),
-    )
+    qkv: TokenOp = parts.product(stored, role, i, norm=w.norm)
+    attention = backend.attention(spec, w.qk_norms, source, sinks)
+    out = parts.linear(w.out, "out", i)
     ops: dict[str, Any] = {
         "qkv": qkv,
         "attention": attention,
@@ -88,7 +90,7 @@ def _attention(w: AttentionWeights, parts: Parts, i: int) -> tuple[Mixer, Plain]
     return gated, None
 
 
-def _with_whole_norms(qkv: RowMap, norms: tuple[RowMap, ...], parts: Parts, i: int) -> RowMap:
+def _with_whole_norms(qkv: TokenOp, norms: tuple[TokenOp, ...], parts: Parts, i: int) -> TokenOp:
     """The norms need all heads, so every rank computes them all, and then keeps its own."""
     spec = parts.whole.layers[i]
     runs = [(heads, spec.head_size) for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
@@ -101,7 +103,7 @@ def _with_whole_norms(qkv: RowMap, norms: tuple[RowMap, ...], parts: Parts, i: i
     return normed
 
 
-def _with_value_norm(qkv: RowMap, norm: RowMap, kv_heads: int, size: int) -> RowMap:
+def _with_value_norm(qkv: TokenOp, norm: TokenOp, kv_heads: int, size: int) -> TokenOp:
     def normed(x: Tensor, residual: Tensor | None = None) -> Tensor:
         values = (y := qkv(x))[:, -kv_heads * size :]
         values.copy_(norm(values.contiguous().view(-1, size)).view(values.shape))
@@ -112,11 +114,13 @@ def _with_value_norm(qkv: RowMap, norm: RowMap, kv_heads: int, size: int) -> Row
 
 def _recurrent(w: RecurrentWeights, parts: Parts, i: int) -> tuple[Mixer, Plain]:
     spec = parts.whole.layers[i]
-    keys, values = (spec.kv_heads, spec.state_key_size), (spec.heads, spec.head_size)
+    keys = (spec.kv_heads, spec.state_key_size)
+    values = (spec.heads, spec.head_size)
     rows = parts.own_rows(keys, keys, values).to(w.convolution.device)
     heads = parts.own_rows((spec.heads, 1)).to(rows.device)
     both = w.qkv.take_outputs(rows).stack(w.gate.take_outputs(parts.own_rows(values)))
-    project, out = parts.linear(both, "whole", i, norm=w.norm), parts.linear(w.out, "out", i)
+    project = parts.linear(both, "whole", i, norm=w.norm)
+    out = parts.linear(w.out, "out", i)
     # The rates are few, and an error in them grows from token to token. So they are never rounded.
     own_rates = w.rates.take_outputs(torch.cat([heads, spec.heads + heads]))
     rates = parts.adapted(parts.backend.linear(own_rates, norm=w.norm), i)
@@ -136,7 +140,8 @@ def _recurrent(w: RecurrentWeights, parts: Parts, i: int) -> tuple[Mixer, Plain]
 
 def _mlp(w: MlpWeights, parts: Parts, i: int) -> tuple[Mlp, Plain]:
     up = parts.linear(w.up, "up", i, w.gate, norm=w.norm, activation=parts.config.activation)
-    down, norm = parts.linear(w.down, "down", i), parts.norm(w.post_norm)
+    down = parts.linear(w.down, "down", i)
+    norm = parts.norm(w.post_norm)
     return Mlp(up, then(down, norm)), {"up": up, "down": down, "down_norm": norm}
 
 
@@ -151,7 +156,8 @@ def _experts(w: ExpertWeights, parts: Parts, i: int) -> tuple[Callable[[Tensor],
         ops = {"up": None, "down": None, "down_norm": None, "experts": experts}
         # A kernel for all layers does not tell the experts which tokens their rows are.
         return lambda x: experts(x, residual=x), None if parts.has_adapters else ops
-    dense, joint_norm = _mlp(w.beside, parts, i)[0], parts.norm(w.joint_norm)
+    dense = _mlp(w.beside, parts, i)[0]
+    joint_norm = parts.norm(w.joint_norm)
     gate = w.beside_gate and parts.adapted(parts.backend.linear(w.beside_gate, norm=w.norm), i)
 
     def with_dense(x: Tensor) -> Tensor:

@@ -19,13 +19,13 @@ from nanoserve.loading.parts import Parts, QuantizeInt8, WeightTransform
 from nanoserve.loading.resolve import dtype_named, resolve
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.loading.updates import UpdatedWeights
-from nanoserve.models.decoder import Decoder
-from nanoserve.models.weights import Weights
+from nanoserve.model.decoder import Decoder
+from nanoserve.model.weights import Weights
 from nanoserve.runner.hook import ForwardHook
-from nanoserve.runner.memory import readable
 from nanoserve.runner.runner import Runner
 from nanoserve.seams.adapters import AdapterSlots
 from nanoserve.seams.layers import LayerKinds
+from nanoserve.support.host import readable
 from nanoserve.support.log import logger
 
 _TO_SAVE_MEMORY = "use quantization='int8' or 'int4', a quantised checkpoint, or a smaller model"
@@ -54,7 +54,9 @@ class Loader:
         kinds: LayerKinds,
         plugins: Sequence[Plugin] = (),
     ) -> None:
-        self.name, self.kinds, self.plugins = checkpoint.name, kinds, plugins
+        self.name = checkpoint.name
+        self.kinds = kinds
+        self.plugins = plugins
         self.family = family_for(checkpoint.name, checkpoint.config)
         stated = self.family.config
         device = backend.device

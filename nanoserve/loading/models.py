@@ -16,7 +16,7 @@ from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.runners import prepare_for_gpu
 from nanoserve.loading.updates import UpdatedWeights
-from nanoserve.models.weights import Weights
+from nanoserve.model.weights import Weights
 from nanoserve.runner.memory import explaining_out_of_memory, return_memory
 from nanoserve.runner.runner import Runner
 from nanoserve.support import checks
@@ -30,7 +30,8 @@ class LocalModels:
     """Those of this process: the engine's own model, and then any draft model."""
 
     def __init__(self, loaders: Sequence[Loader], runners: Sequence[tuple[Runner, Limits]]) -> None:
-        self._loaders, self._runners = loaders, runners
+        self._loaders = loaders
+        self._runners = runners
         self._weights: Weights = loaders[0].weights
 
     def check(self, tensors: dict[str, Tensor]) -> UpdatedWeights:
@@ -51,9 +52,11 @@ class LocalModels:
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """The old weights stay until the new ones are whole, so free the pools first."""
-        loader, updated = self._loaders[0], self.check(tensors)
+        loader = self._loaders[0]
+        updated = self.check(tensors)
         loader.load(updated)
-        self._weights, self._runners[0][0].model = updated, loader.decoder
+        self._weights = updated
+        self._runners[0][0].model = loader.decoder
 
 
 OnAllRanks = Callable[..., None]  # calls a method of each rank's `LocalModels`, given its name

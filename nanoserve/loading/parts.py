@@ -8,10 +8,10 @@ from typing import Any, Literal, Protocol, cast
 
 import torch
 
-from nanoserve.backends.base import Linear, Norm, RowMap
-from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.loading.resolved import Resolved
-from nanoserve.models.weights import Expert, ExpertWeights
+from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.ops import Linear, Norm, TokenOp
+from nanoserve.model.weights import Expert, ExpertWeights
 from nanoserve.seams.adapters import MakeAdaptedExperts, Site
 from nanoserve.seams.layers import LayerKinds, MakeExperts
 
@@ -49,9 +49,14 @@ class Parts:
         kinds: LayerKinds,
         attach: Callable[[Linear, Site], Linear] | None = None,
     ) -> None:
-        self.config, self.whole, self.backend = r.local_model, r.model, r.backend
-        self.places, self.kinds, self._transforms = r.geometry.places, kinds, transforms
-        self._attach, self._made = attach, Counter[int | None]()
+        self.config = r.local_model
+        self.whole = r.model
+        self.backend = r.backend
+        self.places = r.geometry.places
+        self.kinds = kinds
+        self._transforms = transforms
+        self._attach = attach
+        self._made = Counter[int | None]()
 
     def linear(
         self,
@@ -94,12 +99,13 @@ class Parts:
             operation = step.wrap(operation, role)
         return operation
 
-    def norm(self, norm: Norm | None) -> RowMap | None:
+    def norm(self, norm: Norm | None) -> TokenOp | None:
         return self.backend.norm(norm) if norm else None
 
     def own_rows(self, *runs: tuple[int, int]) -> torch.Tensor:
         """This process's outputs, of a layer that has runs of heads. Each is a count and a size."""
-        rows, start = [], 0
+        rows = []
+        start = 0
         for heads, size in runs:
             own = min(
                 (step.share(heads) for step in self._transforms), key=len, default=range(heads)
@@ -108,7 +114,7 @@ class Parts:
             start += heads * size
         return torch.cat(rows)
 
-    def experts(self, w: ExpertWeights, each: Iterable[Expert], index: int) -> RowMap:
+    def experts(self, w: ExpertWeights, each: Iterable[Expert], index: int) -> TokenOp:
         if (attach := self._attach) is None:
             return self._make_experts(w, each)
         make = cast(MakeAdaptedExperts, self._make_experts)

@@ -10,21 +10,28 @@ from logging import ERROR, INFO, WARNING
 import torch
 
 from nanoserve.backends.base import Backend
-from nanoserve.backends.formats import INT8_BYTES_PER_WEIGHT
 from nanoserve.config import DTYPES, EngineConfig
+from nanoserve.loading.geometry import Geometry
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
-from nanoserve.models.config import ModelConfig
-from nanoserve.runner.geometry import Geometry
+from nanoserve.model.config import ModelConfig
+from nanoserve.model.formats import INT8_BYTES_PER_WEIGHT
 
-FP8, FP16, BF16 = torch.float8_e4m3fn, torch.float16, torch.bfloat16
+FP8 = torch.float8_e4m3fn
+FP16 = torch.float16
+BF16 = torch.bfloat16
 
 
 def rules(r: Resolved) -> list[Rule]:
     """The table of what combines. Each feature in use adds its own rows to these."""
-    config, model, gpu, traits = r.config, r.model, r.gpu, r.backend.traits
-    length, size = config.max_model_len or 0, r.layout.block_size
+    config = r.config
+    model = r.model
+    gpu = r.gpu
+    traits = r.backend.traits
+    length = config.max_model_len or 0
+    size = r.layout.block_size
     head_size = max(spec.head_size for spec in model.layers)
-    backend, use_triton = f"backend={r.backend.name!r}", "use backend='triton'"
+    backend = f"backend={r.backend.name!r}"
+    use_triton = "use backend='triton'"
     return [
         Rule(
             length > r.checkpoint_model.max_length,
@@ -81,8 +88,8 @@ def rules(r: Resolved) -> list[Rule]:
             f"{backend}, as installed, lacks the model's ALiBi; {use_triton}",
         ),
         Rule(
-            not traits.unusual_attention and model.unusual_attention,
-            f"{backend} cannot compute this model's {model.unusual_attention}; {use_triton}",
+            not traits.attention_extras and model.attention_extras,
+            f"{backend} cannot compute this model's {model.attention_extras}; {use_triton}",
         ),
         Rule(
             config.batch_invariant and not traits.invariant,

@@ -11,8 +11,8 @@ import torch
 from nanoserve.backends.base import Backend
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.config import EngineConfig
-from nanoserve.models.config import ModelConfig
-from nanoserve.runner.geometry import Geometry
+from nanoserve.loading.geometry import Geometry
+from nanoserve.model.config import ModelConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,11 +14,12 @@ from nanoserve.config import MAX_DRAFTS
 from nanoserve.loading.loader import Loader
 from nanoserve.loading.resolved import Resolved
 from nanoserve.runner.graphs import HeadGraphs, LayerGraphs
-from nanoserve.runner.memory import MemoryBudget, readable
+from nanoserve.runner.memory import MemoryBudget
 from nanoserve.runner.runner import Runner
 from nanoserve.runner.tables import DeviceTables
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import Chunk, SampleRequest, StepPlan
+from nanoserve.support.host import readable
 from nanoserve.support.log import logger
 
 
@@ -28,7 +29,8 @@ def _bytes_per_block(loaders: Sequence[Loader]) -> int:
 
 
 def load_weights(loaders: Sequence[Loader]) -> None:
-    given, least = loaders[0].resolved.config.kv_cache_memory_bytes, _bytes_per_block(loaders)
+    given = loaders[0].resolved.config.kv_cache_memory_bytes
+    least = _bytes_per_block(loaders)
     if given and given < least:
         raise ValueError(f"kv_cache_memory_bytes is less than one block, which takes {least}")
     for loader in loaders:
@@ -68,7 +70,8 @@ def start_runners(loaders: Sequence[Loader], blocks: int) -> list[tuple[Runner, 
 
 
 def _start_runner(loader: Loader, blocks: int) -> tuple[Runner, Limits]:
-    r, config = loader.resolved, loader.resolved.config
+    r = loader.resolved
+    config = loader.resolved.config
     blocks *= len(r.layout.windows)  # in the pool, each layer group has blocks of its own
     # No request may outgrow the pool, so one that runs alone is never stuck.
     length = r.layout.longest_request(blocks, r.local_model.max_length)
@@ -92,7 +95,8 @@ def _start_runner(loader: Loader, blocks: int) -> tuple[Runner, Limits]:
 @torch.inference_mode()
 def prepare_for_gpu(runner: Runner, r: Resolved, length: int) -> None:
     """Keep the block tables on the device, and record graphs."""
-    chunks, device = min(r.config.max_num_seqs, r.token_budget), r.backend.device
+    chunks = min(r.config.max_num_seqs, r.token_budget)
+    device = r.backend.device
     shape = len(runner.layout.windows), chunks, runner.layout.blocks_for(length)
     runner.tables = DeviceTables(device, *shape)
     if not r.uses_graphs:

@@ -124,7 +124,8 @@ def _add_tokens(inner: tokenizers.Tokenizer, config: Json, added_apart: Json) ->
     roles = {key: token for key, token in config.items() if key.endswith("_token")}
     roles |= config.get("model_specific_special_tokens") or {}
     if isinstance(extra, dict):
-        roles, extra = roles | extra, []
+        roles = roles | extra
+        extra = []
     named = {r: _token(t, special=True) for r, t in roles.items() if t and type(t) in (str, dict)}
     extra = extra or config.get("additional_special_tokens") or []
     special = [*named.values(), *(_token(token, special=True) for token in extra)]

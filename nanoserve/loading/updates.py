@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from nanoserve.backends.formats import Affine, Matrix
 from nanoserve.families.llama import Llama
 from nanoserve.families.variants import HasLayerEnds, layer_weights
 from nanoserve.loading.checkpoint import FLOATS, find_name
-from nanoserve.models.weights import ExpertWeights, Weights
+from nanoserve.model.formats import Affine, Matrix
+from nanoserve.model.weights import ExpertWeights, Weights
 from nanoserve.support.checks import brief
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -41,7 +41,8 @@ class UpdatedWeights(Weights):
     def __init__(self, current: Weights, family: Llama, given: Mapping[str, Tensor]) -> None:
         earlier = current if isinstance(current, UpdatedWeights) else None
         self._stored: Weights = earlier._stored if earlier else current
-        self.stored_dtype, self.dtype = current.stored_dtype, current.dtype
+        self.stored_dtype = current.stored_dtype
+        self.dtype = current.dtype
         self._unread = {own: name for name in given if (own := family.rename(name))}
         self._tensors: dict[str, Tensor] = dict(earlier._tensors) if earlier else {}
         self._hidden: set[str] = set(earlier._hidden) if earlier else set()
@@ -75,7 +76,8 @@ class UpdatedWeights(Weights):
     def tensor(self, name: str, *shape: int) -> Tensor:
         if (found := self._find(name)) is None:
             return self._stored.tensor(name, *shape)
-        tensor, given_as = self._tensors[found], self._unread.pop(found, found)
+        tensor = self._tensors[found]
+        given_as = self._unread.pop(found, found)
         if tensor.shape != shape:
             raise ValueError(
                 f"{given_as} has shape {list(tensor.shape)}, and must be {list(shape)}"

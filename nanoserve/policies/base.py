@@ -59,7 +59,8 @@ class View:
 
     def attention(self, last: int | None = None) -> Tensor:
         """The last queries' attention weights, [KV heads, heads per KV head, queries, length]."""
-        spec, queries = self._stored.layer.pages.spec, self.queries[-(last or 0) :].float()
+        spec = self._stored.layer.pages.spec
+        queries = self.queries[-(last or 0) :].float()
         grouped = queries.unflatten(1, (spec.kv_heads, -1)) * spec.scale
         scores = torch.einsum("qhgd,khd->hgqk", grouped, self.keys())
         scores = adjust_scores(scores, spec, None, self.slots[-len(queries) :], self.slots)
@@ -145,10 +146,12 @@ class PageReader(DecodeReader):
         """[1 or KV heads or heads, pages], for `view.summaries()`. The view holds one query."""
 
     def select(self, view: View) -> Tensor:
-        count, earlier = self.budget // self.page - 1, view.first_slot // self.page
+        count = self.budget // self.page - 1
+        earlier = view.first_slot // self.page
         if earlier <= count:
             return view.slots.new_ones((1, 1, earlier + 1), dtype=torch.bool)
-        scores, spec = self.score(view), view._stored.layer.pages.spec
+        scores = self.score(view)
+        spec = view._stored.layer.pages.spec
         shapes = [(heads, earlier) for heads in (1, spec.kv_heads, spec.heads)]
         if not isinstance(scores, Tensor) or scores.shape not in shapes:
             wanted = f"[1 or {spec.kv_heads} or {spec.heads}, {earlier}]"

@@ -42,7 +42,8 @@ class InfLLM(Retriever, Observer):
     def observe(self, view: View) -> None:
         """Add up each key's products with the `window` queries that follow it."""
         first = max(view.first_slot - self.window, 0)
-        keys, slots = view._stored.read(0, first, view.length), view.slots
+        keys = view._stored.read(0, first, view.length)
+        slots = view.slots
         queries = view.queries.float().unflatten(1, (keys.shape[1], -1)).sum(2)
         distance = slots[view.first_slot :, None] - slots[first:]
         products = torch.einsum("qhd,khd->hqk", queries, keys)

@@ -61,7 +61,8 @@ class KeyIndex(Retriever):
         return Archive(device=[], host=[take(keys, order), take(values, order), centres, sizes])
 
     def recall(self, view: View, query: Tensor, archive: Archive[Tensor]) -> Recalled:
-        (keys, values, centres, sizes), query = archive.host, query.cpu()
+        (keys, values, centres, sizes) = archive.host
+        query = query.cpu()
         ranked = top_indices(torch.einsum("hgd,hcd->hgc", query, centres), sizes.shape[1])
         # With the clusters laid end to end in that order, these are the first keys.
         ends = take(sizes, ranked).cumsum(2)
@@ -75,7 +76,8 @@ class KeyIndex(Retriever):
 
 def _cluster(keys: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """k-means from evenly spaced keys. Returns each key's cluster, and their centres and sizes."""
-    count, metric = cluster_count(len(keys)), torch.einsum("qd,qe->de", queries, queries)
+    count = cluster_count(len(keys))
+    metric = torch.einsum("qd,qe->de", queries, queries)
     centres = keys[torch.arange(count, device=keys.device) * len(keys) // count]
     for _ in range(ROUNDS):
         # The nearest centre c has the highest k M c - c M c / 2, where M is the metric.

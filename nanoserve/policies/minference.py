@@ -32,7 +32,8 @@ class MInference(PrefillReader):
         weights, slots = view.attention(self.tile).sum(1), view.slots  # [KV heads, queries, slots]
         keys = slots[-weights.shape[1] :, None] - slots  # the key at each distance from each query
         along = weights.gather(2, keys.clamp(min=0).expand_as(weights)) * (keys >= 0)
-        columns, diagonals = weights.sum(1), along.sum(1)
+        columns = weights.sum(1)
+        diagonals = along.sum(1)
         columns[:, : min(FIRST_COLUMNS, self.vertical // 2)] = torch.inf
         diagonals[:, : min(FIRST_DIAGONALS, self.slash // 2)] = torch.inf
 

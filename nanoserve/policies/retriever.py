@@ -43,7 +43,8 @@ class Archive(Generic[T]):
     """One layer's tensors, or their shapes."""
 
     def __init__(self, *, device: Sequence[T], host: Sequence[T]) -> None:
-        self.device, self.host = device, host
+        self.device = device
+        self.host = host
 
 
 class Recalled(NamedTuple):

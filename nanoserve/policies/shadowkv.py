@@ -53,7 +53,8 @@ class ShadowKV(Retriever):
         )
 
     def archive(self, view: View, far: Tensor) -> Archive[Tensor]:
-        keys, far = view.keys(), far.unflatten(1, (-1, self.page))
+        keys = view.keys()
+        far = far.unflatten(1, (-1, self.page))
         plain = view._stored.layer.rotate(keys, -view.slots[:, None]).flatten(1).double()
         # These are the right singular vectors, found from a matrix that does not grow with the
         # context. Keys that are not finite fail their own request later, and must not fail here.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Attention, Rotary
+from nanoserve.model.ops import Attention, Rotary
 from nanoserve.policies.kernels.reference import Packing, Pages
 from nanoserve.runner.transfer import upload
 
@@ -47,7 +47,8 @@ class CacheLayer:
     def packed(self) -> Tensor:
         """The same memory as [block, packed page, KV head, bytes]."""
         assert self.packing
-        memory, size = self.bytes, self.packing.page_bytes(self.pages.spec)
+        memory = self.bytes
+        size = self.packing.page_bytes(self.pages.spec)
         count = memory.shape[1] // size
         return memory[:, : count * size].view(len(memory), count, self.pages.spec.kv_heads, -1)
 
@@ -75,7 +76,8 @@ class Place:
 
     def slot_mapping(self, start: int, end: int) -> Tensor:
         """Where in the pool the request's slots from `start` to `end` are."""
-        slots, size = torch.arange(start, end, device=self.table.device), self.geometry.block_size
+        slots = torch.arange(start, end, device=self.table.device)
+        size = self.geometry.block_size
         return self.table[slots // size] * size + slots % size
 
     @cached_property
@@ -103,10 +105,13 @@ class Stored:
         If `wanted` is given, only the packed pages in that mask are unpacked. The slots of the
         other packed pages then hold arbitrary values.
         """
-        layer, place, size = self.layer, self.place, self.place.geometry.block_size
+        layer = self.layer
+        place = self.place
+        size = self.place.geometry.block_size
         if place.packed <= first * size or layer.packing is None:
             return layer.cache, place.table[first:] if first else place.table
-        group_size, edge = layer.packing.group, place.packed // size
+        group_size = layer.packing.group
+        edge = place.packed // size
         copy = layer.cache.new_empty((len(place.table) - first, *layer.cache.shape[1:]))
         copy[edge - first :] = layer.cache[place.table[edge:]]
         pages = torch.arange(
@@ -132,7 +137,8 @@ class Stored:
 
     def pack(self, end: int) -> None:
         """Pack the slots from `place.packed` up to `end`."""
-        packing, start = self.layer.packing, self.place.packed
+        packing = self.layer.packing
+        start = self.place.packed
         assert packing
         kv = torch.stack([self.read(part, start, end) for part in (0, 1)], dim=1)
         pages = torch.arange(start // packing.group, end // packing.group, device=kv.device)
@@ -140,7 +146,8 @@ class Stored:
 
     def update_summaries(self, start: int, end: int) -> None:
         """Summarise the pages that end after `start`, and at most at `end`."""
-        layer, page = self.layer, self.place.geometry.summary_page
+        layer = self.layer
+        page = self.place.geometry.summary_page
         if layer.summaries is None or start // page >= end // page:
             return
 
@@ -163,9 +170,11 @@ class Stored:
         return torch.unflatten(self.layer.summaries[rows], 2, (-1, self.layer.pages.spec.head_size))
 
     def best_pages(self, queries: Tensor, first_slot: int, count: int) -> Tensor:
-        bounds, page = self.layer.summaries, self.place.geometry.summary_page
+        bounds = self.layer.summaries
+        page = self.place.geometry.summary_page
         assert bounds is not None
-        rows, pages = self.place.summary_rows, -(-(first_slot + queries.shape[0]) // page)
+        rows = self.place.summary_rows
+        pages = -(-(first_slot + queries.shape[0]) // page)
         rows = rows if rows.shape[0] == pages else rows[:pages]
         return self.layer.pages.best_pages(queries, bounds, rows, first_slot, page, count)
 

@@ -8,9 +8,9 @@ from typing import Any
 import nanoserve
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
-from nanoserve.processing.inputs import TokenizedPrompt
-from nanoserve.processing.prompts import LoRARequest
+from nanoserve.prompts import LoRARequest
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.session.inputs import TokenizedPrompt
 from nanoserve.support import checks
 
 try:
@@ -60,7 +60,8 @@ def generate(
     p = sampling_params
     if p and (p.n != 1 or p.logprobs is not None or p.prompt_logprobs is not None):
         raise ValueError("a row gets one completion and no log-probabilities; leave those out")
-    ranks, threads = config.tensor_parallel_size, config.num_threads or 1
+    ranks = config.tensor_parallel_size
+    threads = config.num_threads or 1
     on_gpu = config.device.startswith("cuda") or config.backend in ("triton", "flash", "flashinfer")
     resources = {"num_cpus": ranks * threads, "num_gpus": ranks * on_gpu, **(actor_options or {})}
     # An actor that has reserved no GPU may still see all of them, so tell it to use the CPU.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from nanoserve.backends.base import Batch
+from nanoserve.model.ops import Batch
 from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import padded_rows, upload
 from nanoserve.step import Chunk
@@ -19,7 +19,9 @@ def build_batch(
     kept: DeviceTables | None = None,
 ) -> Batch:
     """`first_slots` is [layer groups, chunks]. By default, a chunk's is its first position."""
-    token_ids, positions, starts = list[int](), list[int](), [0]
+    token_ids = list[int]()
+    positions = list[int]()
+    starts = [0]
     for chunk in chunks:
         token_ids += chunk.token_ids
         if len(chunk.token_ids) < chunk.size:
@@ -27,7 +29,8 @@ def build_batch(
         positions += range(chunk.start, chunk.start + chunk.size)
         starts.append(len(positions))
 
-    slot_mapping, lengths = [], []
+    slot_mapping = []
+    lengths = []
     for layer_group in range(len(chunks[0].tables)):
         own_tables = [chunk.tables[layer_group] for chunk in chunks]
         firsts = first_slots[layer_group] if first_slots else [chunk.start for chunk in chunks]
@@ -42,7 +45,8 @@ def build_batch(
         lengths.append(ends)
 
     lists = token_ids, positions, slot_mapping, starts, lengths, [c.drafts for c in chunks]
-    sent, longest = upload(device, np.int32, *lists), max([chunk.size for chunk in chunks])
+    sent = upload(device, np.int32, *lists)
+    longest = max([chunk.size for chunk in chunks])
     return Batch(
         token_ids=sent[0],
         positions=sent[1],

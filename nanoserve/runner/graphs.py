@@ -15,8 +15,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import NO_SLOT, Batch, Planner, SamplingBatch
-from nanoserve.models.decoder import Decoder
+from nanoserve.backends.base import Planner, SamplingBatch
+from nanoserve.model.decoder import Decoder
+from nanoserve.model.ops import NO_SLOT, Batch
 
 
 def buckets(most: int) -> list[int]:
@@ -32,7 +33,8 @@ class _Graphs:
     """Record the largest first, so that the others fit in the memory that it leaves in the pool."""
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     def _record(self, key: Hashable, run: Callable[[], object]) -> None:
@@ -59,11 +61,14 @@ class LayerGraphs(_Graphs):
     ) -> None:
         """`tables` is zeros of the largest shape that a batch's tables can have."""
         super().__init__()
-        self._forward, self._planner = forward, planner
+        self._forward = forward
+        self._planner = planner
         groups, max_chunks, _ = tables.shape
-        token_ids, positions = tables.new_zeros(max_tokens), tables.new_zeros(max_tokens)
+        token_ids = tables.new_zeros(max_tokens)
+        positions = tables.new_zeros(max_tokens)
         slot_mapping = tables.new_full((groups, max_tokens), NO_SLOT)
-        starts, lengths = tables.new_zeros(max_chunks + 1), tables.new_zeros((groups, max_chunks))
+        starts = tables.new_zeros(max_chunks + 1)
+        lengths = tables.new_zeros((groups, max_chunks))
         drafts = tables.new_zeros(max_chunks)
 
         self._buckets = {False: buckets(max_tokens)[1:], True: buckets(max_chunks)}
@@ -106,7 +111,8 @@ class LayerGraphs(_Graphs):
 
     def __call__(self, batch: Batch) -> Tensor | None:
         """The result is good until the next call. It is None if no graph fits."""
-        rows, (_, chunks, width) = len(batch.token_ids), batch.tables.shape
+        rows = len(batch.token_ids)
+        (_, chunks, width) = batch.tables.shape
         key = rows == chunks, _bucket(self._buckets[rows == chunks], rows)
         if key not in self._graphs or chunks >= len((static := self._static[key]).starts):
             return None
@@ -133,7 +139,8 @@ class HeadGraphs(_Graphs):
 
     def __init__(self, model: Decoder, max_rows: int) -> None:
         super().__init__()
-        self._model, self._buckets = model, buckets(max_rows)
+        self._model = model
+        self._buckets = buckets(max_rows)
         self._tokens = tokens = torch.zeros(
             max_rows, dtype=torch.int64, device=model.backend.device
         )

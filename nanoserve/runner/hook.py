@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from nanoserve.backends.base import Batch
+from nanoserve.model.ops import Batch
 from nanoserve.runner.tables import DeviceTables
 from nanoserve.step import StepPlan
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.backends.base import Backend, SamplingBatch
-from nanoserve.models.decoder import Decoder
+from nanoserve.model.decoder import Decoder
 from nanoserve.outputs import Logprob, Logprobs
 from nanoserve.runner.transfer import download, upload
 from nanoserve.step import Chunk
@@ -25,14 +25,16 @@ class Ranking:
         """Position i is of chunk `chunks[i]`. `parts` yields their rows, and is overwritten."""
         # Allocated up front: small tensors made between rows of logits would fragment the heap.
         tokens = actual.clamp(min=0)[:, None].repeat(1, 1 + top)  # it may hold NO_TOKEN
-        values, ranks = torch.empty_like(tokens, dtype=torch.float32), torch.empty_like(actual)
+        values = torch.empty_like(tokens, dtype=torch.float32)
+        ranks = torch.empty_like(actual)
         rows = slice(0, 0)
         for logprobs in parts:
             rows = slice(rows.stop, rows.stop + len(logprobs))
             values[rows, :1] = logprobs.gather(1, tokens[rows, :1])
             values[rows, 1:], tokens[rows, 1:] = logprobs.topk(top)
             ranks[rows] = logprobs.gt_(values[rows, :1]).sum(1) + 1
-        self.chunks, self._columns = chunks, [download(x) for x in (tokens, values, ranks)]
+        self.chunks = chunks
+        self._columns = [download(x) for x in (tokens, values, ranks)]
 
     def read(self) -> list[Logprobs]:
         return [
@@ -59,8 +61,10 @@ class SampledLogprobs:
     """Of the sampled rows that want them, in the form that `logprobs_mode` names."""
 
     def __init__(self, backend: Backend, chunks: Sequence[Chunk], mode: str) -> None:
-        self._backend, self._kept = backend, list[Tensor]()
-        self._processed, self._normalized = mode.startswith("processed"), mode.endswith("logprobs")
+        self._backend = backend
+        self._kept = list[Tensor]()
+        self._processed = mode.startswith("processed")
+        self._normalized = mode.endswith("logprobs")
         # Rows are grouped by k, because topk orders ties differently for different k.
         self._asking: dict[int, list[int]] = defaultdict(list)
         self._owners = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]

@@ -6,15 +6,11 @@ from contextlib import contextmanager
 import torch
 
 from nanoserve.config import EngineConfig
-from nanoserve.support.host import available_memory
+from nanoserve.support.host import available_memory, readable
 
 CPU_POOL_SHARE = 0.25  # of the memory that the weights leave
 GPU_SHARE = 0.9  # of the GPU's memory, unless `gpu_memory_utilization` says otherwise
 GPU_RESERVE = 512 << 20  # kept free for CUDA graphs and for kernels that are loaded later
-
-
-def readable(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 @contextmanager
@@ -37,7 +33,8 @@ class MemoryBudget:
     """Make it before the weights load. `sharing` counts the processes that share the host."""
 
     def __init__(self, device: torch.device, config: EngineConfig, sharing: int) -> None:
-        self.device, self.config = device, config
+        self.device = device
+        self.config = config
         self.free = available_memory() // sharing if device.type == "cpu" else self._free_on_gpu()
 
     def count_blocks(
@@ -47,7 +44,8 @@ class MemoryBudget:
         config = self.config
         if self.device.type == "cpu":
             left = self.free - weight_bytes
-            share, advice = int(left * CPU_POOL_SHARE), "free some memory"
+            share = int(left * CPU_POOL_SHARE)
+            advice = "free some memory"
         else:
             used = self._profile(largest_step, graphs)
             total = torch.cuda.mem_get_info(self.device)[1]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from nanoserve.backends.base import Batch
+from nanoserve.model.ops import Batch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan
 

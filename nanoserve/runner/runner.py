@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Batch
-from nanoserve.models.decoder import Decoder
+from nanoserve.loading.geometry import Geometry
+from nanoserve.model.decoder import Decoder
+from nanoserve.model.ops import Batch
 from nanoserve.runner.batch import build_batch
-from nanoserve.runner.geometry import Geometry
 from nanoserve.runner.graphs import HeadGraphs, LayerGraphs
 from nanoserve.runner.hook import ForwardHook
 from nanoserve.runner.logprobs import Ranking, SampledLogprobs, rankings_by_chunk, score_prompts
@@ -38,10 +38,14 @@ class Launched(NamedTuple):
     def wait(self) -> StepResult:
         """The one place where the host waits for the device."""
         self.synchronize()
-        tokens, end, results = tuple(self.host_tokens.tolist()), 0, []
-        logprobs, scores = rankings_by_chunk(self.logprobs), rankings_by_chunk(self.prompt_logprobs)
+        tokens = tuple(self.host_tokens.tolist())
+        end = 0
+        results = []
+        logprobs = rankings_by_chunk(self.logprobs)
+        scores = rankings_by_chunk(self.prompt_logprobs)
         for i, chunk in enumerate(self.plan.chunks):
-            start, end = end, end + len(chunk.samples)
+            start = end
+            end = end + len(chunk.samples)
             results.append(ChunkResult(tokens[start:end], logprobs.get(i, ()), scores.get(i, ())))
         return tuple(results)
 
@@ -50,8 +54,12 @@ class Runner:
     def __init__(
         self, model: Decoder, geometry: Geometry, slots: AdapterSlots | None, logprobs_mode: str
     ) -> None:
-        self.model, self.backend, self.slots = model, model.backend, slots
-        self.geometry, self.layout, self.logprobs_mode = geometry, geometry.layout, logprobs_mode
+        self.model = model
+        self.backend = model.backend
+        self.slots = slots
+        self.geometry = geometry
+        self.layout = geometry.layout
+        self.logprobs_mode = logprobs_mode
         # On a GPU, loading/runners.py sets these.
         self.tables: DeviceTables | None = None
         self.layer_graphs: LayerGraphs | None = None
@@ -59,7 +67,8 @@ class Runner:
 
     def take_pool(self, kv: Tensor, hook: ForwardHook | None) -> None:
         """`kv` is [layers in a block, blocks, ...]. The back end chooses the other dimensions."""
-        self.kv, self.hook = kv, hook
+        self.kv = kv
+        self.hook = hook
         self.caches = self.geometry.caches(kv, self.backend)  # one for each layer
         self.planner = self.backend.planner(self.model.config.layers, self.caches)
 
@@ -67,14 +76,17 @@ class Runner:
         """Let go of all that refers to it."""
         self.discard_graphs()
         self.hook = self.planner = self.tables = self.layer_graphs = self.head_graphs = None
-        self.kv, self.caches = torch.empty(0), []
+        self.kv = torch.empty(0)
+        self.caches = []
         if self.model.fused:
             self.model.fused.forget_caches()
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
         """Start a step. `previous` is a step still in flight, whose tokens this one may need."""
-        device, chunks, size = self.backend.device, plan.chunks, self.layout.block_size
+        device = self.backend.device
+        chunks = plan.chunks
+        size = self.layout.block_size
         hook = self.hook if plan.attachment else None
         with self.backend.running(), explaining_out_of_memory():
             if hook:
@@ -114,7 +126,8 @@ class Runner:
         if len(samples) < ends[-1]:
             spans = (range(end - len(c.samples), end) for c, end in zip(chunks, ends, strict=True))
             (rows,) = upload(hidden.device, np.int64, list(chain.from_iterable(spans)))
-            hidden, last_tokens = hidden[rows], last_tokens[rows]
+            hidden = hidden[rows]
+            last_tokens = last_tokens[rows]
         settings = sampling_batch(samples, hidden.device)
         replayed = self.head_graphs(hidden, settings) if self.head_graphs else None
         logits, tokens = replayed or (self.model.logits(hidden), None)  # [samples, vocabulary]

@@ -110,7 +110,8 @@ def _penalize(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Ten
 
     An index may repeat, since every copy then writes the same value.
     """
-    flat, vocabulary = logits.view(-1), logits.shape[1]
+    flat = logits.view(-1)
+    vocabulary = logits.shape[1]
     params = [spec.params for spec in samples]
     settings = ((p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params)
     repetition, presence, frequency = upload(flat.device, np.float32, *zip(*settings, strict=True))
@@ -121,7 +122,8 @@ def _penalize(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Ten
     output = torch.cat([_flat_packed(logits, [spec.output for spec in samples]), in_flight])
 
     seen = torch.cat([_flat_packed(logits, [spec.prompt for spec in samples]), output])
-    values, penalty = flat[seen], repetition[seen // vocabulary]
+    values = flat[seen]
+    penalty = repetition[seen // vocabulary]
     flat[seen] = torch.where(values > 0, values / penalty, values * penalty)
 
     counts = torch.zeros_like(flat).index_add_(0, output, flat.new_ones(len(output)))[output]

@@ -24,13 +24,15 @@ class DeviceTables:
 
     def select(self, chunks: Sequence[Chunk]) -> Tensor:
         """[layer groups, chunks, blocks]. The chunks must be of different requests."""
-        rows, (groups, count, width) = self._rows_of(chunks), self._tables.shape
+        rows = self._rows_of(chunks)
+        (groups, count, width) = self._tables.shape
         changed = [
             (row, c.tables)
             for row, c in zip(rows, chunks, strict=True)
             if c.tables != self._written[row]
         ]
-        places, blocks = [], []
+        places = []
+        blocks = []
         for row, tables in changed:
             for group, (old, new) in enumerate(zip(self._written[row], tables, strict=True)):
                 for i, block in enumerate(new):

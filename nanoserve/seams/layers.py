@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from nanoserve.backends.base import Activation, Backend, Batch, RowMap
-from nanoserve.config import AttentionSpec
-from nanoserve.models.config import ExpertSpec
-from nanoserve.models.weights import Expert, ExpertWeights, RecurrentWeights
+from nanoserve.backends.base import Backend
+from nanoserve.model.config import AttentionSpec, ExpertSpec
+from nanoserve.model.ops import Activation, Batch, TokenOp
+from nanoserve.model.weights import Expert, ExpertWeights, RecurrentWeights
 
 # Makes one layer's experts, with their router and its norms, from the transformed weights.
-MakeExperts = Callable[[ExpertWeights, Iterable[Expert]], RowMap]
+MakeExperts = Callable[[ExpertWeights, Iterable[Expert]], TokenOp]
 Places = tuple[tuple[int, int], ...]  # some of `CacheLayout.places`
 
 

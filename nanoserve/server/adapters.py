@@ -6,7 +6,7 @@ They are read once, at the start, and then held. So a request reads no file, and
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nanoserve.processing.prompts import LoRARequest
+from nanoserve.prompts import LoRARequest
 from nanoserve.request import Adapter
 from nanoserve.server.errors import ApiError
 from nanoserve.support.checks import brief

@@ -22,7 +22,7 @@ from starlette.requests import ClientDisconnect
 
 from nanoserve.asynchronous.driver import Driver, JobEndedError, Updates
 from nanoserve.asynchronous.tracker import Job, Progress
-from nanoserve.processing.prompts import LoRARequest
+from nanoserve.prompts import LoRARequest
 from nanoserve.server import messages, responses, tokens
 from nanoserve.server.access import AccessCheck
 from nanoserve.server.adapters import ServedModels
@@ -70,12 +70,16 @@ class Server:
         template.check(engine)
         self._template = template
         self._timeouts = timeouts or Timeouts()
-        self._engine, self._api_key = engine, api_key
-        self._models, self._started = ServedModels(engine, model, lora_modules), int(time.time())
-        self._driver, self._max_queue = Driver(engine, MAX_BACKLOG), max_queue
+        self._engine = engine
+        self._api_key = api_key
+        self._models = ServedModels(engine, model, lora_modules)
+        self._started = int(time.time())
+        self._driver = Driver(engine, MAX_BACKLOG)
+        self._max_queue = max_queue
         self._watchers: dict[Job, asyncio.Task[None]] = {}
         self._metrics = Metrics(engine, self._driver)
-        self._intake, self._writers = Intake(self._check_room), Workers(2)
+        self._intake = Intake(self._check_room)
+        self._writers = Workers(2)
         self._workers = *self._intake.workers, self._writers
 
         keyed = [Depends(self._check_key)]
@@ -195,7 +199,8 @@ class Server:
         body, model = self._read(data)
         with refusing():
             translated = _TRANSLATIONS.get(route, dict)(body)
-        chat, adapter = route != "/completions", self._models.adapters.get(model)
+        chat = route != "/completions"
+        adapter = self._models.adapters.get(model)
         request = parse_request(
             self._engine,
             translated,

@@ -18,7 +18,7 @@ import nanoserve
 from nanoserve.asynchronous.tracker import Job, RequestTracker, failure
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
-from nanoserve.processing.prompts import LoRARequest
+from nanoserve.prompts import LoRARequest
 from nanoserve.server import batch_input, batch_output
 from nanoserve.server.adapters import ServedModels, check_names
 from nanoserve.server.batch_model import ModelDigests
@@ -62,7 +62,8 @@ def run_batch(
     _check_paths(source, target)
     with _lock(target):
         pending = batch_input.survey(source)  # for each line: does it lack a result?
-        total, errors = sum(pending), batch_output.ErrorLog()
+        total = sum(pending)
+        errors = batch_output.ErrorLog()
         origin = batch_output.describe_origin(source, model, options, template)
         resuming = batch_output.has_content(target) and not restart
         earlier = batch_output.read_earlier(target, origin, pending, errors) if resuming else None
@@ -130,7 +131,9 @@ def _results(
     lines: Iterator[tuple[int, str]],
 ) -> Iterator[Json]:
     """Yield results as they finish. Lines are read only when the engine has room for them."""
-    tracker, load, warned = RequestTracker(engine, fair=False), 0, False
+    tracker = RequestTracker(engine, fair=False)
+    load = 0
+    warned = False
     owners: dict[Job, _OpenLine] = {}  # by unfinished part
     while True:
         while load < 2 * config.max_num_seqs and (numbered := next(lines, None)):
@@ -160,7 +163,8 @@ def _results(
             return
         for part, progress in tracker.step().items():
             if progress.outputs:
-                line, load = owners.pop(part), load - part.size
+                line = owners.pop(part)
+                load = load - part.size
                 line.outputs[part] = progress.outputs[0]
                 if len(line.outputs) == len(line.parts):
                     yield _result(engine, line)

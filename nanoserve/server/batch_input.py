@@ -33,10 +33,13 @@ def survey(source: Path) -> bytearray:
     with source.open("rb") as raw:
         if raw.read(4).startswith(_OTHER_FORMATS):
             raise ValueError(f"{source} is compressed or binary; give a plain JSON Lines file")
-    filled, first, last = bytearray(), "", ""
+    filled = bytearray()
+    first = ""
+    last = ""
     for _, text in numbered_lines(source):
         filled.append(bool(text))
-        first, last = first or text, text or last
+        first = first or text
+        last = text or last
     _check_json_lines(source, first, last, sum(filled))
     _warn_of_repeated_ids(source)
     return filled

@@ -33,7 +33,8 @@ class ErrorLog:
         if record["error"] is None:
             return
         if not self.count:
-            number, cause = record["id"].removeprefix(ID_PREFIX), record["error"]["message"]
+            number = record["id"].removeprefix(ID_PREFIX)
+            cause = record["error"]["message"]
             logger.warning(f"The first error is on line {number}: {harmless(cause)}")
         self.count += 1
 
@@ -140,7 +141,8 @@ def check_model(target: Path, earlier: EarlierRun, digests: Json) -> None:
 def resume(target: Path, earlier: EarlierRun, adapters: Json) -> None:
     """Make the output ready for more results, unless other adapters would give them."""
     for name in sorted(earlier.adapters.keys() | adapters.keys()):
-        was, now = earlier.adapters.get(name), adapters.get(name)
+        was = earlier.adapters.get(name)
+        now = adapters.get(name)
         if was != now:
             which = f"the adapter {name!r}" if name else "the adapter given as --model"
             change = "has changed" if was and now else "is new" if now else "is no longer given"

@@ -39,7 +39,8 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE,
         )
         super().__init__(config)
-        self._timeout, self._end_requests = timeouts.shutdown, end_requests
+        self._timeout = timeouts.shutdown
+        self._end_requests = end_requests
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         loop = asyncio.get_running_loop()
@@ -55,7 +56,8 @@ class HttpServer(uvicorn.Server):
 
 class _Timer:
     def __init__(self, seconds: float, action: Callable[[], None]) -> None:
-        self._seconds, self._action = seconds, action
+        self._seconds = seconds
+        self._action = action
         self._handle: asyncio.TimerHandle | None = None
 
     def start(self) -> None:

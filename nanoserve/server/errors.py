@@ -13,7 +13,8 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         kind = "invalid_request_error" if status < 500 else "server_error"
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod

@@ -13,7 +13,8 @@ if TYPE_CHECKING:  # `nanoserve --help` imports this file
 MAX_BODY = 4 * 2**20  # bytes
 MAX_OPEN_BODIES = 512 * 2**20  # bytes of all the bodies that are being read or checked
 MAX_JSON_PARTS = 250_000  # lists, objects and strings in a body
-MAX_CHOICES, MAX_TOP_LOGPROBS = 256, 20
+MAX_CHOICES = 256
+MAX_TOP_LOGPROBS = 20
 MAX_ITEMS = {
     "stop": 16,
     "messages": 2048,
@@ -60,7 +61,8 @@ def fit_reply(
     prompts: Sequence[Sequence[int]], params: SamplingParams, max_model_len: int
 ) -> SamplingParams:
     """Refuse a request whose reply could be too large. One without `max_tokens` is given one."""
-    read, n = sum(map(len, prompts)), params.n
+    read = sum(map(len, prompts))
+    n = params.n
     # For each limit: what it counts, its value, what prompts add, and what a new token adds.
     limits = [("tokens, counting each choice's prompt", MAX_TOKENS, n * read, n)]
     if params.logprobs is not None:

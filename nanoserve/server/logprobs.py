@@ -14,7 +14,8 @@ from nanoserve.text.tokenizer import Tokenizer
 
 class LogprobFormat:
     def __init__(self, tokenizer: Tokenizer, request: ApiRequest) -> None:
-        self._tokenizer, self._request = tokenizer, request
+        self._tokenizer = tokenizer
+        self._request = request
         self._offsets: dict[int, DecodedOffsets] = {}  # by choice
         self._echo_offsets: list[int] = []  # of the prompt whose choices are being written
 
@@ -28,9 +29,11 @@ class LogprobFormat:
         """For the next tokens of choice `index`. With `prompt_rows`, choices must come in order."""
         if self._request.chat:
             return {"content": Rows(map(self._chat_row, tokens, rows)), "refusal": None}
-        request, skip_special = self._request, self._request.params.skip_special_tokens
+        request = self._request
+        skip_special = self._request.params.skip_special_tokens
         number, completion = divmod(index, request.params.n)
-        prompt, echo = request.prompts[number], request.echoes[number] if request.echoes else ""
+        prompt = request.prompts[number]
+        echo = request.echoes[number] if request.echoes else ""
         if index not in self._offsets:
             self._offsets[index] = DecodedOffsets(self._tokenizer, prompt, skip_special, len(echo))
         offsets = self._offsets[index].of(tokens)
@@ -66,7 +69,8 @@ class LogprobFormat:
         """Likeliest first. A token whose name is taken goes by its id, so that no entry is lost."""
         if not row:
             return None
-        top, owners = {}, {self._name(token): token}
+        top = {}
+        owners = {self._name(token): token}
         for other in _ranked(row):
             name = self._name(other)
             is_taken = owners.setdefault(name, other) != other

@@ -32,7 +32,8 @@ _COUNTERS = {
 
 class Metrics(Collector):
     def __init__(self, engine: "Engine", driver: Driver) -> None:
-        self._engine, self._driver = engine, driver
+        self._engine = engine
+        self._driver = driver
         self.registry = CollectorRegistry()  # not the global one: a process may have two servers
         self.registry.register(self)
         self._first_token, self._total = (
@@ -50,7 +51,8 @@ class Metrics(Collector):
                 self._first_token.observe(output.metrics.time_to_first_token)
 
     def collect(self) -> Iterator[Metric]:
-        stats, choices = self._engine.stats, self._driver.open_choices
+        stats = self._engine.stats
+        choices = self._driver.open_choices
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"nanoserve_{name}", meaning, getattr(stats, name))
         yield GaugeMetricFamily("nanoserve_kv_bytes_used", "KV in use", stats.kv_bytes_used)

@@ -46,7 +46,8 @@ class DecodedOffsets:
     def __init__(
         self, tokenizer: Tokenizer, before: list[int], skip_special: bool, start: int = 0
     ) -> None:
-        self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._tokenizer = tokenizer
+        self._skip_special = skip_special
         params = SamplingParams(skip_special_tokens=skip_special)
         self._text = Detokenizer(tokenizer, before[-_CONTEXT:], params)
         # The detokenizer has the true length, but holds text back while it ends in a broken

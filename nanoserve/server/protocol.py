@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from nanoserve.asynchronous.tracker import Job
-from nanoserve.processing.inputs import PromptTooLongError, TokenizedPrompt
 from nanoserve.request import Adapter
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.seams.replies import ReplyFormat
 from nanoserve.server.conversation import read_messages, template_options
 from nanoserve.server.effort import thinking_budget
 from nanoserve.server.errors import ApiError, refusing
@@ -19,7 +17,9 @@ from nanoserve.server.json_text import Json, present
 from nanoserve.server.limits import MAX_CHOICES, MAX_TOP_LOGPROBS, fit_reply
 from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
 from nanoserve.server.truncation import drop_oldest
+from nanoserve.session.inputs import PromptTooLongError, TokenizedPrompt
 from nanoserve.support import checks
+from nanoserve.text.replies import ReplyFormat
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -142,7 +142,8 @@ def read_sampling(defaults: SamplingParams, body: Json, chat: bool) -> SamplingP
 
 
 def _response_format(value: Any) -> Json | None:
-    form, kinds = present(value, "response_format"), ("text", "json_object", "json_schema")
+    form = present(value, "response_format")
+    kinds = ("text", "json_object", "json_schema")
     if checks.one_of("the type of response_format", form.get("type"), kinds) != "json_schema":
         return {"json_object": True} if form["type"] == "json_object" else None
     if "schema" not in (stated := present(form.get("json_schema"), "response_format.json_schema")):
@@ -184,7 +185,8 @@ def _tokenize(
     body: Json,
     template: TemplateDefaults,
 ) -> TokenizedPrompt:
-    inputs, boundary = engine._inputs, {"kv_boundary": body.get("kv_boundary")}
+    inputs = engine._inputs
+    boundary = {"kv_boundary": body.get("kv_boundary")}
     try:
         if "messages" in body:
             options = template.applied_to(template_options(body))

@@ -71,7 +71,8 @@ class Reply:
     def chunks(self, progress: Progress) -> Iterator[Json]:
         """Write each chunk, with `to_json` or `json_pieces`, before taking the next."""
         check_outputs(progress.outputs)
-        request, head = self._request, dict(self._head)
+        request = self._request
+        head = dict(self._head)
         if request.chat:
             head["object"] = "chat.completion.chunk"
         if request.stream_usage:
@@ -106,7 +107,8 @@ class Reply:
         prompt_rows: Sequence[Logprobs | None] | None = None,
     ) -> Json:
         """All of a choice, or its next part. The first part brings the role or the echo."""
-        request, first = self._request, index not in self._begun
+        request = self._request
+        first = index not in self._begun
         self._begun.add(index)
         choice: Json = {"index": index, "finish_reason": part.finish_reason, "logprobs": None}
         if request.chat:

@@ -61,7 +61,8 @@ def detokenize(engine: "Engine", body: Json) -> Json:
         raise ApiError(400, "tokens is required", param="tokens")
     if others := body.keys() - {"model", "tokens"}:
         raise unsupported(min(others))
-    ids, tokenizer = checks.listed("tokens", body["tokens"]), engine.get_tokenizer()
+    ids = checks.listed("tokens", body["tokens"])
+    tokenizer = engine.get_tokenizer()
     if len(ids) > (most := max(MAX_DETOKENIZED, engine.max_model_len)):
         raise ApiError(400, f"tokens has {len(ids)} items, and the limit is {most}", param="tokens")
     # A model may have, and generate, more ids than its tokenizer. Those have no text.

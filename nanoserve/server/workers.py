@@ -17,8 +17,10 @@ class Workers:
     """A few threads, which can tell whether they are stuck. Use them from the event loop."""
 
     def __init__(self, count: int) -> None:
-        self._pool, self._count = ThreadPoolExecutor(count), count
-        self._jobs, self._last_progress = 0, 0.0
+        self._pool = ThreadPoolExecutor(count)
+        self._count = count
+        self._jobs = 0
+        self._last_progress = 0.0
 
     async def run(self, job: Callable[[], T], unwanted: "asyncio.Task[None] | None" = None) -> T:
         """If `unwanted` ends before a thread takes the job, this raises `ClientDisconnect`."""
@@ -43,7 +45,8 @@ class Workers:
 
     async def blocks(self, pieces: Iterable[str]) -> AsyncIterator[str]:
         """The same text in blocks, each made on request. Only the last one is short, or empty."""
-        blocks, block = in_blocks(pieces), None
+        blocks = in_blocks(pieces)
+        block = None
         while block is None or len(block) == BLOCK:
             yield (block := await self.run(lambda: next(blocks)))
 

@@ -24,7 +24,8 @@ def collector_paused() -> Iterator[None]:
 
 def once(make: Callable[[], T]) -> Callable[[], T]:
     """Like `functools.cache`, but threads that come together do not each make their own."""
-    lock, cached = threading.Lock(), cache(make)
+    lock = threading.Lock()
+    cached = cache(make)
 
     def get() -> T:
         with lock:

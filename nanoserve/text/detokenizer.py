@@ -28,7 +28,8 @@ class Detokenizer:
     ) -> None:
         self._kept = kept
         self.pieces: list[str] = []  # the released text
-        self._tokenizer, self._skip = tokenizer, params.skip_special_tokens
+        self._tokenizer = tokenizer
+        self._skip = params.skip_special_tokens
         self._keep_stop = params.include_stop_str_in_output
         self._stops = {stop: stop for stop in params.stop or ()}  # as searched for, and as given
         self._marks: dict[int, str] = {}
@@ -45,7 +46,9 @@ class Detokenizer:
     def add(self, token: int, *, may_stop: bool) -> str | None:
         """Take the next token. Return the stop string that it completes, if any."""
         if (piece := own_text(self._tokenizer, token)) and self._is_whole:  # the usual case
-            self._window, self._seen, self._settled = [token], piece, 1
+            self._window = [token]
+            self._seen = piece
+            self._settled = 1
             return self._release(piece, may_stop=may_stop)
         if not self._is_shown(token):
             mark = self._marks.get(token)
@@ -58,7 +61,8 @@ class Detokenizer:
         elif len(self._window) > _LONGEST_WINDOW:  # a run of bytes that never form characters
             new = self._gain(self._final_text(text)[:-1])
             self._slide(self._window)
-            self._seen, self._settled = self._seen[:-1], 0
+            self._seen = self._seen[:-1]
+            self._settled = 0
         else:
             new = self._gain(text.rstrip(_BROKEN))
         return self._release(new, may_stop=may_stop)

@@ -3,7 +3,7 @@
 Looking for the texts themselves would not do, since "yes" is in many prompts and a template may
 escape a quote. So a copy of the conversation gets a numbered mark at the end of each part and at
 the start of each message, and the copy is rendered. Reasoning gets no mark: it is the one part that
-a template may drop on purpose. For the parameters of tools, see `structured/parameters.py`.
+a template may drop on purpose. For tools, see `features/structured/parameters.py`.
 """
 
 import re

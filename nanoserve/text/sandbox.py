@@ -110,7 +110,8 @@ def render_within_limits(source: str, variables: dict[str, Any]) -> str:
     except pickle.PicklingError:  # a Python caller's own objects cannot leave this process
         text, problem = _render(source, variables)
     except RecursionError:
-        text, problem = "", "was given data that is nested too deeply"
+        text = ""
+        problem = "was given data that is nested too deeply"
     else:
         text, problem = ask_worker(__file__, job.getvalue())
     if text is None:

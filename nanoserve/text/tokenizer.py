@@ -34,14 +34,18 @@ def _id_of(role: str) -> Any:
 
 
 class Tokenizer:
-    bos_token_id, eos_token_id = _id_of("bos_token"), _id_of("eos_token")
-    pad_token_id, unk_token_id = _id_of("pad_token"), _id_of("unk_token")
+    bos_token_id = _id_of("bos_token")
+    eos_token_id = _id_of("eos_token")
+    pad_token_id = _id_of("pad_token")
+    unk_token_id = _id_of("unk_token")
 
     def __init__(
         self, inner: tokenizers.Tokenizer, named: dict[str, str], templates: dict[str, str]
     ) -> None:
         """`named` holds tokens such as `eos_token`, which templates get as variables."""
-        self._inner, self._named, self._templates = inner, named, templates
+        self._inner = inner
+        self._named = named
+        self._templates = templates
         added = self._inner.get_added_tokens_decoder()
         self._special = {i: token.content for i, token in added.items() if token.special}
         self._is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)

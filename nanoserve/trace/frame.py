@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import NamedTuple
 
-from nanoserve.report import step_report
-from nanoserve.report.snapshot import RequestState, Snapshot
-from nanoserve.report.step_report import StepReport
-from nanoserve.support.events import Event
+from nanoserve.session import step_report
+from nanoserve.session.snapshot import RequestState, Snapshot
+from nanoserve.session.step_report import StepReport
+from nanoserve.step import Event
 from nanoserve.trace.memory import Memory, memory_during
 
 
@@ -43,7 +43,8 @@ class Frame:
     @classmethod
     def of(cls, report: StepReport, after: Snapshot, before: Mapping[str, RequestState]) -> "Frame":
         requests = {request.id: request for request in after.running + after.ended}
-        chunks, drafts = [], {}
+        chunks = []
+        drafts = {}
         for chunk in report.plan.chunks:
             purpose = step_report.purpose_of(report, chunk)
             chunks.append(Work(chunk.request_id, purpose, chunk.start, chunk.size))

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from nanoserve.report.snapshot import BlockState, RequestState, Snapshot
-from nanoserve.report.step_report import StepReport
-from nanoserve.step import NULL_BLOCK
-from nanoserve.support.events import Event, named
+from nanoserve.session.snapshot import BlockState, RequestState, Snapshot
+from nanoserve.session.step_report import StepReport
+from nanoserve.step import NULL_BLOCK, Event, named
 
 
 class Holder(NamedTuple):
@@ -56,7 +55,8 @@ class LastHolders:
             holder = self._holders.get(block_id)
             lost[holder.request_id if holder else None].append(block_id)
         for loser, blocks in lost.items():
-            names, verb = named(blocks), "is" if len(blocks) == 1 else "are"
+            names = named(blocks)
+            verb = "is" if len(blocks) == 1 else "are"
             if loser is None:
                 reason = f"it overwrites cached {names}, left by earlier work"
             else:

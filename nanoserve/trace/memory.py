@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from nanoserve.report.snapshot import RequestState, Snapshot
+from nanoserve.session.snapshot import RequestState, Snapshot
 from nanoserve.step import NULL_BLOCK, Chunk, Tables
 
 

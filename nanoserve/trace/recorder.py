@@ -13,11 +13,11 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nanoserve.report import step_report
-from nanoserve.report.snapshot import RequestState, Snapshot
-from nanoserve.report.step_report import StepReport
+from nanoserve.session import step_report
+from nanoserve.session.snapshot import RequestState, Snapshot
+from nanoserve.session.step_report import StepReport
+from nanoserve.step import counted
 from nanoserve.support import checks
-from nanoserve.support.events import counted
 from nanoserve.trace import page, summary
 from nanoserve.trace.frame import Frame
 from nanoserve.trace.last_holders import Holder, LastHolders
@@ -115,8 +115,10 @@ class Recorder:
         self._frames.append(frame)
 
     def _note_request(self, request: RequestState, status: str, snapshot: Snapshot) -> None:
-        frame, history = len(self._frames), self._requests.setdefault(request.id, _History(request))
-        before, history.latest = history.latest, request
+        frame = len(self._frames)
+        history = self._requests.setdefault(request.id, _History(request))
+        before = history.latest
+        history.latest = request
         history.progress.note(frame, (status, len(request.token_ids), request.computed))
         if not history.tables or (before.tables, before._contents) != (
             request.tables,

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import nanoserve
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.step import EventKind
 from nanoserve.support import checks
-from nanoserve.support.events import EventKind
 from nanoserve.support.log import logger
 from nanoserve.support.terminal import flag
 from nanoserve.trace import stand_in
@@ -120,11 +120,13 @@ class Experiment:
         options: dict[str, Any],
     ) -> None:
         if name is None and prompts is not None:
-            self.title, scenario = "Your prompts", Scenario(about="", max_tokens=32)
+            self.title = "Your prompts"
+            scenario = Scenario(about="", max_tokens=32)
         else:
             self.title = checks.one_of("the scenario", name or DEFAULT_SCENARIO, SCENARIOS)
             scenario = SCENARIOS[self.title]
-        self.event, self._real = scenario.event, model is not None
+        self.event = scenario.event
+        self._real = model is not None
         self._params = SamplingParams(
             temperature=0,
             max_tokens=scenario.max_tokens if max_tokens is None else max_tokens,

@@ -6,10 +6,9 @@ import sys
 from collections import defaultdict
 from itertools import groupby
 
-from nanoserve.report.snapshot import BlockState, RequestState, Snapshot
-from nanoserve.report.step_report import span
-from nanoserve.step import NULL_BLOCK
-from nanoserve.support.events import counted
+from nanoserve.session.snapshot import BlockState, RequestState, Snapshot
+from nanoserve.session.step_report import span
+from nanoserve.step import NULL_BLOCK, counted
 from nanoserve.trace.last_holders import LastHolders
 from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller, Spelling
 from nanoserve.trace.tables import (
@@ -55,7 +54,8 @@ def overview(snapshot: Snapshot, most: int) -> str:
 
 
 def request_details(request: RequestState, snapshot: Snapshot, spell: Speller) -> str:
-    spelling, split = spell.request(request), request.prompt_length
+    spelling = spell.request(request)
+    split = request.prompt_length
     lines = [
         _summary(request),
         f"  prompt: {''.join(spelling.pieces[:split])}",
@@ -94,7 +94,8 @@ def block_details(block_id: int, snapshot: Snapshot, spell: Speller, past: LastH
     elif block.refs:
         lines.append(f"  {NO_TABLE_NOTE}")
     if block.status == "cached":
-        texts, origin = spell(block.token_ids), ""
+        texts = spell(block.token_ids)
+        origin = ""
         if last := past.of(block):
             spelling = spell.request(past.requests[last.request_id])
             texts = spelling.excerpt(last.start, last.start + snapshot.block_size)
@@ -109,7 +110,8 @@ def _with_cut_note(lines: list[str]) -> str:
 
 
 def _summary(request: RequestState) -> str:
-    name, length = f"Request {request.id}", counted(len(request.token_ids), "token")
+    name = f"Request {request.id}"
+    length = counted(len(request.token_ids), "token")
     if request.finish_reason:
         return f"{name} has ended ({request.finish_reason}) at {length}"
     if not request.tables:

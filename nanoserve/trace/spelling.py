@@ -10,8 +10,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from nanoserve.report.snapshot import RequestState
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.session.snapshot import RequestState
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer
 
@@ -98,7 +98,8 @@ def _by_character(pieces: list[str], unfinished: set[int], output_start: int) ->
             if characters and _continues(characters[-1][0], point):
                 text, start, last = characters[-1]
                 if not last < output_start <= token:
-                    characters[-1], first = (text + point, start, token), token
+                    characters[-1] = (text + point, start, token)
+                    first = token
                     continue
             characters.append((point, first, token))
             first = token

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import get_args
 
-from nanoserve.report import step_report
-from nanoserve.report.snapshot import RequestState, Snapshot
-from nanoserve.report.step_report import StepReport
+from nanoserve.session import step_report
+from nanoserve.session.snapshot import RequestState, Snapshot
+from nanoserve.session.step_report import StepReport
+from nanoserve.step import Event, EventKind
 from nanoserve.support import checks
-from nanoserve.support.events import Event, EventKind
 from nanoserve.support.terminal import harmless
 from nanoserve.trace import screen
 from nanoserve.trace.last_holders import LastHolders
@@ -41,13 +41,15 @@ MAP_BLOCKS = 40  # the most blocks shown after a step; more would scroll the ste
 class Stepper(cmd.Cmd):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__()
-        self._experiment, self._engine = experiment, experiment.engine
+        self._experiment = experiment
+        self._engine = experiment.engine
         self._spell = Speller(self._engine)
         self._ended: dict[str, RequestState] = {}
         self._last_holders = LastHolders()
         self._retold: dict[int, list[Event]] = {}  # events that are yet to be printed, by step
         self._engine._loop.watchers.append(self._watch)
-        self._interactive, self._refusals = sys.stdin.isatty(), 0
+        self._interactive = sys.stdin.isatty()
+        self._refusals = 0
         self.prompt = "(nanoserve) " if self._interactive else ""
 
     def run(self) -> int:

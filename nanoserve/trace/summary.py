@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nanoserve.support.events import counted
+from nanoserve.step import counted
 from nanoserve.trace.frame import Frame
 
 
@@ -80,7 +80,8 @@ def _most_accepted(frame: Frame) -> int:
 
 def _memory(frames: Sequence[Frame], block_bytes: int) -> Iterator[Finding]:
     best = max(range(len(frames)), key=lambda i: frames[i].memory.saved)
-    memory, causes = frames[best].memory, savers(frames)
+    memory = frames[best].memory
+    causes = savers(frames)
     if memory.saved and causes:
         held = memory.held + memory.shared
         saving = f"{counted(memory.saved, 'block')} ({_size(memory.saved * block_bytes)})"

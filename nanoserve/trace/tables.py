@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from nanoserve.report.snapshot import RequestState, Snapshot
-from nanoserve.support.events import counted
+from nanoserve.session.snapshot import RequestState, Snapshot
+from nanoserve.step import counted
 
 PLAIN_TITLE = "Block table"
 SURVIVOR = "◆"
@@ -35,7 +35,8 @@ class Table(NamedTuple):
 def tables_of(request: RequestState, snapshot: Snapshot) -> list[Table]:
     tables = []
     for blocks, own in zip(request.tables, request._contents, strict=True):
-        window, packed = snapshot.windows[own.layer_group], own.packed is not None
+        window = snapshot.windows[own.layer_group]
+        packed = own.packed is not None
         name = "Packed table" if packed else PLAIN_TITLE
         notes = [
             f"{name} of layer group {own.layer_group}" if len(snapshot.windows) > 1 else name,

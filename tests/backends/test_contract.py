@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nanoserve.backends.base import Norm, SamplingBatch
-from nanoserve.backends.formats import Affine, Int8Matrix
+from nanoserve.backends.base import SamplingBatch
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import BACKENDS, select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import EngineConfig
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.ops import Norm
 from nanoserve.policies.kernels.select import pages_for
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import NO_TOKEN, Chunk

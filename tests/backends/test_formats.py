@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nanoserve.backends.formats import Affine, Int8Matrix
+from nanoserve.model.formats import Affine, Int8Matrix
 
 CPU = torch.device("cpu")
 

@@ -10,9 +10,9 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from nanoserve import Engine
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine, Int8Matrix
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.ops import Norm
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests import checkpoints

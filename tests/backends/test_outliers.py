@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
+from nanoserve.model.formats import Affine, Int8Matrix
 from tests import checkpoints
 from tests.backends.test_contract import SWITCHES, PagedAttention
 from tests.backends.test_integers import error, errors

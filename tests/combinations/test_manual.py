@@ -9,11 +9,11 @@ import pytest
 from tests.combinations.cases import rules
 
 ROOT = Path(__file__).parents[2]
-RULE_FILES = ["loading/resolve.py", "policies/runtime/rules.py", "parallel/feature.py"]
+RULE_FILES = ["loading/resolve.py", "features/kv_policies/rules.py", "features/parallel/feature.py"]
 # These refuse mostly bad input, but also a few combinations.
-OTHER_FILES = ["policies/runtime/policy_set.py", "speculative/feature.py", "config.py"]
-OTHER_FILES += ["policies/runtime/feature.py"]
-OTHER_FILES += ["backends/cpu/backend.py", "backends/gpu/device.py", "offload/feature.py"]
+OTHER_FILES = ["features/kv_policies/policy_set.py", "features/speculative/feature.py", "config.py"]
+OTHER_FILES += ["features/kv_policies/feature.py"]
+OTHER_FILES += ["backends/cpu/backend.py", "backends/gpu/device.py", "features/offload/feature.py"]
 
 
 def messages(files):

@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 from nanoserve.backends.select import BACKENDS
-from nanoserve.policies.runtime.policy_set import NAMED
+from nanoserve.features.kv_policies.policy_set import NAMED
 from tests.combinations import check
 from tests.combinations.cases import DIMENSIONS, OBSERVING, POLICIES, masks, refusals
 from tests.combinations.pairs import HARMLESS, is_wanted, pairs_of, refused_cases, running_cases

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from nanoserve import SamplingParams
-from nanoserve.backends.base import Norm
 from nanoserve.backends.reference import ReferenceBackend
+from nanoserve.model.ops import Norm
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests.gpu.device import skip_unless_the_card_has

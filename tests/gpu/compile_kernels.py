@@ -22,10 +22,11 @@ from triton.runtime.jit import JITFunction
 
 from bench import SHAPES
 from nanoserve import Engine
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.backends.select import select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import EngineConfig
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.ops import Norm
 from nanoserve.policies.kernels.reference import SelectedPages
 from nanoserve.policies.kernels.select import pages_for
 from nanoserve.runner.batch import build_batch

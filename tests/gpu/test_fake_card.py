@@ -10,7 +10,7 @@ from torch.fx.experimental import _config as meta_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanoserve import Engine
-from nanoserve.models.decoder import Decoder
+from nanoserve.model.decoder import Decoder
 from tests.checkpoints import edit_json
 from tests.gpu.cases import PARAMS, PROMPTS
 from tests.gpu.device import stands_in_for_gpu

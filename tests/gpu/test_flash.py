@@ -12,9 +12,10 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from nanoserve.backends.base import NO_SLOT
 from nanoserve.backends.select import select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import EngineConfig
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import NO_SLOT
 from nanoserve.runner.batch import build_batch
 from tests.checkpoints import edit_json
 from tests.gpu.cases import MIXED, check_attention, close, shuffled_chunks

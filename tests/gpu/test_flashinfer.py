@@ -12,8 +12,9 @@ from torch.nn.functional import pad
 
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import EngineConfig
 from nanoserve.loading import runners
+from nanoserve.model.config import AttentionSpec
 from nanoserve.runner.batch import build_batch
 from tests import checkpoints
 from tests.gpu import fake_flashinfer

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from nanoserve.backends.formats import Affine, Int8Matrix
 from nanoserve.backends.select import select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import EngineConfig
 from nanoserve.families.registry import FAMILIES
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine, Int8Matrix
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests import checkpoints

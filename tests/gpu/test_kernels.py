@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nanoserve.backends.base import Norm
-from nanoserve.backends.formats import Affine
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import select_backend
-from nanoserve.config import AttentionSpec, EngineConfig
+from nanoserve.config import EngineConfig
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import Norm
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests.gpu.cases import MIXED, check_attention, close

@@ -161,7 +161,7 @@ def test_chat_and_stream_take_an_adapter(make_engine, loras):
 
 
 def test_a_failed_load_leaves_no_half_written_slot(make_engine, loras, monkeypatch):
-    from nanoserve.lora.cpu import CpuSite
+    from nanoserve.features.lora.cpu import CpuSite
 
     engine = make_engine(enable_lora=True, max_loras=1)
     expected, load, calls = answer(generate(engine, PROMPT, loras[0])[0]), CpuSite.load, iter("ab")

@@ -5,9 +5,9 @@ import torch
 
 from nanoserve.backends.cpu.backend import CpuBackend
 from nanoserve.backends.cpu.products import MAX_PANELS
-from nanoserve.backends.formats import Affine
-from nanoserve.lora.cpu import CpuSite
-from nanoserve.lora.files import Factors
+from nanoserve.features.lora.cpu import CpuSite
+from nanoserve.features.lora.files import Factors
+from nanoserve.model.formats import Affine
 from tests.quantized import forms
 
 

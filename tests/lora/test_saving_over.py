@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from nanoserve import LoRARequest
+from nanoserve.features.lora import versions
 from nanoserve.loading.safetensors_file import SafetensorsFile
-from nanoserve.lora import versions
 from tests.checkpoints import edit_json
 from tests.helpers import answer
 from tests.lora import adapters

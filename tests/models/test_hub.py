@@ -13,9 +13,9 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from nanoserve import Engine
+from nanoserve.features.quantized.gguf.locate import locate
 from nanoserve.loading import hub as hub_access
 from nanoserve.loading.files import ModelFiles
-from nanoserve.quantized.gguf.locate import locate
 from tests.checkpoints import edit_json
 from tests.helpers import answer, greedy, run
 from tests.quantized import gguf_files

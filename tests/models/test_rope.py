@@ -1,6 +1,6 @@
 import pytest
 
-from nanoserve.models.rope import read_rope
+from nanoserve.model.rope import read_rope
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
+from nanoserve.features.quantized.gguf.splitters import SPLITTERS
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.tokenizer import load_tokenizer
-from nanoserve.quantized.gguf.splitters import SPLITTERS
 from tests import checkpoints
 from tests.models import saved_folders as saved
 

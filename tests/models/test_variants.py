@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from nanoserve import SamplingParams
 from nanoserve.families.registry import FAMILIES
-from nanoserve.quantized.codes import FP4_LEVELS
+from nanoserve.features.quantized.codes import FP4_LEVELS
 from nanoserve.support.host import usable_cores
 from tests import baichuan, checkpoints
 from tests.gpu.device import triton_device

@@ -15,8 +15,8 @@ from filelock import FileLock
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from nanoserve.offload import block_file, disk, folder, namespace
-from nanoserve.offload.host import Content
+from nanoserve.features.offload import block_file, disk, folder, namespace
+from nanoserve.features.offload.host import Content
 from nanoserve.policies import PrefillReader
 from tests.checkpoints import edit_json
 from tests.helpers import answer, evict_all, greedy, random_ids, run

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from nanoserve.config import EngineConfig
-from nanoserve.parallel.executor import LeadExecutor
-from nanoserve.parallel.feature import TensorParallel
-from nanoserve.parallel.ranks import Rank, Ranks
+from nanoserve.features.parallel.executor import LeadExecutor
+from nanoserve.features.parallel.feature import TensorParallel
+from nanoserve.features.parallel.ranks import Rank, Ranks
 from nanoserve.runner.runner import Launched
 from nanoserve.step import StepPlan
 
@@ -63,7 +63,7 @@ def test_closing_discards_the_graphs_that_an_abort_waits_for(lead):
 def test_a_step_that_waits_for_a_lost_rank_is_aborted(lead, monkeypatch, news, seconds, cause):
     runner, group, dead = lead
     launched = runner.launch(StepPlan(()))
-    monkeypatch.setattr("nanoserve.parallel.ranks.STEP_SECONDS", seconds)
+    monkeypatch.setattr("nanoserve.features.parallel.ranks.STEP_SECONDS", seconds)
     dead.append(news)
     with pytest.raises(RuntimeError, match=cause):
         launched.wait()
@@ -72,7 +72,7 @@ def test_a_step_that_waits_for_a_lost_rank_is_aborted(lead, monkeypatch, news, s
 
 def test_ranks_take_consecutive_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr("nanoserve.parallel.feature.logger.setLevel", lambda _: None)
+    monkeypatch.setattr("nanoserve.features.parallel.feature.logger.setLevel", lambda _: None)
     parallel = TensorParallel(Rank(index=3, size=4, local_index=1, local_size=2), None)
     assert parallel.own_config(EngineConfig(device="cuda:2")).device == "cuda:3"
     with pytest.raises(ValueError, match=r"needs 2 GPUs .* from cuda:3 on"):

@@ -27,7 +27,9 @@ print(engine.generate([1, 2, 3], params, use_tqdm=False)[0].token_ids, flush=Tru
 
 def workers(parent=None):
     children = psutil.Process(parent).children()
-    return [child for child in children if "nanoserve.parallel" in " ".join(child.cmdline())]
+    return [
+        child for child in children if "nanoserve.features.parallel" in " ".join(child.cmdline())
+    ]
 
 
 def has_ended(process, seconds=20):
@@ -93,7 +95,7 @@ def test_two_nodes_under_torchrun(tiny, tmp_path, expected):
     ids=["dead", "stuck"],
 )
 def test_a_lost_rank_becomes_an_error(make_engine, monkeypatch, number, message):
-    monkeypatch.setattr("nanoserve.parallel.ranks.STEP_SECONDS", 1)
+    monkeypatch.setattr("nanoserve.features.parallel.ranks.STEP_SECONDS", 1)
     engine = make_engine(tensor_parallel_size=2, backend="reference")
     (worker,) = workers()
     worker.send_signal(number)

@@ -13,8 +13,8 @@ import pytest
 
 from nanoserve import SamplingParams
 from nanoserve.families.registry import FAMILIES
-from nanoserve.parallel import feature
-from nanoserve.parallel.ranks import Ranks
+from nanoserve.features.parallel import feature
+from nanoserve.features.parallel.ranks import Ranks
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, evict_all, greedy, random_ids, run, runner_of
 from tests.policies import cases

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from examples import compare_policies as compare
-from nanoserve.policies.runtime.policy_set import NAMED
+from nanoserve.features.kv_policies.policy_set import NAMED
 
 DILATED = f"{Path(compare.__file__).with_name('dilated.py')}:Dilated"
 SMALL = ["--tokens", "200", "--contexts", "1", "--questions", "2"]

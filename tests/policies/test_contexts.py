@@ -2,7 +2,7 @@
 
 import pytest
 
-from nanoserve.policies.runtime.chunk_work import ChunkWork
+from nanoserve.features.kv_policies.chunk_work import ChunkWork
 from tests.helpers import answer, assert_idle, evict_all, greedy, random_ids, run
 from tests.policies import cases
 from tests.policies.cases import options, short

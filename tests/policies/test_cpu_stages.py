@@ -2,9 +2,9 @@
 
 import pytest
 
+from nanoserve.features.kv_policies.cpu_stages import CpuStages
+from nanoserve.features.kv_policies.forward import _Step
 from nanoserve.policies.kernels.cpu import CpuPages
-from nanoserve.policies.runtime.cpu_stages import CpuStages
-from nanoserve.policies.runtime.forward import _Step
 from nanoserve.support.host import usable_cores
 from tests import checkpoints
 from tests.helpers import answer, greedy, random_ids, run, runner_of

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
 from nanoserve.policies.kernels.reference import Packing, SelectedPages, top_mask
 from nanoserve.policies.kernels.select import pages_for
 from tests.backends.test_contract import backend, close  # noqa: F401 (a fixture)

@@ -15,26 +15,25 @@ from hypothesis.stateful import (
 )
 
 from nanoserve import SamplingParams
-from nanoserve.cache.eviction import LeastRecentlyUsed
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.manager import BlockManager
-from nanoserve.cache.pool import BlockPool
-from nanoserve.policies.runtime.blocks import PolicyBlocks
-from nanoserve.policies.runtime.chunks import PolicyChunks
-from nanoserve.policies.runtime.memory import Memory
-from nanoserve.policies.runtime.policy_set import PolicySet
-from nanoserve.policies.runtime.rules import check_prompt
-from nanoserve.policies.runtime.schedule import NEVER, PackedLayout, PolicySchedule, PolicyWork
+from nanoserve.cache.pool import BlockPool, LeastRecentlyUsed
+from nanoserve.features.kv_policies.blocks import PolicyBlocks
+from nanoserve.features.kv_policies.chunks import PolicyChunks
+from nanoserve.features.kv_policies.memory import Memory
+from nanoserve.features.kv_policies.policy_set import PolicySet
+from nanoserve.features.kv_policies.rules import check_prompt
+from nanoserve.features.kv_policies.schedule import NEVER, PackedLayout, PolicySchedule, PolicyWork
+from nanoserve.features.speculative.drafter import SpeculativeDrafter
+from nanoserve.features.speculative.lengths import Costs
+from nanoserve.features.speculative.ngram import NgramProposer
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.seams.host import HostMemory
-from nanoserve.speculative.drafter import SpeculativeDrafter
-from nanoserve.speculative.lengths import Costs
-from nanoserve.speculative.ngram import NgramProposer
 from nanoserve.step import NULL_BLOCK, ChunkResult
-from tests.control.fake_model import VOCABULARY, oldest
-from tests.control.history import SchedulerHistory
-from tests.control.test_state_machines import BLOCK, prompts
+from tests.core.fake_model import VOCABULARY, oldest
+from tests.core.history import SchedulerHistory
+from tests.core.test_state_machines import BLOCK, prompts
 
 PACKED = PackedLayout(group_size=2, residual=1, per_block=6)
 SNAP, SPANS = "snapkv:budget=3,window=2,pool=1", "minference:span=4,tile=1"
@@ -86,7 +85,7 @@ def with_work(plan, layout):
 
 
 class Model:
-    """As in `tests/control/fake_model.py`, but a token reads what its request's schedule says."""
+    """As in `tests/core/fake_model.py`, but a token reads what its request's schedule says."""
 
     def __init__(self, layout, dense_tail):
         self.layout, self.dense_tail, self.memory, self.sampled = layout, dense_tail, {}, {}

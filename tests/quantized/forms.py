@@ -6,9 +6,9 @@ import gguf
 import numpy as np
 import torch
 
-from nanoserve.quantized.codes import from_groups
-from nanoserve.quantized.gguf.blocks import TYPES
-from nanoserve.quantized.matrix import QuantizedMatrix
+from nanoserve.features.quantized.codes import from_groups
+from nanoserve.features.quantized.gguf.blocks import TYPES
+from nanoserve.features.quantized.matrix import QuantizedMatrix
 
 # Where a block has its float16 scale; and its offset, with the size that centres the weights.
 FLOATS_AT = {

@@ -22,10 +22,10 @@ from tokenizers import normalizers, pre_tokenizers, processors, trainers
 
 from benchmarks import llama_cpp
 from nanoserve import Engine
+from nanoserve.features.quantized.gguf.header import read_header
+from nanoserve.features.quantized.gguf.token_types import NORMAL
+from nanoserve.features.quantized.gguf.tokenizer import Vocabulary
 from nanoserve.loading.files import ModelFiles
-from nanoserve.quantized.gguf.header import read_header
-from nanoserve.quantized.gguf.token_types import NORMAL
-from nanoserve.quantized.gguf.tokenizer import Vocabulary
 from tests import checkpoints
 from tests.quantized.answers import error_from_transformers
 from tests.quantized.gguf_files import Layout

@@ -23,11 +23,11 @@ from tokenizers import Regex, pre_tokenizers
 
 from benchmarks import llama_cpp
 from nanoserve.families.registry import BUILT_IN
+from nanoserve.features.quantized.gguf.header import read_header
+from nanoserve.features.quantized.gguf.splitters import SPLITTERS
+from nanoserve.features.quantized.gguf.tokenizer import Vocabulary
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.tokenizer import load_tokenizer
-from nanoserve.quantized.gguf.header import read_header
-from nanoserve.quantized.gguf.splitters import SPLITTERS
-from nanoserve.quantized.gguf.tokenizer import Vocabulary
 
 TALK = [
     {"role": "user", "content": " Steps:\n\n1. Mix\n    7 eggs"},

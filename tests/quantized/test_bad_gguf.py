@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 
-from nanoserve.quantized.gguf.header import read_header
+from nanoserve.features.quantized.gguf.header import read_header
 from tests.helpers import greedy, run
 from tests.quantized import gguf_files
 

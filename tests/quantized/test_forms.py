@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from nanoserve.backends.formats import FloatMatrix
-from nanoserve.quantized.gguf.blocks import TYPES
-from nanoserve.quantized.matrix import QuantizedMatrix
-from nanoserve.quantized.rounding import round_to
+from nanoserve.features.quantized.gguf.blocks import TYPES
+from nanoserve.features.quantized.matrix import QuantizedMatrix
+from nanoserve.features.quantized.rounding import round_to
+from nanoserve.model.formats import FloatMatrix
 from tests.quantized import forms
 
 ALL = [*forms.GGUF, *forms.OTHERS]

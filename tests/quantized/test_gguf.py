@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.contestants import bytes_in
 from nanoserve.families.registry import BUILT_IN
-from nanoserve.quantized.gguf.tokenizer import CONTROL, USER_DEFINED, Vocabulary
-from nanoserve.quantized.rounding import round_to
+from nanoserve.features.quantized.gguf.tokenizer import CONTROL, USER_DEFINED, Vocabulary
+from nanoserve.features.quantized.rounding import round_to
 from tests import baichuan, checkpoints
 from tests.gpu.cases import PARAMS, PROMPTS
 from tests.helpers import answer, greedy, random_ids, run, runner_of

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nanoserve.quantized.gguf.blocks import TYPES
-from nanoserve.quantized.gguf.config import read_config, sampling_defaults
-from nanoserve.quantized.gguf.header import Header, StoredTensor
+from nanoserve.features.quantized.gguf.blocks import TYPES
+from nanoserve.features.quantized.gguf.config import read_config, sampling_defaults
+from nanoserve.features.quantized.gguf.header import Header, StoredTensor
 from tests import checkpoints
 from tests.quantized import gguf_files
 from tests.quantized.answers import error_from_transformers

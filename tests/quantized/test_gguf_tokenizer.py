@@ -8,12 +8,12 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, trainers
 from tokenizers.models import BPE
 from transformers import AutoTokenizer
 
+from nanoserve.features.quantized.gguf.header import read_header
+from nanoserve.features.quantized.gguf.splitters import SPLITTERS
+from nanoserve.features.quantized.gguf.token_types import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
+from nanoserve.features.quantized.gguf.tokenizer import Vocabulary
 from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.tokenizer import load_tokenizer
-from nanoserve.quantized.gguf.header import read_header
-from nanoserve.quantized.gguf.splitters import SPLITTERS
-from nanoserve.quantized.gguf.token_types import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
-from nanoserve.quantized.gguf.tokenizer import Vocabulary
 from tests import checkpoints
 from tests.models import saved_folders as saved
 from tests.quantized import gguf_files, real_vocabularies

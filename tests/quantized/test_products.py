@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nanoserve.backends.formats import Affine
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
-from nanoserve.quantized.codes import from_groups
-from nanoserve.quantized.matrix import QuantizedMatrix
+from nanoserve.features.quantized.codes import from_groups
+from nanoserve.features.quantized.matrix import QuantizedMatrix
+from nanoserve.model.formats import Affine
 from tests.gpu.device import triton_device
 from tests.quantized import forms
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nanoserve.backends.formats import warn_of_unpacking
+from nanoserve.model.formats import warn_of_unpacking
 from tests import checkpoints
 from tests.gpu.device import triton_device
 from tests.quantized.answers import error_from_transformers

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from nanoserve.backends.formats import Int8Matrix
-from nanoserve.speculative import feature
-from nanoserve.speculative.lengths import (
+from nanoserve.features.speculative import feature
+from nanoserve.features.speculative.lengths import (
     PRIOR_ACCEPTANCE,
     Costs,
     MissEstimator,
     allow_lengths,
     choose_lengths,
 )
+from nanoserve.model.formats import Int8Matrix
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of
 from tests.speculation.test_same_answer import Scripted, wrong_at

@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, models
 
 from nanoserve import DraftRequest, Engine, SamplingParams
-from nanoserve.speculative.ngram import NgramProposer
+from nanoserve.features.speculative.ngram import NgramProposer
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from nanoserve import Engine, SamplingParams
-from nanoserve.structured import formats
+from nanoserve.features.structured import formats
 from tests.checkpoints import END_OF_TURN
 from tests.server.serving import OPTIONS
 from tests.structured import models

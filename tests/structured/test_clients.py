@@ -10,7 +10,7 @@ import pytest
 
 from nanoserve import Engine
 from nanoserve.cli import main
-from nanoserve.structured import matcher
+from nanoserve.features.structured import matcher
 from tests.server.serving import CHAT, KEY, MODEL, OPTIONS, SHORT, TEXT, held_up, serve, wait_for
 from tests.structured.models import ASK, LAMP, saying, tools
 from tests.structured.test_outputs import Home

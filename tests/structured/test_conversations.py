@@ -382,7 +382,7 @@ from nanoserve import Engine, SamplingParams
 engine = Engine({str(tiny)!r}, **{LIGHT!r})
 options = {{"chat_template": {FUSSY["gemma 2"]!r}, "use_tqdm": False}}
 (output,) = engine.chat({[RULE, ASK]!r}, SamplingParams(max_tokens=1), **options)
-print("S1" in output.prompt, {{"llguidance", "nanoserve.structured"}} & sys.modules.keys())
+print("S1" in output.prompt, {{"llguidance", "nanoserve.features.structured"}} & sys.modules.keys())
 """
     assert (
         subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True set()"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nanoserve.structured.formats import HERMES, TOOL_FORMATS
+from nanoserve.features.structured.formats import HERMES, TOOL_FORMATS
 from tests.structured.test_parser import GEMMA, LLAMA, TAGS, gemma_call, however_cut, written
 
 MISTRAL = TOOL_FORMATS["mistral"][1]

@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 
 from nanoserve import Engine, SamplingParams
-from nanoserve.structured import formats
+from nanoserve.features.structured import formats
 from tests.checkpoints import END_OF_TURN
 from tests.server.serving import OPTIONS
 from tests.structured.models import ASK, MARKERS, REASONS, SPECIAL, TEMPLATES, WEATHER

@@ -7,9 +7,9 @@ from itertools import chain, count, groupby
 import pytest
 
 from nanoserve import SamplingParams
-from nanoserve.structured.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
-from nanoserve.structured.parser import Layout, Parser
-from nanoserve.structured.tools import Tool, ToolSet
+from nanoserve.features.structured.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
+from nanoserve.features.structured.parser import Layout, Parser
+from nanoserve.features.structured.tools import Tool, ToolSet
 from tests.structured.models import SCHEMAS
 
 FORMATS = [form for form in dict.fromkeys(chain(*TOOL_FORMATS.values())) if not form.channels]

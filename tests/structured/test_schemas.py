@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nanoserve.structured.formats import TOOL_FORMATS
-from nanoserve.structured.grammars import GrammarWriter
-from nanoserve.structured.tools import Tool, ToolSet
+from nanoserve.features.structured.formats import TOOL_FORMATS
+from nanoserve.features.structured.grammars import GrammarWriter
+from nanoserve.features.structured.tools import Tool, ToolSet
 from tests.structured.walks import STOP, accepts, compiler, matchers, walk
 
 INTEGER = {"type": "integer"}

@@ -6,10 +6,10 @@ from itertools import repeat
 import pytest
 
 from nanoserve import SamplingParams
-from nanoserve.structured.formats import HERMES, TOOL_FORMATS
-from nanoserve.structured.grammars import GrammarWriter
-from nanoserve.structured.parser import Layout, Parser
-from nanoserve.structured.tools import Tool, ToolSet
+from nanoserve.features.structured.formats import HERMES, TOOL_FORMATS
+from nanoserve.features.structured.grammars import GrammarWriter
+from nanoserve.features.structured.parser import Layout, Parser
+from nanoserve.features.structured.tools import Tool, ToolSet
 from tests.structured.walks import STOP, accepts, compiler
 
 (TAGS,) = TOOL_FORMATS["qwen3_coder"]

@@ -8,14 +8,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nanoserve.structured import remote, walker
+from nanoserve.features.structured import remote, walker
 from tests.structured.walks import accepts, allowed, matchers
 
 # It writes up to 40 tokens of each form, and the system kills it if that takes too much.
 CAPPED = """
 import json, resource, sys, time
 import psutil
-from nanoserve.structured.formats import TOOL_FORMATS
+from nanoserve.features.structured.formats import TOOL_FORMATS
 from tests.structured.test_strict_calls import call_matchers
 from tests.structured.walks import STOP, allowed, matchers
 

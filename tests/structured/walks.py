@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from nanoserve import StructuredOutputsParams
-from nanoserve.structured.grammars import GrammarWriter
-from nanoserve.structured.matcher import Compiler
+from nanoserve.features.structured.grammars import GrammarWriter
+from nanoserve.features.structured.matcher import Compiler
 
 STOP = 256
 THINK = 257

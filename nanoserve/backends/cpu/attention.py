@@ -46,7 +46,9 @@ def _read_together(
     tables: Array, table_of: Array, own: Array, token: int, segment: int, blocks: int, window: int
 ) -> bool:
     """Whether a token and the one before it are of one request, or read the same whole segment."""
-    a, b, base = table_of[token - 1], table_of[token], segment * SEGMENT
+    a = table_of[token - 1]
+    b = table_of[token]
+    base = segment * SEGMENT
     if a == b:
         return True
     for slot in own[token - 1 : token + 1]:
@@ -70,26 +72,35 @@ def stage(
     plan: Plan, out: Array, counters: Array,
 ) -> None:  # fmt: skip
     """One thread's part. A job is one KV head of one span: all its segments, or some if split."""
-    kv_heads, size, splits = cache.shape[1], queries.shape[2], plan.splits
-    q_per_kv, block_size = (
-        queries.shape[1] // kv_heads,
-        rule.block_size or slots_per_page(cache, size),
-    )
-    units, per_segment = len(plan.spans) * kv_heads, SEGMENT // block_size
-    slots, table_of = plan.slots[layer_group], plan.table_of
+    kv_heads = cache.shape[1]
+    size = queries.shape[2]
+    splits = plan.splits
+    q_per_kv = queries.shape[1] // kv_heads
+    block_size = rule.block_size or slots_per_page(cache, size)
+    units = len(plan.spans) * kv_heads
+    per_segment = SEGMENT // block_size
+    slots = plan.slots[layer_group]
+    table_of = plan.table_of
     scaled = plan.scaled[thread]  # it has a row to spare
     room = Room(plan.scores[thread], plan.offsets[thread], scaled[-1])
-    done, job = 0, team.claim(counters[0])
+    done = 0
+    job = team.claim(counters[0])
     while job < units * splits:
         # With many jobs, a thread claims its next one early, in order to prefetch for it.
         next_job = team.claim(counters[0]) if splits == 1 else units
         unit, split = divmod(job, splits)
-        span, head = plan.spans[unit // kv_heads], unit % kv_heads
-        start, stop, lowest, highest = span[0], span[1], slots[span[0]], 0
+        span = plan.spans[unit // kv_heads]
+        head = unit % kv_heads
+        start = span[0]
+        stop = span[1]
+        lowest = slots[span[0]]
+        highest = 0
         for token in range(start, stop):
-            lowest, highest = min(lowest, slots[token]), max(highest, slots[token])
+            lowest = min(lowest, slots[token])
+            highest = max(highest, slots[token])
             for member in range(q_per_kv):
-                query, row = queries[token, head * q_per_kv + member], (token - start) * q_per_kv
+                query = queries[token, head * q_per_kv + member]
+                row = (token - start) * q_per_kv
                 _prepare_query(cache, query, head, rule, scaled[row + member])
         mine = plan.parts[unit if splits > 1 else thread]
         for first, end in segments_seen(lowest, highest, rule):
@@ -103,25 +114,32 @@ def stage(
                     ):
                         continue
                     # What this thread reads next: a token's segments, from one of them on.
-                    token, later, next_head = bottom, s, head
+                    token = bottom
+                    later = s
+                    next_head = head
                     if bottom == stop:
-                        token, later = stop - 1, s + 1 if s + 1 < high else highest + 1
+                        token = stop - 1
+                        later = s + 1 if s + 1 < high else highest + 1
                         if s + 1 == high and next_job < units:
-                            token, later = plan.spans[next_job // kv_heads, 1] - 1, 0
+                            token = plan.spans[next_job // kv_heads, 1] - 1
+                            later = 0
                             next_head = next_job % kv_heads
                     upcoming = tables[table_of[token], : slots[token] // block_size + 1]
                     pages = Segment(
                         cache, tables[table_of[top], s * per_segment :], head, size, block_size,
                         s == low, upcoming[later * per_segment :], next_head,
                     )  # fmt: skip
-                    own, row = slots[top:bottom], (top - start) * q_per_kv
+                    own = slots[top:bottom]
+                    row = (top - start) * q_per_kv
                     if _sees(own, s, rule):
-                        rows, parts = scaled[row : row + len(own) * q_per_kv], mine[s, row:]
+                        rows = scaled[row : row + len(own) * q_per_kv]
+                        parts = mine[s, row:]
                         _attend_segment(cache, rows, own, s * SEGMENT, rule, pages, room, parts)
                     top = bottom
         if splits == 1:
             merge(slots[start:stop], head, q_per_kv, size, rule, mine, out[start:])
-        done, job = done + 1, next_job if splits == 1 else team.claim(counters[0])
+        done = done + 1
+        job = next_job if splits == 1 else team.claim(counters[0])
     team.finish(counters[0], done, units * splits)
     if splits > 1:
         done = 0
@@ -129,7 +147,8 @@ def stage(
             unit = team.claim(counters[1])
             if unit >= units:
                 break
-            span, head = plan.spans[unit // kv_heads], unit % kv_heads
+            span = plan.spans[unit // kv_heads]
+            head = unit % kv_heads
             own = slots[span[0] : span[1]]
             merge(own, head, q_per_kv, size, rule, plan.parts[unit], out[span[0] :])
             done += 1
@@ -145,13 +164,18 @@ def _cut_spans(
 
     Prompts' last tokens, which cost most, come first. Chunks that share one table share spans too.
     """
-    count, tallest, stop = 0, 0, len(slots)
+    count = 0
+    tallest = 0
+    stop = len(slots)
     for token in range(len(slots) - 1, -1, -1):
         mixed = table_of[token - 1] != table_of[token]
         full = token == 0 or stop - token >= (most_mixed if mixed else most)
         if full or not _read_together(tables, table_of, slots, token, 0, blocks, NO_WINDOW):
-            spans[count, 0], spans[count, 1] = token, stop
-            count, tallest, stop = count + 1, max(tallest, stop - token), token
+            spans[count, 0] = token
+            spans[count, 1] = stop
+            count = count + 1
+            tallest = max(tallest, stop - token)
+            stop = token
     return count, tallest
 
 
@@ -166,8 +190,11 @@ def plan(
     block_size: int,
 ) -> Plan:
     """`lengths` is [layer group, chunk], and `tables` are the first group's."""
-    (tokens, heads, size), kv_heads, most = queries.shape, cache.shape[1], 0
-    spans, slots = np.empty((tokens, 2), np.intp), np.empty((len(lengths) + 1, tokens), np.intp)
+    (tokens, heads, size) = queries.shape
+    kv_heads = cache.shape[1]
+    most = 0
+    spans = np.empty((tokens, 2), np.intp)
+    slots = np.empty((len(lengths) + 1, tokens), np.intp)
     table_of = slots[-1]
     for g in range(len(lengths)):
         for chunk in range(lengths.shape[1]):
@@ -176,16 +203,16 @@ def plan(
             for token in range(starts[chunk], starts[chunk + 1]):
                 slots[g, token] = length - (starts[chunk + 1] - token)
                 table_of[token] = min(chunk, len(tables) - 1)
-    blocks, height = (
-        SEGMENT // (block_size or slots_per_page(cache, size)),
-        ceil_div(SPAN_ROWS, heads // kv_heads),
-    )
+    blocks = SEGMENT // (block_size or slots_per_page(cache, size))
+    height = ceil_div(SPAN_ROWS, heads // kv_heads)
     mixed = min(height, ceil_div(tokens * kv_heads, threads))  # so that every thread has a span
     count, tallest = _cut_spans(tables, table_of, slots[0], blocks, height, mixed, spans)
-    units, rows = count * kv_heads, tallest * (heads // kv_heads)
+    units = count * kv_heads
+    rows = tallest * (heads // kv_heads)
     # With too few jobs to keep the threads busy, several share a span's segments.
     splits = min(most, 2 * threads) if units < 4 * threads and threads > 1 else 1
-    width, lines = padded(size) + LANES, max(TILE_ROWS, 2 * integer.ROWS) + 4
+    width = padded(size) + LANES
+    lines = max(TILE_ROWS, 2 * integer.ROWS) + 4
     owners = units if splits > 1 else threads
     return Plan(
         spans[:count],

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.backends import base
-from nanoserve.backends.base import Activation, AttentionContext, Batch, LayerOps, Norm, Source
+from nanoserve.backends.base import LayerOps, Source
 from nanoserve.backends.cpu import (
     attention,
     callbacks,
@@ -21,7 +21,7 @@ from nanoserve.backends.cpu import (
     stages,
     store,
 )
-from nanoserve.backends.cpu.packing import NOTHING, OwnKernel, floats, norm_rows, pack
+from nanoserve.backends.cpu.packing import NOTHING, PackedCodes, floats, norm_rows, pack
 from nanoserve.backends.cpu.rounding import attention_balance
 from nanoserve.backends.cpu.rows import (
     Array,
@@ -32,11 +32,21 @@ from nanoserve.backends.cpu.rows import (
     soft_cap_rows,
 )
 from nanoserve.backends.cpu.segments import score_rule
-from nanoserve.backends.formats import Affine
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine
+from nanoserve.model.ops import (
+    SIGMOID_FORMS,
+    SWIGLU_LIMITS,
+    Activation,
+    AttentionContext,
+    Batch,
+    Norm,
+    Rotary,
+)
+from nanoserve.support.threads import torch_threads
 
 SLAB_BYTES = 64 << 20
-_NO_EXPERTS = layers.OwnMlp(0, np.empty(0, np.uint8))
+_NO_EXPERTS = layers.ExpertsKernel(0, np.empty(0, np.uint8))
 TOKEN_LAYERS = 1024  # in one call, which Ctrl-C must wait for
 
 
@@ -46,9 +56,12 @@ def _floats(*shape: int) -> Array:
 
 class CpuLinear:
     def __init__(
-        self, packed: linear.Packed, own: OwnKernel | None, shape: tuple[int, int], threads: int
+        self, packed: linear.Packed, own: PackedCodes | None, shape: tuple[int, int], threads: int
     ) -> None:
-        self.packed, self.own, (self.width, self.depth), self.threads = packed, own, shape, threads
+        self.packed = packed
+        self.own = own
+        (self.width, self.depth) = shape
+        self.threads = threads
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = _floats(x.shape[0], self.width)
@@ -74,7 +87,8 @@ class CpuAttention:
         sinks: Tensor | None,
         threads: int,
     ) -> None:
-        self.spec, self.threads = spec, threads
+        self.spec = spec
+        self.threads = threads
         self.rule = score_rule(spec, balance, () if sinks is None else sinks.tolist())
         weights = floats(*(norm.weight for norm in norms)) if norms else NOTHING
         self.norms = store.HeadNorms(weights, float(norms[0].eps) if norms else 0.0)
@@ -91,9 +105,11 @@ class CpuAttention:
         return torch.from_numpy(queries)
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
-        rows, tables = queries.numpy(), context.tables.numpy()
+        rows = queries.numpy()
+        tables = context.tables.numpy()
         out = _floats(len(rows), rows[0].size)
-        starts, lengths = context.starts.numpy(), context.lengths.numpy()[None]
+        starts = context.starts.numpy()
+        lengths = context.lengths.numpy()[None]
         tables = tables if tables.strides[0] else tables[:1]  # all chunks share one table
         attention.attend(rows, self.rule, raw(cache), tables, starts, lengths, out, self.threads)
         return torch.from_numpy(out)
@@ -113,7 +129,8 @@ class CpuLayers:
     """Layers that are alike in shapes and types, run by one kernel."""
 
     def __init__(self, parts: Sequence[Any], threads: int) -> None:
-        self.parts, self.threads = parts, threads
+        self.parts = parts
+        self.threads = threads
         self._mlp_size = max(part.up.width if part.up else 0 for part in parts)
         self._experts = next((part.experts for part in parts if part.experts), None)
         self.forget_caches()
@@ -144,12 +161,14 @@ class CpuLayers:
             self._experts.reserve(len(x))
         if caches is not self._caches:
             self._bind(caches)
-        spec, rows = self.parts[0].attention.spec, x.numpy()
+        spec = self.parts[0].attention.spec
+        rows = x.numpy()
         ropes = cos_sin[0].numpy()[None] if len(cos_sin) == 1 else np.stack(cos_sin)
         arrays = batch.slot_mapping.numpy(), batch.tables.numpy(), batch.starts.numpy()
         queries = _floats(len(rows), spec.heads, spec.head_size)
         stage: Any = batch.stage or stages.NO_STAGE
-        tokens, lengths = np.arange(len(rows)), batch.lengths.numpy()
+        tokens = np.arange(len(rows))
+        lengths = batch.lengths.numpy()
         step = layers.Step(rows, tokens, ropes, *arrays, lengths, queries, stage, True, True)
         if not batch.outputs or batch.stage:
             self._run(step, self._table)
@@ -166,7 +185,8 @@ class CpuLayers:
         return x
 
     def _run(self, step: layers.Step, table: Array) -> None:
-        count, width = max(TOKEN_LAYERS // len(step.x), 1), self._mlp_size
+        count = max(TOKEN_LAYERS // len(step.x), 1)
+        width = self._mlp_size
         for first in range(0, len(table), count):
             layers.forward(self._layers[0], table[first : first + count], step, width, self.threads)
 
@@ -184,13 +204,14 @@ class CpuBackend:
                 f"num_threads={threads} is more than the {jit.MAX_THREADS} that Numba may start; "
                 "lower it, or raise the NUMBA_NUM_THREADS environment variable"
             )
-        self.device, self.threads = device, threads
+        self.device = device
+        self.threads = threads
         self.traits = base.Traits(invariant=True, integers=integers)
         self._slab: Array = np.empty(0, np.uint8)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with base.torch_threads(self.threads), jit.launching(self.threads):
+        with torch_threads(self.threads), jit.launching(self.threads):
             yield
 
     def linear(
@@ -207,8 +228,8 @@ class CpuBackend:
             gate is not None,
             norm_rows(norm),
             float(norm.eps) if norm else 0.0,
-            *(base.SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
-            base.SWIGLU_LIMITS.get(activation, 0.0),
+            *(SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
+            SWIGLU_LIMITS.get(activation, 0.0),
             linear.NO_ADDEND,
         )
         return CpuLinear(packed, own, layer.matrix.shape, self.threads)
@@ -237,7 +258,7 @@ class CpuBackend:
     def norm(self, norm: Norm) -> CpuNorm:
         return CpuNorm(norm)
 
-    def rotary(self, frequencies: Tensor, scale: float) -> base.Rotary:
+    def rotary(self, frequencies: Tensor, scale: float) -> Rotary:
         (rates,) = floats(frequencies)
 
         def cos_sin(positions: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ SUMS = simd.Vector(INTS)
 Offsets = tuple[int, ...]  # one for each vector across a tile
 tiled = simd.tiled(ROWS, WIDTH, SUMS)
 
-_I16, _WORD = ir.IntType(16), cgutils.intp_t
+_I16 = ir.IntType(16)
+_WORD = cgutils.intp_t
 _OFFSETS = types.UniTuple(types.intp, WIDTH)
 
 
@@ -53,7 +54,8 @@ def _at(e: Emitter, argument: int, array: Any, offset: Any, unit: ir.Type, point
 
 def dot(e: Emitter, total: Any, pair: Any, pairs: Any) -> Any:
     """total + the dot product of one pair with each of sixteen."""
-    b, halves = e.builder, (list(range(first, 2 * LANES, 2)) for first in (0, 1))
+    b = e.builder
+    halves = (list(range(first, 2 * LANES, 2)) for first in (0, 1))
     if simd.ARM:  # this form becomes smlal
         for shift, lanes in zip((0, 16), halves, strict=True):
             number = e.splat(b.trunc(b.ashr(pair, I32(shift)), _I16))
@@ -68,8 +70,10 @@ def dot(e: Emitter, total: Any, pair: Any, pairs: Any) -> Any:
 @operation(lambda tile, *_: tile)
 def add_dots(e: Emitter, tile: Any, x: Any, column: Any, array: Any, at: Any, offset: Any) -> Any:
     """tile[i, j] + the pair x[i, column] times the sixteen pairs from `at[j] + offset` on."""
-    b, shorts = e.builder, ir.VectorType(_I16, 2 * LANES)
-    narrow, operands = e.kinds[3].dtype == types.int64, []
+    b = e.builder
+    shorts = ir.VectorType(_I16, 2 * LANES)
+    narrow = e.kinds[3].dtype == types.int64
+    operands = []
     unit, stored = (_I16, ir.VectorType(ir.IntType(8), 2 * LANES)) if narrow else (I32, shorts)
     for start in cgutils.unpack_tuple(b, at):
         loaded = b.load(_at(e, 3, array, b.add(start, offset), unit, stored), align=1)

@@ -28,7 +28,8 @@ from nanoserve.backends.cpu.simd import LANES, Tile
 
 # No value exceeds its row's length, so a weighted sum is at most the product of these, and what
 # rounding adds: under 2**31.
-VALUE_LENGTH, WEIGHT_SUM = 8_190, 261_000
+VALUE_LENGTH = 8_190
+WEIGHT_SUM = 261_000
 FOR_QUERIES, FOR_KEYS, FOR_VALUES, FOR_OUTPUT = range(4)  # the rows of a rule's balance
 # Rows of `Room.scores`, after those of a tile. From KEPT on, they are a copy of the tile's scores.
 KEY_SCALES, VALUE_SCALES, ROW_SCALES, KEPT = range(ROWS, ROWS + 4)
@@ -77,7 +78,9 @@ def store(
     """Write one head's key and value to a slot of its pages."""
     size = padded(len(key))
     block_size = rule.block_size or pages.shape[1] // (size // 2 + 1)
-    width, keys, values = min(block_size, LANES), pages[KEYS], pages[VALUES]
+    width = min(block_size, LANES)
+    keys = pages[KEYS]
+    values = pages[VALUES]
     scale = _round(key, rule.balance[FOR_KEYS, head], LENGTH, room)
     integer.store_float(scale, keys, slot)
     first = _key_start(slot, block_size, size)
@@ -102,10 +105,13 @@ def _score(
     zeros: Tile, queries: Array, pages: Segment, first: int, end: int, fetch: bool, room: Room
 ) -> None:
     """The scores of these runs of slots. With `fetch`, it prefetches their values."""
-    width, cache, scores = min(pages.block_size, LANES), pages.cache, room.scores
+    width = min(pages.block_size, LANES)
+    cache = pages.cache
+    scores = room.scores
     for run in range(first, end, WIDTH):
         runs = integer.spaced(run, 1, end - 1)
-        at, tile = integer.look_up(room.offsets, runs), zeros
+        at = integer.look_up(room.offsets, runs)
+        tile = zeros
         for pair in range(padded(pages.head_size) // 2):
             if fetch:
                 integer.prefetch(cache, at, cache.shape[3] + pair * width)
@@ -161,14 +167,17 @@ def _to_weights(scores: Array, rows: int, first: int, end: int, parts: Array) ->
             scaled = simd.where_above(weights, zero, scaled)  # an unread slot's scale may be NaN
             scaled = simd.maximum(zero, scaled)  # leaves out uneven values
             simd.store(scaled, scores, row, slot)
-            total, scaled_total = total + weights, scaled_total + scaled
+            total = total + weights
+            scaled_total = scaled_total + scaled
             largest = simd.maximum(scaled, largest)
         by_sum = scaled_total * simd.splat(1 / WEIGHT_SUM)
-        by_sum, by_largest = simd.lane_sum(by_sum), simd.lane_max(largest) / np.float32(LENGTH)
+        by_sum = simd.lane_sum(by_sum)
+        by_largest = simd.lane_max(largest) / np.float32(LENGTH)
         parts[row, -1] = simd.lane_sum(total)
         scores[ROW_SCALES, row] = by_largest if by_largest > by_sum else by_sum  # keeps a NaN
     for row in range(rows):
-        inverse, weights_row = np.float32(1) / scores[ROW_SCALES, row], scores[row]
+        inverse = np.float32(1) / scores[ROW_SCALES, row]
+        weights_row = scores[row]
         for slot in range(first, end, LANES):
             integer.store_rounded(simd.load(weights_row, slot), inverse, weights_row, slot)
 
@@ -180,9 +189,12 @@ def _weigh(
     parts: Array,
 ) -> None:  # fmt: skip
     """parts = weights @ values, over these runs. With `fetch`, it prefetches the next keys."""
-    size, pairs, page_size = len(factors), min(pages.block_size, LANES) // 2, pages.cache.shape[3]
+    size = len(factors)
+    pairs = min(pages.block_size, LANES) // 2
+    page_size = pages.cache.shape[3]
     for d in range(0, size, WIDTH * LANES):
-        channels, tile = integer.spaced(d, LANES, size - LANES), zeros
+        channels = integer.spaced(d, LANES, size - LANES)
+        tile = zeros
         for run in range(first, end):
             offset = room.offsets[run] + page_size
             ahead = room.offsets[UPCOMING + run] - offset
@@ -233,8 +245,11 @@ def _end_of_uneven(scales: Array, slots: int) -> int:
 @helper
 def _locate(pages: Segment, runs: int, room: Room) -> None:
     """Note where each run's keys start, and put the scales of all slots side by side."""
-    cache, block_size = pages.cache, pages.block_size
-    width, page_size, run = min(block_size, LANES), cache.shape[3], 0
+    cache = pages.cache
+    block_size = pages.block_size
+    width = min(block_size, LANES)
+    page_size = cache.shape[3]
+    run = 0
     for i in range(ceil_div(runs * width, block_size)):
         page = ahead = (pages.blocks[i] * cache.shape[1] + pages.head) * 2 * page_size
         if i < len(pages.upcoming):
@@ -242,8 +257,10 @@ def _locate(pages: Segment, runs: int, room: Room) -> None:
             simd.prefetch_far(cache, 0, 0, 0, ahead)  # its scales
             simd.prefetch_far(cache, 0, 0, 1, ahead)
         for slot in range(0, block_size, width):
-            within, column = block_size + slot * padded(pages.head_size) // 2, run * width
-            room.offsets[run], room.offsets[UPCOMING + run] = page + within, ahead + within
+            within = block_size + slot * padded(pages.head_size) // 2
+            column = run * width
+            room.offsets[run] = page + within
+            room.offsets[UPCOMING + run] = ahead + within
             simd.store(integer.load_floats(cache, page + slot), room.scores, KEY_SCALES, column)
             of_values = integer.load_floats(cache, page + page_size + slot)
             simd.store(of_values, room.scores, VALUE_SCALES, column)
@@ -256,7 +273,9 @@ def attend_segment(
     parts: Array,
 ) -> None:  # fmt: skip
     """As in `segments.py`."""
-    q_per_kv, width, scores = len(queries) // len(own), min(pages.block_size, LANES), room.scores
+    q_per_kv = len(queries) // len(own)
+    width = min(pages.block_size, LANES)
+    scores = room.scores
     slots = min(own[-1] - base + 1, SEGMENT)
     _locate(pages, ceil_div(slots, width), room)
     uneven_keys_end = uneven_values_end = -1
@@ -282,12 +301,14 @@ def attend_segment(
         for row in range(rows):
             token, member = divmod(top + row, q_per_kv)
             slope = rule.slopes[pages.head, member] if rule.slopes.size else 0.0
-            lanes, sinks = scores[row, low : padded(high)], max(rule.sinks - base - low, 0)
+            lanes = scores[row, low : padded(high)]
+            sinks = max(rule.sinks - base - low, 0)
             adjust(lanes, own[token] - base - low, sinks, rule, slope)
             for slot in range(low, values_end):
                 scores[KEPT + row, slot] = scores[row, slot]
         _to_weights(scores, rows, low, padded(high), parts[top:])
-        factors, last = rule.balance[FOR_OUTPUT, pages.head], top + rows == len(queries)
+        factors = rule.balance[FOR_OUTPUT, pages.head]
+        last = top + rows == len(queries)
         _weigh(rows, pages, low // width, ceil_div(high, width), last, factors, room, parts[top:])
         if low < values_end:
             _weigh_uneven(rows, pages, low, values_end, factors, room, parts[top:])

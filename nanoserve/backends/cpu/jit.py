@@ -21,8 +21,8 @@ from numba.extending import register_jitable
 
 from nanoserve.backends import noise
 from nanoserve.backends.cpu.linking import linked
-from nanoserve.support.fork import claim_threads
 from nanoserve.support.log import logger
+from nanoserve.support.threads import claim_threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -113,7 +113,9 @@ def launching(threads: int) -> Iterator[None]:
     """Hold the right to launch kernels, on this many threads."""
     claim_threads()
     with _LAUNCH:
-        before, hook, interrupted = numba.get_num_threads(), sys.unraisablehook, []
+        before = numba.get_num_threads()
+        hook = sys.unraisablehook
+        interrupted = []
         if threads != before:
             numba.set_num_threads(threads)
         # Ctrl-C during a compile may land in a callback of LLVM's, which cannot raise it.

@@ -26,7 +26,7 @@ mlp_binder, call_mlp = callbacks.callback(
 )
 
 
-class OwnMlp(NamedTuple):
+class ExpertsKernel(NamedTuple):
     function: int  # its address, or zero for none
     record: Array
 
@@ -47,7 +47,7 @@ class Layer(NamedTuple):
     down_norm: PostNorm
     q_norm: PostNorm  # these two are over all heads together
     k_norm: PostNorm
-    experts: OwnMlp  # in place of `up` and `down`
+    experts: ExpertsKernel  # in place of `up` and `down`
     norms: HeadNorms
     rule: ScoreRule
     cache: Array
@@ -88,23 +88,27 @@ def _add_product(
     residual, out = (x[:0], spare[: len(x)]) if len(norm.weights) else (x, x)
     linear.stage(thread, inputs, layer, residual, out, room, jobs)
     if len(norm.weights):
-        done, row = 0, team.claim(jobs[2])
+        done = 0
+        row = team.claim(jobs[2])
         while row < len(x):
             normalize(spare[row], norm.weights, norm.eps, spare[row])
             for i in range(x.shape[1]):
                 x[row, i] += spare[row, i]
-            done, row = done + 1, team.claim(jobs[2])
+            done = done + 1
+            row = team.claim(jobs[2])
         team.finish(jobs[2], done, len(x))
 
 
 @helper
 def _norm_all_heads(qkv: Array, q: PostNorm, k: PostNorm, jobs: Array) -> None:
-    done, row = 0, team.claim(jobs)
+    done = 0
+    row = team.claim(jobs)
     while row < len(qkv):
         normalize(qkv[row], q.weights, q.eps, qkv[row])
         keys = qkv[row, q.weights.shape[1] :]
         normalize(keys, k.weights, k.eps, keys)
-        done, row = done + 1, team.claim(jobs)
+        done = done + 1
+        row = team.claim(jobs)
     team.finish(jobs, done, len(qkv))
 
 
@@ -114,7 +118,8 @@ def _half(
     buffers: Buffers, room: Scratch, jobs: Array,
 ) -> None:  # fmt: skip
     """The stages before a layer's attention, or those after it, for some rows."""
-    x, (qkv, attended, inner, spare) = step.x[top:bottom], buffers
+    x = step.x[top:bottom]
+    (qkv, attended, inner, spare) = buffers
     room = Scratch(room.inputs, room.sums, room.line, step.tokens[top:bottom])
     if after_attention:
         _add_product(thread, attended[top:bottom], layer.out, layer.out_norm, x, spare, room, jobs)
@@ -126,7 +131,8 @@ def _half(
         linear.stage(thread, x, layer.qkv, x[:0], qkv[: len(x)], room, jobs)
         if len(layer.q_norm.weights):
             _norm_all_heads(qkv[: len(x)], layer.q_norm, layer.k_norm, jobs[3])
-        cos_sin, slots = step.cos_sin[layer.rope, top:], step.slot_mapping[layer.layer_group, top:]
+        cos_sin = step.cos_sin[layer.rope, top:]
+        slots = step.slot_mapping[layer.layer_group, top:]
         store.stage(
             thread, qkv[: len(x)], layer.norms, layer.rule, cos_sin, slots, layer.cache,
             step.queries[top:], room.line, jobs[2],
@@ -142,18 +148,24 @@ def _share_out(
 
     A band's activations then stay in one core's cache, and no stage has to wait for another thread.
     """
-    rows, threads, alone, done = len(step.x), len(room.sums), bands > 1, 0
+    rows = len(step.x)
+    threads = len(room.sums)
+    alone = bands > 1
+    done = 0
     if alone:
-        mine, (qkv, attended, inner, spare) = thread * ceil_div(rows, bands), buffers
+        mine = thread * ceil_div(rows, bands)
+        (qkv, attended, inner, spare) = buffers
         buffers = Buffers(qkv[mine:], attended, inner[mine:], spare[mine:])
         sums = room.sums[thread : thread + 1]
         room = Scratch(room.inputs[mine:], sums, room.line[thread:], room.tokens)
-    member, counters = 0 if alone else thread, own_jobs if alone else jobs
+    member = 0 if alone else thread
+    counters = own_jobs if alone else jobs
     for turn in range(bands):
         band = (thread * bands // threads + turn) % bands  # the same ones first, in every layer
         if not alone or team.claim(jobs[1 + band]) == 0:
             team.reset(own_jobs)
-            top, bottom = rows * band // bands, rows * (band + 1) // bands
+            top = rows * band // bands
+            bottom = rows * (band + 1) // bands
             _half(member, layer, after_attention, step, top, bottom, buffers, room, counters)
             done += 1
     if alone:
@@ -168,9 +180,12 @@ def _work(
 ) -> None:  # fmt: skip
     own_jobs = counters[4 * len(table) + thread]
     for i in range(len(table)):
-        layer, jobs = callbacks.get(first, table[i]), counters[4 * i :]
+        layer = callbacks.get(first, table[i])
+        jobs = counters[4 * i :]
         for half in range(0 if step.stores else 1, 2 if step.finishes else 1):
-            group, out, own = layer.layer_group, buffers.attention_output, step.stage
+            group = layer.layer_group
+            out = buffers.attention_output
+            own = step.stage
             if half and len(own.functions) and own.functions[layer.number]:
                 function = own.functions[layer.number]
                 stages.call(function, own.record, thread, layer.number, step.queries, out, jobs[2])
@@ -187,7 +202,8 @@ def _work(
 @kernel
 def forward(first: Layer, table: Array, step: Step, mlp_size: int, threads: int) -> None:
     """Turns `step.x` into the last layer's output. `first` gives the type of the table's rows."""
-    (tokens, heads, size), hidden = step.queries.shape, step.x.shape[1]
+    (tokens, heads, size) = step.queries.shape
+    hidden = step.x.shape[1]
     # Each band reads all the weights. It needs rows enough that its arithmetic hides that.
     bands = threads * ceil_div(tokens, threads * linear.BAND)
     bands = bands if tokens >= bands * threads * ROWS_TO_HIDE_READING else 1

@@ -25,7 +25,7 @@ bind_read, _call_read = callbacks.callback(types.intp, types.float32[::1])
 bind_write, _call_write = callbacks.callback(types.intp, types.intp[::1], types.float32[:, :, ::1])
 
 
-class OwnAddend(NamedTuple):
+class LoraKernel(NamedTuple):
     """Two callbacks whose result is added to the product, before any activation; or zeros."""
 
     read: int  # f(record, token, input) is called with each row after its norm
@@ -33,7 +33,7 @@ class OwnAddend(NamedTuple):
     record: Array
 
 
-NO_ADDEND = OwnAddend(0, 0, np.empty(0, np.uint8))
+NO_ADDEND = LoraKernel(0, 0, np.empty(0, np.uint8))
 
 
 class Packed(NamedTuple):
@@ -44,7 +44,7 @@ class Packed(NamedTuple):
     linear_term: float  # these two are the activation's sigmoid form, or zero
     cubic_term: float
     limit: float  # see `SWIGLU_LIMITS`; or zero
-    addend: OwnAddend
+    addend: LoraKernel
 
 
 class Scratch(NamedTuple):
@@ -84,7 +84,9 @@ def _result(sums: Array, layer: Packed, unit: int, panel: int, x: Array, row: in
 @helper
 def _write(sums: Array, layer: Packed, unit: int, x: Array, residual: Array, y: Array) -> None:
     """A unit's columns of y."""
-    weights, width, step = layer.weights, y.shape[1], 2 if layer.gated else 1
+    weights = layer.weights
+    width = y.shape[1]
+    step = 2 if layer.gated else 1
     panels = weights.bias.shape[1]
     for row in range(len(y)):
         column = unit * panels * LANES // step
@@ -109,8 +111,13 @@ def stage(
     thread: int, x: Array, layer: Packed, residual: Array, y: Array, room: Scratch, counters: Array
 ) -> None:
     """One thread's part of y = layer(x) + residual. It takes two sets of counters."""
-    weights, bands, threads = layer.weights, ceil_div(len(x), BAND), len(room.sums)
-    panels, units, addend, done = weights.panels, len(weights.panels), layer.addend, 0
+    weights = layer.weights
+    bands = ceil_div(len(x), BAND)
+    threads = len(room.sums)
+    panels = weights.panels
+    units = len(weights.panels)
+    addend = layer.addend
+    done = 0
     while True:  # first, each row is normed and rounded once
         top = team.claim(counters[0]) * 4
         if top >= len(x):
@@ -129,13 +136,15 @@ def stage(
     runs = size // (threads * RUN)
     slices = 2 if len(x) >= 2 * TILE_ROWS else 1
     shares = min(units * slices, threads * min(max(runs, 1), 9))
-    done, sums = 0, room.sums[thread]
+    done = 0
+    sums = room.sums[thread]
     while True:
         job = team.claim(counters[1])
         if job >= bands * shares:
             break
         band, share = divmod(job, shares)
-        first, end = units * slices * share // shares, units * slices * (share + 1) // shares
+        first = units * slices * share // shares
+        end = units * slices * (share + 1) // shares
         for unit in range(first // slices, ceil_div(end, slices)):
             top = len(x) * (band * slices + max(first - unit * slices, 0)) // (bands * slices)
             bottom = len(x) * (band * slices + min(end - unit * slices, slices)) // (bands * slices)

@@ -56,7 +56,9 @@ def linked(function: Callable[..., Any], *, allocates: bool, inline: bool = Fals
         returns = translate(kinds).signature.return_type
         return returns(types.StarArgTuple.from_types(kinds)), generate
 
-    typer.__name__, typer.__doc__ = function.__name__, function.__doc__
+    typer.__name__ = function.__name__
+    typer.__doc__ = function.__doc__
     callable_ = intrinsic(typer)
-    callable_.translate, callable_.py_func = translate, function
+    callable_.translate = translate
+    callable_.py_func = function
     return callable_

@@ -10,33 +10,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Norm
 from nanoserve.backends.cpu.integer import WIDTH
-from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, OwnProduct, Weights
+from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, QuantizedKernel, Weights
 from nanoserve.backends.cpu.rounding import round_weights
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.backends.formats import (
+from nanoserve.model.formats import (
     Affine,
     BuiltInMatrix,
     FloatMatrix,
     Int8Matrix,
     warn_of_unpacking,
 )
+from nanoserve.model.ops import Norm
 
 NOTHING = np.empty((0, 0), np.float32)
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 _NO_REMAINDERS = np.empty((0, 0, 0, 0), np.int64)
-_NO_PRODUCT = OwnProduct(0, 0, np.empty(0, np.uint8), 0)
+_NO_PRODUCT = QuantizedKernel(0, 0, np.empty(0, np.uint8), 0)
 
 
-class OwnKernel(Protocol):
-    """What `Matrix.own_kernel("cpu")(layers, integers, allocate)` makes of a gate and its layer.
+class PackedCodes(Protocol):
+    """What `Matrix.kernel_for("cpu")(layers, integers, allocate)` makes of a gate and its layer.
 
     It may also get a layer alone, and may return None to have them packed as floats.
     """
 
-    product: OwnProduct
+    product: QuantizedKernel
 
     def read_rows(self, ids: Array, out: Array) -> None:
         """out = weight[ids]."""
@@ -62,15 +62,18 @@ def _fill(panels: Tensor, weight: Tensor) -> None:
 
 def pack(
     layers: list[Affine], integers: bool, allocate: Allocate
-) -> tuple[Weights, OwnKernel | None]:
+) -> tuple[Weights, PackedCodes | None]:
     """One layer, or a gate and its layer. The kernel, if there is one, must be kept alive."""
-    given, make_kernel = [layer.matrix for layer in layers], layers[0].matrix.own_kernel("cpu")
-    own: OwnKernel | None = make_kernel(given, integers, allocate) if make_kernel else None
-    (outputs, inputs), per_unit = given[0].shape, MAX_PANELS if integers or own else 2
+    given = [layer.matrix for layer in layers]
+    make_kernel = layers[0].matrix.kernel_for("cpu")
+    own: PackedCodes | None = make_kernel(given, integers, allocate) if make_kernel else None
+    (outputs, inputs) = given[0].shape
+    per_unit = MAX_PANELS if integers or own else 2
 
     def in_panels(*parts: Tensor, across: int = WIDTH if integers else 1) -> Tensor:
         """From [outputs, n] to [unit, strip, n, 16 * across], with the parts' panels in turn."""
-        units, count = math.ceil(outputs * len(parts) / (per_unit * LANES)), len(parts)
+        units = math.ceil(outputs * len(parts) / (per_unit * LANES))
+        count = len(parts)
         dtype = parts[0].dtype if parts[0].dtype == parts[-1].dtype else torch.float32
         out = allocate((units, per_unit // across, parts[0].shape[1], across, LANES), dtype)
         panels = out.transpose(2, 3)  # [unit, strip, panel in the strip, n, 16]
@@ -99,7 +102,8 @@ def pack(
             replace(m, values=F.pad(m.values, (0, inputs % 2)).view(torch.int16)) for m in matrices
         ]
         panels, scales, group_size = paired[0].pack(in_panels, *paired[1:])
-        panels, group_size = panels.view(torch.int64), group_size // 2
+        panels = panels.view(torch.int64)
+        group_size = group_size // 2
     else:
         rounded = round_weights([matrix.dense() for matrix in matrices])
         panels = in_panels(*rounded.pairs)

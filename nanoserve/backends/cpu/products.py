@@ -3,7 +3,7 @@
 In float32, weights keep their stored width, are widened in registers, and are summed in input
 order. In integers (see `integer.py`), weights are int16 or int8, and each input row is rounded.
 A rounded row holds its pairs, then the outliers that were taken out of it, and ends with their
-number and its scale. A format that is not built in brings an `OwnProduct`.
+number and its scale. A format that is not built in brings an `QuantizedKernel`.
 """
 
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ bind_multiply, _call_multiply = callback(
 )
 
 
-class OwnProduct(NamedTuple):
+class QuantizedKernel(NamedTuple):
     """The addresses of two callbacks, or zeros."""
 
     prepare: int  # f(record, row, spare row) may rewrite an input row in place
@@ -51,7 +51,7 @@ class Weights(NamedTuple):
     bias: Array  # [unit, panel, 16]
     balance: Array  # [input]: integer weights were divided by this, so inputs are multiplied by it
     remainders: Array  # like int8 panels: what rounding left of float32 weights, for outliers
-    own: OwnProduct  # if there is one, the panels, scales and balance are empty
+    own: QuantizedKernel  # if there is one, the panels, scales and balance are empty
 
 
 @simd.tiled(TILE_ROWS)
@@ -70,7 +70,8 @@ def _one_panel(zeros: Tile, x: Array, panel: Array, scales: Array, size: int, su
 @helper
 def _two_panels(zeros: Tile, x: Array, unit: Array, scales: Array, size: int, sums: Array) -> None:
     """The same sums as `_one_panel` gives."""
-    depth, ahead = unit.shape[1], PREFETCH // unit.strides[1]
+    depth = unit.shape[1]
+    ahead = PREFETCH // unit.strides[1]
     for g in range(scales.shape[1]):
         first = second = zeros
         for k in range(g * size, min((g + 1) * size, depth)):
@@ -92,7 +93,9 @@ def _start_with_bias(weights: Weights, unit: int, rows: int, sums: Array) -> Non
 
 @helper
 def _multiply_floats(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
-    panels, scales, size = weights.panels[unit], weights.scales[unit], weights.group_size
+    panels = weights.panels[unit]
+    scales = weights.scales[unit]
+    size = weights.group_size
     _start_with_bias(weights, unit, len(x), sums)
     if len(x) <= (FEW_ROWS if panels.itemsize == 1 else 1):  # wider weights stream better singly
         _two_panels(len(x), x, panels, scales, size, sums)
@@ -144,19 +147,24 @@ def _add_outliers(weights: Weights, unit: int, row: Array, sums: Array, place: i
 
 @helper
 def _multiply_integers(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
-    strips, tiles, line = weights.panels[unit], ceil_div(len(x), integer.ROWS), WIDTH * LANES
+    strips = weights.panels[unit]
+    tiles = ceil_div(len(x), integer.ROWS)
+    line = WIDTH * LANES
     for s in range(len(strips)):
         for first in range(0, strips.shape[1], DEPTH_BLOCK):
             # With several tiles, each fetches its share of the next block. One alone just streams.
-            top, depth = 0, min(DEPTH_BLOCK, strips.shape[1] - first)
+            top = 0
+            depth = min(DEPTH_BLOCK, strips.shape[1] - first)
             fetch = first * line + (depth * line if tiles > 1 else STREAM_AHEAD * len(x))
             for tiles_left in range(tiles, 0, -1):
-                rows, pace = ceil_div(len(x) - top, tiles_left), ceil_div(line, tiles)
+                rows = ceil_div(len(x) - top, tiles_left)
+                pace = ceil_div(line, tiles)
                 _strip(
                     rows, x[top:], strips[s], weights.scales[unit, s], weights.group_size, first,
                     fetch, pace, sums[s * WIDTH :, top:],
                 )  # fmt: skip
-                top, fetch = top + rows, fetch + depth * pace
+                top = top + rows
+                fetch = fetch + depth * pace
     for row in range(len(x)):
         if x[row, OUTLIER_COUNT]:
             _add_outliers(weights, unit, x[row], sums, row)
@@ -190,7 +198,8 @@ def _keep_input(_: Array, weights: Weights, row: Array, spare: Array) -> None:
 @helper
 def _read_floats(panels: Array, weights: Weights, output: int, lanes: Array, out: Array) -> None:
     unit, column = divmod(output, 2 * LANES)
-    panel, scales = panels[unit, column // LANES], weights.scales[unit, column // LANES]
+    panel = panels[unit, column // LANES]
+    scales = weights.scales[unit, column // LANES]
     for g in range(len(scales)):
         for k in range(g * weights.group_size, min((g + 1) * weights.group_size, len(panel))):
             simd.store(simd.load(panel, k, 0) * simd.load(scales, g, 0), lanes, 0, 0, 0)

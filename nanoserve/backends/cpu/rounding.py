@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Norm, Source
+from nanoserve.backends.base import Source
 from nanoserve.backends.cpu import integer, simd
 from nanoserve.backends.cpu.jit import kernel
 from nanoserve.backends.cpu.products import DEPTH_BLOCK, REMAINDER_STEPS
 from nanoserve.backends.cpu.rows import Array, padded
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import Norm
 
 # Of one block of the depth. Rounding lengthens n numbers by up to sqrt(n) / 2, which is 16 here.
 # Even so, this times `integer.LENGTH` stays under 2**31.
@@ -55,7 +56,8 @@ def _round(weights: Array, factors: Array, pairs: Array, scales: Array, left: Ar
             squares = peak = simd.splat(0)
             for i in inputs:
                 w = simd.load(weights, row, i) * simd.load(factors, i)
-                squares, peak = squares + w * w, simd.maximum(w * w, peak)
+                squares = squares + w * w
+                peak = simd.maximum(w * w, peak)
             scale = np.sqrt(simd.lane_sum(squares) + 1e-30) / WEIGHT_LENGTH
             least = np.sqrt(np.float64(simd.lane_max(peak))) / integer.LENGTH
             if least > scale:  # unlike max(), this keeps a NaN
@@ -80,12 +82,14 @@ class Rounded(NamedTuple):
 
 
 def round_weights(weights: Sequence[Tensor]) -> Rounded:
-    (outputs, inputs), width = weights[0].shape, padded(weights[0].shape[1])
+    (outputs, inputs) = weights[0].shape
+    width = padded(weights[0].shape[1])
     step = max(AT_A_TIME // inputs, 1)
     parts = [
         (i, slice(at, at + step)) for i in range(len(weights)) for at in range(0, outputs, step)
     ]
-    floats, squares = torch.zeros(step, width), np.zeros(width, np.float32)
+    floats = torch.zeros(step, width)
+    squares = np.zeros(width, np.float32)
 
     def widened(matrix: int, rows: slice) -> Array:
         count = len(weights[matrix][rows])
@@ -114,9 +118,14 @@ def attention_balance(
     They are for queries; for keys, their inverse; for values; and for the output, their inverse.
     How large a channel is, is estimated from the weights that make it.
     """
-    kv_heads, size, pairs, bias = spec.kv_heads, spec.head_size, source.rope_pairs, source.qkv.bias
-    (outputs, inputs), gains = source.qkv.matrix.shape, source.norm.weight.float().numpy() ** 2
-    squares, offset = np.full(outputs, 1e-20), np.zeros(outputs)
+    kv_heads = spec.kv_heads
+    size = spec.head_size
+    pairs = source.rope_pairs
+    bias = source.qkv.bias
+    (outputs, inputs) = source.qkv.matrix.shape
+    gains = source.norm.weight.float().numpy() ** 2
+    squares = np.full(outputs, 1e-20)
+    offset = np.zeros(outputs)
     step = max(4 * AT_A_TIME // inputs, 1)
     for rows in (slice(first, first + step) for first in range(0, outputs, step)):
         weight = source.qkv.matrix.take_outputs(rows).dense().float().numpy()

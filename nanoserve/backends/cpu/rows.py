@@ -70,8 +70,10 @@ def largest(row: Array) -> Any:
 @helper
 def normalize(row: Array, norm: Array, eps: float, out: Array) -> None:
     """`norm` is an RMS norm's weight, [1, size]; a layer norm's and its bias; or empty, to copy."""
-    size, zero = norm.shape[1] if len(norm) else len(row), simd.splat(0)
-    mean, scale = zero, simd.splat(1)
+    size = norm.shape[1] if len(norm) else len(row)
+    zero = simd.splat(0)
+    mean = zero
+    scale = simd.splat(1)
     if len(norm) == 2:
         for i in range(0, size, LANES):
             mean = mean + simd.load_within(row, i, size, zero)

@@ -37,7 +37,8 @@ def _draw(logits: Array, peak: float, temperature: float, above: float, key: Arr
     The noise -log(-log(1 - v)) is less than -log(v), and v is at least 2**-33. That bound rules
     out whole strides, and then nearly every other token, with no logarithm taken.
     """
-    winner, best = 0, -np.inf
+    winner = 0
+    best = -np.inf
     for first in range(0, len(logits), _STRIDE):
         stride = logits[first : first + _STRIDE]
         top = largest(stride)
@@ -52,7 +53,8 @@ def _draw(logits: Array, peak: float, temperature: float, above: float, key: Arr
                 gumbel = -math.log(-math.log1p(-(bits + 0.5) / 2.0**32))
                 score = (np.float64(stride[i]) - peak) / temperature + gumbel
                 if score > best:
-                    winner, best = first + i, score
+                    winner = first + i
+                    best = score
     return winner
 
 
@@ -60,14 +62,16 @@ def _draw(logits: Array, peak: float, temperature: float, above: float, key: Arr
 def _first_largest(logits: Array) -> int:
     """Its token; or NO_TOKEN if it is infinite, or any logit is NaN."""
     zero = positive = simd.splat(0)
-    peak, start = np.float32(-np.inf), NO_TOKEN
+    peak = np.float32(-np.inf)
+    start = NO_TOKEN
     for first in range(0, len(logits), 16 * LANES):
         best = never = simd.splat(-np.inf)
         for i in range(first, min(first + 16 * LANES, len(logits)), LANES):
             x = simd.load_within(logits, i, len(logits), never)
             best, positive = simd.maximum(x, best), positive + simd.maximum(zero, x)  # keeps NaN
         if simd.lane_max(best) > peak:
-            peak, start = simd.lane_max(best), first
+            peak = simd.lane_max(best)
+            start = first
     if start == NO_TOKEN or not simd.lane_sum(positive) < np.inf:
         return NO_TOKEN
     while logits[start] != peak:

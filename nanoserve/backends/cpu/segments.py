@@ -19,11 +19,12 @@ from nanoserve.backends.cpu import simd
 from nanoserve.backends.cpu.jit import helper
 from nanoserve.backends.cpu.rows import Array, ceil_div, largest, padded, soft_cap
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
 
 SEGMENT = 256  # a multiple of every block size
 AHEAD = 2  # blocks that are fetched before their turn
-KEYS, VALUES = 0, 1
+KEYS = 0
+VALUES = 1
 NO_WINDOW = 2**40  # longer than any context
 
 Ranges = tuple[tuple[int, int], tuple[int, int]]  # that of the sinks, and that of the window
@@ -69,7 +70,8 @@ def score_rule(spec: AttentionSpec, balance: Array | None = None, sinks: Any = (
     slopes, sinks = (
         np.array(x, np.float32).reshape(spec.kv_heads, -1) for x in (spec.alibi_slopes, sinks)
     )
-    window, soft_cap = int(spec.window or NO_WINDOW), float(spec.soft_cap or 0)
+    window = int(spec.window or NO_WINDOW)
+    soft_cap = float(spec.soft_cap or 0)
     return ScoreRule(
         float(spec.scale),
         window,
@@ -93,7 +95,8 @@ def prepare_query(_: Array, query: Array, head: int, rule: ScoreRule, out: Array
 @helper
 def _score(zeros: Tile, queries: Array, pages: Segment, low: int, high: int, scores: Array) -> None:
     """scores = queries @ keys for the slots from `low` to `high`. Lanes beside them get junk."""
-    size, width = pages.head_size, min(pages.block_size, LANES)
+    size = pages.head_size
+    width = min(pages.block_size, LANES)
     for i in range(low // pages.block_size, ceil_div(high, pages.block_size)):
         page = pages.cache[pages.blocks[i], pages.head]
         upcoming = pages.cache[pages.blocks[min(i + AHEAD, len(pages.blocks) - 1)], pages.head]
@@ -125,7 +128,8 @@ def adjust(scores: Array, own: int, sinks: int, rule: ScoreRule, slope: float) -
 @helper
 def exponentiate(scores: Array, part: Array) -> None:
     """Turn scores into weights. `part` ends with the largest score and the sum of the weights."""
-    peak, total = largest(scores), simd.splat(0)
+    peak = largest(scores)
+    total = simd.splat(0)
     for slot in range(0, len(scores), LANES):
         weights = simd.exp(simd.load(scores, slot) - simd.splat(peak))
         simd.store(weights, scores, slot)
@@ -141,7 +145,8 @@ def _weigh(zeros: Tile, weights: Array, pages: Segment, seen: Ranges, parts: Arr
         tile = zeros
         for low, high in seen:
             for i in range(low // pages.block_size, ceil_div(high, pages.block_size)):
-                page, first = pages.cache[pages.blocks[i], pages.head], i * pages.block_size
+                page = pages.cache[pages.blocks[i], pages.head]
+                first = i * pages.block_size
                 for slot in range(max(low - first, 0), min(pages.block_size, high - first)):
                     values = simd.load(page, VALUES, d * pages.block_size + slot * LANES)
                     tile = simd.add_outer(tile, weights, first + slot, values)

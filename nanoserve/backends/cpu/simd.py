@@ -68,7 +68,9 @@ class Emitter:
     """Writes the instructions of one operation. `kinds` are its arguments' Numba types."""
 
     def __init__(self, context: Any, builder: ir.IRBuilder, kinds: tuple[Any, ...]) -> None:
-        self.context, self.builder, self.kinds = context, builder, kinds
+        self.context = context
+        self.builder = builder
+        self.kinds = kinds
 
     def call(self, name: str, result: ir.Type, *args: Any) -> Any:
         signature = ir.FunctionType(result, [arg.type for arg in args])
@@ -102,7 +104,8 @@ class Emitter:
         return self.builder.select(self.builder.fcmp_ordered(comparison, a, b), a, b)
 
     def widen(self, kind: Any, array: Any, index: list[Any]) -> Any:
-        b, dtype = self.builder, kind.dtype
+        b = self.builder
+        dtype = kind.dtype
         narrow = BYTES if dtype.bitwidth == 8 else SHORTS
         stored = {types.float32: FLOATS, types.uint32: PAIRS}.get(dtype, narrow)
         raw = b.load(self.address(kind, array, index, stored), align=1)
@@ -152,7 +155,8 @@ def operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
             returns = result if isinstance(result, types.Type) else result(*kinds)
             return returns(types.StarArgTuple.from_types(kinds)), generate
 
-        typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
+        typer.__name__ = emit.__name__
+        typer.__doc__ = emit.__doc__
         return intrinsic(typer)
 
     return define
@@ -200,11 +204,13 @@ def to_half(e: Emitter, value: Any) -> Any:
 
 def _narrow(e: Emitter, value: Any, exponent: int, mantissa: int) -> Any:
     """Round to a smaller float with fields of these widths. The value must be in its range."""
-    b, width = e.builder, 1 + exponent + mantissa
+    b = e.builder
+    width = 1 + exponent + mantissa
     narrow = ir.VectorType(ir.IntType(width), LANES)
     if width == 16 and _NATIVE_HALF:
         return b.bitcast(b.fptrunc(value, HALVES), narrow)
-    bits, bias = b.bitcast(value, INTS), 2 ** (exponent - 1) - 1
+    bits = b.bitcast(value, INTS)
+    bias = 2 ** (exponent - 1) - 1
     size = b.and_(bits, INTS(0x7FFFFFFF))
     normal = _round_off(b, b.sub(size, INTS(127 - bias << 23)), 23 - mantissa)
     # Adding this leaves a subnormal's rounded mantissa in the low bits.
@@ -224,7 +230,8 @@ def load(e: Emitter, array: Any, *index: Any) -> Any:
 @operation(types.void)
 def store(e: Emitter, value: Any, array: Any, *index: Any) -> None:
     """Write a vector from `array[index]` on, rounded to the array's type. fp8 saturates."""
-    b, dtype = e.builder, e.kinds[1].dtype
+    b = e.builder
+    dtype = e.kinds[1].dtype
     if dtype == types.int16:
         value = to_half(e, value)
     elif dtype == types.uint8:
@@ -248,8 +255,10 @@ def _within(e: Emitter, count: Any, whole: Callable[[], Any], part: Callable[[An
 @operation(VECTOR)
 def load_within(e: Emitter, row: Any, index: Any, end: Any, fill: Any) -> Any:
     """`load` from a float32 row, with the vector `fill` in the lanes from `row[end]` on."""
-    b, at = e.builder, e.address(e.kinds[0], row, [index], FLOATS)
-    result, name = cgutils.alloca_once(b, FLOATS), "llvm.masked.load.v16f32.p0"
+    b = e.builder
+    at = e.address(e.kinds[0], row, [index], FLOATS)
+    result = cgutils.alloca_once(b, FLOATS)
+    name = "llvm.masked.load.v16f32.p0"
     _within(
         e,
         b.sub(end, index),
@@ -262,7 +271,8 @@ def load_within(e: Emitter, row: Any, index: Any, end: Any, fill: Any) -> Any:
 @operation(types.void)
 def store_within(e: Emitter, value: Any, row: Any, index: Any, end: Any) -> None:
     """`store` to a float32 row, leaving it alone from `row[end]` on."""
-    at, name = e.address(e.kinds[1], row, [index], FLOATS), "llvm.masked.store.v16f32.p0"
+    at = e.address(e.kinds[1], row, [index], FLOATS)
+    name = "llvm.masked.store.v16f32.p0"
     _within(
         e,
         e.builder.sub(end, index),
@@ -280,7 +290,8 @@ def _prefetcher(cache_level: int) -> Any:
 
 
 # The L2 cache can await more lines at once, so a long stream that stops there stalls no arithmetic.
-prefetch, prefetch_far = _prefetcher(1), _prefetcher(2)
+prefetch = _prefetcher(1)
+prefetch_far = _prefetcher(2)
 
 
 @operation(VECTOR)
@@ -336,10 +347,12 @@ def exp(e: Emitter, x: Any) -> Any:
 @operation(VECTOR)
 def fast_exp(e: Emitter, x: Any) -> Any:
     """As `exp`, with half the multiplications and an error of up to 1e-5."""
-    b, rounder = e.builder, FLOATS(1.5 * 2**23 + 127)
+    b = e.builder
+    rounder = FLOATS(1.5 * 2**23 + 127)
     power = b.fmul(x, FLOATS(1 / math.log(2)))
     biased = b.fadd(power, rounder)
-    fraction, series = b.fsub(power, b.fsub(biased, rounder)), FLOATS(_EXP2[0])
+    fraction = b.fsub(power, b.fsub(biased, rounder))
+    series = FLOATS(_EXP2[0])
     for coefficient in _EXP2[1:]:
         series = e.fma(series, fraction, FLOATS(coefficient))
     two_to_n = b.bitcast(b.shl(b.bitcast(biased, INTS), INTS(23)), FLOATS)
@@ -368,7 +381,8 @@ def store_tile(e: Emitter, tile: Any, matrix: Any, column: Any) -> None:
 @operation(types.void)
 def add_tile(e: Emitter, tile: Any, scale: Any, matrix: Any) -> None:
     """matrix[i, :16] += tile[i] * scale, for each row i."""
-    b, index = e.builder, e.context.get_value_type(types.intp)
+    b = e.builder
+    index = e.context.get_value_type(types.intp)
     for row in range(len(e.kinds[0])):
         at = e.address(e.kinds[2], matrix, [index(row), index(0)], FLOATS)
         b.store(e.fma(b.extract_value(tile, row), scale, b.load(at, align=4)), at, align=4)

@@ -28,9 +28,11 @@ def rotation(positions: Array, frequencies: Array, scale: float, out: Array) -> 
 @helper
 def _rotate(x: Array, norm: Array, eps: float, cos_sin: Array, out: Array) -> None:
     normalize(x[: len(out)], norm, eps, out)
-    half, zero = cos_sin.shape[1], simd.splat(0)
+    half = cos_sin.shape[1]
+    zero = simd.splat(0)
     for i in range(0, half, LANES):
-        a, b = simd.load_within(out, i, half, zero), simd.load_within(out[half:], i, half, zero)
+        a = simd.load_within(out, i, half, zero)
+        b = simd.load_within(out[half:], i, half, zero)
         cos = simd.load_within(cos_sin[0], i, half, zero)
         sin = simd.load_within(cos_sin[1], i, half, zero)
         simd.store_within(a * cos - b * sin, out, i, half)
@@ -41,7 +43,8 @@ def _rotate(x: Array, norm: Array, eps: float, cos_sin: Array, out: Array) -> No
 def _store_floats(
     pages: Array, slot: int, key: Array, value: Array, head: int, rule: ScoreRule, room: Array
 ) -> None:
-    size, zero = len(key), simd.splat(0)
+    size = len(key)
+    zero = simd.splat(0)
     block_size = rule.block_size or pages.shape[1] // padded(size)
     width = min(block_size, LANES)
     key_at = (slot - slot % width) * size + slot % width
@@ -62,10 +65,12 @@ def _store(
     row: Array, norms: HeadNorms, rule: ScoreRule, cos_sin: Array, slot: int, cache: Array,
     queries: Array, room: Array,
 ) -> None:  # fmt: skip
-    (heads, size), kv_heads = queries.shape, cache.shape[1]
+    (heads, size) = queries.shape
+    kv_heads = cache.shape[1]
     block, slot = divmod(slot, rule.block_size or slots_per_page(cache, size))
     for head in range(kv_heads if len(row) > heads * size else 0):
-        key, value = room[:size], row[(heads + kv_heads + head) * size :][:size]
+        key = room[:size]
+        value = row[(heads + kv_heads + head) * size :][:size]
         _rotate(row[(heads + head) * size :], norms.weights[1:], norms.eps, cos_sin, key)
         _store_head(cache[block, head], slot, key, value, head, rule, room)
     for head in range(heads):

@@ -44,7 +44,8 @@ def together(work: Any) -> Any:
     """
 
     def emit(e: Emitter, threads: Any, *args: Any) -> None:
-        b, word = e.builder, cgutils.intp_t
+        b = e.builder
+        word = cgutils.intp_t
         packed = cgutils.alloca_once_value(b, cgutils.make_anonymous_struct(b, args))
         kind = ir.FunctionType(ir.VoidType(), [word, word])
         entry = ir.Function(b.module, kind, b.module.get_unique_name("entry"))
@@ -97,8 +98,10 @@ def reset(counters: Array) -> None:
 @helper
 def finish(job_counters: Array, mine: int, jobs: int) -> None:
     """Hand in this thread's jobs, and wait for the others'."""
-    done, spins = _add(job_counters, _DONE, mine) + mine, 0
+    done = _add(job_counters, _DONE, mine) + mine
+    spins = 0
     while done < jobs:
-        done, spins = _watch(job_counters, _DONE), spins + 1
+        done = _watch(job_counters, _DONE)
+        spins = spins + 1
         if spins > PATIENCE:  # the job's thread may be waiting for this very core
             _give_way(0)

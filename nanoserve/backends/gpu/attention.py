@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.base import AttentionContext
 from nanoserve.backends.gpu.device import Gpu
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import AttentionContext
 
 MAX_SPLITS = tl.constexpr(32)
 LEAST_SHARE = tl.constexpr(128)  # slots in a split; with fewer, merging costs more than it gains
@@ -59,7 +59,10 @@ def _find_work(
         work += tl.sum(tiles.to(tl.int64) * slots, 0)
     share = tl.minimum(work // tl.maximum(spare, 1) + 1, 2**30).to(tl.int32)
     share = tl.maximum(share, LEAST_SHARE)
-    chunk, counted, earlier, earlier_split = 0, 0, 0, 0
+    chunk = 0
+    counted = 0
+    earlier = 0
+    earlier_split = 0
     for base in range(0, chunks, 256):
         tiles, slots = _extent(starts, lengths, base + tl.arange(0, 256), chunks, TOKENS, WINDOW)
         jobs = tiles * _splits(slots, share)
@@ -78,7 +81,8 @@ def _merge(
     ROWS: tl.constexpr, DIMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The mean of a tile's parts, weighted by their sums. ".cg" reads past this core's cache."""
-    peak, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
     merged = tl.zeros([ROWS, DIMS], tl.float32)
     for split in range(splits):
         row = (first + split) * ROWS + tl.arange(0, ROWS)
@@ -86,8 +90,10 @@ def _merge(
         part = tl.load(at, mask=live[:, None], other=0.0, cache_modifier=".cg")
         log_sum = tl.load(log_sums + row, mask=live, other=0.0, cache_modifier=".cg")
         new_peak = tl.maximum(peak, log_sum)
-        weight, decay = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + weight
+        weight = tl.exp2(log_sum - new_peak)
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        total = total * decay + weight
         merged = merged * decay[:, None] + part * weight[:, None]
     return merged / total[:, None]
 
@@ -108,12 +114,15 @@ def _attend(
 ) -> None:  # fmt: skip
     TOKENS: tl.constexpr = ROWS // Q_PER_KV
     STORED: tl.constexpr = KV_HEADS // COPIES  # query heads that select alone each count as one
-    job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    job = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
     chunk, job, splits, split_jobs = _find_work(starts, lengths, chunks, job, spare, TOKENS, WINDOW)
     if chunk >= chunks:
         return
-    tile, split = job // splits, job % splits
-    start, end = tl.load(starts + chunk), tl.load(starts + chunk + 1)
+    tile = job // splits
+    split = job % splits
+    start = tl.load(starts + chunk)
+    end = tl.load(starts + chunk + 1)
     first = start + tile * TOKENS
     stop = tl.minimum(first + TOKENS, end)
     shift = tl.load(lengths + chunk) - end  # from a token's row in the batch to its slot
@@ -127,7 +136,8 @@ def _attend(
 
     # Each turn of the walk starts at a multiple of COLUMNS, and one that a row cannot see leaves
     # its sums as they were. So an unsplit row's bits do not depend on the other rows of its tile.
-    oldest, high = 0, stop + shift
+    oldest = 0
+    high = stop + shift
     if WINDOW is not None:
         oldest = tl.maximum(first + shift - WINDOW + 1, 0)
     edge, early = oldest // COLUMNS * COLUMNS, 0  # `early` slots are walked ahead of `edge`
@@ -135,7 +145,8 @@ def _attend(
         early = tl.minimum(edge, (SINKS + COLUMNS - 1) // COLUMNS * COLUMNS)
     if lists is not None:
         listed = lists + (chunk.to(tl.int64) * KV_HEADS + kv_head) * list_width
-        edge, early = (start + shift) // PAGE * PAGE, tl.load(listed) * PAGE
+        edge = (start + shift) // PAGE * PAGE
+        early = tl.load(listed) * PAGE
     share = tl.cdiv(tl.cdiv(high - edge + early, COLUMNS), splits) * COLUMNS
     low = edge - early + split * share
     high = tl.minimum(high, low + share)
@@ -177,8 +188,10 @@ def _attend(
         scores = tl.where(visible, scores * LOG2_E, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        total = total * decay + tl.sum(weights, 1)
         weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1.0)  # the peak's own weight is 1, unless nothing was seen
@@ -187,7 +200,8 @@ def _attend(
         tl.store(out + row[:, None] * SIZE + dim, weighted, mask=wanted)
     else:
         parts_from = (split_jobs + tile * splits) * KV_HEADS + kv_head * splits
-        own, live = (parts_from + split) * ROWS + tl.arange(0, ROWS), token < stop
+        own = (parts_from + split) * ROWS + tl.arange(0, ROWS)
+        live = token < stop
         tl.store(parts + own[:, None] * DIMS + dim, weighted, mask=live[:, None])
         tl.store(log_sums + own, peak + tl.log2(total), mask=live)
         tl.debug_barrier()  # all threads have stored, before one of them says so
@@ -214,7 +228,8 @@ def attend(
     and those after; and of the earlier ones, as many as the list's first entry says, which follow.
     """
     kv_heads = spec.kv_heads if lists is None else lists.shape[1]
-    q_per_kv, size = spec.heads // kv_heads, spec.head_size
+    q_per_kv = spec.heads // kv_heads
+    size = spec.head_size
     dims = max(16, triton.next_power_of_2(size))
     # Tiles shrink as a head's bytes grow, to stay within the shared memory of every GPU.
     line_bytes = dims * max(queries.itemsize, cache.itemsize)
@@ -225,7 +240,8 @@ def attend(
     roomy = gpu.capability == (9, 0) or (rows == 16 and not gpu.old and queries.itemsize == 2)
     columns = max(16, min(64, (16384 if roomy else 8192) // line_bytes))
 
-    lengths, tables = context.lengths, context.tables
+    lengths = context.lengths
+    tables = context.tables
     tiles = min(len(queries), len(queries) // (rows // q_per_kv) + len(lengths))
     visible = min(context.longest_context, spec.window or context.longest_context)
     # Decodes aim at many programs a core, since they wait for memory and are quick to merge.

@@ -7,13 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends import base
-from nanoserve.backends.base import Activation, AttentionContext, Linear, Norm, RowMap
-from nanoserve.backends.formats import Affine, FloatMatrix, Int8Matrix
 from nanoserve.backends.gpu import attention, dense, elementwise, int8, sampling
 from nanoserve.backends.gpu.device import Gpu, open_gpu
 from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.backends.reference import ReferenceBackend, embed
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.formats import Affine, FloatMatrix, Int8Matrix
+from nanoserve.model.ops import (
+    Activation,
+    Addend,
+    Attention,
+    AttentionContext,
+    Linear,
+    Norm,
+    TokenOp,
+)
 
 
 @dataclass(frozen=True)
@@ -23,24 +31,26 @@ class TritonLinear:
     activation: Activation | None
     gated: bool
     gpu: Gpu
-    addend: base.Addend | None = None
+    addend: Addend | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        matrix, bias = self.layer.matrix, self.layer.bias
+        matrix = self.layer.matrix
+        bias = self.layer.bias
         if self.norm is not None:
             x = elementwise.normalize(x, self.norm)
         added = self.addend(x) if self.addend else None
         if isinstance(matrix, Int8Matrix):
             y = int8.product(self.gpu, x, matrix, bias)
         elif not isinstance(matrix, FloatMatrix):
-            y = matrix.own_kernel("triton")(self.gpu, x, matrix, bias)
+            y = matrix.kernel_for("triton")(self.gpu, x, matrix, bias)
         elif self.activation or self.gpu.invariant:
             fused = bias, residual, self.activation, self.gated, added
             return dense.product(self.gpu, x, matrix.values, *fused)
         elif residual is None:
             y = F.linear(x, matrix.values, bias)
         else:  # cuBLAS adds the product to the residual in place, which saves a kernel
-            y, residual = residual.addmm_(x, matrix.values.T), None
+            y = residual.addmm_(x, matrix.values.T)
+            residual = None
             y = y if bias is None else y.add_(bias)
         y = y if added is None else y.add_(added)
         if self.activation:
@@ -88,7 +98,7 @@ class TritonBackend(ReferenceBackend):
         both = both.map(Tensor.contiguous)
         return TritonLinear(both, self._own_norm(norm), activation, gate is not None, self.gpu)
 
-    def norm(self, norm: Norm) -> RowMap:
+    def norm(self, norm: Norm) -> TokenOp:
         own = self._own_norm(norm) or norm
         return lambda x, residual=None: elementwise.normalize(x, own, residual)
 
@@ -98,7 +108,7 @@ class TritonBackend(ReferenceBackend):
         qk_norms: tuple[Norm, Norm] | None,
         source: object = None,
         sinks: Tensor | None = None,
-    ) -> base.Attention:
+    ) -> Attention:
         own = None if sinks is None else self._own(sinks.float())
         return TritonAttention(
             spec, *self._attention_weights(spec, qk_norms), self.gpu, sink_scores=own

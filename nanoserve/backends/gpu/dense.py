@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.base import SIGMOID_FORMS, SWIGLU_LIMITS, Activation
 from nanoserve.backends.gpu.device import Gpu
 from nanoserve.backends.gpu.elementwise import activated, load_floats
+from nanoserve.model.ops import SIGMOID_FORMS, SWIGLU_LIMITS, Activation
 
 SHORT, MEDIUM, TALL = (16, 32, 128), (64, 64, 64), (128, 64, 64)  # rows, outputs and inputs
 
@@ -25,16 +25,19 @@ def _dense(
 ) -> None:  # fmt: skip
     """A gated layer's `weight` has the gate's WIDTH rows, and then the value's."""
     # Programs that run together take a patch of the result, and share its inputs in the L2 cache.
-    across, down = tl.num_programs(0), tl.num_programs(1)
+    across = tl.num_programs(0)
+    down = tl.num_programs(1)
     i, j = tl.swizzle2d(tl.program_id(1), tl.program_id(0), down, across, 8)
     row = (i * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = j * COLUMNS + tl.arange(0, COLUMNS)
     output = column.to(tl.int64)[None, :]
-    total, value = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    value = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, INPUTS, DEPTH):
         k = first + tl.arange(0, DEPTH)
         part = tl.load(x + row * INPUTS + k, mask=(row < rows) & (k < INPUTS), other=0.0)
-        at, inside = weight + output * INPUTS + k[:, None], (output < WIDTH) & (k[:, None] < INPUTS)
+        at = weight + output * INPUTS + k[:, None]
+        inside = (output < WIDTH) & (k[:, None] < INPUTS)
         total = tl.dot(part, tl.load(at, mask=inside, other=0.0), total, input_precision="ieee")
         if GATED:
             second = tl.load(at + WIDTH * INPUTS, mask=inside, other=0.0)
@@ -69,7 +72,8 @@ def product(
     tile = MEDIUM if gpu.invariant else SHORT if len(x) <= 32 else TALL
     if gpu.old or x.dtype == torch.float32:  # without tensor cores, a larger tile would spill
         tile = 16, 32, 32
-    width, form = len(weight) // (1 + gated), SIGMOID_FORMS[activation] if activation else (None, 0)
+    width = len(weight) // (1 + gated)
+    form = SIGMOID_FORMS[activation] if activation else (None, 0)
     out = x.new_empty((len(x), width))
     _dense[triton.cdiv(width, tile[1]), triton.cdiv(len(x), tile[0])](
         x.contiguous(), weight, bias, added, None if residual is None else residual.contiguous(),

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.base import SIGMOID_FORMS, SWIGLU_LIMITS, Activation, Norm
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import SIGMOID_FORMS, SWIGLU_LIMITS, Activation, Norm
 
 
 @triton.jit
@@ -20,7 +20,8 @@ def _norm(
     EPS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.arange(0, WIDTH)
-    at, inside = tl.program_id(0).to(tl.int64) * SIZE + i, i < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + i
+    inside = i < SIZE
     row = load_floats(x + at, inside)
     if bias is not None:
         row = tl.where(inside, row - tl.sum(row, 0) / SIZE, 0.0)
@@ -33,7 +34,8 @@ def _norm(
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    out, width = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
+    out = torch.empty_like(x)
+    width = triton.next_power_of_2(x.shape[1])
     warps = 4 if width < 4096 else 8
     _norm[(len(x),)](
         x, norm.weight, norm.bias, residual, out, norm.eps, x.shape[1], width, num_warps=warps
@@ -58,9 +60,11 @@ def _activate(
     source: tl.tensor, out: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr,
     LIMIT: tl.constexpr, GATED: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    row = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     at = source + row * (SIZE + GATED * SIZE) + i
-    x, value = load_floats(at, i < SIZE), load_floats(at + GATED * SIZE, i < SIZE)
+    x = load_floats(at, i < SIZE)
+    value = load_floats(at + GATED * SIZE, i < SIZE)
     y = activated(x, value, LINEAR, CUBIC, LIMIT, GATED)
     tl.store(out + row * SIZE + i, y, mask=i < SIZE)
 
@@ -82,17 +86,17 @@ def _rotated(
 ) -> tl.tensor:  # fmt: skip
     """The heads at `source + at`, normed, with dimensions d and d + HALF turned as a pair."""
     dim = tl.arange(0, DIMS)[None, :]
-    to_partner, turning = tl.where(dim < HALF, HALF, -HALF), dim < 2 * HALF
-    x, partner = (
-        load_floats(source + at, inside),
-        load_floats(source + at + to_partner, inside & turning),
-    )
+    to_partner = tl.where(dim < HALF, HALF, -HALF)
+    turning = dim < 2 * HALF
+    x = load_floats(source + at, inside)
+    partner = load_floats(source + at + to_partner, inside & turning)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + EPS)[:, None]
         x *= scale * load_floats(norm + dim, dim < SIZE)
         partner *= scale * load_floats(norm + dim + to_partner, turning)
     if HALF > 0:
-        cos, sin = tl.load(angles + dim % HALF), tl.load(angles + HALF + dim % HALF)
+        cos = tl.load(angles + dim % HALF)
+        sin = tl.load(angles + HALF + dim % HALF)
         x = tl.where(turning, x * cos + partner * tl.where(dim < HALF, -sin, sin), x)
     return x
 
@@ -119,7 +123,8 @@ def _rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
-    at, angles = head * SIZE + dim, cos_sin + token * (ANGLE_ROWS * HALF)
+    at = head * SIZE + dim
+    angles = cos_sin + token * (ANGLE_ROWS * HALF)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
 
     inside = (head < HEADS) & (dim < SIZE)

@@ -10,15 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.base import Attention, AttentionContext, Norm, Traits
+from nanoserve.backends.base import Traits
 from nanoserve.backends.gpu.backend import TritonAttention, TritonBackend
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import Attention, AttentionContext, Norm
 
 _TRAITS = Traits(
     graphs=True,
     head_sizes=range(8, 257, 8),
     half_only=True,
-    unusual_attention=False,
+    attention_extras=False,
     capability=(8, 0),
 )
 
@@ -81,13 +82,15 @@ class FlashBackend(TritonBackend):
         suits = (8, 0) <= self.gpu.capability < (10, 0)
         if suits and importlib.util.find_spec("flash_attn_interface"):
             self._library = importlib.import_module("flash_attn_interface")
-            self._attention, self.traits = Flash3Attention, replace(_TRAITS, alibi=False)
+            self._attention = Flash3Attention
+            self.traits = replace(_TRAITS, alibi=False)
             return
         self._library = importlib.import_module("flash_attn")
         version = getattr(self._library, "__version__", "one that states no version")
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 7):
             raise ValueError(f"backend='flash' needs flash-attn 2.7 to 3, not {version}")
-        self._attention, self.traits = Flash2Attention, replace(_TRAITS, min_block_size=256)
+        self._attention = Flash2Attention
+        self.traits = replace(_TRAITS, min_block_size=256)
 
     def attention(
         self,

@@ -19,15 +19,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nanoserve.backends.base import Attention, AttentionContext, Batch, Norm, Planner, Traits
+from nanoserve.backends.base import Planner, Traits
 from nanoserve.backends.gpu.backend import TritonAttention, TritonBackend
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import Attention, AttentionContext, Batch, Norm
 
 OLDEST_VERSION = (0, 7, 8)  # whose source this follows
 SCRATCH_BYTES = 128 << 20  # for partial results, when a chunk's keys are split into ranges
 # FlashInfer's smallest and largest tile. A tile has a row for each query head of a KV head, for
 # each of its tokens.
-MIN_TILE, MAX_TILE = 16, 128
+MIN_TILE = 16
+MAX_TILE = 128
 
 Plan = Mapping[AttentionSpec, Any]  # a planned wrapper for each kind of layer in a layer group
 
@@ -46,14 +48,17 @@ class FlashInferPlanner:
     def __init__(
         self, library: Any, scratch: Tensor, layers: Sequence[AttentionSpec], cache: Tensor
     ) -> None:
-        self._make, self._scratch = library.BatchPrefillWithPagedKVCacheWrapper, scratch
-        self._block_size, self._dtype = cache.shape[2], cache.dtype
+        self._make = library.BatchPrefillWithPagedKVCacheWrapper
+        self._scratch = scratch
+        self._block_size = cache.shape[2]
+        self._dtype = cache.dtype
         self._specs = [spec for spec in dict.fromkeys(layers) if not spec.sinks]
         self._wrappers: dict[tuple[AttentionSpec, Hashable], Any] = {}
         self._blocks: dict[AttentionSpec, Tensor] = {}  # for a step's block ids; graphs share it
 
     def __call__(self, batch: Batch, graph: Hashable | None) -> Sequence[Plan]:
-        starts, lengths = np.array(batch.host_starts), np.array(batch.host_lengths)
+        starts = np.array(batch.host_starts)
+        lengths = np.array(batch.host_lengths)
         if not starts[-1]:
             # A graph is about to be recorded, for which `run` needs every row to be in a chunk.
             # Later plans may have fewer rows, and the padding then comes out as zeros.
@@ -61,7 +66,8 @@ class FlashInferPlanner:
             lengths[:] = np.diff(starts)
         plans: list[dict[AttentionSpec, Any]] = [{} for _ in lengths]
         for spec in self._specs:
-            tables, rows = batch.tables[spec.group], len(batch.token_ids)
+            tables = batch.tables[spec.group]
+            rows = len(batch.token_ids)
             if (spec, graph) not in self._wrappers:
                 self._wrappers[spec, graph] = self._new_wrapper(spec, graph, tables, rows)
             wrapper = plans[spec.group][spec] = self._wrappers[spec, graph]
@@ -117,7 +123,8 @@ class FlashInferPlanner:
         The ids stay on the GPU. The rest is on the host, where `plan` reads it without waiting.
         Blocks behind a window are left out, since they may have been released.
         """
-        size, (chunks, width) = self._block_size, tables.shape
+        size = self._block_size
+        (chunks, width) = tables.shape
         oldest = 0 if spec.window is None else np.maximum(lengths - sizes - spec.window + 1, 0)
         counts = -(-lengths // size) - oldest // size
         starts = np.concatenate([[0], counts.cumsum()])
@@ -149,7 +156,7 @@ class FlashInferBackend(TritonBackend):
         head_sizes=(64, 128, 256),  # its kernel for merging partial results has no 192
         half_only=True,
         alibi=False,  # it takes no slopes, and would derive wrong ones from a rank's own heads
-        unusual_attention=False,
+        attention_extras=False,
     )
 
     def __init__(self, device: torch.device, threads: int) -> None:

@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.backends.formats import INT8_GROUP_SIZE, BuiltInMatrix, Int8Matrix
 from nanoserve.backends.gpu.device import Gpu
+from nanoserve.model.formats import INT8_GROUP_SIZE, BuiltInMatrix, Int8Matrix
 
 MOST_ROWS = 64  # beyond this arithmetic counts, so cuBLAS gets a widened copy of the layer
-ROWS, COLUMNS, DEPTH = 16, 32, 256
+ROWS = 16
+COLUMNS = 32
+DEPTH = 256
 
 
 @triton.jit
@@ -20,8 +22,10 @@ def _weights(
 ) -> tl.tensor:  # fmt: skip
     """[COLUMNS, DEPTH] in float32, from input `first` on; zeros beyond the edges."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    k, group = first + tl.arange(0, DEPTH), first // GROUP + tl.arange(0, DEPTH // GROUP)
-    row, inside = column.to(tl.int64)[:, None], column[:, None] < WIDTH
+    k = first + tl.arange(0, DEPTH)
+    group = first // GROUP + tl.arange(0, DEPTH // GROUP)
+    row = column.to(tl.int64)[:, None]
+    inside = column[:, None] < WIDTH
     code = tl.load(codes + row * INPUTS + k, mask=inside & (k < INPUTS), other=0)
     scale = tl.load(scales + row * GROUPS + group, mask=inside & (group < GROUPS), other=0)
     grouped = tl.reshape(code.to(tl.float32), (COLUMNS, DEPTH // GROUP, GROUP))
@@ -34,10 +38,13 @@ def tile_of(tiles: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.t
 
     Those are the columns of `tiles`. Without them there is one matrix, for all rows.
     """
-    matrix, first = tl.full([], 0, tl.int32), tl.program_id(1) * ROWS
+    matrix = tl.full([], 0, tl.int32)
+    first = tl.program_id(1) * ROWS
     if tiles is not None:
         own = tiles + 3 * tl.program_id(1)
-        matrix, first, rows = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+        matrix = tl.load(own)
+        first = tl.load(own + 1)
+        rows = tl.load(own + 2)
     return matrix.to(tl.int64), first, rows
 
 
@@ -76,15 +83,19 @@ def _widen(
     codes: tl.tensor, scales: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
     GROUP: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    column, first = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1) * DEPTH
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    first = tl.program_id(1) * DEPTH
     weights = _weights(codes, scales, column, first, WIDTH, INPUTS, GROUP, COLUMNS, DEPTH)
-    row, k = column.to(tl.int64)[:, None], first + tl.arange(0, DEPTH)
+    row = column.to(tl.int64)[:, None]
+    k = first + tl.arange(0, DEPTH)
     tl.store(out + row * INPUTS + k, weights, mask=(row < WIDTH) & (k < INPUTS))
 
 
 def product(gpu: Gpu, x: Tensor, matrix: Int8Matrix, bias: Tensor | None) -> Tensor:
-    (width, inputs), given = matrix.values.shape, (matrix.values, matrix.scales)
-    tiles, sizes = triton.cdiv(width, COLUMNS), (width, inputs, INT8_GROUP_SIZE)
+    (width, inputs) = matrix.values.shape
+    given = (matrix.values, matrix.scales)
+    tiles = triton.cdiv(width, COLUMNS)
+    sizes = (width, inputs, INT8_GROUP_SIZE)
     if len(x) > MOST_ROWS and not gpu.invariant:
         weight = x.new_empty((width, inputs))
         _widen[tiles, triton.cdiv(inputs, DEPTH)](*given, weight, *sizes, COLUMNS, DEPTH)
@@ -97,7 +108,8 @@ def product(gpu: Gpu, x: Tensor, matrix: Int8Matrix, bias: Tensor | None) -> Ten
 
 def grouped_product(x: Tensor, matrix: BuiltInMatrix, width: int, tiles: Tensor) -> Tensor:
     """`matrix` is a stack of int8 or float matrices with `width` outputs each. See `tile_of`."""
-    y, scales = x.new_empty((len(x), width)), getattr(matrix, "scales", None)
+    y = x.new_empty((len(x), width))
+    scales = getattr(matrix, "scales", None)
     sizes = width, x.shape[1], INT8_GROUP_SIZE, ROWS, COLUMNS, DEPTH // (1 + (scales is None))
     _product[triton.cdiv(width, COLUMNS), len(tiles)](x, matrix.values, scales, y, 0, tiles, *sizes)
     return y

@@ -14,7 +14,8 @@ from nanoserve.backends import noise
 from nanoserve.backends.base import SamplingBatch
 
 FIRST, SECOND = (tl.constexpr(multiplier) for multiplier in noise.MULTIPLIERS)
-NEVER, NO_TOKEN = tl.constexpr(-float("inf")), tl.constexpr(step.NO_TOKEN)
+NEVER = tl.constexpr(-float("inf"))
+NO_TOKEN = tl.constexpr(step.NO_TOKEN)
 
 
 @triton.jit
@@ -50,7 +51,8 @@ def _best(
     key: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The first token with the largest score. With a key, the scores get noise."""
-    best, winner = tl.full([WIDTH], NEVER, tl.float32), tl.zeros([WIDTH], tl.int32)
+    best = tl.full([WIDTH], NEVER, tl.float32)
+    winner = tl.zeros([WIDTH], tl.int32)
     for base in range(0, VOCABULARY, WIDTH):
         token = base + tl.arange(0, WIDTH)
         score = _scaled(row, token, peak, temperature, VOCABULARY)
@@ -80,11 +82,15 @@ def _sample(
     keys: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.program_id(0).to(tl.int64)
-    row, key = logits + i * VOCABULARY, keys + 2 * i
+    row = logits + i * VOCABULARY
+    key = keys + 2 * i
     token = _best(row, 0.0, 1.0, NEVER, NEVER, None, VOCABULARY, WIDTH)
-    heat, finite = tl.load(temperatures + i), tl.abs(tl.load(row + token)) < -NEVER
+    heat = tl.load(temperatures + i)
+    finite = tl.abs(tl.load(row + token)) < -NEVER
     if heat > 1e-30:  # a GPU may flush a smaller one to zero
-        peak, floor, top_p = tl.load(row + token), tl.log(tl.load(min_ps + i)), tl.load(top_ps + i)
+        peak = tl.load(row + token)
+        floor = tl.log(tl.load(min_ps + i))
+        top_p = tl.load(top_ps + i)
         token = _best(row, peak, heat, floor, NEVER, key, VOCABULARY, WIDTH)
         if top_p < 1:
             nucleus = top_p * _mass(row, peak, heat, floor, NEVER, VOCABULARY, WIDTH)
@@ -127,7 +133,8 @@ def _log_softmax(
 
 def log_softmax(logits: Tensor) -> Tensor:
     """PyTorch's own sums a row in an order that depends on its address."""
-    out, (rows, vocabulary) = torch.empty_like(logits), logits.shape
+    out = torch.empty_like(logits)
+    (rows, vocabulary) = logits.shape
     width = min(4096, triton.next_power_of_2(vocabulary))
     _log_softmax[(rows,)](logits, out, vocabulary, width, num_warps=16, maxnreg=128)
     return out

@@ -32,7 +32,8 @@ def add_outer_pair(e: Emitter, tile: Any, matrix: Any, column: Any, *pair: Any) 
 @operation(types.void)
 def add_pairs(e: Emitter, tile: Any, offsets: Any, matrix: Any, *columns: Any) -> None:
     """Add a tile's row i, and offsets[i], to matrix[i] at both columns, which may be equal."""
-    b, index = e.builder, columns[0].type
+    b = e.builder
+    index = columns[0].type
     for row in range(len(e.kinds[0]) // 2):
         offset = e.splat(b.load(e.address(e.kinds[1], offsets, [index(row)], ir.FloatType())))
         places = [e.address(e.kinds[2], matrix, [index(row), c], FLOATS) for c in columns]

@@ -18,7 +18,7 @@ from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, ceil_div, padded, raw
 from nanoserve.backends.cpu.segments import KEYS, VALUES, score_rule
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
 from nanoserve.policies.kernels.codes import load_codes
 from nanoserve.policies.kernels.cpu_quest import best_pages
 from nanoserve.policies.kernels.reference import Packing, Pages, SelectedPages
@@ -57,15 +57,20 @@ def _gather(
 ) -> int:
     """Copy one head's selected slots, then those of `own`, into `copies`. Returns how many."""
     block_size = cache.shape[3] // padded(size)
-    width, slot, count = min(block_size, LANES), 0, 0
+    width = min(block_size, LANES)
+    slot = 0
+    count = 0
     while slot < own.stop:
-        run, most = 0, min(width - slot % width, width - count % width, own.stop - slot)
+        run = 0
+        most = min(width - slot % width, width - count % width, own.stop - slot)
         while run < most and (slot + run >= own.start or mask[(slot + run) // page]):
             run += 1
         if run:
-            source, target = cache[table[slot // block_size], head], copies[count // block_size, 0]
+            source = cache[table[slot // block_size], head]
+            target = copies[count // block_size, 0]
             _copy(source, slot % block_size, target, count % block_size, run, size)
-        slot, count = slot + max(run, 1), count + run
+        slot = slot + max(run, 1)
+        count = count + run
     return count
 
 
@@ -79,10 +84,14 @@ def virtual_requests(
     They are ordered by head and then by tile. If `copies` is empty, their block tables point into
     the cache itself.
     """
-    (tokens, _, size), tiles, width = queries.shape, len(mask), len(table)
-    kv_heads, block_size = cache.shape[1], cache.shape[3] // padded(size)
+    (tokens, _, size) = queries.shape
+    tiles = len(mask)
+    width = len(table)
+    kv_heads = cache.shape[1]
+    block_size = cache.shape[3] // padded(size)
     tables = np.empty((heads * tiles, width), np.int32)
-    starts, lengths = np.empty(len(tables) + 1, np.int32), np.empty((1, len(tables)), np.int32)
+    starts = np.empty(len(tables) + 1, np.int32)
+    lengths = np.empty((1, len(tables)), np.int32)
     virtual = np.empty((heads * tokens, queries.shape[1] // heads, size), np.float32)
     for row in range(len(virtual)):
         for member in range(virtual.shape[1]):
@@ -91,9 +100,12 @@ def virtual_requests(
                 virtual[row, member, d] = query[d]
     for request in range(len(tables)):
         head, t = divmod(request, tiles)
-        chosen, kv_head = mask[t, head % mask.shape[1]], head * kv_heads // heads
-        first, end = first_slot + t * tile, first_slot + min((t + 1) * tile, tokens)
-        own, count = range(first - first % page, end), 0
+        chosen = mask[t, head % mask.shape[1]]
+        kv_head = head * kv_heads // heads
+        first = first_slot + t * tile
+        end = first_slot + min((t + 1) * tile, tokens)
+        own = range(first - first % page, end)
+        count = 0
         if len(copies):
             mine = copies[request * width :]
             lengths[0, request] = _gather(cache, table, kv_head, chosen, page, own, mine, size)
@@ -102,7 +114,8 @@ def virtual_requests(
         else:
             for i in range(ceil_div(end, block_size)):
                 if i * block_size >= own.start or chosen[i * block_size // page]:
-                    tables[request, count], count = table[i] * kv_heads + kv_head, count + 1
+                    tables[request, count] = table[i] * kv_heads + kv_head
+                    count = count + 1
             lengths[0, request] = count * block_size - -end % block_size
         starts[request] = head * tokens + t * tile
     starts[-1] = heads * tokens
@@ -113,11 +126,14 @@ def virtual_requests(
 def _unpack(header: Array, codes: Array, bits: int, group: int, first: int, target: Array) -> None:
     """Unpack one head of one packed page into the block `target`, starting at offset `first`."""
     size = len(header) // 4
-    block_size, at, shift = target.shape[1] // size, 0, 0
+    block_size = target.shape[1] // size
+    at = 0
+    shift = 0
     for number in range(2 * size):
         token, channel = divmod((number - size) * group, size)
         entry = number if number < size else size + channel + token
-        step, low = simd.splat(header[entry]), simd.splat(header[2 * size + entry])
+        step = simd.splat(header[entry])
+        low = simd.splat(header[2 * size + entry])
         for i in range(0, group, LANES):
             shifted = load_codes(codes, at, ((1 << bits) - 1) << shift)
             lanes = simd.fma(shifted, step * simd.splat(1 / (1 << shift)), low)
@@ -153,7 +169,8 @@ class CpuPages(Pages):
         self._copies: Array = np.empty(0, np.uint8)
 
     def read(self, cache: Tensor, blocks: Tensor, part: int) -> Tensor:
-        size, block_size = self.spec.head_size, cache.shape[3] // self.padded
+        size = self.spec.head_size
+        block_size = cache.shape[3] // self.padded
         pages = cache[:, :, part].index_select(0, blocks).float()
         if part == KEYS:
             keys = torch.unflatten(
@@ -166,17 +183,19 @@ class CpuPages(Pages):
     def attend(
         self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
     ) -> Tensor:
-        rows, mask, stored = queries.numpy(), selected.mask.numpy(), raw(cache)
-        heads, blocks = max(mask.shape[1], self.spec.kv_heads), table.numpy()
-        block_size, tile = stored.shape[3] // self.padded, selected.tile
+        rows = queries.numpy()
+        mask = selected.mask.numpy()
+        stored = raw(cache)
+        heads = max(mask.shape[1], self.spec.kv_heads)
+        blocks = table.numpy()
+        block_size = stored.shape[3] // self.padded
+        tile = selected.tile
         in_place = selected.page % block_size == 0
         step = len(mask) if in_place else max(1, COPIED_SLOTS // (heads * len(blocks) * block_size))
 
         def some_tiles(t: int) -> Array:
-            own, tiles = (
-                rows[t * tile : (t + step) * tile],
-                np.ascontiguousarray(mask[t : t + step]),
-            )
+            own = rows[t * tile : (t + step) * tile]
+            tiles = np.ascontiguousarray(mask[t : t + step])
             copies = self._room(stored, 0 if in_place else heads * len(tiles) * len(blocks))
             virtual, tables, starts, lengths, output = virtual_requests(
                 own, stored, blocks, tiles, heads, selected.first_slot + t * tile, tile,
@@ -200,7 +219,8 @@ class CpuPages(Pages):
     def best_pages(
         self, queries: Tensor, bounds: Tensor, rows: Tensor, first_slot: int, page: int, count: int
     ) -> Tensor:
-        own, listed = queries.numpy(), rows.numpy()
+        own = queries.numpy()
+        listed = rows.numpy()
         mask = np.zeros((len(own), self.spec.kv_heads, len(listed)), np.bool_)
         count = min(count, len(listed))
         best_pages(own, raw(bounds), listed, first_slot, page, count, mask, self.threads)

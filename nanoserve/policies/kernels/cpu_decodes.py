@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nanoserve.backends.base import Batch
 from nanoserve.backends.cpu import team
 from nanoserve.backends.cpu.jit import helper
 from nanoserve.backends.cpu.rows import Array, padded, slots_per_page
@@ -22,7 +21,8 @@ from nanoserve.backends.cpu.segments import (
     prepare_query,
 )
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
+from nanoserve.model.ops import Batch
 
 
 class Tokens(NamedTuple):
@@ -52,7 +52,8 @@ def tokens_of(
     starts = batch.starts.numpy()
     chunk_of = np.repeat(np.arange(len(starts) - 1), starts[1:] - starts[:-1])
     slots = (batch.lengths.numpy() - starts[1:]).take(chunk_of, 1) + np.arange(len(chunk_of))
-    units, rows = (len(chunk_of), spec.kv_heads), spec.heads // spec.kv_heads
+    units = (len(chunk_of), spec.kv_heads)
+    rows = spec.heads // spec.kv_heads
     width = padded(spec.head_size) + LANES
     return Tokens(
         kv, places, rule, batch.tables.numpy(), chunk_of, slots,
@@ -76,7 +77,9 @@ def attend_plain(
     first: int, own: int, segment: int, part: Array,
 ) -> None:  # fmt: skip
     """One segment's part, over the table's slots from `first` to `own`."""
-    block_size, r, scores = slots_per_page(cache, size), t.rule, t.scores[thread]
+    block_size = slots_per_page(cache, size)
+    r = t.rule
+    scores = t.scores[thread]
     blocks = table[segment * SEGMENT // block_size : own // block_size + 1]
     pages = Segment(cache, blocks, head, size, block_size, first == 0, blocks, head)
     rule = ScoreRule(r.scale, own - first + 1, 0, r.soft_cap, r.slopes, r.balance, r.sink_scores, 0)
@@ -87,11 +90,15 @@ def attend_plain(
 
 @helper
 def merge_all(t: Tokens, queries: Array, out: Array, counters: Array) -> None:
-    (tokens, heads, size), kv_heads = queries.shape, t.parts.shape[1]
-    done, job = 0, team.claim(counters)
+    (tokens, heads, size) = queries.shape
+    kv_heads = t.parts.shape[1]
+    done = 0
+    job = team.claim(counters)
     while job < tokens * kv_heads:
         token, head = divmod(job, kv_heads)
-        last, parts = t.last_parts[token, head : head + 1], t.parts[token, head]
+        last = t.last_parts[token, head : head + 1]
+        parts = t.parts[token, head]
         merge(last, head, heads // kv_heads, size, t.rule, parts, out[token:])
-        done, job = done + 1, team.claim(counters)
+        done = done + 1
+        job = team.claim(counters)
     team.finish(counters, done, tokens * kv_heads)

@@ -42,7 +42,8 @@ class Record(NamedTuple):
 
 
 def record(tokens: Tokens, packing: Packing, size: int, tables: Array, packed: Array) -> Record:
-    flat, threads = tokens.kv.reshape(len(tokens.kv), -1), len(tokens.scaled)
+    flat = tokens.kv.reshape(len(tokens.kv), -1)
+    threads = len(tokens.scaled)
     return Record(
         tokens, flat.view(np.uint8), flat.view(np.int16), packing.bits, packing.group, tables,
         packed,
@@ -70,7 +71,8 @@ def _multiply(
     out: Array, column: int,
 ) -> None:  # fmt: skip
     """out[:, column : column + group] += left[:, first : first + page.rows] @ page."""
-    run, unshift = page.rows * bits // 4, simd.splat(1 / (1 << page.shift))
+    run = page.rows * bits // 4
+    unshift = simd.splat(1 / (1 << page.shift))
     for row in range(len(zeros) // 2):
         total = simd.splat(0)
         for i in range(0, page.rows, LANES):
@@ -99,10 +101,18 @@ def _attend_packed(
     end: int, own: int, part: Array,
 ) -> None:  # fmt: skip
     """The part of the segment that starts at slot `first`. Packed slots end at `end`."""
-    t, offsets, factors, group = r.tokens, r.offsets[thread], r.factors[thread], r.group
-    kv_heads, scores, count = t.parts.shape[1], t.scores[thread], min(end - first, SEGMENT)
-    size, pool, halves = factors.shape[1] - LANES, r.bytes[place], r.halves[place]
-    block_bytes, head_bytes = t.kv.strides[1], 2 * size * (4 + group * r.bits // 8)
+    t = r.tokens
+    offsets = r.offsets[thread]
+    factors = r.factors[thread]
+    group = r.group
+    kv_heads = t.parts.shape[1]
+    scores = t.scores[thread]
+    count = min(end - first, SEGMENT)
+    size = factors.shape[1] - LANES
+    pool = r.bytes[place]
+    halves = r.halves[place]
+    block_bytes = t.kv.strides[1]
+    head_bytes = 2 * size * (4 + group * r.bits // 8)
     per_block = block_bytes // (kv_heads * head_bytes)
     for i in range(count // group + 1):
         block, within = divmod(min(first // group + i, end // group - 1), per_block)
@@ -115,7 +125,8 @@ def _attend_packed(
             for i in range(0, size, LANES):
                 simd.store(simd.splat(0), part, top + row, i)
         for i in range(count // group):
-            header, codes = halves[offsets[i] // 2 :], pool[offsets[i] + 8 * size :]
+            header = halves[offsets[i] // 2 :]
+            codes = pool[offsets[i] + 8 * size :]
             for line in range(0, 8 * size, 64):
                 simd.prefetch_far(pool, offsets[i + 1] + line)
             upcoming = pool[offsets[i + 1] + 8 * size :]
@@ -127,32 +138,44 @@ def _attend_packed(
             exponentiate(scores[row, :count], part[top + row])
         for i in range(count // group):
             for d in range(0, size, group):
-                header, codes = halves[offsets[i] // 2 + d :], pool[offsets[i] + 8 * size + d :]
+                header = halves[offsets[i] // 2 + d :]
+                codes = pool[offsets[i] + 8 * size + d :]
                 values = Page(codes, header[size:], header[3 * size :], group, size, 4, codes)
                 _multiply(rows, scores, i * group, values, r.bits, group, factors, part[top:], d)
 
 
 @helper
 def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, counters: Array) -> None:
-    t, size = r.tokens, queries.shape[2]
-    group, place = t.places[layer, 0], t.places[layer, 1]
+    t = r.tokens
+    size = queries.shape[2]
+    group = t.places[layer, 0]
+    place = t.places[layer, 1]
     tokens, kv_heads, parts = t.parts.shape[:3]
-    done, job = 0, team.claim(counters[0])
+    done = 0
+    job = team.claim(counters[0])
     while job < tokens * kv_heads * parts:
-        token, part, head = job // kv_heads // parts, job // kv_heads % parts, job % kv_heads
-        chunk, own, result = t.chunk_of[token], t.slots[group, token], t.parts[token, head, part]
-        packed, scaled = r.packed[group, chunk], t.scaled[thread]
+        token = job // kv_heads // parts
+        part = job // kv_heads % parts
+        head = job % kv_heads
+        chunk = t.chunk_of[token]
+        own = t.slots[group, token]
+        result = t.parts[token, head, part]
+        packed = r.packed[group, chunk]
+        scaled = t.scaled[thread]
         scale_queries(queries[token], head, t.rule, scaled)
         segment = part - ceil_div(packed, SEGMENT) + packed // SEGMENT  # if the part is a plain one
         if part * SEGMENT < packed:
-            table, first = r.tables[group, chunk], part * SEGMENT
+            table = r.tables[group, chunk]
+            first = part * SEGMENT
             _attend_packed(r, thread, scaled, place, table, head, first, packed, own, result)
         elif segment <= own // SEGMENT:
-            cache, table = t.kv[place], t.tables[group, chunk]
+            cache = t.kv[place]
+            table = t.tables[group, chunk]
             attend_plain(t, thread, scaled, size, cache, table, head, packed, own, segment, result)
             if segment == own // SEGMENT:
                 t.last_parts[token, head] = part * SEGMENT
-        done, job = done + 1, team.claim(counters[0])
+        done = done + 1
+        job = team.claim(counters[0])
     team.finish(counters[0], done, tokens * kv_heads * parts)
     merge_all(t, queries, out, counters[1])
 

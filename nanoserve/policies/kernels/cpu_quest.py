@@ -30,7 +30,8 @@ def _make_probes(query: Array, probes: Array) -> None:
         for d in range(probes.shape[1]):
             probes[head, d] = 0
     for head in range(heads):
-        own, probe = query[head], probes[head * len(probes) // heads]
+        own = query[head]
+        probe = probes[head * len(probes) // heads]
         negative = probe[size:]
         for d in range(size):
             probe[d] += max(own[d], np.float32(0))
@@ -43,7 +44,8 @@ def _bound(probes: Array, bounds: Array, rows: Array, scores: Array) -> None:
     for i in range(len(rows)):
         upcoming = bounds[rows[min(i + 4, len(rows) - 1)]]
         for head in range(len(probes)):
-            line, total = bounds[rows[i], head], simd.splat(0)
+            line = bounds[rows[i], head]
+            total = simd.splat(0)
             for d in range(0, len(line), LANES):
                 simd.prefetch(upcoming, head, d)
                 total = simd.fma(simd.load(probes, head, d), simd.load(line, d), total)
@@ -57,12 +59,15 @@ def _mark_best(scores: Array, heap: Array, mask: Array) -> None:
         heap[i] = -np.inf
     for score in scores:
         if score > heap[0]:
-            at, child = 0, 1
+            at = 0
+            child = 1
             while child < len(heap):
                 child += child + 1 < len(heap) and heap[child + 1] < heap[child]
                 if heap[child] >= score:
                     break
-                heap[at], at, child = heap[child], child, 2 * child + 1
+                heap[at] = heap[child]
+                at = child
+                child = 2 * child + 1
             heap[at] = score
     ties = 0  # how many scores that equal the lowest kept one may be marked
     for score in heap:
@@ -77,8 +82,10 @@ def best_pages(
     queries: Array, bounds: Array, rows: Array, first_slot: int, page: int, count: int,
     mask: Array, threads: int,
 ) -> None:  # fmt: skip
-    kv_heads, probes = bounds.shape[1], np.empty(bounds.shape[1:], np.float32)
-    scores, heap = np.empty((kv_heads, len(rows)), np.float32), np.empty(count, np.float32)
+    kv_heads = bounds.shape[1]
+    probes = np.empty(bounds.shape[1:], np.float32)
+    scores = np.empty((kv_heads, len(rows)), np.float32)
+    heap = np.empty(count, np.float32)
     for token in range(len(queries)):
         pages = (first_slot + token) // page
         _make_probes(queries[token], probes)
@@ -101,7 +108,9 @@ class Record(NamedTuple):
 
 
 def record(tokens: Tokens, bounds: Array, count: int) -> Record:
-    units, threads, pages = tokens.last_parts.shape, len(tokens.scaled), tokens.tables.shape[2]
+    units = tokens.last_parts.shape
+    threads = len(tokens.scaled)
+    pages = tokens.tables.shape[2]
     count = min(count, pages)
     return Record(
         tokens,
@@ -116,45 +125,66 @@ def record(tokens: Tokens, bounds: Array, count: int) -> Record:
 
 @helper
 def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, counters: Array) -> None:
-    t, size = r.tokens, queries.shape[2]
-    group, place = t.places[layer, 0], t.places[layer, 1]
-    (tokens, kv_heads, parts), threads = t.parts.shape[:3], len(r.heaps)
-    cache, tables, slots = t.kv[place], t.tables[group], t.slots[group]
+    t = r.tokens
+    size = queries.shape[2]
+    group = t.places[layer, 0]
+    place = t.places[layer, 1]
+    (tokens, kv_heads, parts) = t.parts.shape[:3]
+    threads = len(r.heaps)
+    cache = t.kv[place]
+    tables = t.tables[group]
+    slots = t.slots[group]
     page = slots_per_page(cache, size)
 
-    done, job = 0, team.claim(counters[0])
+    done = 0
+    job = team.claim(counters[0])
     while job < tokens * threads:  # score the pages
         token, share = divmod(job, threads)
-        pages, table = slots[token] // page, tables[t.chunk_of[token]]
-        first, end = pages * share // threads, pages * (share + 1) // threads
+        pages = slots[token] // page
+        table = tables[t.chunk_of[token]]
+        first = pages * share // threads
+        end = pages * (share + 1) // threads
         _make_probes(queries[token], r.probes[thread])
         _bound(r.probes[thread], r.bounds[place], table[first:end], r.scores[token][:, first:])
-        done, job = done + 1, team.claim(counters[0])
+        done = done + 1
+        job = team.claim(counters[0])
     team.finish(counters[0], done, tokens * threads)
 
-    done, job = 0, team.claim(counters[1])
+    done = 0
+    job = team.claim(counters[1])
     while job < tokens * kv_heads:  # list the best
         token, head = divmod(job, kv_heads)
-        pages, table, mask = slots[token] // page, tables[t.chunk_of[token]], r.masks[thread]
+        pages = slots[token] // page
+        table = tables[t.chunk_of[token]]
+        mask = r.masks[thread]
         if r.heaps.shape[1]:
             _mark_best(r.scores[token, head, :pages], r.heaps[thread], mask)
-        chosen, count = r.chosen[token, head], 0
+        chosen = r.chosen[token, head]
+        count = 0
         for i in range(pages):
-            chosen[count], count = table[i], count + mask[i]
-        chosen[count], t.last_parts[token, head] = table[pages], count * page + slots[token] % page
-        done, job = done + 1, team.claim(counters[1])
+            chosen[count] = table[i]
+            count = count + mask[i]
+        chosen[count] = table[pages]
+        t.last_parts[token, head] = count * page + slots[token] % page
+        done = done + 1
+        job = team.claim(counters[1])
     team.finish(counters[1], done, tokens * kv_heads)
 
-    done, job = 0, team.claim(counters[2])
+    done = 0
+    job = team.claim(counters[2])
     while job < tokens * kv_heads * parts:  # attend to them
-        token, head, part = job // parts // kv_heads, job // parts % kv_heads, job % parts
+        token = job // parts // kv_heads
+        head = job // parts % kv_heads
+        part = job % parts
         own = t.last_parts[token, head]
         if part * SEGMENT <= own:
-            scaled, table = t.scaled[thread], r.chosen[token, head]
+            scaled = t.scaled[thread]
+            table = r.chosen[token, head]
             scale_queries(queries[token], head, t.rule, scaled)
             result = t.parts[token, head, part]
             attend_plain(t, thread, scaled, size, cache, table, head, 0, own, part, result)
-        done, job = done + 1, team.claim(counters[2])
+        done = done + 1
+        job = team.claim(counters[2])
     team.finish(counters[2], done, tokens * kv_heads * parts)
     merge_all(t, queries, out, counters[3])
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import AttentionContext
 from nanoserve.backends.gpu import attention
 from nanoserve.backends.gpu.backend import TritonBackend
+from nanoserve.model.ops import AttentionContext
 from nanoserve.policies.kernels.reference import Pages, SelectedPages
 
 
@@ -16,7 +16,8 @@ class TritonPages(Pages):
         self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
     ) -> Tensor:
         """Each tile of queries is a chunk of its own, with its own list of pages."""
-        mask, tiles = selected.earlier(self.spec.kv_heads), len(selected.mask)
+        mask = selected.earlier(self.spec.kv_heads)
+        tiles = len(selected.mask)
         order = mask.byte().argsort(dim=2, descending=True, stable=True)
         lists = torch.cat([mask.sum(2, keepdim=True), order], dim=2).int().contiguous()
         starts = torch.arange(tiles + 1, dtype=torch.int32, device=cache.device) * selected.tile

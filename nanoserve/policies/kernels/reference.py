@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.base import Backend
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +61,10 @@ class Packing:
         both = keys.permute(0, 2, 3, 1).flatten(2), values.transpose(1, 2).flatten(2)
         groups = torch.cat(both, dim=2).unflatten(2, (-1, self.group))
         groups = groups.where(groups.abs() <= 65504, torch.nan)  # a header is float16
-        low, top = groups.amin(3, keepdim=True), 2**self.bits - 1
-        step, low = ((groups.amax(3, keepdim=True) - low) / top).half(), low.half()
+        low = groups.amin(3, keepdim=True)
+        top = 2**self.bits - 1
+        step = ((groups.amax(3, keepdim=True) - low) / top).half()
+        low = low.half()
         codes = ((groups - low) / step.float().clamp(min=1e-30)).round().clamp(0, top).byte()
         parts = codes.flatten(2).chunk(8 // self.bits, dim=2)
         packed = torch.stack([part << (i * self.bits) for i, part in enumerate(parts)])
@@ -70,7 +72,8 @@ class Packing:
         return torch.cat([header, packed.sum(0, dtype=torch.uint8)], dim=2)
 
     def unpack(self, packed: Tensor, size: int) -> Tensor:
-        header, codes = packed[..., : 8 * size].view(torch.float16), packed[..., 8 * size :]
+        header = packed[..., : 8 * size].view(torch.float16)
+        codes = packed[..., 8 * size :]
         step, low = _transpose_values(header, size // self.group).float()[..., None].chunk(2, dim=2)
         parts = [(codes >> shift) & (2**self.bits - 1) for shift in range(0, 8, self.bits)]
         groups = torch.cat(parts, dim=2).unflatten(2, (-1, self.group)) * step + low
@@ -115,12 +118,15 @@ class Pages:
         self, queries: Tensor, cache: Tensor, table: Tensor, selected: SelectedPages
     ) -> Tensor:
         """Attention over only the selected slots, [tokens, heads * size]."""
-        spec, device, mask = self.spec, cache.device, selected.earlier(self.spec.kv_heads)
+        spec = self.spec
+        device = cache.device
+        mask = selected.earlier(self.spec.kv_heads)
         keys, values = (
             self.read(cache, table, part).repeat_interleave(spec.heads // spec.kv_heads, 1)
             for part in (0, 1)
         )
-        slots, out = torch.arange(len(keys), device=device), []
+        slots = torch.arange(len(keys), device=device)
+        out = []
         for tile, rows in enumerate(queries.float().split(selected.tile)):
             first = selected.first_slot + tile * selected.tile
             own = torch.arange(first, first + len(rows), device=device)[:, None]

@@ -1,7 +1,7 @@
 """Selects the kernels that suit a back end's cache layout."""
 
 from nanoserve.backends.base import Backend
-from nanoserve.config import AttentionSpec
+from nanoserve.model.config import AttentionSpec
 from nanoserve.policies.kernels.reference import Pages
 
 

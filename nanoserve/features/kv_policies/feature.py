@@ -1,0 +1,171 @@
+"""Builds the hooks for the loader, scheduler and block manager from the `kv_policy` option."""
+
+import math
+from array import array
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nanoserve.cache.layout import Limits
+from nanoserve.cache.manager import BlockManager
+from nanoserve.cache.pool import BlockPool
+from nanoserve.features.kv_policies import archives
+from nanoserve.features.kv_policies.blocks import PolicyBlocks
+from nanoserve.features.kv_policies.chunks import PolicyChunks
+from nanoserve.features.kv_policies.forward import PolicyForward
+from nanoserve.features.kv_policies.memory import Memory
+from nanoserve.features.kv_policies.policy_set import PolicySet, name_of
+from nanoserve.features.kv_policies.rules import check_prompt, policy_rules
+from nanoserve.features.kv_policies.schedule import NEVER, PackedLayout, PolicySchedule
+from nanoserve.features.kv_policies.warm_up import warm_up
+from nanoserve.loading.loader import Plugin
+from nanoserve.loading.resolved import Requirements, Resolved
+from nanoserve.model.config import ModelConfig
+from nanoserve.model.decoder import Decoder
+from nanoserve.policies import Page, PageReader, Quest
+from nanoserve.policies.kernels.select import pages_for
+from nanoserve.policies.stored import CacheLayer, Geometry
+from nanoserve.sampling_params import SamplingParams
+from nanoserve.seams.host import HostMemory
+from nanoserve.session.inputs import Accepted, PromptCheck, TokenizedPrompt
+from nanoserve.step import Event
+from nanoserve.support.host import readable
+
+
+class KVPolicies:
+    def __init__(self, option: object) -> None:
+        self.policies = p = PolicySet.of(option)
+        self.uses_host = p.retriever is not None
+        self._memory = Memory()  # the scheduler's side frees it as soon as a request ends
+        needs = Requirements(
+            rules=partial(policy_rules, p),
+            min_block_size=max(p.packer.group if p.packer else 0, min(p.summary_page, 256)),
+            min_token_budget=p.least_budget,
+            max_layers_per_block=1 if p.evictor and p.evictor.per_layer else None,
+            float_cache=not p.rolling,
+            changes_kv=p.prefill_label,
+            adapt_model=self._with_rolling_window,
+            extra_bytes=lambda r: (
+                math.prod(self._summary_shape(r)) * self._summary_dtype(r).itemsize
+            ),
+        )
+        self.plugin = Plugin(needs, make_hook=None if p.rolling else self._forward_hook)
+
+    def start(
+        self, r: Resolved, limits: Limits, pool: BlockPool, host: HostMemory, events: list[Event]
+    ) -> tuple[PolicyBlocks, PolicyChunks, PromptCheck] | None:
+        """The block hooks, the chunk limits and the prompt check.
+
+        Returns None for rolling StreamingLLM, which is just a sliding window with sinks.
+        """
+        p = self.policies
+        packed = None
+        if p.rolling:
+            return None
+        if p.packer:
+            packed = PackedLayout(p.packer.group, p.packer.residual, p.packed_per_block(r))
+        plain = BlockManager(pool, limits.layout, caching=r.config.enable_prefix_caching)
+        blocks = PolicyBlocks(plain, host, self._memory, events)
+
+        def accept(prompt: TokenizedPrompt, params: SamplingParams) -> Accepted:
+            boundary = prompt.kv_boundary or len(prompt.ids)
+            is_open = prompt.kv_boundary or params.max_tokens is None
+            most = NEVER if is_open else len(prompt.ids) + (params.max_tokens or 0)
+            schedule = p.schedule(limits.layout, packed, boundary, prompt.chunk_ends, most)
+            if p.retriever:
+                schedule = archives.plan(p.retriever, schedule, r)
+            if schedule.host_bytes > host.capacity:
+                raise ValueError(
+                    f"its KV needs {readable(schedule.host_bytes)} of host memory, and there are "
+                    f"{readable(host.capacity)}; shorten it, or raise kv_offloading_size"
+                )
+            if prompt.kv_boundary and plain.caching and schedule.shared != NEVER:
+                schedule = replace(schedule, context=_context_name(prompt, schedule))
+            longest = check_prompt(schedule, limits, len(prompt.ids), params)
+            return Accepted(longest, lambda request: blocks.schedules.update({request: schedule}))
+
+        return blocks, PolicyChunks(blocks, plain, limits.token_budget, events), accept
+
+    def _with_rolling_window(self, model: ModelConfig) -> ModelConfig:
+        if (rolling := self.policies.rolling) is None:
+            return model
+        layers = tuple(
+            spec if spec.window else replace(spec, window=rolling.window, sinks=rolling.sinks)
+            for spec in model.layers
+        )
+        return replace(model, layers=layers)
+
+    def _summary_shape(self, r: Resolved) -> tuple[int, int, int]:
+        """The shape of the summaries in one block's layer: [pages, KV heads, numbers]."""
+        p = self.policies
+        spec = r.local_model.layers[0]
+        pages = p.summary_page and p.packed_per_block(r) // p.summary_page
+        if isinstance(p.decode, PageReader):
+            return pages, spec.kv_heads, p.decode.vectors * spec.head_size
+        return pages, spec.kv_heads, -(-spec.head_size // 8) * 16  # Quest's maxima and minima
+
+    def _summary_dtype(self, r: Resolved) -> torch.dtype:
+        return torch.float32 if isinstance(self.policies.decode, PageReader) else r.kv_dtype
+
+    def _forward_hook(self, r: Resolved, model: Decoder, kv: Tensor) -> PolicyForward:
+        p = self.policies
+        backend = r.backend
+        shape = self._summary_shape(r)
+        summaries = (
+            backend.empty((*kv.shape[:2], *shape), self._summary_dtype(r)) if shape[0] else None
+        )
+        layers: list[CacheLayer | None] = []
+        for spec, rope, (layer_group, place) in zip(
+            r.local_model.layers, model.config.ropes, r.layout.places, strict=True
+        ):
+            index = sum(map(bool, layers))
+            reader = p.decode
+            shaped = p.shape and replace(spec, window=p.shape.window, sinks=p.shape.sinks)
+            layer = CacheLayer(
+                index=index,
+                layer_group=layer_group,
+                cache=kv[place],
+                pages=pages_for(backend, spec),
+                shaped=backend.attention(shaped, None) if shaped else None,
+                packing=p.packing,
+                summaries=None if summaries is None else summaries[place].flatten(0, 1),
+                summarize=partial(_summarize, reader, index)
+                if isinstance(reader, PageReader)
+                else None,
+                rotary=model.rotaries[rope],
+                rope_scale=rope.scale,
+            )
+            layers.append(None if spec.window else layer)
+        geometry = Geometry(
+            device=backend.device,
+            block_size=r.layout.block_size,
+            packed_per_block=p.packed_per_block(r),
+            summary_page=p.summary_page,
+        )
+        caches = [kv[place] for _, place in r.layout.places]
+        contents = [x.flatten(2).view(torch.uint8) for x in (kv, summaries) if x is not None]
+        stages = None
+        if backend.name == "cpu" and (p.packer or isinstance(p.decode, Quest)):
+            from nanoserve.features.kv_policies.cpu_stages import CpuStages
+
+            stages = CpuStages(p, r, layers, kv, summaries)
+        hook = PolicyForward(p, model, caches, layers, geometry, self._memory, contents, stages)
+        if backend.name == "cpu":
+            warm_up(hook, len(r.layout.windows))
+        return hook
+
+
+def _context_name(prompt: TokenizedPrompt, schedule: PolicySchedule) -> bytes:
+    """All that the cache at the boundary depends on, unhashed."""
+    tokens = array("i", prompt.ids[: schedule.boundary]).tobytes()
+    return f"{prompt.cache_salt!a} {schedule.documents} ".encode() + tokens
+
+
+def _summarize(reader: PageReader, layer: int, keys: Tensor, values: Tensor) -> Tensor:
+    summary = reader.summarize(Page(layer=layer, keys=keys.clone(), values=values.clone()))
+    shape = [keys.shape[1], reader.vectors, keys.shape[2]]
+    if not isinstance(summary, Tensor) or list(summary.shape) != shape:
+        raise ValueError(f"{name_of(reader)}.summarize() must return a tensor of {shape}")
+    return summary.flatten(1)

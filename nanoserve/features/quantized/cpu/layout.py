@@ -1,0 +1,148 @@
+"""Arranges a layer's codes in the order that `product.py` reads them, and chooses its arithmetic.
+
+Memory is a series of *chunks*, each with MAX_BLOCK inputs of one panel of 16 outputs: first the
+scales and offsets, and then the words. Every number stands beside those of the other 15 outputs.
+Each panel has its own form, so layers that were stored in different types share one pass.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanoserve.backends.cpu.callbacks import RECORD_BYTES
+from nanoserve.backends.cpu.jit import kernel
+from nanoserve.backends.cpu.packing import Allocate
+from nanoserve.backends.cpu.products import MAX_PANELS, QuantizedKernel
+from nanoserve.backends.cpu.rows import Array
+from nanoserve.backends.cpu.simd import LANES
+from nanoserve.features.quantized.codes import MAX_BLOCK, MIN_GROUP, RUN, Codes
+from nanoserve.features.quantized.cpu import product, vectors
+from nanoserve.features.quantized.cpu.vectors import BYTE_LIMIT, VECTOR_BYTES
+from nanoserve.features.quantized.matrix import QuantizedMatrix
+
+_FLOAT_TYPES = {
+    torch.float16: product.HALF,
+    torch.bfloat16: product.BFLOAT,
+    torch.float32: product.FLOAT,
+}
+_AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_FLOATS = np.empty(0, np.float32)
+
+
+class Kernel:
+    def __init__(self, layer: product.Layer) -> None:
+        self.layer = layer
+        record = np.empty(RECORD_BYTES, np.uint8)
+        bind = product.bind_floats if layer.like is _FLOATS else product.bind_integers
+        self.product = QuantizedKernel(*bind(layer, record), record, layer.depth)
+        self._as_floats = layer._replace(like=_FLOATS)
+
+    def read_rows(self, ids: Array, out: Array) -> None:
+        product.read_rows(self._as_floats, ids, out)
+
+
+def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel | None:
+    """A layer, or a gate and its layer, whose panels then take turns."""
+    first: QuantizedMatrix = matrices[0]
+    if not all(map(first.reads_like, matrices)):
+        return None
+    if any(len(part) % LANES for matrix in matrices for part in matrix.parts[:-1]):
+        return None  # a panel would have two forms
+    parts = list[Codes]()
+    panels_of = list[Array]()
+    for turn, matrix in enumerate(matrices):
+        for part in matrix.parts:
+            start = turn if part is matrix.parts[0] else panels_of[-1][-1] + len(matrices)
+            parts.append(part)
+            panels_of.append(start + len(matrices) * np.arange(-(-len(part) // LANES)))
+    form_of = np.zeros(MAX_PANELS * (panels_of[-1][-1] // MAX_PANELS + 1), np.intp)
+    for number, panels in enumerate(panels_of):
+        form_of[panels] = number
+    like, group, centre = _arithmetic(parts, integers)
+    forms = np.array([_form(part, centre) for part in parts])
+    form_of = form_of.reshape(-1, MAX_PANELS)
+
+    runs = np.diff([*range(0, first.depth, MAX_BLOCK), first.depth])[:, None] // RUN
+    sizes = forms["words"][form_of][:, None] + forms["bits"][form_of][:, None] * runs * VECTOR_BYTES
+    chunks = sizes.cumsum().reshape(sizes.shape) - sizes
+    memory = allocate((int(sizes.sum()),), torch.int8).zero_().numpy()
+    for part, panels, form in zip(parts, panels_of, forms, strict=True):
+        own = chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
+        for name, tensor in part.by_row().items():
+            values = tensor.flatten(1).contiguous().view(_AS_INTEGERS[tensor.itemsize]).numpy()
+            places = np.ascontiguousarray((own + form[name]) // tensor.itemsize)
+            _spread(values, _per_chunk(part, name), places, memory.view(values.dtype))
+
+    tables = [torch.zeros(16).char() if part.table is None else part.table for part in parts]
+    return Kernel(
+        product.Layer(
+            product.Memory(memory, *map(memory.view, (np.int16, np.uint16, np.float32))),
+            chunks,
+            form_of,
+            forms,
+            np.array([_form(part, 0) for part in parts]),
+            np.ones(first.depth, np.float32),
+            torch.stack(tables).repeat(1, 4).numpy(),
+            np.empty(0, np.int32) if first.order is None else first.order.numpy(),
+            first.inputs,
+            first.depth,
+            like,
+            group,
+            centre,
+            len(memory) * RUN // (len(form_of) * first.depth),
+        )
+    )
+
+
+def _arithmetic(parts: Sequence[Codes], integers: bool) -> tuple[Array, int, int]:
+    """The type of unpacked levels, the size of a group of inputs, and the centre."""
+    group = min(RUN, *(part.group for part in parts))
+    if not integers or any(part.fp8 for part in parts):
+        return _FLOATS, group, 0
+    largest = max(1 << p.bits - 1 if p.table is None else int(p.table.abs().max()) for p in parts)
+    if largest * MIN_GROUP <= BYTE_LIMIT:
+        # llama.cpp rounds inputs in the weights' blocks. Smaller groups make ours more accurate.
+        halved = largest * group > BYTE_LIMIT or any(part.block <= RUN for part in parts)
+        return np.empty(0, np.uint8), MIN_GROUP if halved else group, largest
+    return np.empty(0, np.int32), group, 0
+
+
+def _per_chunk(part: Codes, name: str) -> int:
+    """How many of a tensor's numbers one output has in a chunk."""
+    if name == "words":
+        return MAX_BLOCK // RUN * part.bits
+    return MAX_BLOCK // (part.group if name.startswith("group") else part.block)
+
+
+def _form(part: Codes, centre: int) -> Array:
+    form = np.zeros((), product.FORM)
+    size = 0
+    for name in ("scales", "offsets", "group_scales", "group_offsets"):
+        tensor = part.by_row().get(name)
+        form[name] = product.ABSENT if tensor is None else size
+        size += 0 if tensor is None else _per_chunk(part, name) * LANES * tensor.itemsize
+    form["words"] = size + -size % VECTOR_BYTES
+    form["bits"] = part.bits
+    form["float_type"] = _FLOAT_TYPES[part.scales.dtype]
+    form["block_log"], form["group_log"] = part.block.bit_length() - 1, part.group.bit_length() - 1
+    form["kind"] = vectors.FP8 if part.fp8 else part.bits if part.table is None else vectors.TABLE
+    middle = 1 << part.bits - 1 if form["kind"] == part.bits else 0
+    form["shift"] = centre - middle
+    form["bias"] = middle - part.zero
+    if centre and vectors.PLAIN_CODES:
+        form["shift"] = 0 if part.table is None else centre
+        form["bias"] = -part.zero - form["shift"]
+    return form
+
+
+@kernel
+def _spread(values: Array, per_chunk: int, places: Array, memory: Array) -> None:
+    """`places` [panel, chunk] says where each chunk has its share of `values` [outputs, n]."""
+    for panel in range(len(places)):
+        for chunk in range(places.shape[1]):
+            share = values[panel * LANES : (panel + 1) * LANES, chunk * per_chunk :]
+            for lane in range(len(share)):
+                for i in range(min(per_chunk, share.shape[1])):
+                    memory[places[panel, chunk] + i * LANES + lane] = share[lane, i]

@@ -1,0 +1,56 @@
+"""`quantization="int4"`: rounds each weight to the nearest level as it loads."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanoserve.features.quantized.codes import MAX_BLOCK, RUN, Codes, in_pieces, pack
+from nanoserve.features.quantized.matrix import QuantizedMatrix
+from nanoserve.loading.parts import Role, WeightTransform
+from nanoserve.model.formats import Affine
+
+BYTES_PER_WEIGHT = 0.62
+
+
+@dataclass(frozen=True)
+class QuantizeInt4(WeightTransform):
+    device: torch.device
+
+    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
+        """Errors in the embedding and the head reach the logits undiluted, so those get 6 bits."""
+        weight = layer.matrix.dense()
+        bits = 6 if role in ("vocabulary", "positions") else 4
+        codes = in_pieces(
+            *layer.matrix.shape, lambda rows: round_to(weight[rows].to(self.device), bits)
+        )
+        return Affine(QuantizedMatrix((codes,), weight.shape[1], weight.dtype), layer.bias)
+
+
+def round_to(weight: Tensor, bits: int) -> Codes:
+    """In each run of inputs, the levels span from the least weight to the greatest."""
+    groups = F.pad(weight.float(), (0, -weight.shape[1] % RUN)).unflatten(1, (-1, RUN))
+    offsets, group_offsets, least = _in_two_levels(groups.amin(2))
+    steps = (groups.amax(2) - least) / (2**bits - 1)
+    scales, group_scales, steps = _in_two_levels(steps)
+    codes = ((groups - least[..., None]) / steps[..., None]).nan_to_num().round()
+    return Codes(
+        words=pack(codes.clamp(0, 2**bits - 1).flatten(1).byte(), bits),
+        block=MAX_BLOCK,
+        scales=scales,
+        offsets=offsets,
+        group=RUN,
+        group_scales=group_scales,
+        group_offsets=group_offsets,
+    )
+
+
+def _in_two_levels(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A float for each block, an int8 for each group, and their products. A NaN stays one."""
+    count = values.shape[1]
+    per_block = MAX_BLOCK // RUN
+    blocks = F.pad(values, (0, -count % per_block)).unflatten(1, (-1, per_block))
+    coarse = (blocks.abs().amax(2, keepdim=True) / 126).bfloat16()
+    fine = (blocks / coarse).nan_to_num().round().char()
+    return coarse[..., 0], fine.flatten(1)[:, :count], (coarse.float() * fine).flatten(1)[:, :count]

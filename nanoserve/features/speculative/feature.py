@@ -1,0 +1,155 @@
+"""Builds the scheduler's drafter, and any draft model, from the `speculative_model` option."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from nanoserve.cache.layout import Limits
+from nanoserve.config import EngineConfig
+from nanoserve.families.registry import family_for
+from nanoserve.features.speculative.draft_model import DraftModel
+from nanoserve.features.speculative.drafter import SpeculativeDrafter
+from nanoserve.features.speculative.lengths import PRIOR_ACCEPTANCE, Costs
+from nanoserve.features.speculative.ngram import NgramProposer
+from nanoserve.features.speculative.proposer import Proposer
+from nanoserve.loading.checkpoint import Checkpoint
+from nanoserve.loading.loader import Loader
+from nanoserve.loading.resolved import Resolved
+from nanoserve.request import Request
+from nanoserve.runner.runner import Runner
+from nanoserve.seams.layers import LayerKinds
+from nanoserve.step import StepPlan, StepResult
+from nanoserve.support.checks import brief
+from nanoserve.support.guard import Guard
+from nanoserve.support.log import logger
+from nanoserve.text.tokenizer import Tokenizer
+
+# A step with this many rows costs about as much as a step with one row.
+CPU_FREE_ROWS = 6
+GPU_FREE_ROWS = 192
+# On a GPU; well below the batch size at which quantised layers convert their weights for cuBLAS.
+INT8_FREE_ROWS = 32
+# A draft model is quantised only if it has less than this share of the target's weights. So a model
+# that drafts for itself is not, and still agrees with itself.
+SMALL_DRAFT = 0.5
+# A model with fewer weights fits in a CPU's cache, so int8 would not speed it up.
+CACHED_WEIGHTS = 16_000_000
+# The host's time for each step of a draft model, as a share of a step of the target.
+DRAFT_OVERHEAD = 0.02
+
+Open = Callable[[str | os.PathLike[str], str | None, str | None], Checkpoint]
+
+
+class Speculation:
+    def __init__(
+        self, config: EngineConfig, tokenizer: Tokenizer | None, open_model: Open, packed: bool
+    ) -> None:
+        self._config = config
+        self._draft = _draft_checkpoint(config, tokenizer, open_model)
+        self._packed = packed  # whether the target's checkpoint is quantised
+
+    def draft_loaders(self, target: Resolved, free_memory: int, kinds: LayerKinds) -> list[Loader]:
+        """The draft model's loader, if there is one. It uses the target's options, on one rank."""
+        if self._draft is None:
+            return []
+        draft = family_for(self._draft.name, self._draft.config).config
+        config = replace(
+            target.config,
+            max_model_len=min(target.local_model.max_length, draft.max_length),
+            max_num_batched_tokens=target.token_budget,
+            disable_sliding_window=False,
+            block_size=target.layout.block_size,
+            tensor_parallel_size=1,
+            logprobs_mode="raw_logprobs",
+        )
+        # A draft model's time goes to reading its weights, so int8 makes it faster. Rounding can
+        # change the drafts, but never the output.
+        most = target.checkpoint_model.num_parameters * SMALL_DRAFT
+        small = target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most
+        rounded = (small or config.quantization) and not self._draft.bytes_per_weight
+        config = replace(config, quantization="int8" if rounded else None)
+        free_memory -= target.weight_bytes
+        return [Loader(self._draft, config, target.backend, free_memory, kinds)]
+
+    def drafter(
+        self, runners: Sequence[tuple[Runner, Limits]], room: Callable[[Request], int], guard: Guard
+    ) -> SpeculativeDrafter:
+        (target, limits), *drafts = runners
+        config = self._config
+        proposer = self._config.speculative_model
+        free_rows = CPU_FREE_ROWS if target.backend.device.type == "cpu" else GPU_FREE_ROWS
+        if config.quantization or self._packed:
+            free_rows = min(free_rows, INT8_FREE_ROWS)
+        costs = Costs(free_rows=free_rows, draft_step=0)
+        if drafts:
+            draft, draft_limits = drafts[0]
+            # The estimate ignores int8, which speeds up reading the weights but not the rest of a
+            # step.
+            sizes = draft.model.config.active_parameters / target.model.config.active_parameters
+            costs = replace(costs, draft_step=sizes + DRAFT_OVERHEAD)
+            proposer = DraftModel(
+                partial(_compute, draft),
+                draft_limits,
+                caching=config.enable_prefix_caching,
+                least_chance=0 if config.num_speculative_tokens else costs.least_chance,
+            )
+            if costs.draft_step > PRIOR_ACCEPTANCE and not config.num_speculative_tokens:
+                logger.warning("The draft model is too near the target's size to be worth asking.")
+            if (reach := draft_limits.max_model_len) < limits.max_model_len:
+                logger.info(f"The draft model stops drafting at {reach} tokens.")
+        elif proposer == "ngram":
+            proposer = NgramProposer()
+        return SpeculativeDrafter(
+            proposer=proposer,
+            vocab_size=limits.vocab_size,
+            fixed_length=config.num_speculative_tokens,
+            costs=costs,
+            room=room,
+            interruptible=guard.interruptible,
+        )
+
+
+def _draft_checkpoint(
+    config: EngineConfig, tokenizer: Tokenizer | None, open_model: Open
+) -> Checkpoint | None:
+    """The draft model, if there is one. Checks the option before any weights load."""
+    choice = config.speculative_model
+    if (
+        choice is None
+        or choice == "ngram"
+        or (isinstance(choice, Proposer) and not isinstance(choice, type))
+    ):
+        return None
+    if not isinstance(choice, str | os.PathLike):
+        raise TypeError(
+            "speculative_model must be 'ngram', a model, or an object with propose and forget "
+            f"methods; not {brief(choice)}"
+        )
+    try:
+        draft = open_model(choice, None, config.download_dir)
+    except (FileNotFoundError, TypeError) as error:
+        raise type(error)(f"speculative_model is neither 'ngram' nor a model: {error}") from error
+    try:
+        theirs = draft.read_tokenizer() if tokenizer else None
+    except ValueError:
+        if not config.tokenizer:
+            raise
+        return draft  # the user has named it. If wrongly, its drafts are merely rejected
+    if tokenizer and not (theirs and _vocabulary(tokenizer) == _vocabulary(theirs)):
+        fault = "another tokenizer than" if theirs else "no tokenizer.json to compare with"
+        raise ValueError(
+            f"the draft model {draft.name} has {fault} the target's; "
+            "choose a smaller model of the same family, or speculative_model='ngram'"
+        )
+    return draft
+
+
+def _vocabulary(tokenizer: Tokenizer) -> dict[str, int]:
+    """The vocabulary without added tokens, whose names differ between models of one family."""
+    added = tokenizer._inner.get_added_tokens_decoder()
+    return {text: i for text, i in tokenizer._inner.get_vocab(False).items() if i not in added}
+
+
+def _compute(runner: Runner, plan: StepPlan) -> StepResult:
+    return runner.launch(plan).wait()

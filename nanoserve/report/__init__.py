@@ -1,1 +1,0 @@
-"""What users see of the engine's work: a report of each step, and a snapshot between steps."""
