@@ -16,7 +16,7 @@ from nanoserve.cache.pool import BlockPool, EvictionOrder, LeastRecentlyUsed
 from nanoserve.config import EngineConfig
 from nanoserve.loading.checkpoint import Checkpoint, open_folder
 from nanoserve.loading.files import ADAPTER_CONFIG, INDEX, WEIGHTS, ModelFiles
-from nanoserve.loading.loader import Loader
+from nanoserve.loading.loader import Loader, Plugin
 from nanoserve.loading.models import LocalModels, Models
 from nanoserve.loading.runners import count_blocks, load_weights, start_runners
 from nanoserve.loading.tokenizer import load_tokenizer
@@ -114,9 +114,13 @@ def build(
         memory = MemoryBudget(backend.device, config, parallel.rank.local_size if parallel else 1)
         # int4 rounds before the weights are sharded, so that all ranks' parts are those of one.
         plugins = [f.plugin for f in (quantization, parallel, policies, offload, lora) if f]
+        if config.quantization == "int8":
+            plugins.append(_int8_plugin())
         loaders = [Loader(checkpoint, config, backend, memory.free, _KINDS, plugins)]
         if speculation and leads:
-            loaders += speculation.draft_loaders(loaders[0].resolved, memory.free, _KINDS)
+            loaders += speculation.draft_loaders(
+                loaders[0].resolved, memory.free, _KINDS, _int8_plugin
+            )
 
         # Every check has passed. Now the slow part starts.
         if parallel:
@@ -214,6 +218,12 @@ def open_checkpoint(
 
         return open_quantized(checkpoint, files)
     return checkpoint
+
+
+def _int8_plugin() -> Plugin:
+    from nanoserve.features.quantized.feature import int8_plugin
+
+    return int8_plugin()
 
 
 def _check_format(checkpoint: Checkpoint, asked: str) -> None:

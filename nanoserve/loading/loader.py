@@ -15,7 +15,7 @@ from nanoserve.families.llama import Llama
 from nanoserve.families.registry import family_for
 from nanoserve.loading.checkpoint import Checkpoint, DummyWeights
 from nanoserve.loading.decoder import load_decoder
-from nanoserve.loading.parts import Parts, QuantizeInt8, WeightTransform
+from nanoserve.loading.parts import Parts, WeightTransform
 from nanoserve.loading.resolve import dtype_named, resolve
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.loading.updates import UpdatedWeights
@@ -95,7 +95,6 @@ class Loader:
         if r.gpu or r.config.dtype != "auto":
             self.weights.dtype = r.dtype
         transforms = [p.make_transform(r) for p in self.plugins if p.make_transform]
-        transforms += [QuantizeInt8(r.backend.device)] if r.config.quantization == "int8" else []
         weights = updated or self.weights
         for plugin in self.plugins:
             weights = plugin.wrap_weights(weights) if plugin.wrap_weights else weights

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Protocol, cast
 
 import torch
 
 from nanoserve.loading.resolved import Resolved
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Linear, Norm, TokenOp
 from nanoserve.model.weights import Expert, ExpertWeights
 from nanoserve.seams.adapters import MakeAdaptedExperts, Site
@@ -31,14 +30,6 @@ class WeightTransform(Protocol):
     def share(self, heads: int) -> range:
         """Which of a layer's heads this process computes."""
         return range(heads)
-
-
-@dataclass(frozen=True)
-class QuantizeInt8(WeightTransform):
-    device: torch.device
-
-    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
-        return Affine(Int8Matrix.quantize(layer.matrix.dense(), self.device), layer.bias)
 
 
 class Parts:

@@ -14,7 +14,6 @@ from nanoserve.config import DTYPES, EngineConfig
 from nanoserve.loading.geometry import Geometry
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.model.config import ModelConfig
-from nanoserve.model.formats import INT8_BYTES_PER_WEIGHT
 
 FP8 = torch.float8_e4m3fn
 FP16 = torch.float16
@@ -154,8 +153,7 @@ def resolve(
         min(filter(None, (feature.max_layers_per_block for feature in needs)), default=None),
     )
     width = min(dtype.itemsize, 3) if backend.traits.integers else dtype.itemsize  # see rounding.py
-    widths = [INT8_BYTES_PER_WEIGHT if config.quantization == "int8" else None]
-    widths += [feature.bytes_per_weight for feature in needs]
+    widths = [feature.bytes_per_weight for feature in needs]
     weight_bytes = model.num_parameters * next(filter(None, widths), width)
     r = Resolved(
         config=config,

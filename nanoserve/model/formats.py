@@ -17,7 +17,6 @@ from torch import Tensor
 from nanoserve.support.log import logger
 
 INT8_GROUP_SIZE = 32  # consecutive inputs of one output that share a scale
-INT8_BYTES_PER_WEIGHT = 1 + 2 / INT8_GROUP_SIZE
 
 Rows = slice | Tensor  # a range of outputs, or their indices
 

@@ -1,7 +1,12 @@
 """Applies the `quantization` option to a checkpoint, which may be quantised already."""
 
 from nanoserve.config import ROUNDINGS
-from nanoserve.features.quantized.rounding import BYTES_PER_WEIGHT, QuantizeInt4
+from nanoserve.features.quantized.rounding import (
+    INT4_BYTES_PER_WEIGHT,
+    INT8_BYTES_PER_WEIGHT,
+    QuantizeInt4,
+    QuantizeInt8,
+)
 from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.loading.loader import Plugin
 from nanoserve.loading.resolved import Requirements
@@ -24,5 +29,11 @@ class Quantization:
             )
         self.plugin = Plugin()
         if asked == "int4":
-            needs = Requirements(bytes_per_weight=BYTES_PER_WEIGHT)
+            needs = Requirements(bytes_per_weight=INT4_BYTES_PER_WEIGHT)
             self.plugin = Plugin(needs, make_transform=lambda r: QuantizeInt4(r.backend.device))
+
+
+def int8_plugin() -> Plugin:
+    """It comes after the other plugins, so that each rank rounds only its own shard."""
+    needs = Requirements(bytes_per_weight=INT8_BYTES_PER_WEIGHT)
+    return Plugin(needs, make_transform=lambda r: QuantizeInt8(r.backend.device))

@@ -1,4 +1,4 @@
-"""`quantization="int4"`: rounds each weight to the nearest level as it loads."""
+"""`quantization="int8"` and `"int4"` round each weight to the nearest level as it loads."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,18 @@ from torch import Tensor
 from nanoserve.features.quantized.codes import MAX_BLOCK, RUN, Codes, in_pieces, pack
 from nanoserve.features.quantized.matrix import QuantizedMatrix
 from nanoserve.loading.parts import Role, WeightTransform
-from nanoserve.model.formats import Affine
+from nanoserve.model.formats import Affine, Int8Matrix
 
-BYTES_PER_WEIGHT = 0.62
+INT8_BYTES_PER_WEIGHT = 1 + 2 / RUN
+INT4_BYTES_PER_WEIGHT = 0.62
+
+
+@dataclass(frozen=True)
+class QuantizeInt8(WeightTransform):
+    device: torch.device
+
+    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
+        return Affine(Int8Matrix.quantize(layer.matrix.dense(), self.device), layer.bias)
 
 
 @dataclass(frozen=True)

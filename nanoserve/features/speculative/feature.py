@@ -14,7 +14,7 @@ from nanoserve.features.speculative.lengths import PRIOR_ACCEPTANCE, Costs
 from nanoserve.features.speculative.ngram import NgramProposer
 from nanoserve.features.speculative.proposer import Proposer
 from nanoserve.loading.checkpoint import Checkpoint
-from nanoserve.loading.loader import Loader
+from nanoserve.loading.loader import Loader, Plugin
 from nanoserve.loading.resolved import Resolved
 from nanoserve.request import Request
 from nanoserve.runner.runner import Runner
@@ -49,7 +49,9 @@ class Speculation:
         self._draft = _draft_checkpoint(config, tokenizer, open_model)
         self._packed = packed  # whether the target's checkpoint is quantised
 
-    def draft_loaders(self, target: Resolved, free_memory: int, kinds: LayerKinds) -> list[Loader]:
+    def draft_loaders(
+        self, target: Resolved, free_memory: int, kinds: LayerKinds, int8: Callable[[], Plugin]
+    ) -> list[Loader]:
         """The draft model's loader, if there is one. It uses the target's options, on one rank."""
         if self._draft is None:
             return []
@@ -70,7 +72,8 @@ class Speculation:
         rounded = (small or config.quantization) and not self._draft.bytes_per_weight
         config = replace(config, quantization="int8" if rounded else None)
         free_memory -= target.weight_bytes
-        return [Loader(self._draft, config, target.backend, free_memory, kinds)]
+        plugins = [int8()] if rounded else []
+        return [Loader(self._draft, config, target.backend, free_memory, kinds, plugins)]
 
     def drafter(
         self, runners: Sequence[tuple[Runner, Limits]], room: Callable[[Request], int], guard: Guard
