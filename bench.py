@@ -30,12 +30,13 @@ import json
 import os
 import pkgutil
 import random
+import runpy
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -44,7 +45,6 @@ from pathlib import Path
 from typing import Any
 
 SCRIPT = Path(__file__).resolve()
-IN_CHECKOUT = (SCRIPT.parent / "benchmarks" / "extras.py").exists()
 
 Work = list[tuple[list[int], int]]  # each request's prompt, and how many tokens it generates
 Figures = dict[str, Any]
@@ -153,7 +153,7 @@ def make_work(name: str, turn: int = 0) -> Work:
 
 @dataclass(frozen=True, eq=False)
 class Contestant:
-    engine: str  # "nanoserve", or the name of a peer
+    engine: str  # "nanoserve", or the function that starts a peer, as "module:function"
     model: str
     label: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -175,7 +175,8 @@ def start_nanoserve(who: Contestant) -> Generate:
     def generate(work: Work, temperature: float) -> Figures:
         engine.reset_prefix_cache()
         before = engine.stats
-        start, arrivals = time.perf_counter(), dict[str, list[float]]()
+        start = time.perf_counter()
+        arrivals = dict[str, list[float]]()
         for prompt, count in work:
             params = SamplingParams(temperature=temperature, max_tokens=count, ignore_eos=True)
             arrivals[engine.add_request(prompt, params)] = []
@@ -201,9 +202,8 @@ def start_nanoserve(who: Contestant) -> Generate:
 def start_once(who: Contestant) -> Generate:
     if who.engine == "nanoserve":
         return start_nanoserve(who)
-    from benchmarks import contestants
-
-    return contestants.PEERS[who.engine](who)
+    start_peer: Callable[[Contestant], Generate] = pkgutil.resolve_name(who.engine)
+    return start_peer(who)
 
 
 def peak_memory_mb() -> float:
@@ -219,7 +219,8 @@ def peak_memory_mb() -> float:
 
 
 def run_workload(who: Contestant, name: str, work: Work) -> Figures:
-    generate, temperature = start_once(who), TEMPERATURES.get(name, 0.0)
+    generate = start_once(who)
+    temperature = TEMPERATURES.get(name, 0.0)
     start = time.perf_counter()
     counts = generate(work[: who.lead], temperature)["counts"] if who.lead else []
     figures = generate(work[who.lead :], temperature)
@@ -263,7 +264,8 @@ def quiet_environment(**extra: str) -> dict[str, str]:
 def worker(who: Contestant) -> Iterator[Callable[..., Any]]:
     """Start a process. The yielded `call(function, *args)` runs `function(who, *args)` in it."""
     command = [who.python, str(SCRIPT), "--worker", json.dumps(asdict(who))]
-    pipe, env = subprocess.PIPE, quiet_environment()
+    pipe = subprocess.PIPE
+    env = quiet_environment()
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env) as child:
 
         def call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -302,10 +304,6 @@ def choose_contestants(ours: Contestant, name: str, args: argparse.Namespace) ->
         chosen.append(variant("nanoserve, cache off", enable_prefix_caching=False))
     if args.baseline:
         chosen.append(replace(ours, label="baseline", checkout=args.baseline))
-    if args.peer:
-        from benchmarks.peers import peer_contestants
-
-        chosen += peer_contestants(ours, name, args.peer, args.peer_python)
     return chosen
 
 
@@ -378,7 +376,8 @@ def checkout_folder(path: str) -> str:
     return str(folder)
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
+    """Read the command line. The names and flags in `unavailable` are refused."""
     known = [*WORKLOADS, *EXTRAS]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -406,10 +405,10 @@ def parse_arguments() -> argparse.Namespace:
     args.names = args.names or DEFAULT_WORKLOADS
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
-    extras = [name for name in args.names if name in EXTRAS]
-    extras += [f"--{flag}" for flag in ("peer", "chart", "gguf") if getattr(args, flag)]
-    if extras and not IN_CHECKOUT:
-        parser.error(f"{extras[0]} needs a checkout of nanoserve, with benchmarks/ beside bench.py")
+    flags = [f"--{flag}" for flag, value in vars(args).items() if value]
+    for asked in [*args.names, *flags]:
+        if asked in unavailable:
+            parser.error(f"{asked} needs a checkout of nanoserve, with benchmarks/ beside bench.py")
     if args.baseline and not set(args.names) & set(WORKLOADS):
         parser.error(f"--baseline applies only to the workloads: {', '.join(WORKLOADS)}")
     if args.shape and set(args.names) & set(CHATS):
@@ -425,57 +424,69 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def measure(ours: Contestant, args: argparse.Namespace) -> Figures:
-    if IN_CHECKOUT:
-        from benchmarks import extras, limit
-    report = {"model": args.shape or args.model, "machine": {}}
-    report |= {"races": [], "serving": [], "costs": []}
-    works = {}
-    for name in args.names:
-        print(f"Running {name}", file=sys.stderr)
-        if name in EXTRAS:
-            table, rows = extras.run(name, ours, args.repeats, args.rate)
-            report[table] += rows
-            continue
-        if IN_CHECKOUT:
-            report["machine"] = limit.measure_machine(ours, report["machine"])
-        works[name] = work_for_turns(ours, name, args.repeats)
-        report["races"] += race(choose_contestants(ours, name, args), name, works[name], args.apart)
-    if IN_CHECKOUT:  # this comes last, so that all rows use the best ceilings that were measured
-        for row in report["races"]:
-            name = row["workload"]
-            least = limit.workload_limit(ours, name, works[name][0], report["machine"])
-            row["share_of_limit"] = least / row["seconds"]
-    return report
+class Benchmark:
+    """One run of the command. A subclass in benchmarks/extras.py adds what needs a checkout."""
+
+    unavailable: Collection[str] = (*EXTRAS, "--peer", "--chart", "--gguf")
+
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args = args
+        self.ours = self.our_contestant(scratch)
+        self.works: dict[str, list[Work]] = {}  # for each workload, the requests of each turn
+        self.report: Figures = {
+            "model": args.shape or args.model,
+            "machine": {},
+            "races": [],
+            "serving": [],
+            "costs": [],
+        }
+
+    def our_contestant(self, scratch: Path) -> Contestant:
+        args = self.args
+        if not args.shape:
+            return Contestant("nanoserve", args.model, "nanoserve", args.options)
+        (scratch / "config.json").write_text(json.dumps(SHAPES[args.shape]))
+        options = {**args.options, "load_format": "dummy"}
+        return Contestant("nanoserve", str(scratch), "nanoserve", options)
+
+    def contestants(self, name: str) -> list[Contestant]:
+        return choose_contestants(self.ours, name, self.args)
+
+    def measure(self, name: str) -> None:
+        works = work_for_turns(self.ours, name, self.args.repeats)
+        self.works[name] = works
+        self.report["races"] += race(self.contestants(name), name, works, self.args.apart)
+
+    def measure_all(self) -> None:
+        for name in self.args.names:
+            print(f"Running {name}", file=sys.stderr)
+            self.measure(name)
+
+    def title(self) -> str:
+        return str(self.report["model"])
+
+    def print_report(self) -> None:
+        print(self.title())
+        print_table(self.report["races"], RACE_COLUMNS)
 
 
-def main() -> None:
-    args = parse_arguments()
+def main(benchmark_class: type[Benchmark] = Benchmark) -> None:
+    args = parse_arguments(benchmark_class.unavailable)
     if args.worker:
-        return serve_calls(Contestant(**args.worker))
-    ours = Contestant("nanoserve", args.model, "nanoserve", args.options)
-    if args.gguf:
-        from benchmarks.llama_cpp import converted
-
-        ours = replace(ours, model=str(converted(args.model, args.gguf, args.peer_python)))
-    with tempfile.TemporaryDirectory() as folder:
-        if args.shape:
-            Path(folder, "config.json").write_text(json.dumps(SHAPES[args.shape]))
-            ours = replace(ours, model=folder, options={**args.options, "load_format": "dummy"})
-        report = measure(ours, args)
+        serve_calls(Contestant(**args.worker))
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = benchmark_class(args, Path(scratch))
+        benchmark.measure_all()
     if args.json:
-        return print(json.dumps(report))
-    ceilings = " on {device}: {gflops:.0f} GFLOP/s, {gb_per_s:.1f} GB/s"
-    print(report["model"] + (ceilings.format(**report["machine"]) if report["machine"] else ""))
-    print_table(report["races"], RACE_COLUMNS)
-    if IN_CHECKOUT:
-        from benchmarks import chart, extras
-
-        extras.print_tables(report)
-        if args.chart and report["races"]:
-            chart.draw(report["races"], args.chart)
+        print(json.dumps(benchmark.report))
+    else:
+        benchmark.print_report()
 
 
 if __name__ == "__main__":
-    sys.modules["bench"] = sys.modules[__name__]  # or benchmarks/ would load a second copy
-    main()
+    # In a checkout, this command is short for `python -m benchmarks`, which builds on this file.
+    if (SCRIPT.parent / "benchmarks" / "extras.py").exists():
+        runpy.run_module("benchmarks", run_name="__main__")
+    else:
+        main()

@@ -9,7 +9,8 @@ def draw(races: list[Figures], path: str) -> None:
     figure = importlib.import_module("matplotlib.figure").Figure((8, 3.2), layout="constrained")
     workloads = list(dict.fromkeys(row["workload"] for row in races))
     engines = list(dict.fromkeys(row["engine"] for row in races))
-    axes, width = figure.subplots(), 0.8 / len(engines)
+    axes = figure.subplots()
+    width = 0.8 / len(engines)
     for i, engine in enumerate(engines):
         rows = [row for row in races if row["engine"] == engine]
         places = [workloads.index(row["workload"]) + (i + 0.5) * width - 0.4 for row in rows]

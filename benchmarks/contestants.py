@@ -12,7 +12,6 @@ from typing import Any
 
 from bench import Contestant, Figures, Generate, Work, on_gpu, peak_memory_mb
 from benchmarks.internals import runner_of
-from benchmarks.llama_cpp import start_server
 
 
 def start_transformers(who: Contestant) -> Generate:
@@ -26,7 +25,8 @@ def start_transformers(who: Contestant) -> Generate:
         model = transformers.AutoModelForCausalLM.from_pretrained(who.model, dtype=dtype).to(device)
 
     def generate(work: Work, temperature: float) -> Figures:
-        width, most = max(len(prompt) for prompt, _ in work), max(count for _, count in work)
+        width = max(len(prompt) for prompt, _ in work)
+        most = max(count for _, count in work)
         ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in work]).to(device)
         sampling = {"temperature": temperature, "top_k": 0} if temperature else {}
         out = model.generate(
@@ -46,7 +46,8 @@ def start_transformers(who: Contestant) -> Generate:
 def start_openvino(who: Contestant) -> Generate:
     np, ov, genai = map(importlib.import_module, ("numpy", "openvino", "openvino_genai"))
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 256
+    scheduler.cache_size = 2
+    scheduler.max_num_batched_tokens = 256
     scheduler.enable_prefix_caching = True
     pipeline = genai.ContinuousBatchingPipeline(who.model, scheduler, "CPU", who.options)
 
@@ -64,13 +65,11 @@ def start_openvino(who: Contestant) -> Generate:
     return generate
 
 
-PEERS = {"transformers": start_transformers, "openvino": start_openvino, "llama.cpp": start_server}
-
-
 def score_long_prompt(who: Contestant) -> Figures:
     from nanoserve import Engine, SamplingParams
 
-    engine, rng = Engine(who.model, **who.options), random.Random(0)
+    engine = Engine(who.model, **who.options)
+    rng = random.Random(0)
     prompt = [rng.randrange(100, 10_000) for _ in range(min(8000, engine.max_model_len - 1))]
     params = SamplingParams(max_tokens=1, prompt_logprobs=1)
     (out,) = engine.generate(prompt, params, use_tqdm=False)
@@ -79,7 +78,9 @@ def score_long_prompt(who: Contestant) -> Figures:
 
 def bytes_in(root: object) -> int:
     """The total size of the arrays and tensors reachable from an object, except the KV cache."""
-    sizes, seen, pending = {}, set(), [root]
+    sizes = {}
+    seen = set()
+    pending = [root]
     while pending:
         thing: Any = pending.pop()
         if hasattr(thing, "nbytes"):

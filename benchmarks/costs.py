@@ -41,7 +41,8 @@ def startup_costs(who: Contestant, repeats: int) -> list[Figures]:
 
     def first_token(kernel_cache: str) -> float:
         command = [sys.executable, "-u", "-c", script, who.model, json.dumps(who.options)]
-        start, env = time.perf_counter(), quiet_environment(NUMBA_CACHE_DIR=kernel_cache)
+        start = time.perf_counter()
+        env = quiet_environment(NUMBA_CACHE_DIR=kernel_cache)
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as child:
             if not (child.stdout and child.stdout.readline()):
                 raise SystemExit("the engine failed to start; its error is above")
@@ -75,11 +76,13 @@ def scheduler_costs(_: Contestant, repeats: int) -> list[Figures]:
 
     def milliseconds(waiting: int) -> float:
         blocks = BlockManager(BlockPool(2**15, LeastRecentlyUsed()), CacheLayout(16), caching=True)
-        scheduler, params = Scheduler(blocks, token_budget=2**20, max_running=256), SamplingParams()
+        scheduler = Scheduler(blocks, token_budget=2**20, max_running=256)
+        params = SamplingParams()
         for i in range(256 + waiting):
             prompt = [i] * (400 + i % 200)
             scheduler.add(Request(id=str(i), params=params, tokens=prompt, max_length=2000))
-        results, spent = (ChunkResult((7,)),) * 256, []
+        results = (ChunkResult((7,)),) * 256
+        spent = []
         for _ in range(1 + 100 * repeats):
             spent.append(best_seconds(lambda: scheduler.commit(scheduler.schedule(), results), 1))
         return statistics.median(spent[1:]) * 1e3
@@ -97,7 +100,8 @@ def host_costs(who: Contestant, repeats: int) -> list[Figures]:
     engine = Engine(who.model, **who.options | {"max_num_batched_tokens": 2**15, "device": "cpu"})
     runner = runner_of(engine)
     # The stand-in sampler returns English text, so that detokenising takes a realistic time.
-    text, nothing = torch.tensor(engine.get_tokenizer().encode(EDITS[0] * 4)), torch.empty(2**15, 0)
+    text = torch.tensor(engine.get_tokenizer().encode(EDITS[0] * 4))
+    nothing = torch.empty(2**15, 0)
     runner.forward = lambda batch: nothing[: len(batch.token_ids)]
     runner.model.logits = lambda hidden: hidden
     runner.backend.sample = lambda logits, _: text.roll(-engine.stats.steps)[: len(logits)]
@@ -141,7 +145,9 @@ def perplexity_costs(who: Contestant, _: int) -> list[Figures]:
             return dict(call(perplexity))
 
     caches = {dtype: measure(kv_cache_dtype=dtype) for dtype in ("float32", "float16", "fp8")}
-    int8, int4, plain = measure(quantization="int8"), measure(quantization="int4"), measure()
+    int8 = measure(quantization="int8")
+    int4 = measure(quantization="int4")
+    plain = measure()
     return [
         {"cost": "perplexity with the defaults", "measured": plain["perplexity"]},
         *(

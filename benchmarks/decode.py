@@ -20,7 +20,8 @@ def decode_costs(who: Contestant, repeats: int) -> list[Figures]:
     from nanoserve.backends.cpu import layers, linear
 
     who = replace(who, options={**who.options, "device": "cpu", "backend": "cpu"})
-    engines, steps = [Engine(who.model, **who.options) for _ in range(2)], 50 * repeats
+    engines = [Engine(who.model, **who.options) for _ in range(2)]
+    steps = 50 * repeats
     params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
     for engine, context in zip(engines, (SHORT, LONG), strict=True):
         engine.add_request([i % 100 for i in range(context)], params)
@@ -35,7 +36,8 @@ def decode_costs(who: Contestant, repeats: int) -> list[Figures]:
         kernel(*args)
         in_kernels += time.perf_counter() - start
 
-    python, attention = [], []
+    python = []
+    attention = []
     with (
         mock.patch.object(layers, "forward", partial(timed, layers.forward)),
         mock.patch.object(linear, "linear", partial(timed, linear.linear)),
@@ -45,7 +47,8 @@ def decode_costs(who: Contestant, repeats: int) -> list[Figures]:
             short = best_seconds(engines[0].step, 1)
             python.append(short - in_kernels)
             attention.append(best_seconds(engines[1].step, 1) - short)
-    rate, peak = kv_bytes / statistics.median(attention) / 1e9, measure_machine(who, {})["gb_per_s"]
+    rate = kv_bytes / statistics.median(attention) / 1e9
+    peak = measure_machine(who, {})["gb_per_s"]
     figures = {
         "ms of Python in a step of one decode": statistics.median(python) * 1e3,
         "GB/s of KV that decode attention reads": rate,

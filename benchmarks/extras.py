@@ -1,7 +1,22 @@
-"""The measurements that are not races: which function each name runs, and how results print."""
+"""What a checkout adds to bench.py: peers, the limit, the chart, and measurements beside races."""
 
-from bench import Contestant, Figures, print_table
-from benchmarks import costs, decode, quantized, restart, serving, structured, training
+from dataclasses import replace
+from pathlib import Path
+
+from bench import Benchmark, Contestant, Figures, print_table
+from benchmarks import (
+    chart,
+    costs,
+    decode,
+    limit,
+    llama_cpp,
+    peers,
+    quantized,
+    restart,
+    serving,
+    structured,
+    training,
+)
 
 
 def soak_costs(who: Contestant, repeats: int) -> list[Figures]:
@@ -43,11 +58,52 @@ SERVING_COLUMNS = {
 COST_COLUMNS = {"cost": ("cost", "{}"), "measured": ("measured", "{:.3f}")}
 
 
-def run(name: str, who: Contestant, repeats: int, rate: float) -> tuple[str, list[Figures]]:
-    """Returns the report's table that this measurement belongs in, and its rows."""
-    if name == "serving":
-        return "serving", [serving.serving(who, repeats, rate)]
-    return "costs", COSTS[name](who, repeats)
+class FullBenchmark(Benchmark):
+    unavailable = ()
+
+    def our_contestant(self, scratch: Path) -> Contestant:
+        ours = super().our_contestant(scratch)
+        if not self.args.gguf:
+            return ours
+        converted = llama_cpp.converted(ours.model, self.args.gguf, self.args.peer_python)
+        return replace(ours, model=str(converted))
+
+    def contestants(self, name: str) -> list[Contestant]:
+        chosen = super().contestants(name)
+        return chosen + peers.peer_contestants(
+            self.ours, name, self.args.peer, self.args.peer_python
+        )
+
+    def measure(self, name: str) -> None:
+        repeats = self.args.repeats
+        if name == "serving":
+            self.report["serving"].append(serving.serving(self.ours, repeats, self.args.rate))
+        elif name in COSTS:
+            self.report["costs"] += COSTS[name](self.ours, repeats)
+        else:
+            self.report["machine"] = limit.measure_machine(self.ours, self.report["machine"])
+            super().measure(name)
+
+    def measure_all(self) -> None:
+        super().measure_all()
+        # The limits come last, so that all rows use the best ceilings that were measured.
+        for row in self.report["races"]:
+            name = row["workload"]
+            work = self.works[name][0]
+            least_seconds = limit.workload_limit(self.ours, name, work, self.report["machine"])
+            row["share_of_limit"] = least_seconds / row["seconds"]
+
+    def title(self) -> str:
+        if not self.report["machine"]:
+            return super().title()
+        ceilings = " on {device}: {gflops:.0f} GFLOP/s, {gb_per_s:.1f} GB/s"
+        return super().title() + ceilings.format(**self.report["machine"])
+
+    def print_report(self) -> None:
+        super().print_report()
+        print_tables(self.report)
+        if self.args.chart and self.report["races"]:
+            chart.draw(self.report["races"], self.args.chart)
 
 
 def print_tables(report: Figures) -> None:

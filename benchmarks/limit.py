@@ -60,7 +60,8 @@ def cpu_ceilings(threads: int, integers: bool = False) -> Figures:
             simd.store(total, buffer, thread, 0)
 
     compute, read = (numba.njit(parallel=True)(kernel) for kernel in (arithmetic, traffic))
-    depth, repeats = 512, 10_000
+    depth = 512
+    repeats = 10_000
     # [thread, part, row, depth]. Part 0 is the input and part 1 is the output. The other two are
     # padding, so that threads do not share cache lines.
     x = torch.zeros(threads, 4, rows, depth + simd.LANES).numpy()  # it starts on a cache line
@@ -103,7 +104,8 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
     from nanoserve.support.host import usable_cores
 
     if on_gpu(who):
-        device, ceilings = torch.cuda.get_device_name(), gpu_ceilings()
+        device = torch.cuda.get_device_name()
+        ceilings = gpu_ceilings()
         torch.cuda.empty_cache()
     else:
         threads = who.options.get("num_threads") or usable_cores()
@@ -149,12 +151,14 @@ def limit_seconds(shape: Any, work: Work, ceilings: Figures, width: float = 2) -
         prefill += flops(shared, len(prompt)) + 2 * head
         decode += flops(len(prompt), len(prompt) + count - 1) + 2 * head * (count - 1)
         traffic += (count - 1) * (len(prompt) - shared + count / 2) * kv_bytes
-    flop_rate, byte_rate = ceilings["gflops"] * 1e9, ceilings["gb_per_s"] * 1e9
+    flop_rate = ceilings["gflops"] * 1e9
+    byte_rate = ceilings["gb_per_s"] * 1e9
     return float(prefill / flop_rate + max(decode / flop_rate, traffic / byte_rate))
 
 
 def workload_limit(who: Contestant, name: str, work: Work, ceilings: Figures) -> float:
     """The least time for a workload. Chat requests run one at a time, and others in one batch."""
     batches = [[request] for request in work] if name in CHATS else [work]
-    shape, width = model_shape(who), checkpoint_of(who).bytes_per_weight or 2
+    shape = model_shape(who)
+    width = checkpoint_of(who).bytes_per_weight or 2
     return sum(limit_seconds(shape, batch, ceilings, width) for batch in batches)

@@ -23,7 +23,8 @@ from bench import Contestant, Figures, Generate, Work
 from benchmarks.peers import PEER_HOME, peer_python
 
 HOME = PEER_HOME / "llama.cpp-native"
-SOURCE, BUILD = HOME / "src", HOME / "build"
+SOURCE = HOME / "src"
+BUILD = HOME / "build"
 _OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
 RELEASE = "llama-cpp-python==0.3.38"
 _PATIENCE = 600  # seconds for the server to load its model
@@ -95,8 +96,9 @@ def contestant(ours: Contestant, workload: str) -> Contestant:
     threads = ours.options.get("num_threads") or usable_cores()
     command = [tool("llama-server"), "-t", threads, "-np", slots, "-c", slots * length]
     command += ["--no-kv-unified", "--cache-ram", 0, "--offline"]
+    options = {"command": list(map(str, command))}
     return Contestant(
-        "llama.cpp", str(checkpoint.path), "llama.cpp", {"command": list(map(str, command))}
+        "benchmarks.llama_cpp:start_server", str(checkpoint.path), "llama.cpp", options
     )
 
 
@@ -109,7 +111,8 @@ def start_server(who: Contestant) -> Generate:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(path: str, body: Figures | None = None) -> Any:
-        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        data = body and json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data or None, headers)
         with opener.open(request) as reply:
             return json.load(reply)

@@ -52,7 +52,11 @@ def openvino_settings(model: str, given_python: str | None) -> list[Contestant]:
         # On this CPU, OpenVINO rounds activations to 16 bits by default. Add a setting that
         # does not, to compare with `compute_dtype="float32"`.
         settings["openvino, float32"] = f16 | {"INFERENCE_PRECISION_HINT": "f32"}
-    return [Contestant("openvino", str(exported), *setting, python) for setting in settings.items()]
+    start = "benchmarks.contestants:start_openvino"
+    return [
+        Contestant(start, str(exported), label, options, python)
+        for label, options in settings.items()
+    ]
 
 
 def peer_contestants(
@@ -62,7 +66,8 @@ def peer_contestants(
     if "transformers" in peers:
         installed = sys.executable if importlib.util.find_spec("transformers") else None
         python = peer_python("transformers", ["transformers"], given_python or installed)
-        chosen.append(Contestant("transformers", ours.model, "transformers", ours.options, python))
+        start = "benchmarks.contestants:start_transformers"
+        chosen.append(Contestant(start, ours.model, "transformers", ours.options, python))
     if "openvino" in peers:
         settings = openvino_settings(ours.model, given_python)
         chosen += [replace(who, lead=int(workload == "prefix")) for who in settings]

@@ -10,7 +10,10 @@ from typing import Any
 
 from nanoserve import Engine, RequestOutput, SamplingParams
 
-TOKENS, DOCUMENTS, QUESTION, DECODES = 8000, 8, 32, 32
+TOKENS = 8000
+DOCUMENTS = 8
+QUESTION = 32
+DECODES = 32
 RETRIEVERS = "retr_attn:index=true,top_k=128", "inf_llm:window=512", "shadowkv"
 
 
@@ -25,7 +28,8 @@ def _first_token(engine: Engine, prompt: Any) -> float:
 
 def _decode_seconds(runs: dict[str, tuple[Engine, list[int]]], rounds: int) -> dict[str, float]:
     """The time of a decode step after each prompt. The engines take turns, DECODES steps each."""
-    params, times = SamplingParams(max_tokens=None, ignore_eos=True), defaultdict(list)
+    params = SamplingParams(max_tokens=None, ignore_eos=True)
+    times = defaultdict(list)
     ids = [engine.add_request(prompt, params) for engine, prompt in runs.values()]
     for engine, _ in runs.values():
         while not engine.step().deltas:
@@ -52,11 +56,14 @@ def _random_ids(rng: random.Random, count: int) -> list[int]:
 
 
 def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, float]:
-    rng, found = random.Random(0), dict[str, float]()
+    rng = random.Random(0)
+    found = dict[str, float]()
     with ExitStack() as stack:
         engine = partial(_engine, stack, model, options)
-        dense, shaped = engine(None), engine("a_shape:sinks=64,window=512")
-        tokens, firsts = min(TOKENS, dense.max_model_len - 4), []
+        dense = engine(None)
+        shaped = engine("a_shape:sinks=64,window=512")
+        tokens = min(TOKENS, dense.max_model_len - 4)
+        firsts = []
         for _ in range(repeats):
             ids = _random_ids(rng, tokens)
             whole = _generate(dense, ids).metrics
@@ -68,7 +75,8 @@ def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, floa
                 held = _generate(small, ids).metrics.kv_bytes_final
             found[policy.partition(":")[0]] = held / whole.kv_bytes_final
 
-        blend, size = engine("blend:ratio=0.15"), (tokens - QUESTION) // DOCUMENTS
+        blend = engine("blend:ratio=0.15")
+        size = (tokens - QUESTION) // DOCUMENTS
         *documents, question = [ids[i * size : (i + 1) * size] for i in range(DOCUMENTS + 1)]
         _generate(blend, {"chunks": [*documents, question]})
         reordered = [{"chunks": [*rng.sample(documents, DOCUMENTS), question]} for _ in firsts]
@@ -80,7 +88,8 @@ def savings(model: str, options: dict[str, Any], repeats: int) -> dict[str, floa
 def decoding(model: str, options: dict[str, Any], repeats: int) -> dict[str, float]:
     """Attention's time is what a step takes beyond a dense step after a prompt of one token."""
     with ExitStack() as stack:
-        engine, rounds = partial(_engine, stack, model, options), 5 * repeats
+        engine = partial(_engine, stack, model, options)
+        rounds = 5 * repeats
         dense = engine(None)
         ids = _random_ids(random.Random(1), min(TOKENS, dense.max_model_len - rounds * DECODES - 2))
         runs = {"dense": (dense, ids), "quest": (engine("quest:budget=512"), ids)}

@@ -22,10 +22,12 @@ def load(who: Contestant) -> Figures:
 
     options = {**who.options, "num_blocks": 1, "skip_tokenizer_init": True}
     first = Engine(who.model, **options)
-    before, start = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
+    before = psutil.Process().memory_info().rss / 1e6
+    start = time.perf_counter()
     Path("/proc/self/clear_refs").write_text("5")  # Linux then forgets the peak so far
     with first, Engine(who.model, **options):
-        seconds, kept = time.perf_counter() - start, psutil.Process().memory_info().rss / 1e6
+        seconds = time.perf_counter() - start
+        kept = psutil.Process().memory_info().rss / 1e6
         return {"seconds": seconds, "kept": kept - before, "peak": peak_memory_mb() - before}
 
 
@@ -60,7 +62,9 @@ def _logprobs(who: Contestant, **options: Any) -> Any:
     from nanoserve import Engine, SamplingParams
 
     with Engine(who.model, **who.options | options, max_num_batched_tokens=LENGTH) as engine:
-        ids, model, rows = engine.get_tokenizer().encode(_text()), runner_of(engine).model, []
+        ids = engine.get_tokenizer().encode(_text())
+        model = runner_of(engine).model
+        rows = []
         compute = model.logits
 
         def noting(hidden: Any) -> Any:
@@ -81,7 +85,8 @@ def _their_logprobs(path: Path) -> Any:
     import torch
 
     with tempfile.TemporaryDirectory() as folder:
-        text, saved = Path(folder, "text"), Path(folder, "logits")
+        text = Path(folder, "text")
+        saved = Path(folder, "logits")
         text.write_text(_text(), "utf-8")
         command = [llama_cpp.tool("llama-perplexity"), "-m", path, "-f", text, "--no-escape"]
         command += ["-c", LENGTH, "--chunks", PASSAGES, "--save-all-logits", saved]

@@ -31,7 +31,9 @@ def _drop_from_page_cache(folder: str) -> None:
 
 
 def restart_costs(who: Contestant, repeats: int) -> list[Figures]:
-    cold, restored, from_disk = list[float](), list[float](), list[float]()
+    cold = list[float]()
+    restored = list[float]()
+    from_disk = list[float]()
     for turn in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
             storing = _with_folder(who, folder)
@@ -40,7 +42,8 @@ def restart_costs(who: Contestant, repeats: int) -> list[Figures]:
             if hasattr(os, "posix_fadvise"):
                 _drop_from_page_cache(folder)
                 from_disk.append(_first_token(storing, turn))
-    slow, fast = statistics.median(cold), statistics.median(restored)
+    slow = statistics.median(cold)
+    fast = statistics.median(restored)
     rows = [
         {"cost": "seconds to the first token of 4,096, cold", "measured": slow},
         {"cost": "the same after a restart", "measured": fast},

@@ -15,12 +15,16 @@ from nanoserve.policies import View
 from nanoserve.policies.key_index import KeyIndex
 from nanoserve.policies.retriever import Archive, Recalled
 
-LENGTHS, TOP_K, SCANS, QUERIES = (2000, 8000), 64, (4, 16), 16
+LENGTHS = (2000, 8000)
+TOP_K = 64
+SCANS = (4, 16)
+QUERIES = 16
 
 
 def index_quality(model: str, options: dict[str, Any]) -> dict[str, float]:
     """Means over layers, heads, and the text's next QUERIES tokens."""
-    recall, found = KeyIndex.recall, defaultdict(list)
+    recall = KeyIndex.recall
+    found = defaultdict(list)
 
     def measuring(index: KeyIndex, view: View, query: Tensor, archive: Archive[Tensor]) -> Recalled:
         keys, _, centres, _ = archive.host

@@ -89,7 +89,9 @@ def send_all(port: int, work: Work, rate: float = math.inf) -> Figures:
     def read_stream(prompt: list[int], count: int) -> list[float]:
         return list(token_times(port, prompt, count))
 
-    rng, sent, streams = random.Random(0), [], []
+    rng = random.Random(0)
+    sent = []
+    streams = []
     start = due = time.perf_counter()
     with ThreadPoolExecutor(len(work)) as pool:
         for prompt, count in work:
@@ -139,7 +141,8 @@ def http_costs(who: Contestant, repeats: int) -> list[Figures]:
 
 def longest_gap(port: int, prompt: list[int], streams: int = 4) -> float:
     """The longest that a running stream waits for a token, in seconds, during this prefill."""
-    running, done = threading.Semaphore(0), threading.Event()
+    running = threading.Semaphore(0)
+    done = threading.Event()
 
     def listen(first_token: int) -> float:
         times: list[float] = []
@@ -166,7 +169,8 @@ def longest_gap(port: int, prompt: list[int], streams: int = 4) -> float:
 
 
 def stall_costs(who: Contestant, repeats: int) -> list[Figures]:
-    prompts, gaps = [make_work("long", turn)[0][0] for turn in range(repeats)], []
+    prompts = [make_work("long", turn)[0][0] for turn in range(repeats)]
+    gaps = []
     for options in (who.options, {**who.options, "max_num_batched_tokens": 8192}):
         with server(replace(who, options=options)) as port:
             gaps.append(statistics.median(longest_gap(port, prompt) for prompt in prompts))

@@ -81,7 +81,8 @@ def held_memory() -> tuple[int, int]:
 def host_seconds(engine: "Engine", work: Callable[[], object]) -> float:
     """The CPU time of `work`, without the model's layers, whose time grows with the context."""
     runner = runner_of(engine)
-    forward, inside = runner.forward, 0.0
+    forward = runner.forward
+    inside = 0.0
 
     def timed(batch: Any) -> Any:
         nonlocal inside
@@ -110,7 +111,8 @@ def _memory(engine: "Engine") -> list[Figures]:
 
 def _growth(engine: "Engine", repeats: int) -> Iterator[Figures]:
     def queue(count: int) -> None:
-        rng, params = random.Random(count), nanoserve.SamplingParams(max_tokens=4)
+        rng = random.Random(count)
+        params = nanoserve.SamplingParams(max_tokens=4)
         engine.generate([rng.choices(LETTERS, k=20) for _ in range(count)], params, use_tqdm=False)
 
     def stream(count: int) -> None:

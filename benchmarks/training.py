@@ -10,7 +10,8 @@ from typing import Any
 from bench import Contestant, Figures, make_work
 from benchmarks.costs import cost, ratio
 
-ADAPTERS, RANK = 4, 16
+ADAPTERS = 4
+RANK = 16
 
 
 def _weights(who: Contestant) -> dict[str, Any]:
@@ -33,7 +34,8 @@ def _save_adapter(folder: Path, weights: dict[str, Any]) -> Path:
     tensors = {}
     for name, weight in weights.items():
         if name.endswith("_proj.weight"):
-            module, (outputs, inputs) = name.removesuffix(".weight"), weight.shape
+            module = name.removesuffix(".weight")
+            (outputs, inputs) = weight.shape
             tensors[f"{module}.lora_A.weight"] = torch.randn(RANK, inputs) * 0.01
             tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, RANK) * 0.01
     folder.mkdir()
@@ -68,7 +70,9 @@ def lora_costs(who: Contestant, repeats: int) -> list[Figures]:
 def update_costs(who: Contestant, repeats: int) -> list[Figures]:
     from nanoserve import Engine, SamplingParams
 
-    engine, weights, times = Engine(who.model, **who.options), _weights(who), []
+    engine = Engine(who.model, **who.options)
+    weights = _weights(who)
+    times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
         engine.update_weights(weights)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 import bench
 import nanoserve
 from bench import SHAPES, Contestant, make_work
-from benchmarks import costs, decode, extras, training
+from benchmarks import costs, decode, extras, llama_cpp, peers, training
 from benchmarks.limit import gpu_ceilings, limit_seconds, model_shape
 from benchmarks.serving import send_all
 from tests import checkpoints
@@ -135,6 +136,33 @@ def test_the_file_imports_only_public_names_from_nanoserve():
     assert lines and all(line.startswith("from nanoserve import ") for line in lines)
     names = {name.rstrip(",") for line in lines for name in line.split()[3:]}
     assert names <= set(nanoserve.__all__)
+
+
+def test_the_file_imports_nothing_from_the_folder_that_builds_on_it():
+    nodes = ast.walk(ast.parse(Path(bench.__file__).read_text("utf-8")))
+    lines = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert lines and [line for line in lines if "benchmarks" in line] == []
+
+
+def test_a_worker_starts_in_an_environment_with_no_packages():
+    who = json.dumps({"engine": "nanoserve", "model": "any", "label": "any"})
+    command = [sys.executable, "-S", bench.__file__, "--worker", who]  # -S hides site-packages
+    call = json.dumps(["benchmarks.contestants:bytes_in"])
+    done = subprocess.run(command, input=call, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip()) == (0, "0"), done.stderr
+
+
+def test_every_peer_names_a_function_that_starts_it(monkeypatch, model):
+    monkeypatch.setattr(peers, "PEER_HOME", model)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: None)  # the export to OpenVINO
+    monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: "float32")
+    monkeypatch.setattr(llama_cpp, "tool", Path)
+    gguf = SimpleNamespace(quantization="gguf", path=model)
+    monkeypatch.setattr("benchmarks.limit.checkpoint_of", lambda _: gguf)
+    ours = Contestant("nanoserve", str(model), "nanoserve")
+    chosen = peers.peer_contestants(ours, "latency", bench.PEERS, sys.executable)
+    starters = {pkgutil.resolve_name(who.engine).__name__ for who in chosen}
+    assert starters == {"start_transformers", "start_openvino", "start_server"}
 
 
 def test_every_extra_name_has_a_measurement():
