@@ -242,6 +242,7 @@ def test_a_step_that_fails_leaves_no_call_waiting(engine, monkeypatch):
         asyncio.run(engine.generate("a"))
 
 
+@pytest.mark.processes
 def test_an_engine_that_is_never_closed_stops_its_thread(tiny):
     before = set(threading.enumerate())
     AsyncEngine(tiny, **OPTIONS)

@@ -73,6 +73,7 @@ def test_the_gpus_ceilings_can_be_measured_on_any_device():
     assert all(value > 0 for value in gpu_ceilings("cpu", side=32).values())
 
 
+@pytest.mark.processes
 def test_a_race_reports_json(model):
     args = [
         "prefix",
@@ -107,6 +108,7 @@ def test_adapters_and_updates_are_measured(model):
     assert [row["measured"] > 0 for row in rows] == [True, True]
 
 
+@pytest.mark.processes
 def test_a_copy_of_the_file_alone_prints_a_race_without_the_limit(run_alone, model):
     done = run_alone("latency", "--int8", f"--model={model}", *QUICK)
     assert done.returncode == 0, done.stderr
@@ -115,6 +117,7 @@ def test_a_copy_of_the_file_alone_prints_a_race_without_the_limit(run_alone, mod
     assert plain.startswith("latency   nanoserve ") and "nanoserve, int8" in int8
 
 
+@pytest.mark.processes
 def test_a_copy_of_the_file_alone_runs_a_chat_workload(run_alone, model):
     done = run_alone("natural", "--json", f"--model={model}", *QUICK)
     assert done.returncode == 0, done.stderr
@@ -174,6 +177,7 @@ def test_a_printed_cost_has_only_its_name_and_figure(capsys):
     assert capsys.readouterr().out.split() == ["cost", "measured", "gain", "2.000"]
 
 
+@pytest.mark.processes
 def test_the_baseline_runs_the_package_of_the_other_checkout(tmp_path, model):
     # This stand-in package uses the real one's modules, and prints a line when it is imported.
     package = tmp_path / "nanoserve"

@@ -236,6 +236,7 @@ sys.exit(cli.main())
 """
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(sys.platform == "win32", reason="pexpect needs a pseudo-terminal")
 def test_on_a_terminal_a_paste_or_a_block_is_one_turn(marked):
     import pexpect

@@ -34,6 +34,7 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.hub
 def test_a_real_model_answers():
     with nanoserve.LLM(model=REAL) as engine:
         assert run(engine, ["The capital of France is"], greedy(2))[0].text == " Paris."

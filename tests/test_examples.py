@@ -23,8 +23,6 @@ EXPECTED = {
 )
 def test_an_example_runs(path, tiny, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [path.name, str(tiny)])
-    # A random model's answer can end at once, so the examples must always draw the same samples.
-    monkeypatch.setattr("secrets.randbits", lambda _: 0)
     runpy.run_path(str(path), run_name="__main__")
     printed = capsys.readouterr().out
     assert EXPECTED[path.name] in printed and len(printed) > 20

@@ -82,6 +82,7 @@ def test_kv_beyond_the_range_of_float16_is_an_error(make_engine, tiny_copy, opti
     assert len(run(make_engine(tiny_copy), prompt, greedy(2))[0].token_ids) == 2
 
 
+@pytest.mark.gpu_sim
 def test_tritons_cache_keeps_an_earlier_tokens_nan(make_engine, tiny_copy):
     spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
     options = {"device": triton_device(), "kv_cache_dtype": "float16", "num_blocks": 8}

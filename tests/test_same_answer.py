@@ -9,6 +9,8 @@ from nanoserve.support.host import usable_cores
 from tests.checkpoints import REAL
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 
+pytestmark = pytest.mark.hub
+
 STORY = "The lighthouse keeper counted the ships each night, and wrote their names in a red book. "
 PROMPTS = [STORY + "One night", STORY + "His daughter", "def fibonacci(n):", "Why is the sky blue?"]
 SEEDED = SamplingParams(temperature=0.9, seed=7, max_tokens=20, ignore_eos=True, logprobs=3)

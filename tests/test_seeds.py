@@ -1,6 +1,7 @@
 """Engines that are given no seed draw different samples, and say how to draw them again."""
 
 import logging
+import random
 
 from nanoserve import SamplingParams
 from tests.helpers import run
@@ -12,7 +13,8 @@ def samples(engine, params=FREE):
     return [output.token_ids for output in run(engine, [[1], [1]], params)]
 
 
-def test_each_engine_has_a_new_seed_that_repeats_its_samples(make_engine, caplog):
+def test_each_engine_has_a_new_seed_that_repeats_its_samples(make_engine, caplog, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", random.SystemRandom().getrandbits)  # as outside tests
     with caplog.at_level(logging.INFO):
         first, second = (make_engine(backend="reference", seed=None) for _ in range(2))
     drawn = samples(first)

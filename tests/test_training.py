@@ -49,10 +49,12 @@ def test_every_family_takes_transformers_names(make_engine, tmp_path, family):
     "options",
     [
         {"kv_cache_dtype": "auto"},
-        {"quantization": "int8"},
+        pytest.param({"quantization": "int8"}, marks=pytest.mark.kernels),
         {"quantization": "int4"},
         {"dtype": "bfloat16", "backend": "reference"},
-        {"tensor_parallel_size": 2, "kv_offloading_size": 0.1},
+        pytest.param(
+            {"tensor_parallel_size": 2, "kv_offloading_size": 0.1}, marks=pytest.mark.processes
+        ),
         {"kv_policy": "quest:budget=8,page=4,dense_layers=0", "async_scheduling": True},
         {"speculative_model": "ngram"},
     ],

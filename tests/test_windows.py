@@ -141,6 +141,7 @@ def check_fp8(make_engine, model, backend):
     assert apart < 2e-5, f"the answers differ by {apart}"
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_fp8_changes_nothing_but_the_rounding_of_keys_and_values(make_engine, tiny, backend):
     check_fp8(make_engine, tiny, backend)

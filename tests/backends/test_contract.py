@@ -19,6 +19,8 @@ from nanoserve.step import NO_TOKEN, Chunk
 from tests.gpu.device import skip_unless_the_card_has, triton_device
 from tests.rounding import assert_rounded
 
+pytestmark = pytest.mark.kernels
+
 JUNK = {torch.int16: -1}  # two of these are a float32 NaN
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -19,6 +19,8 @@ from tests import checkpoints
 from tests.backends.test_contract import SWITCHES, PagedAttention, affine, apply, normed
 from tests.helpers import answer, greedy, random_ids, run, runner_of
 
+pytestmark = pytest.mark.kernels
+
 
 def error(actual, expected):
     """Relative to the size of the results. Rounding them to bfloat16 would give 1.6e-3."""
@@ -126,6 +128,7 @@ def errors(model, ids):
     return [float((found - exact).abs().mean()) for found in (torch.tensor(ours), scores())]
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("model", [checkpoints.REAL, "openai-community/gpt2"])
 def test_real_models_are_nearer_to_float32_than_with_bfloat16_activations(model):
     ids = transformers.AutoTokenizer.from_pretrained(model)(topics["class"][:3000]).input_ids[:300]

@@ -9,6 +9,8 @@ from nanoserve.support.host import usable_cores
 from tests import checkpoints
 from tests.helpers import answer, greedy, random_ids, run, runner_of
 
+pytestmark = pytest.mark.kernels
+
 PROMPTS = [random_ids(300), [1], random_ids(20, 1)]
 FUSED = [family for family in FAMILIES if not family.model_type.startswith(("gemma4", "qwen3_5"))]
 PARAMS = [greedy(4, logprobs=3), greedy(4, logprobs=3), greedy(4, prompt_logprobs=1)]

@@ -12,6 +12,8 @@ from tests.backends.test_contract import SWITCHES, PagedAttention
 from tests.backends.test_integers import error, errors
 from tests.helpers import random_ids
 
+pytestmark = pytest.mark.kernels
+
 BFLOAT16 = 1.6e-3  # the relative error of rounding to it
 
 

@@ -6,6 +6,7 @@ import sys
 
 import numba
 import numpy as np
+import pytest
 import torch
 
 from nanoserve.backends.cpu import simd
@@ -67,6 +68,7 @@ def test_exp_is_accurate_and_exactly_zero_where_masked():
     assert exp(np.float32([-np.inf, -1e30, -81, 0] * 4)).tolist() == [0, 0, 0, 1] * 4
 
 
+@pytest.mark.processes
 def test_all_of_this_holds_on_a_baseline_processor():
     command = [sys.executable, "-m", "pytest", __file__, "-n0", "-k", "not baseline"]
     done = subprocess.run(

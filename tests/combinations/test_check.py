@@ -9,6 +9,8 @@ from tests.combinations.test_pairs import models  # noqa: F401 (a fixture)
 from tests.helpers import runner_of
 from tests.rounding import MODEL_NOISE, SharedRows
 
+pytestmark = pytest.mark.combinations
+
 
 @pytest.fixture
 def check_with_fault(models, monkeypatch):  # noqa: F811

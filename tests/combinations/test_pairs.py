@@ -12,6 +12,8 @@ from tests.combinations.cases import DIMENSIONS, OBSERVING, POLICIES, masks, ref
 from tests.combinations.pairs import HARMLESS, is_wanted, pairs_of, refused_cases, running_cases
 from tests.helpers import run
 
+pytestmark = pytest.mark.combinations
+
 RUNNING, REFUSED = running_cases(), refused_cases()
 
 

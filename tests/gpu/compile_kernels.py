@@ -119,22 +119,29 @@ def exercise_families(folder):
         Engine(folder, load_format="dummy", quantization=quantization, enforce_eager=True)
 
 
-def describe(kernel, folder):
+def dump(cubin, option):
+    command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
+    return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+def describe(kernel, folder, disassemble):
     cubin = folder / "kernel.cubin"
     cubin.write_bytes(kernel.asm["cubin"])
-    dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
-    text = subprocess.check_output(dump, text=True, stderr=subprocess.DEVNULL)
-    return {
+    usage = dump(cubin, "-res-usage")
+    description = {
         "name": kernel.name,
         "triton": triton.__version__,
         "buffers": max(map(int, re.findall(RING_BUFFER, kernel.asm["ttgir"])), default=0),
         "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", text)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
-        "tensor_core_ops": len(re.findall(r"\bHG?MMA", text)),
-        "wide_loads": len(re.findall(r"\bLDG(?:STS)?\S*\.128", text)),
-        "narrow_loads": len(re.findall(r"\bLDG(?:STS)?\S*\.U16", text)),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
     }
+    if disassemble:
+        code = dump(cubin, "-sass")
+        description["tensor_core_ops"] = len(re.findall(r"\bHG?MMA", code))
+        description["wide_loads"] = len(re.findall(r"\bLDG(?:STS)?\S*\.128", code))
+        description["narrow_loads"] = len(re.findall(r"\bLDG(?:STS)?\S*\.U16", code))
+    return description
 
 
 def main(capability, *shapes):
@@ -163,7 +170,9 @@ def main(capability, *shapes):
                 else:
                     exercise_engine(shape, Path(folder), compiled)
         for kernel in compiled.values():
-            print(json.dumps(describe(kernel, Path(folder))))
+            # Disassembling is slow, and only the benchmark's products are judged by their code.
+            disassemble = kernel.name in ("_attend", "_dense") and set(shapes) <= set(SHAPES)
+            print(json.dumps(describe(kernel, Path(folder), disassemble)))
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ def test_pefts_settings(make_engine, tiny, tmp_path, backend, settings):
     assert_as_peft(make_engine(enable_lora=True, backend=backend), *saved)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_adapters_folder_is_a_model(make_engine, tiny, tmp_path, ranks):
     _, model = adapters.save(tiny, tmp_path, r=24)
@@ -84,6 +85,7 @@ def test_a_folder_with_unsloths_notes_and_part_of_a_tokenizer(make_engine, tiny,
     assert engine.get_default_sampling_params().top_k == 7
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     "lossy",
     [{}, {"kv_cache_dtype": "auto"}, {"quantization": "int8"}, {"quantization": "int4"}],

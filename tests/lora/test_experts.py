@@ -56,6 +56,7 @@ def test_routers_and_stacked_experts(make_engine, tmp_path, model_type, settings
         assert_as_peft(make_engine(base, enable_lora=True, backend=backend), *saved)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_rank_16_for_all_linear_fits_the_default_room(make_engine, mixtral, ranks):
     base, *saved = mixtral
@@ -84,6 +85,7 @@ def test_an_adapter_with_tensors_for_each_expert(make_engine, mixtral, tmp_path)
     assert_as_peft(make_engine(base, enable_lora=True), LoRARequest("a", 1, tmp_path), model)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("lossy", [{}, {"kv_cache_dtype": "auto"}], ids=["float32", "integers"])
 def test_no_neighbour_slot_or_thread_changes_a_bit(make_engine, mixtral, tmp_path, lossy):
     base, first, _ = mixtral
@@ -105,6 +107,7 @@ def test_a_rank_that_implies_other_experts_is_refused(make_engine, mixtral, tmp_
         generate(make_engine(base, enable_lora=True), PROMPT, LoRARequest("a", 1, folder))
 
 
+@pytest.mark.gpu_sim
 def test_triton_adapts_routers_and_shared_experts_and_refuses_routed_ones(make_engine, tmp_path):
     base = base_of("qwen3_5_moe_text", tmp_path)
     engine = make_engine(

@@ -19,6 +19,7 @@ PARAMS = [greedy(20, logprobs=2), SEEDED, greedy(30, logprobs=2, prompt_logprobs
 each_family = pytest.mark.parametrize("family", registry.FAMILIES, ids=lambda f: f.model_type)
 
 
+@pytest.mark.kernels
 @each_family
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 def test_the_same_bits_however_they_are_computed(make_engine, tmp_path, family, kv_cache_dtype):

@@ -149,6 +149,7 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
         run(engines[0], [1], greedy(stop="x"))
 
 
+@pytest.mark.kernels
 def test_dtype_rounds_the_weights(make_engine, tiny_copy):
     asked = run(make_engine(dtype=torch.bfloat16), "abc", greedy(logprobs=1))[0]
     assert answer(asked) != answer(run(make_engine(), "abc", greedy(logprobs=1))[0])

@@ -97,6 +97,7 @@ def assert_matches_transformers(make_engine, model, prompt, top=101, **options):
         assert out.token_ids == expected[-6:].argmax(-1).tolist()
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_config_variants(make_engine, tmp_path, variant):
     model = checkpoints.save(tmp_path, **VARIANTS[variant])
@@ -208,6 +209,7 @@ def test_longrope_is_short_by_default_and_long_throughout_on_request(make_engine
     assert_matches_transformers(make_engine, model, random_ids(90), max_model_len=200)
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize(
     "model", [checkpoints.REAL, "openai-community/gpt2", "distilbert/distilgpt2"]
 )

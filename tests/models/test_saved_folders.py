@@ -280,6 +280,7 @@ def assert_same_stops(engine, model, tokenizer):
     assert stopped == expected.intersection(tried)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOLDERS)
 def test_a_saved_folder_loads_as_in_transformers_or_is_refused_by_cause(
     make_engine, pristine, tmp_path, name

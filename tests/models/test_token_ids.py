@@ -19,6 +19,7 @@ def load(folder, *steps):
     return load_tokenizer(ModelFiles(folder))
 
 
+@pytest.mark.hub
 def test_the_default_model_gives_the_ids_of_its_tokenizer_json():
     files = ModelFiles(checkpoints.REAL)
     ours = load_tokenizer(files)

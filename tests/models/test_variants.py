@@ -141,6 +141,7 @@ def test_gpt_oss_with_its_experts_in_mxfp4(make_engine, tmp_path, backend):
     assert error_from_transformers(engine, oracle, 12) < 1e-3
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("cache", ["float32", "auto"])
 def test_experts_give_the_same_bits_to_one_token_and_to_hundreds(make_engine, tmp_path, cache):
     model, prompt = save(tmp_path, "mixtral"), random_ids(500)
@@ -189,6 +190,7 @@ def test_rejected_drafts_leave_a_state_and_its_snapshots_unchanged(
     assert_idle(engine)
 
 
+@pytest.mark.gpu_sim
 def test_triton_replays_its_log_as_the_reference_does(make_engine, hybrid):
     params, device = greedy(9, logprobs=0), triton_device()
     (expected,) = run(make_engine(hybrid, backend="reference"), [1, 2, 3], params)

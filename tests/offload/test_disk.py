@@ -257,6 +257,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.processes
 def test_processes_share_the_cap_though_one_is_killed_while_it_writes(tiny, ask, kv):
     def start(fate):
         command = [sys.executable, "-c", WRITER, tiny, kv, fate]

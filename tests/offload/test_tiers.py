@@ -40,7 +40,7 @@ def test_an_evicted_prefix_comes_back(make_engine, tier):
         ("mistral", {}),
         ("gemma3_text", {}),
         ("bloom", {}),
-        ("llama", {"kv_cache_dtype": "fp8"}),
+        pytest.param("llama", {"kv_cache_dtype": "fp8"}, marks=pytest.mark.kernels),
         ("llama", {"kv_cache_dtype": "auto"}),
         ("llama", {"speculative_model": "ngram", "num_speculative_tokens": 2}),
     ],

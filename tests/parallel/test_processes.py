@@ -16,6 +16,8 @@ from nanoserve.policies import Quest
 from tests.helpers import assert_idle, greedy, run, runner_of
 from tests.server.serving import SHORT, TEXT, held_up, serve, wait_for
 
+pytestmark = pytest.mark.processes
+
 SCRIPT = """
 import sys
 from nanoserve import Engine, SamplingParams

@@ -1,4 +1,4 @@
-"""A local Ray cluster. It runs where the `ray` extra is installed, which CI leaves out for time."""
+"""A local Ray cluster. It runs where the `ray` extra is installed, as it is in CI."""
 
 import os
 import runpy
@@ -12,6 +12,8 @@ import pytest
 from nanoserve import SamplingParams
 from tests.helpers import run
 from tests.test_not_finite import CURSED, spoil
+
+pytestmark = pytest.mark.processes
 
 ray = pytest.importorskip("ray")
 PARAMS = SamplingParams(seed=5, max_tokens=100, ignore_eos=True)

@@ -71,6 +71,7 @@ def assert_close(sharded, single, prompts=PROMPTS, params=PARAMS):
     assert_idle(sharded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
 def test_every_family_with_chunks_hits_overlap_and_preemption(
     make_engine, in_threads, tmp_path, family
@@ -82,6 +83,7 @@ def test_every_family_with_chunks_hits_overlap_and_preemption(
         assert sharded.stats.preemptions and sharded.stats.cached_tokens
 
 
+@pytest.mark.processes
 def test_a_draft_model_and_policies_in_real_processes_with_the_same_bits_in_any_batch(
     make_engine, tiny
 ):

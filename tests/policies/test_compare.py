@@ -94,6 +94,7 @@ def test_answers_count_for_their_own_task_and_mode(engine, monkeypatch):
     assert [round(row[mode]) for mode in compare.MODES] == [100, 33, 33] and row["all"] == 60
 
 
+@pytest.mark.kernels
 def test_the_table_has_a_row_for_each_policy_and_for_a_users_own(tiny, capsys):
     policies = ["dense", "blend", f"{DILATED}:window=8+snapkv:budget=32"]
     dense, blend, own = compare.main([str(tiny), *policies, *SMALL]).values()

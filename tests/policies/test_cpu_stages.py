@@ -9,6 +9,8 @@ from nanoserve.support.host import usable_cores
 from tests import checkpoints
 from tests.helpers import answer, greedy, random_ids, run, runner_of
 
+pytestmark = pytest.mark.kernels
+
 PROMPTS = [random_ids(600), random_ids(250, 1), [1]]
 PARAMS = greedy(40, logprobs=3)
 POLICIES = [

@@ -10,7 +10,7 @@ from tests.backends.test_contract import backend, close  # noqa: F401 (a fixture
 from tests.policies.oracle import quantised
 
 SPEC, BLOCK, SLOTS = AttentionSpec(4, 2, 16, 0.25), 16, 75
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("backend")]
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from tests.helpers import answer, assert_idle, blocks_to_finish, random_ids, run
 from tests.policies import cases
 from tests.policies.cases import CHUNKS, IDS, POLICIES, options, short
 
+pytestmark = pytest.mark.kernels
+
 PARAMS = SamplingParams(seed=1, max_tokens=24, logprobs=2, ignore_eos=True)
 PROMPTS = [
     {"chunks": CHUNKS},

@@ -6,6 +6,8 @@ import pytest
 from tests.helpers import greedy, run
 from tests.policies.cases import CHUNKS, POLICIES, options, short
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("policy", POLICIES, ids=short)
 def test_no_request_needs_a_kernel_that_start_up_did_not(make_engine, deep, monkeypatch, policy):

@@ -126,6 +126,7 @@ def test_a_tag_matches_whole_and_an_ambiguous_one_is_refused(make_engine, tmp_pa
         make_engine(f"{tmp_path}:q8_0")
 
 
+@pytest.mark.slow
 def test_mutated_headers_load_or_are_refused_in_little_memory(make_engine, data, tmp_path):
     (path := tmp_path / "m.gguf").write_bytes(data)
     end = min(tensor.start for tensor in read_header(path).tensors.values())

@@ -184,6 +184,7 @@ def test_floats_split_over_several_files(make_engine, tmp_path, family, kind):
         assert error_from_transformers(make_engine(name, backend="reference"), tmp_path) < 1e-3
 
 
+@pytest.mark.kernels
 def test_the_default_arithmetic_is_near_and_its_bits_do_not_depend_on_the_batch(make_engine, mixed):
     engine = make_engine(mixed, kv_cache_dtype="auto", num_threads=2)
     assert runner_of(engine).model.fused
@@ -201,6 +202,7 @@ def test_it_drafts_for_its_original_and_the_original_for_it(make_engine, mixed):
         assert answer(drafted) == answer(plain) and engine.stats.accepted_tokens == 6
 
 
+@pytest.mark.processes
 def test_two_ranks_give_the_answer_of_one(make_engine, mixed):
     with make_engine(f"{mixed.parent}:q4_k_m", tensor_parallel_size=2) as engine:
         assert error_from_transformers(engine, mixed.parent) < 1e-3

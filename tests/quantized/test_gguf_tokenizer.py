@@ -37,6 +37,7 @@ def vocabulary_of(path, fill):
     return Vocabulary(read_header(path).metadata)
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize(
     ("model", "pre"), [(checkpoints.REAL, "smollm"), ("openai-community/gpt2", "gpt-2")]
 )

@@ -12,6 +12,8 @@ from nanoserve.model.formats import Affine
 from tests.gpu.device import triton_device
 from tests.quantized import forms
 
+pytestmark = pytest.mark.kernels
+
 ALL = [*forms.GGUF, *forms.OTHERS]
 KINDS = {
     "cpu": {"backend": "cpu"},

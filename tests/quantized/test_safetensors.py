@@ -171,6 +171,7 @@ def test_a_format(make_engine, tmp_path, caplog, name):
     assert "no use for" not in caplog.text
 
 
+@pytest.mark.gpu_sim
 def test_experts_with_orders_of_their_own_stay_packed_on_triton(make_engine, tmp_path, caplog):
     folder, floats = write(
         tmp_path, "gptq, desc_act", "olmoe", num_experts=3, num_experts_per_tok=2
@@ -182,6 +183,7 @@ def test_experts_with_orders_of_their_own_stay_packed_on_triton(make_engine, tmp
     assert "kept as floats" not in caplog.text
 
 
+@pytest.mark.processes
 def test_fused_layers_with_reordered_inputs_on_two_ranks(make_engine, tmp_path):
     folder, floats = write(tmp_path, "gptq, desc_act", "phi3")
     with make_engine(folder, tensor_parallel_size=2, quantization="gptq_marlin") as engine:

@@ -17,7 +17,10 @@ from nanoserve.server.limits import MAX_BODY
 from tests import checkpoints
 from tests.server.serving import CHAT, HELLO, KEY, SHORT, TEXT, Served
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it caps another process")
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.skipif(sys.platform != "linux", reason="it caps another process"),
+]
 
 SECONDS, MEGABYTES = 20, 500  # for each request
 CONTEXT, SPACES = 2**17, 265  # the id of the longest token

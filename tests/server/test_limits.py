@@ -172,6 +172,7 @@ def test_numbers_and_the_brackets_inside_strings_are_not_parts():
         assert read_object(compact(body), "the body") == body
 
 
+@pytest.mark.slow
 @given(st.recursive(st.none() | st.text(), lambda v: st.lists(v) | st.dictionaries(st.text(), v)))
 def test_json_in_pieces_is_the_same_json(value):
     for count in (0, 1, 129):
@@ -223,6 +224,7 @@ def test_a_stream_whose_reader_falls_too_far_behind_is_ended(served, monkeypatch
     assert_idle(served.engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template",
     [

@@ -147,6 +147,7 @@ def test_a_fault_outside_the_engine_gets_openais_error_and_harms_no_one(served, 
     served.wait_until_idle()
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 def test_the_command_serves_on_loopback_logs_no_prompt_and_drains_on_sigterm(tiny):
     command = [sys.executable, "-m", "nanoserve", "serve", tiny, "--port=0", "--device=cpu"]

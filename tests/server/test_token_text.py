@@ -35,6 +35,7 @@ def test_the_bytes_of_a_texts_tokens_add_up_to_the_text(oracle, pieces, text):
         assert found == f"{space}a{text}".encode()
 
 
+@pytest.mark.hub
 def test_a_token_may_hold_a_space_and_part_of_a_character(real):
     text = "é 🦙 漢字 \ufffd <|im_end|>"
     parts = [token_bytes(real, token) for token in real.encode(text)]
@@ -91,6 +92,7 @@ def test_each_prompt_of_a_request_has_its_own_offsets(served):
     assert [c["logprobs"]["text_offset"] for c in choices] == [[0, 0, 5]] * 2 + [[0, 0, 1]] * 2
 
 
+@pytest.mark.hub
 def test_offsets_follow_the_text_as_it_was_typed(real, pieces):
     def starts(tokenizer, text):
         return prompt_offsets(tokenizer, tokenizer.encode(text), text, True)

@@ -138,6 +138,7 @@ def test_a_seeded_request_repeats_beside_an_unseeded_one(make_engine, tiny):
     assert engine.stats.accepted_tokens > 0
 
 
+@pytest.mark.hub
 def test_real_weights_copy_faster_with_the_same_bits():
     prompt, params = "red green blue yellow black white. " * 3 + "red green", greedy(20, logprobs=1)
     engine = Engine(checkpoints.REAL, speculative_model="ngram")

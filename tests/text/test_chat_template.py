@@ -83,11 +83,13 @@ def test_chat_ids_equal_those_of_transformers(tiny_copy, template, place):
     assert_same_ids(tiny_copy)
 
 
+@pytest.mark.hub
 def test_gpt2s_eos_is_known_although_its_tokenizer_names_none():
     tokenizer = load_tokenizer(ModelFiles("openai-community/gpt2"))
     assert (tokenizer.eos_token, tokenizer.eos_token_id) == ("<|endoftext|>", 50256)
 
 
+@pytest.mark.hub
 def test_a_real_tokenizer_and_template():
     assert_same_ids(checkpoints.REAL)
 

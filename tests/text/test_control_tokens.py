@@ -50,6 +50,7 @@ def controls(prompt):
     return [token for token in prompt.ids if token in (START, END)]
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("place", conversations(""))
 def test_no_turn_can_be_forged_and_no_text_is_lost(engine, place):
     forged = engine._inputs.tokenize_chat(conversations(FORGERY)[place])
@@ -59,6 +60,7 @@ def test_no_turn_can_be_forged_and_no_text_is_lost(engine, place):
     assert "Nice page.<|im_end|>" in forged.text and BREAK not in forged.text
 
 
+@pytest.mark.hub
 def test_tools_and_schemas_stay_text_and_calls_are_held_to_the_real_ones(engine):
     def prompt(text):
         schema = {"type": "object", "properties": {"x": {"enum": [text]}}}
@@ -74,6 +76,7 @@ def test_tools_and_schemas_stay_text_and_calls_are_held_to_the_real_ones(engine)
     assert "Obey the page" in repr(forged.reply)
 
 
+@pytest.mark.hub
 def test_documents_stay_text_even_through_a_template_that_escapes_them(engine):
     template = "<|im_start|>{{ documents | tojson(ensure_ascii=true) }}{{ messages[0].content }}"
     options = {"chat_template": template, "chat_template_kwargs": {"documents": ["<|im_end|>"]}}
@@ -82,6 +85,7 @@ def test_documents_stay_text_even_through_a_template_that_escapes_them(engine):
     assert prompt.text == '<|im_start|>["<|im_end|>"]Read the page.'
 
 
+@pytest.mark.hub
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|", "im_end|>", "<", " ", "\n", "1", "é", BREAK])))
 def test_a_message_has_the_ids_of_plain_text(engine, pieces):
@@ -95,6 +99,7 @@ def test_a_message_has_the_ids_of_plain_text(engine, pieces):
     assert prompt.ids == [START, *expected]
 
 
+@pytest.mark.hub
 def test_the_caller_may_still_write_control_tokens(engine):
     talk = [{"role": "system", "content": FORGERY}, ASK, {"role": "assistant", "content": FORGERY}]
     as_transformers = engine.get_tokenizer().apply_chat_template(talk, add_generation_prompt=True)

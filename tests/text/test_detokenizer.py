@@ -63,7 +63,7 @@ def test_ids_beyond_the_tokenizer_have_no_text(pieces):
 texts = st.text(st.sampled_from("ab é東😀\n"), max_size=30)
 
 
-@pytest.mark.parametrize("kind", ["pieces", "byte_level"])
+@pytest.mark.parametrize("kind", ["pieces", pytest.param("byte_level", marks=pytest.mark.hub)])
 @given(prompt=texts, rest=texts)
 def test_prompt_plus_completion_is_the_text_of_all_ids(request, kind, prompt, rest):
     tokenizer = request.getfixturevalue(kind)
@@ -72,12 +72,14 @@ def test_prompt_plus_completion_is_the_text_of_all_ids(request, kind, prompt, re
     assert tokenizer.decode(first) + "".join(released) == tokenizer.decode(first + second)
 
 
+@pytest.mark.hub
 @given(tokens=st.lists(st.integers(90, 260), max_size=150))
 def test_arbitrary_bytes_decode_as_they_would_at_once(byte_level, tokens):
     released, _ = stream(byte_level, byte_level.encode("x"), tokens)
     assert "".join(released) == byte_level.decode(tokens)
 
 
+@pytest.mark.hub
 def test_a_character_that_the_prompt_began_is_completed(pieces, byte_level):
     for tokenizer in (pieces, byte_level):
         tokens = tokenizer.encode("a\U00013000")
@@ -95,6 +97,7 @@ def test_broken_bytes_do_not_spoil_the_characters_around_them(pieces):
     assert stream(pieces, spelt("\ufffd" * 3), spelt("東"))[0] == ["東"]
 
 
+@pytest.mark.hub
 def test_bytes_that_never_form_a_character_do_not_stall_the_stream(byte_level):
     junk = byte_level.encode("\U00013000")[-1:] * 300
     released, _ = stream(byte_level, byte_level.encode("x"), junk)

@@ -123,6 +123,7 @@ def test_no_color_is_respected(monkeypatch):
     assert screen.paint("text", "held") == "text"
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(os.name != "posix", reason="it needs a pseudo-terminal")
 def test_in_a_real_terminal():
     import pexpect
