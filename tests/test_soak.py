@@ -10,7 +10,8 @@ import pytest
 
 from benchmarks import soak
 from nanoserve import SamplingParams
-from nanoserve.text.tokenizer import Tokenizer, own_text
+from nanoserve.text.codec import standalone_text
+from nanoserve.text.tokenizer import Tokenizer
 from tests.checkpoints import edit_json
 from tests.helpers import assert_idle, greedy, run, runner_of
 
@@ -46,7 +47,7 @@ def reachable(engine):
 def test_an_idle_engine_keeps_nothing_of_its_requests(build, options):
     engine, rng, held = build(num_blocks=12, **options), random.Random(0), []
     for token in range(engine._limits.vocab_size):  # each token's text is remembered, once
-        own_text(engine.get_tokenizer(), token)
+        standalone_text(engine.get_tokenizer(), token)
     for requests in (50, 200):
         soak.churn(engine, requests, rng)
         assert_idle(engine)

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.server.limits import MAX_BODY
+from nanoserve.text.codec import is_shown
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.token_bytes import token_bytes
-from nanoserve.text.tokenizer import Tokenizer, is_shown
+from nanoserve.text.tokenizer import Tokenizer
 
 _CONTEXT = 256  # tokens; more than decoding ever looks back
 

@@ -23,10 +23,11 @@ from nanoserve.session.request_group import Completion, RequestGroup
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 from nanoserve.text.bad_words import BadWords
+from nanoserve.text.codec import encode_end, encode_within
 from nanoserve.text.control_tokens import BREAK, ControlTokens
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.replies import ReplyFormat, Structure
-from nanoserve.text.tokenizer import Tokenizer, encode_end, encode_within
+from nanoserve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # it imports torch, which a batch that has nothing to do need not wait for
     from nanoserve.loading.checkpoint import Checkpoint

@@ -9,13 +9,18 @@ class BadWords:
     """Each word counts at the start of a text, and after a space."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, words: Iterable[str]) -> None:
-        self.endings: dict[tuple[int, ...], set[int]] = {}  # by the tokens that come before
-        for form in (space + word.lstrip() for word in words for space in ("", " ")):
-            ids = tokenizer.encode(form, add_special_tokens=False)
-            if ids and max(ids) < vocab_size:
-                self.endings.setdefault(tuple(ids[:-1]), set()).add(ids[-1])
+        # From all but the last token of a word, to the tokens that would complete it.
+        self.endings: dict[tuple[int, ...], set[int]] = {}
+        for word in words:
+            for space in ("", " "):
+                ids = tokenizer.encode(space + word.lstrip(), add_special_tokens=False)
+                if ids and max(ids) < vocab_size:
+                    self.endings.setdefault(tuple(ids[:-1]), set()).add(ids[-1])
         self._lengths = {len(start) for start in self.endings}
 
     def banned_after(self, output: list[int]) -> list[int]:
-        tails = (tuple(output[-length:]) if length else () for length in self._lengths)
-        return [token for tail in tails for token in self.endings.get(tail, ())]
+        banned: list[int] = []
+        for length in self._lengths:
+            tail = tuple(output[-length:]) if length else ()
+            banned += self.endings.get(tail, ())
+        return banned

@@ -17,14 +17,14 @@ REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
 def read_message(message: Any, name: str) -> dict[str, Any]:
-    """A copy whose content is one string. One that only reasons or calls may have none."""
+    """A copy whose content is one string. A message with reasoning or calls needs no content."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise TypeError(f"{name} must be a dict with role and content, not {checks.brief(message)}")
     content = message.get("content")
     if content is None and any(key in message for key in (*_CALLS, *REASONING_KEYS)):
         content = ""
-    # Templates ask whether the key is there, and clients send it empty.
-    message = {key: x for key, x in message.items() if x or key not in _CALLS}
+    # Clients send an empty `tool_calls`, and templates only ask whether the key is there.
+    message = {key: value for key, value in message.items() if value or key not in _CALLS}
     message.pop("kv_boundary", None)
     if isinstance(content, list | tuple):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
@@ -54,9 +54,13 @@ def with_end_of_context(conversation: list[Any]) -> list[Any] | None:
     for i, message in enumerate(conversation):
         content = message.get("content") if isinstance(message, Mapping) else None
         parts = content if isinstance(content, list | tuple) else []
-        ends = list(islice((j + 1 for j, part in enumerate(parts) if marked(part)), 2))
-        for start in [*(parts[:end] for end in ends), *([content] if marked(message) else [])]:
-            copy = read_message({**message, "content": start}, f"message {i}")
+        # The message's content up to each boundary. Two are enough to refuse the conversation.
+        prefixes = (parts[: j + 1] for j, part in enumerate(parts) if marked(part))
+        contexts: list[Any] = list(islice(prefixes, 2))
+        if marked(message):
+            contexts.append(content)
+        for context in contexts:
+            copy = read_message({**message, "content": context}, f"message {i}")
             copy["content"] += "\U0010fffd"
             copies.append([*conversation[:i], copy, *conversation[i + 1 :]])
         if len(copies) > 1:

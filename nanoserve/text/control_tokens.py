@@ -44,23 +44,24 @@ class ControlTokens:
             if token.special
             or (_LOOKS_LIKE_MARKUP.fullmatch(token.content) and token.content in template)
         }
-        return re.compile(f"(?={_any_of(sorted(s for s in spellings if len(s) > 1))}).", re.DOTALL)
+        breakable = sorted(spelling for spelling in spellings if len(spelling) > 1)
+        return re.compile(f"(?={_any_of(breakable)}).", re.DOTALL)
 
     @cached_property
     def dropping_breaks(self) -> Tokenizer:
         """The tokenizer for a text that has breaks."""
         original = self._tokenizer
-        stated = json.loads(original._inner.to_str())
-        for token in stated["added_tokens"]:
+        definition = json.loads(original._inner.to_str())
+        for token in definition["added_tokens"]:
             token["normalized"] = False  # so it is looked for while the breaks are still there
         drop = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-        steps = [drop, stated["normalizer"]] if stated["normalizer"] else [drop]
-        stated["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        model = stated["model"]
+        steps = [drop, definition["normalizer"]] if definition["normalizer"] else [drop]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        model = definition["model"]
         if "merges" in model:  # a vocabulary may also be able to put a token together from pieces
             special = set(original.all_special_tokens)
             model["merges"] = [pair for pair in model["merges"] if "".join(pair) not in special]
-        inner = tokenizers.Tokenizer.from_str(json.dumps(stated))
+        inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
         inner.encode_special_tokens = original._inner.encode_special_tokens
         return Tokenizer(inner, {}, {})
 
@@ -77,15 +78,16 @@ class Breaker:
 
     def variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """Of a template's variables, only documents and tools come from elsewhere."""
-        theirs = {name: variables[name] for name in ("documents", "tools") if name in variables}
-        return {**variables, **self.data(theirs)}
+        untrusted = {name: variables[name] for name in ("documents", "tools") if name in variables}
+        return {**variables, **self.data(untrusted)}
 
     def _message(self, message: Any) -> Any:
         if not isinstance(message, Mapping):
             return message  # it is refused later
         if message.get("role") not in _TRUSTED_ROLES:
             return self.data(message)
-        if isinstance(calls := message.get("tool_calls"), list | tuple):
+        calls = message.get("tool_calls")
+        if isinstance(calls, list | tuple):
             return {**message, "tool_calls": [self._call(call) for call in calls]}
         return message
 

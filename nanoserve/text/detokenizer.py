@@ -10,18 +10,17 @@ from itertools import islice
 from os.path import commonprefix
 
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.text.tokenizer import Tokenizer, is_shown, own_text, special_tokens_in
+from nanoserve.text.codec import BROKEN, Codec, is_shown, special_tokens_in, standalone_text
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an unfinished character decode to
-_CONTEXT = 8  # tokens that are sure to include the start of a character
+_CONTEXT = 8  # this many tokens are sure to include the start of a character
 _LONGEST_WINDOW = 64
-_FIRST_MARK = 0xD800
+_FIRST_MARK = 0xD800  # the first surrogate; see `_mark_special_tokens`
 
 
 class Detokenizer:
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: Codec,
         prompt: Sequence[int],
         params: SamplingParams,
         kept: Collection[int] = (),  # special tokens that are never skipped
@@ -31,21 +30,25 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skip = params.skip_special_tokens
         self._keep_stop = params.include_stop_str_in_output
-        self._stops = {stop: stop for stop in params.stop or ()}  # as searched for, and as given
+        # From each string to search for, to the stop string as the user gave it.
+        self._stops = {stop: stop for stop in params.stop or ()}
         self._marks: dict[int, str] = {}
         if self._skip and self._stops:
             self._mark_special_tokens()
         self._held = ""  # the end of the text, while it could be the start of a stop string
-        self._starts: dict[str, int] = {}  # the first place in that end where each stop could start
-        self._window: list[int] = []
+        self._starts: dict[str, int] = {}  # for each stop, where in `_held` it could first start
+        self._window: list[int] = []  # the latest tokens
         self._seen = ""  # the window's text, as far as it has been passed on
-        self._settled = 0  # how many of the window's tokens it started with
+        self._settled = 0  # how many of the window's first tokens have had all their text passed on
         self._stopped = False
-        self._slide(list(islice(filter(self._is_shown, reversed(prompt)), _CONTEXT))[::-1])
+        shown_backwards = filter(self._is_shown, reversed(prompt))
+        context = list(islice(shown_backwards, _CONTEXT))
+        self._slide(context[::-1])
 
     def add(self, token: int, *, may_stop: bool) -> str | None:
         """Take the next token. Return the stop string that it completes, if any."""
-        if (piece := own_text(self._tokenizer, token)) and self._is_whole:  # the usual case
+        piece = standalone_text(self._tokenizer, token)
+        if piece and self._is_whole:  # most tokens take this short way, with no decoding
             self._window = [token]
             self._seen = piece
             self._settled = 1
@@ -55,7 +58,7 @@ class Detokenizer:
             return self._release(mark, may_stop=may_stop) if mark else None
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
-        if not text.endswith(_BROKEN):
+        if not text.endswith(BROKEN):
             new = self._gain(self._final_text(text))
             self._slide(self._window)
         elif len(self._window) > _LONGEST_WINDOW:  # a run of bytes that never form characters
@@ -64,7 +67,7 @@ class Detokenizer:
             self._seen = self._seen[:-1]
             self._settled = 0
         else:
-            new = self._gain(text.rstrip(_BROKEN))
+            new = self._gain(text.rstrip(BROKEN))
         return self._release(new, may_stop=may_stop)
 
     def finish(self) -> None:
@@ -76,7 +79,8 @@ class Detokenizer:
 
     @property
     def _is_whole(self) -> bool:
-        return self._settled == len(self._window) and self._seen[-1:] != _BROKEN
+        """Whether all the text so far has been passed on, and ends with a whole character."""
+        return self._settled == len(self._window) and self._seen[-1:] != BROKEN
 
     def _mark_special_tokens(self) -> None:
         """A stop string may spell a special token, which the text leaves out.
@@ -98,8 +102,11 @@ class Detokenizer:
         self.pieces.append(text)
 
     def _final_text(self, text: str) -> str:
-        """Some decoders blank a whole run of bytes for one bad byte. What was seen must stand."""
-        if text.startswith(self._seen.rstrip(_BROKEN)):
+        """The window's text, corrected so that it starts with what was already passed on.
+
+        The correction is for decoders that blank a whole run of bytes because of one bad byte.
+        """
+        if text.startswith(self._seen.rstrip(BROKEN)):
             return text
         return self._seen + self._tokenizer.decode(self._window[self._settled :])
 
@@ -112,17 +119,19 @@ class Detokenizer:
         for count in range(1, _CONTEXT + 1):
             self._window = tokens[-count:]
             self._seen = self._tokenizer.decode(self._window)
-            if not self._seen.startswith(_BROKEN) or len(self._seen) < len(self._window):
+            if not self._seen.startswith(BROKEN) or len(self._seen) < len(self._window):
                 break
         self._settled = len(self._window)
 
     def _gain(self, text: str) -> str:
+        """The part of the window's text that has not been passed on yet."""
         new = text[len(commonprefix([self._seen, text])) :]
         if new:
             self._seen = text
         return new
 
     def _release(self, new: str, *, may_stop: bool) -> str | None:
+        """Release the text that cannot belong to a stop string. Return any stop that is found."""
         if not self._stops:
             self.pieces.append(new)
             return None
@@ -130,7 +139,8 @@ class Detokenizer:
         found = [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]
         if found and may_stop:
             start, length, stop = min(found)
-            self._append(text[: start + length if self._keep_stop else start])
+            end = start + length if self._keep_stop else start
+            self._append(text[:end])
             self._stopped = True
             return self._stops[stop]
         starts = [unfinished_match(text, stop, self._starts.get(stop, 0)) for stop in self._stops]

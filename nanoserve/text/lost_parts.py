@@ -32,7 +32,7 @@ class Marks:
         return list(dict.fromkeys(f"{kind} {checks.brief(text)}" for kind, text in lost))
 
     def messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Their quoted markers of reasoning are shielded already."""
+        """Marked copies of messages that have been through `quoted_markers.shielded`."""
         return [self._message(message) for message in messages]
 
     def tools(self, tools: Any) -> Any:
@@ -58,7 +58,8 @@ class Marks:
             # A tag that opens an answer may open reasoning, in a format that we do not know.
             may_reason = message["role"] == "assistant" and _OPENING_TAG.match(content)
             first = "" if may_reason and not start else self._new(kind, unshielded(content))
-            copy["content"] = content[:start] + first + text + self._new(kind, unshielded(content))
+            last = self._new(kind, unshielded(content))
+            copy["content"] = content[:start] + first + text + last
         if "tool_calls" in message:
             calls = checks.listed("tool_calls", message["tool_calls"])
             copy["tool_calls"] = [self._call(call) for call in calls]
@@ -73,7 +74,8 @@ class Marks:
             return {**call, "function": self._call(call["function"])}
         name = call.get("name")
         arguments = call.get("arguments")
-        copy = {**call, "name": f"{name}{self._new('the call of', name)}"}
+        name_mark = self._new("the call of", name)
+        copy = {**call, "name": f"{name}{name_mark}"}
         if arguments:
             mark = self._new("the arguments of the call of", name)
             is_object = isinstance(arguments, Mapping)

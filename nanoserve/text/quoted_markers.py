@@ -22,7 +22,8 @@ def shielded(messages: list[dict[str, Any]], probe: Probe, continues: bool) -> l
     copies = []
     for number, message in enumerate(messages, 1):
         content = message["content"]
-        start = _reasoning_length(message, probe, continues and number == len(messages))
+        is_continued = continues and number == len(messages)
+        start = _reasoning_length(message, probe, is_continued)
         rest = _MARKER.sub(lambda found: found[0][0] + _SHIELD + found[0][1:], content[start:])
         copies.append(message | {"content": content[:start] + rest})
     return copies
@@ -33,8 +34,9 @@ def unshielded(prompt: str) -> str:
 
 
 def answer_start(content: str) -> int:
-    """Where the reasoning ends that opens this text, if no other marker is left unshielded."""
-    if closer := _CLOSER.search(content):
+    """Where the answer starts, after any opening reasoning. Quoted markers must be shielded."""
+    closer = _CLOSER.search(content)
+    if closer:
         return closer.end()
     return len(content) if _OPENING.match(content) else 0
 

@@ -32,7 +32,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 MAX_SECONDS = 3
 MAX_MEGABYTES = 512
 MAX_CHARACTERS = 32_000_000
-MAX_WORKERS = 4  # of each script. Further jobs wait for their turn
+MAX_WORKERS = 4  # for each script; further jobs wait for their turn
 TIMED_OUT = f"did not finish within its limit of {MAX_SECONDS} seconds"
 CRASHED = f"overflowed the stack, or its limit of {MAX_MEGABYTES} MB of memory"
 
@@ -85,7 +85,10 @@ def _compile(source: str) -> Template:
 
 
 def _render(source: str, variables: dict[str, Any]) -> tuple[str | None, str]:
-    """The text, or else the problem. With None, the template failed and did not pass a limit."""
+    """The text and an empty problem, or else a problem.
+
+    With a problem, the text is None if the template itself failed, and empty if it passed a limit.
+    """
     try:
         text = _compile(source).render(variables)
     except MemoryError:
@@ -133,7 +136,9 @@ class _Pool:
     def ask(self, job: bytes) -> Answer:
         with self._turns:
             # A worker that something else has killed says nothing about the job, so try once more.
-            answer = self._try(job) or self._try(job)
+            answer = self._try(job)
+            if answer is None:
+                answer = self._try(job)
         if answer is None:
             raise RuntimeError("a worker process was killed twice; the machine may lack memory")
         return answer
@@ -164,10 +169,12 @@ class _Pool:
         return answer
 
     def _take(self) -> Worker:
-        with suppress(IndexError):
-            while (worker := self.idle.pop()).poll() is not None:  # it was killed while idle
-                _stop(worker)
-            return worker
+        with suppress(IndexError):  # no worker is idle
+            while True:
+                worker = self.idle.pop()
+                if worker.poll() is None:
+                    return worker
+                _stop(worker)  # it was killed while idle
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         pipe = subprocess.PIPE
         command = [sys.executable, self._script]  # in its own session, which Ctrl-C does not reach
@@ -193,19 +200,23 @@ def _stop(worker: Worker) -> None:
     worker.wait()
 
 
-# By their script and their parent, since a fork must start its own.
+# The key is a script and a process id, because a forked process must start its own workers.
 _pools: dict[tuple[str, int], _Pool] = {}
 
 
 def ask_worker(script: str, job: bytes) -> Answer:
     """`job` is the pickled arguments."""
-    return _pools.setdefault((script, os.getpid()), _Pool(script)).ask(job)
+    pool = _pools.setdefault((script, os.getpid()), _Pool(script))
+    return pool.ask(job)
 
 
 @atexit.register
 def _close_pools() -> None:
-    for key in list(_pools):
-        if key[1] == os.getpid() and (pool := _pools.pop(key, None)):
+    for script, parent in list(_pools):
+        if parent != os.getpid():
+            continue
+        pool = _pools.pop((script, parent), None)  # another thread may have taken it
+        if pool:
             pool.close()
 
 
@@ -226,8 +237,9 @@ class Lease:
 def work(function: Callable[..., Answer]) -> None:
     """In a worker: answer jobs until the parent has no more."""
     _limit_memory(MAX_MEGABYTES << 20)
-    with suppress(EOFError, BrokenPipeError):
-        while job := pickle.load(sys.stdin.buffer):
+    with suppress(EOFError, BrokenPipeError):  # the parent has closed the pipes
+        while True:
+            job = pickle.load(sys.stdin.buffer)
             _start_timer()
             answer = function(*job)
             faulthandler.cancel_dump_traceback_later()

@@ -47,7 +47,7 @@ class Probe:
 
     @cached_property
     def no_tools(self) -> list[Any] | None:
-        """What `tools` is if there are none. A template that is made for tools loops over it."""
+        """The value of `tools` for a chat with none: None, or [] if the template needs a list."""
         if self.render([QUESTION], tools=None) or not self.render([QUESTION], tools=[]):
             return None
         return []
@@ -98,7 +98,7 @@ class Probe:
 
     @cached_property
     def knows_reasoning(self) -> bool:
-        """If it does not, a chat without tools has no need of the feature that divides replies."""
+        """Whether the template has any notion of reasoning, which replies may then contain."""
         samples = self.reasoning_samples
         if REASONING in samples or "think" in samples.lower() or "<|channel" in samples:
             return True

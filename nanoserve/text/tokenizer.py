@@ -1,18 +1,19 @@
-"""A model's tokenizer.json and chat template, behind the calls that transformers users know."""
+"""A model's tokenizer.json and chat template, behind the calls that transformers users know.
+
+`encode` and `decode`, which are all that a plain prompt needs, are in codec.py.
+"""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from importlib import import_module
-from itertools import accumulate
 from typing import Any
 
 import tokenizers
 
 from nanoserve.support import checks
 from nanoserve.text.chat_template import Message, render
+from nanoserve.text.codec import Codec
 
 _BATCHING_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "return_dict")
-_SLICE = 2**16  # characters
 
 
 class Encoded(dict[str, Any]):
@@ -24,16 +25,19 @@ class Encoded(dict[str, Any]):
 
 
 def _id_of(role: str) -> Any:
-    """The id of a token such as `eos_token`. Setting either one changes the other."""
+    """A property such as `eos_token_id`. Setting either the id or the token changes the other."""
 
-    def get(self: "Tokenizer") -> int | None:
+    def get_id(self: "Tokenizer") -> int | None:
         token = getattr(self, role)
         return None if token is None else self._inner.token_to_id(token)
 
-    return property(get, lambda self, i: setattr(self, role, self.convert_ids_to_tokens(i)))
+    def set_id(self: "Tokenizer", token_id: int | None) -> None:
+        setattr(self, role, self.convert_ids_to_tokens(token_id))
+
+    return property(get_id, set_id)
 
 
-class Tokenizer:
+class Tokenizer(Codec):
     bos_token_id = _id_of("bos_token")
     eos_token_id = _id_of("eos_token")
     pad_token_id = _id_of("pad_token")
@@ -43,19 +47,15 @@ class Tokenizer:
         self, inner: tokenizers.Tokenizer, named: dict[str, str], templates: dict[str, str]
     ) -> None:
         """`named` holds tokens such as `eos_token`, which templates get as variables."""
-        self._inner = inner
+        super().__init__(inner)
         self._named = named
         self._templates = templates
-        added = self._inner.get_added_tokens_decoder()
-        self._special = {i: token.content for i, token in added.items() if token.special}
-        self._is_byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
-        self._pieces: dict[int, str] = {}
-
-        self.chat_template = self._templates.get("default")
-        self.bos_token, self.eos_token = self._named.get("bos_token"), self._named.get("eos_token")
-        self.pad_token, self.unk_token = self._named.get("pad_token"), self._named.get("unk_token")
-        self._size: int = self._inner.get_vocab_size()
-        self.model_max_length = int(1e30)  # what transformers says when the files state none
+        self._size: int = inner.get_vocab_size()
+        self.chat_template = templates.get("default")
+        self.bos_token = named.get("bos_token")
+        self.eos_token = named.get("eos_token")
+        self.pad_token = named.get("pad_token")
+        self.unk_token = named.get("unk_token")
 
     @property
     def vocab_size(self) -> int:
@@ -85,50 +85,22 @@ class Tokenizer:
     ) -> Encoded:
         if padding:
             raise TypeError("padding is not supported: prompts of any lengths share a batch")
-        one = isinstance(text, str)
         texts = [text] if isinstance(text, str) else text
-        cut: Any = {"truncation": truncation, "max_length": max_length}
-        ids = [self.encode(each, add_special_tokens, **cut) for each in texts]
+        ids = [
+            self.encode(each, add_special_tokens, truncation=truncation, max_length=max_length)
+            for each in texts
+        ]
         fields = {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
+        if return_tensors is None and isinstance(text, str):
+            return Encoded(**{name: rows[0] for name, rows in fields.items()})
         if return_tensors is None:
-            return Encoded(**{name: rows[0] if one else rows for name, rows in fields.items()})
+            return Encoded(**fields)
         kind = checks.one_of("return_tensors", return_tensors, ("pt", "np"))
         convert = import_module({"pt": "torch", "np": "numpy"}[kind]).asarray
         return Encoded(**{name: convert(rows) for name, rows in fields.items()})
 
-    def encode(
-        self,
-        text: str,
-        add_special_tokens: bool = True,
-        *,
-        truncation: bool | None = None,
-        max_length: int | None = None,
-    ) -> list[int]:
-        texts = [checks.text("text", text)]  # as a batch, since only that lets other threads run
-        if not (truncation or (truncation is None and max_length)):
-            return list(self._inner.encode_batch_fast(texts, False, add_special_tokens)[0].ids)
-        (encoding,) = self._inner.encode_batch_fast(texts, add_special_tokens=False)
-        added = self._inner.num_special_tokens_to_add(False) if add_special_tokens else 0
-        encoding.truncate(max(0, min(len(encoding), (max_length or self.model_max_length) - added)))
-        return list(self._inner.post_process(encoding, None, add_special_tokens).ids)
-
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
-
-    def decode(
-        self,
-        token_ids: int | Sequence[int],
-        skip_special_tokens: bool = False,
-        clean_up_tokenization_spaces: bool | None = None,
-    ) -> str:
-        if clean_up_tokenization_spaces:
-            raise TypeError("clean_up_tokenization_spaces is not supported: text stays as written")
-        ids: Any = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        ids = list(ids) if isinstance(ids, Iterable) else [ids]
-        try:
-            return str(self._inner.decode(ids, skip_special_tokens=skip_special_tokens))
-        except OverflowError:
-            raise ValueError(f"{checks.brief(ids)} holds a number that is no token id") from None
 
     def batch_decode(
         self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any
@@ -177,15 +149,8 @@ class Tokenizer:
             return self.encode(text, add_special_tokens=False) if tokenize else text
 
         items = checks.listed("a conversation", conversation)
-        return (
-            list(map(apply, items))
-            if items and isinstance(items[0], list | tuple)
-            else apply(items)
-        )
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._inner.get_vocab()))
+        is_batch = bool(items) and isinstance(items[0], list | tuple)
+        return [apply(messages) for messages in items] if is_batch else apply(items)
 
 
 def template_source(tokenizer: Tokenizer, chosen: str | None, has_tools: bool) -> str:
@@ -199,55 +164,3 @@ def template_source(tokenizer: Tokenizer, chosen: str | None, has_tools: bool) -
     if "{{" not in source and "{%" not in source:
         raise ValueError(f"chat_template must be Jinja source, not {checks.brief(source)}")
     return source
-
-
-def is_shown(tokenizer: Tokenizer, token: int, *, skip_special_tokens: bool) -> bool:
-    """False for a token that decoding leaves out. A model may have more ids than its tokenizer."""
-    if skip_special_tokens and token in tokenizer._special:
-        return False
-    return tokenizer._inner.id_to_token(token) is not None
-
-
-def special_tokens_in(tokenizer: Tokenizer, text: str) -> list[tuple[int, str]]:
-    """The id and spelling of each special token that the text spells."""
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    return [(token, tokenizer._special[token]) for token in ids if token in tokenizer._special]
-
-
-def own_text(tokenizer: Tokenizer, token: int) -> str:
-    """The text of an ordinary token after any whole character; empty if it takes more to tell."""
-    if (piece := tokenizer._pieces.get(token)) is None:
-        piece = tokenizer.decode(token, True) if tokenizer._is_byte_level else ""
-        piece = tokenizer._pieces[token] = "" if "\N{REPLACEMENT CHARACTER}" in piece else piece
-    return piece
-
-
-def encode_within(
-    tokenizer: Tokenizer, text: str, max_tokens: int, *, add_special_tokens: bool
-) -> list[int] | None:
-    """A prompt's ids, or None if it is far too long. An empty text stays empty, to be refused."""
-    if _cannot_fit(tokenizer, text, max_tokens):
-        return None
-    return tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
-
-
-def encode_end(
-    tokenizer: Tokenizer, text: str, count: int, *, add_special_tokens: bool
-) -> list[int]:
-    """A text's last `count` ids. Of a huge text, only an end that is long enough is tokenised."""
-    end = text[-(count + 16) * tokenizer._longest_token :]
-    return tokenizer.encode(end, add_special_tokens=add_special_tokens)[-count:] if text else []
-
-
-def _cannot_fit(tokenizer: Tokenizer, text: str, max_tokens: int) -> bool:
-    """True if the text is far too long, seen by tokenising at most its start."""
-    if len(text) <= max_tokens:
-        return False
-    if len(text) > max_tokens * tokenizer._longest_token:
-        return True
-    if len(text) <= 8 * max_tokens:  # it may well fit, and would be tokenised twice
-        return False
-    # A cut may break a token into its bytes, so that many of each slice do not count.
-    slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
-    counts = (len(tokenizer.encode(part, False)) - 4 * tokenizer._longest_token for part in slices)
-    return any(total > max_tokens for total in accumulate(counts))

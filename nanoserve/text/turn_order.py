@@ -20,9 +20,7 @@ def with_known_roles(messages: Messages, probe: Probe) -> Messages:
     known: Messages = []
     opening: Messages = []  # the first system message, and the renamed ones that join it
     for position, message in enumerate(messages):
-        is_renamed = message["role"] == "developer" and not (
-            probe.knows_later_developer if position else probe.knows_opening_developer
-        )
+        is_renamed = message["role"] == "developer" and not _knows_developer(probe, position)
         if is_renamed:
             message = message | {"role": "system"}
         if not known and message["role"] in SYSTEM_ROLES and (is_renamed or not opening):
@@ -30,6 +28,10 @@ def with_known_roles(messages: Messages, probe: Probe) -> Messages:
         else:
             known.append(message)
     return [_joined(opening), *known] if opening else known
+
+
+def _knows_developer(probe: Probe, position: int) -> bool:
+    return probe.knows_opening_developer if position == 0 else probe.knows_later_developer
 
 
 def _as_given(messages: Messages, probe: Probe) -> Messages:
@@ -52,7 +54,7 @@ def _alternating(messages: Messages, probe: Probe) -> Messages:
     """The user speaks first, and neither side speaks twice in a row."""
     *earlier, last = _one_system_message(messages, probe)
     kept = [message for message in earlier if not _is_empty_reply(message)]
-    turns: list[Messages] = []  # the messages of each are joined at the end, so only once
+    turns: list[Messages] = []  # each turn's messages, which are joined at the end
     for position, message in enumerate([*kept, last]):
         role = message["role"]
         previous = turns[-1][0]["role"] if turns else "system"
@@ -108,5 +110,8 @@ def _joined(messages: Messages) -> dict[str, Any]:
 
 
 def _silent_user(position: int) -> dict[str, Any]:
-    """Mistral's templates repeat the tools at each message that equals the last, so none do."""
+    """An empty message of the user, which its position makes unequal to any other.
+
+    Mistral's templates repeat the tools at each message that equals the last one.
+    """
     return {"role": "user", "content": "", "position": position}

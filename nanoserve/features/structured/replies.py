@@ -14,8 +14,9 @@ from nanoserve.features.structured import formats
 from nanoserve.features.structured.formats import ReasoningFormat
 from nanoserve.features.structured.parser import Calling, Layout, Parser
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.text.codec import special_tokens_in
 from nanoserve.text.token_bytes import token_bytes
-from nanoserve.text.tokenizer import Tokenizer, special_tokens_in
+from nanoserve.text.tokenizer import Tokenizer
 
 _LETTERS = string.ascii_letters + string.digits
 
