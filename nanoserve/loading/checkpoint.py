@@ -28,7 +28,7 @@ _NOT_WEIGHTS = re.compile(
     r"|\.(input|output|act|activation|prob|[qkv]|kv)_(scale|zero_point))$"
 )
 
-Rename = Callable[[str], str | None]  # a family's name for a stored tensor
+Rename = Callable[[str], str | None]  # from a stored tensor's name to the family's name for it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,14 +36,14 @@ class Checkpoint:
     """A model in any file format, described in transformers' terms."""
 
     name: str
-    path: Path  # with which another process opens the same version
+    path: Path  # another process can open the same version from here
     config: dict[str, Any]  # as config.json holds it
     generation_config: dict[str, Any]
     read_tokenizer: Callable[[], Tokenizer | None]
     open_weights: Callable[[Rename], Weights]
-    weight_files: Callable[[], list[Path]] = list  # it downloads those that are missing
-    files: ModelFiles | None = None  # if it is a folder
-    quantization: str | None = None  # its method, in vLLM's words
+    weight_files: Callable[[], list[Path]] = list  # downloads any that are missing
+    files: ModelFiles | None = None  # if the checkpoint is a folder
+    quantization: str | None = None  # the method, by vLLM's name for it
     bytes_per_weight: float | None = None  # if it is quantised
     adapter: ModelFiles | None = None  # if the user named an adapter, of which this is the base
 
@@ -79,11 +79,13 @@ class DummyWeights(Weights):
         return False
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        generator = torch.Generator(self.device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
+        seed = xxhash.xxh32_intdigest(name.encode())
+        generator = torch.Generator(self.device).manual_seed(seed)
         bound = (3 / shape[-1]) ** 0.5
         values = torch.empty(shape, dtype=self.dtype or self.stored_dtype, device=self.device)
         values.uniform_(-bound, bound, generator=generator)
-        return values + 1 if len(shape) == 1 and name.endswith("weight") else values
+        is_norm = len(shape) == 1 and name.endswith("weight")
+        return values + 1 if is_norm else values
 
 
 class StoredWeights(Weights):
@@ -92,7 +94,8 @@ class StoredWeights(Weights):
         adapters = ("adapter_model.safetensors", "adapter_model.bin")
         if files.find("adapter_config.json") and any(map(files.find, adapters)):
             raise ValueError(f"{files.name} holds both a model and an adapter. {MERGE_FIRST}")
-        self.homes: dict[str, tuple[SafetensorsFile, str]] = {}  # each one's file, and name there
+        # For each tensor, by the family's name for it: its file, and its name in that file.
+        self.homes: dict[str, tuple[SafetensorsFile, str]] = {}
         for stored, shard in locate_tensors(files).items():
             if ".lora_" in stored:
                 raise ValueError(f"{shard.path} holds an adapter's {stored}. {MERGE_FIRST}")
@@ -104,15 +107,17 @@ class StoredWeights(Weights):
                 self.homes[name] = shard, stored
         entries = [shard.tensors[stored] for shard, stored in self.homes.values()]
         self.stored_bytes = sum(entry.bytes for entry in entries)
-        self.stored_dtype = max(
-            FLOATS.values(), key=lambda dtype: sum(e.count for e in entries if e.dtype == dtype)
-        )
+
+        def weights_in(dtype: torch.dtype) -> int:
+            return sum(entry.count for entry in entries if entry.dtype == dtype)
+
+        self.stored_dtype = max(FLOATS.values(), key=weights_in)
         self.unread = set(self.homes)
 
     def check_all_read(self) -> None:
-        """A tensor beside those that were read shows a part that config.json does not mention.
+        """Refuse an unread tensor in a module that runs: config.json must have left it out.
 
-        Any other belongs to something that does not run, such as a value head or a further layer.
+        Other unread tensors, such as a value head or a further layer, only get a warning.
         """
         running = {"lm_head", *map(_module_of, self.homes.keys() - self.unread)}
         unread = sorted(name for name in self.unread if not _NOT_WEIGHTS.search(name))
@@ -124,7 +129,8 @@ class StoredWeights(Weights):
                     f"{self.source} has the tensor {self.homes[name][1][:200]}, which would change "
                     "its answers, and the model that config.json describes has no place for it"
                 )
-        if idle := [name for name in unread if _module_of(name) not in running]:
+        idle = [name for name in unread if _module_of(name) not in running]
+        if idle:
             logger.warning(f"config.json has no use for {len(idle)} tensors: {brief(idle)}")
 
     def __contains__(self, name: str) -> bool:
@@ -135,18 +141,22 @@ class StoredWeights(Weights):
 
     def stored(self, name: str) -> Tensor:
         """The tensor as the file has it."""
-        if (found := self._find(name)) is None:
-            similar = next((other for other in self.homes if other.endswith(f".{name}")), None)
-            advice = f"it has {similar}, so save the model without its wrapper" if similar else None
-            if self._find(name.removesuffix("weight") + "qweight"):
-                advice = "it is quantised, so its config.json needs a quantization_config"
-            raise ValueError(
-                f"{self.source} lacks the tensor {name}; {advice or 'is the checkpoint complete?'}"
-            )
+        found = self._find(name)
+        if found is None:
+            advice = self._advice_for_missing(name)
+            raise ValueError(f"{self.source} lacks the tensor {name}; {advice}")
         shard, stored = self.homes[found]
         tensor = shard.read(stored)
         self.unread.discard(found)
         return tensor
+
+    def _advice_for_missing(self, name: str) -> str:
+        if self._find(name.removesuffix("weight") + "qweight"):
+            return "it is quantised, so its config.json needs a quantization_config"
+        for other in self.homes:
+            if other.endswith(f".{name}"):
+                return f"it has {other}, so save the model without its wrapper"
+        return "is the checkpoint complete?"
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self.stored(name)

@@ -1,7 +1,7 @@
 """A model's files, from a folder or the Hugging Face Hub. Each is fetched only when asked for.
 
-A model must start offline, and must not give another answer for want of a file. Usually the cache
-knows which files the repository has (see hub.py), so both hold. `ModelFiles._can_do_without`
+A cached model must start offline, and must not give other answers because a file is missing. Both
+hold when the cache knows which files the repository has (see hub.py). `ModelFiles._find_unknown`
 decides for a cache that does not know.
 """
 
@@ -38,7 +38,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Nearly every model has these, so a cache that lacks one is probably incomplete.
-_USUAL = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_EXPECTED = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
 # Overlooking one of these changes no answer: whatever needs it is refused without it.
 _REFUSED_IF_NEEDED = (WEIGHTS, INDEX, ADAPTER_CONFIG, "quant_config.json", "chat_template.json")
 _SAMPLES = 16  # pieces of a file that `sampled_hash` reads
@@ -75,44 +75,38 @@ class ModelFiles:
         path = self.folder / filename
         if path.is_file():
             return path
-        if self._snapshot is None:
+        snapshot = self._snapshot
+        if snapshot is None:  # a local folder
             return None
-        exists = self._snapshot.has(filename)
+        exists = snapshot.has(filename)  # True, False, or None for unknown
         if exists is False:
             return None
-        is_unknowable = exists is None and not self._snapshot.answers()
-        if is_unknowable and self._can_do_without(filename, self._snapshot):
-            if not self._is_in_doubt(filename, self._snapshot):
-                return None
-            if not self._snapshot.is_busy:  # a busy hub is worth waiting for
-                self._warn_of_doubt(filename)
-                return None
-        try:
-            return self._snapshot.download(filename)
-        except FileNotFoundError as error:
-            if not is_unknowable or filename not in _USUAL:
-                raise
-            raise FileNotFoundError(
-                f"{error}. If the model has no such file, give {self.folder} as the model"
-            ) from error
+        if exists or snapshot.answers():
+            return snapshot.download(filename)
+        return self._find_unknown(filename, snapshot)
 
     def require(self, filename: str) -> Path:
         path = self.folder / filename
         if path.is_file():
             return path
         snapshot = self._snapshot
-        if snapshot and snapshot.has(filename) is not False and snapshot.download(filename):
-            return path
-        raise self.missing(filename)
+        if snapshot is None or snapshot.has(filename) is False:
+            raise self.missing(filename)
+        downloaded = snapshot.download(filename)
+        if downloaded is None:
+            raise self.missing(filename)
+        return path
 
     def missing(self, filename: str, advice: str = "") -> FileNotFoundError:
         for pattern, fix in _INSTEAD.get(filename, {}).items():
-            if found := max(self.folder.glob(pattern), default=None):
+            found = max(self.folder.glob(pattern), default=None)
+            if found:
                 advice = f", but it has {found.relative_to(self.folder)}. {fix}"
                 break
         return FileNotFoundError(f"{self.name} has no {filename}{advice}")
 
     def text(self, filename: str) -> str | None:
+        """The content of a file that we do not parse ourselves, such as a chat template."""
         path = self.find(filename)
         if path is None:
             return None
@@ -135,17 +129,34 @@ class ModelFiles:
             raise ValueError(f"{path} must hold a JSON object")
         return content
 
-    def _can_do_without(self, filename: str, snapshot: "Snapshot") -> bool:
-        """Whether to go on without a file of which neither the cache nor the hub says anything."""
+    def _find_unknown(self, filename: str, snapshot: "Snapshot") -> Path | None:
+        """`find`, when the cache does not know if the file exists, and the hub does not answer."""
+        if self._is_optional(filename, snapshot):
+            if not self._could_change_answers(filename, snapshot):
+                return None
+            if not snapshot.is_busy:  # a hub that is only busy is worth waiting for
+                self._warn_of_doubt(filename)
+                return None
+        try:
+            return snapshot.download(filename)
+        except FileNotFoundError as error:
+            if filename not in _EXPECTED:
+                raise
+            raise FileNotFoundError(
+                f"{error}. If the model has no such file, give {self.folder} as the model"
+            ) from error
+
+    def _is_optional(self, filename: str, snapshot: "Snapshot") -> bool:
+        """Whether the cached files make a complete model without this one."""
         if (self.folder / ADAPTER_CONFIG).is_file():
             return filename != _ADAPTER_WEIGHTS  # the base model has all the rest
         if filename == WEIGHTS:
             return (self.folder / INDEX).is_file()
         if filename == INDEX:
             return False
-        return filename not in _USUAL or snapshot.was_downloaded_whole
+        return filename not in _EXPECTED or snapshot.was_downloaded_whole
 
-    def _is_in_doubt(self, filename: str, snapshot: "Snapshot") -> bool:
+    def _could_change_answers(self, filename: str, snapshot: "Snapshot") -> bool:
         """Whether the repository may have this file, and overlooking it could change an answer."""
         if filename in _REFUSED_IF_NEEDED or snapshot.was_downloaded_whole:
             return False
@@ -170,9 +181,10 @@ def _open_on_hub(repo: str, revision: str | None, cache: str | None, anchor: str
     from nanoserve.loading import hub  # its library is slow to import, and a folder needs none
 
     # An adapter has no config.json, and a cached one must not wait for the hub to say so.
-    cached = hub.cached_folder(repo, revision, cache) if anchor == "config.json" else None
-    if cached and (cached / ADAPTER_CONFIG).is_file() and not (cached / anchor).is_file():
-        anchor = ADAPTER_CONFIG
+    if anchor == "config.json":
+        cached = hub.cached_folder(repo, revision, cache)
+        if cached and (cached / ADAPTER_CONFIG).is_file() and not (cached / anchor).is_file():
+            anchor = ADAPTER_CONFIG
     return hub.Snapshot(repo, revision, cache, anchor)
 
 
@@ -188,7 +200,7 @@ def file_version(path: Path) -> tuple[int, ...]:
 
 
 def sampled_hash(path: Path) -> int:
-    """Of the whole of a small file, and of evenly spaced pieces of a large one."""
+    """A hash of the whole of a small file, or of evenly spaced pieces of a large one."""
     digest = xxhash.xxh3_64()
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -198,7 +210,7 @@ def sampled_hash(path: Path) -> int:
     return digest.intdigest()
 
 
-class _Seen(NamedTuple):
+class _FileState(NamedTuple):
     """A file as it was at one moment."""
 
     version: tuple[int, ...]
@@ -206,14 +218,14 @@ class _Seen(NamedTuple):
     samples: int  # a hash of pieces from all over it
 
     @classmethod
-    def of(cls, path: Path) -> "_Seen":
+    def of(cls, path: Path) -> "_FileState":
         version = file_version(path)
         facts = path.stat()
         access = (facts.st_mode, facts.st_uid, facts.st_gid, facts.st_nlink)
         return cls(version, access, sampled_hash(path))
 
-    def differs_only_in_access(self, other: "_Seen") -> bool:
-        """`chmod`, `chown` and `ln` change the ctime, which ends a version, and no content."""
+    def differs_only_in_access(self, other: "_FileState") -> bool:
+        """`chmod`, `chown` and `ln` change no content, but do change the ctime, `version[-1]`."""
         return (
             self.access != other.access
             and self.version[:-1] == other.version[:-1]
@@ -222,10 +234,10 @@ class _Seen(NamedTuple):
 
 
 class Unchanged:
-    """Weights are read piece by piece, and again after an update, always from the same files."""
+    """Checks that files stay as they were. Weights are read piece by piece, and some much later."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._seen = {path: _Seen.of(path) for path in set(paths)}
+        self._seen = {path: _FileState.of(path) for path in set(paths)}
 
     def check(self, path: Path) -> None:
         if not path.exists() or not self._is_same(path):
@@ -239,7 +251,7 @@ class Unchanged:
         before = self._seen[path]
         if file_version(path) == before.version:
             return True
-        now = _Seen.of(path)
+        now = _FileState.of(path)
         if not now.differs_only_in_access(before):
             return False
         self._seen[path] = now

@@ -29,20 +29,24 @@ class Snapshot:
         self.repo = repo
         self._cache = cache
         self._anchor = anchor
-        self._answers: bool | None = None
+        self._answers: bool | None = None  # whether the hub answers; None until it is tried
         self.is_busy = False  # the hub can be reached, but is slow or asks us to wait
         folder = cached_folder(repo, revision, cache)
         if folder is None or not (folder / anchor).is_file():
             folder = self._download_anchor(revision)
         is_branch_or_tag = revision not in (None, folder.name)
-        if is_branch_or_tag and self._answers is None and self._ask(revision):
-            folder = self._download_anchor(revision)
+        if is_branch_or_tag and self._answers is None:  # it may have moved since it was cached
+            self._ask(revision)
+            if self._answers:
+                folder = self._download_anchor(revision)
         self.folder = folder
         self._commit = folder.name
 
     def answers(self) -> bool:
         """Whether the hub serves this version. It gets one try, with no retries."""
-        return self._ask(self._commit) if self._answers is None else self._answers
+        if self._answers is None:
+            self._ask(self._commit)
+        return bool(self._answers)
 
     def has(self, filename: str) -> bool | None:
         """Whether the repository has a file that is not cached, or None if that is not known."""
@@ -57,7 +61,8 @@ class Snapshot:
     @cached_property
     def filenames(self) -> set[str] | None:
         """All the repository's files, or None if neither the cache nor the hub lists them."""
-        if (listed := self._cached_list()) is not None or not self.answers():
+        listed = self._cached_list()
+        if listed is not None or not self.answers():
             return listed
         try:
             # This is the call that saves the list in the cache. The anchor is there already.
@@ -74,7 +79,7 @@ class Snapshot:
 
     @property
     def was_downloaded_whole(self) -> bool:
-        """Every repository starts with this file, and no program that loads a model fetches it."""
+        """Every repository has a .gitattributes, which only a download of all files fetches."""
         return (self.folder / ".gitattributes").is_file()
 
     @property
@@ -102,7 +107,7 @@ class Snapshot:
         return Path(path)
 
     def _note_of_404(self, filename: str) -> Path:
-        """The library keeps no record of a mirror's plain 404. Ours counts only while offline."""
+        """Our own record of a mirror's plain 404, which the library ignores. It is read offline."""
         return self.folder.parents[1] / ".nanoserve_404" / self._commit / filename
 
     def _download_anchor(self, revision: str | None) -> Path:
@@ -120,7 +125,8 @@ class Snapshot:
         self._answers = True
         return Path(path).parents[self._anchor.count("/")]
 
-    def _ask(self, revision: str | None) -> bool:
+    def _ask(self, revision: str | None) -> None:
+        """Try the hub once, and note whether it answers."""
         url = hub.hf_hub_url(self.repo, self._anchor, revision=revision)
         try:
             hub.get_hf_file_metadata(url, timeout=PATIENCE)  # type: ignore[arg-type]
@@ -128,7 +134,6 @@ class Snapshot:
         except Exception as error:  # no network, no token, or any other error of the HTTP library
             self._answers = False
             self.is_busy = _status(error) == 429 or type(error).__name__ == "ReadTimeout"
-        return self._answers
 
     def _cached_list(self) -> set[str] | None:
         try:

@@ -9,14 +9,14 @@ from nanoserve.support.checks import brief
 
 
 def weight_files(files: ModelFiles) -> list[Path]:
-    """The shards, and any index."""
+    """The paths of all the shards, and of their index if there is one."""
     entry = _entry_file(files)
     names = {entry, *_read_index(files, entry).values()}
     return [files.require(name).absolute() for name in sorted(names)]
 
 
 def locate_tensors(files: ModelFiles) -> dict[str, SafetensorsFile]:
-    """An old shard may hold a stale copy of a tensor, so the index decides."""
+    """Each tensor's file. The index decides, because an old shard may hold a stale copy."""
     entry = _entry_file(files)
     index = _read_index(files, entry)
     located: dict[str, SafetensorsFile] = {}
@@ -34,7 +34,8 @@ def locate_tensors(files: ModelFiles) -> dict[str, SafetensorsFile]:
                     f"{brief(name)}, and {entry} does not say which is meant"
                 )
             located[name] = shard
-    if misplaced := stale - located.keys():
+    misplaced = stale - located.keys()
+    if misplaced:
         name = min(misplaced)
         raise ValueError(
             f"{entry} of {files.name} says that {index[name]} holds {brief(name)}, but only "
@@ -45,7 +46,8 @@ def locate_tensors(files: ModelFiles) -> dict[str, SafetensorsFile]:
 
 def _entry_file(files: ModelFiles) -> str:
     """The name of the one file with all the weights, or of the index of several."""
-    if chosen := files.json("config.json").get("transformers_weights"):
+    chosen = files.json("config.json").get("transformers_weights")
+    if chosen:
         if not _is_filename(chosen) or not chosen.endswith((".safetensors", ".index.json")):
             raise ValueError(f"transformers_weights of {files.name} must name a safetensors file")
         return str(chosen)

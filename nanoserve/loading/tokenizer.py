@@ -2,7 +2,8 @@
 
 tokenizer.json decides how text is split, because the model was trained with it. The other files
 name special tokens and may add some. transformers 5 lets `tokenizer_class` replace the file's way
-of splitting, which gives other ids for SmolLM2, OLMo and more. Here it only supplies usual names.
+of splitting, which gives other ids for SmolLM2, OLMo and more. Here the class only supplies the
+special tokens that the files leave out.
 """
 
 import json
@@ -20,11 +21,12 @@ Json = dict[str, Any]
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MORE_TEMPLATES = "additional_chat_templates"
 _END_OF_TEXT = "<|endoftext|>"
-_LLAMA_NAMES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-# Files may leave out the tokens that their class names. A key starts a class or a model type.
-_USUAL_NAMES = {
-    "llama": _LLAMA_NAMES,
-    "codellama": _LLAMA_NAMES,
+_LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+# The special tokens that transformers' classes assume where the files name none. Each key is the
+# start of a `tokenizer_class` or of a `model_type`.
+_DEFAULT_TOKENS = {
+    "llama": _LLAMA_TOKENS,
+    "codellama": _LLAMA_TOKENS,
     "gemma": {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
     "gpt2": dict.fromkeys(["unk_token", "bos_token", "eos_token"], _END_OF_TEXT),
     "qwen": dict.fromkeys(["unk_token", "eos_token", "pad_token"], _END_OF_TEXT),
@@ -38,10 +40,10 @@ def load_tokenizer(files: ModelFiles, model_config: Json | None = None) -> Token
         return None
     config = files.json("tokenizer_config.json")
     model_config = model_config or files.json("config.json")
-    added_apart: Json = {}
-    if "added_tokens_decoder" not in config:  # older checkpoints have files for what it holds
+    legacy_added: Json = {}
+    if "added_tokens_decoder" not in config:  # older checkpoints keep that in two other files
         config |= files.json("special_tokens_map.json")
-        added_apart = files.json("added_tokens.json")
+        legacy_added = files.json("added_tokens.json")
     templates = _template_files(files)
     if not templates and not config.get("chat_template"):
         # Multimodal models, such as Mistral Small 3.1, may keep theirs with the image processor.
@@ -52,8 +54,8 @@ def load_tokenizer(files: ModelFiles, model_config: Json | None = None) -> Token
         inner.no_truncation()
         if isinstance(inner.model, tokenizers.models.BPE):
             inner.model.dropout = None  # it would split the same text differently each time
-        config = _usual_names(inner, config, model_config) | config
-        named = _add_tokens(inner, config, added_apart)
+        config = _default_tokens(inner, config, model_config) | config
+        named = _add_tokens(inner, config, legacy_added)
         if getattr(inner.model, "byte_fallback", False):
             _complete_sentencepiece(inner, config, named, str(model_config.get("model_type")))
             inner = _with_literal_tokens(inner)
@@ -70,14 +72,16 @@ def load_tokenizer(files: ModelFiles, model_config: Json | None = None) -> Token
     return tokenizer
 
 
-def _usual_names(inner: tokenizers.Tokenizer, config: Json, model_config: Json) -> dict[str, str]:
+def _default_tokens(
+    inner: tokenizers.Tokenizer, config: Json, model_config: Json
+) -> dict[str, str]:
     """Only added tokens count: Qwen's vocabulary, for one, has `<s>` as an ordinary word."""
     stated_class = config.get("tokenizer_class") or model_config.get("tokenizer_class")
     kind = str(stated_class or model_config.get("model_type")).lower()
     added = {token.content for token in inner.get_added_tokens_decoder().values()}
     return {
         role: text
-        for start, names in _USUAL_NAMES.items()
+        for start, names in _DEFAULT_TOKENS.items()
         for role, text in names.items()
         if kind.startswith(start) and text in added
     }
@@ -103,7 +107,9 @@ def _with_literal_tokens(inner: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     Then "Hi</s>" does not hold the token </s>. Early fine-tunes of Llama 2 have such files.
     """
     adds_space = inner.normalizer is not None and inner.normalizer.normalize_str("a") == "▁a"
-    if not adds_space or not any(t.normalized for t in inner.get_added_tokens_decoder().values()):
+    if not adds_space:
+        return inner
+    if not any(token.normalized for token in inner.get_added_tokens_decoder().values()):
         return inner
     # A tokenizer keeps each token's normalised spelling for decoding, so it is built anew.
     definition = json.loads(inner.to_str())
@@ -118,7 +124,7 @@ def _token(stated: str | Json, **forced: bool) -> AddedToken:
     return AddedToken(entry["content"], **flags | forced)
 
 
-def _add_tokens(inner: tokenizers.Tokenizer, config: Json, added_apart: Json) -> dict[str, str]:
+def _add_tokens(inner: tokenizers.Tokenizer, config: Json, legacy_added: Json) -> dict[str, str]:
     """Register what the other files add to tokenizer.json. Returns tokens such as `eos_token`."""
     extra: Any = config.get("extra_special_tokens") or []
     roles = {key: token for key, token in config.items() if key.endswith("_token")}
@@ -126,14 +132,19 @@ def _add_tokens(inner: tokenizers.Tokenizer, config: Json, added_apart: Json) ->
     if isinstance(extra, dict):
         roles = roles | extra
         extra = []
-    named = {r: _token(t, special=True) for r, t in roles.items() if t and type(t) in (str, dict)}
+    named = {
+        role: _token(token, special=True)
+        for role, token in roles.items()
+        if token and isinstance(token, str | dict)
+    }
     extra = extra or config.get("additional_special_tokens") or []
     special = [*named.values(), *(_token(token, special=True) for token in extra)]
 
     spellings = {token.content for token in special}
     present = inner.get_added_tokens_decoder()
-    declared = {i: AddedToken(text) for text, i in added_apart.items()} | present
-    declared |= {int(i): _token(t) for i, t in (config.get("added_tokens_decoder") or {}).items()}
+    declared = {i: AddedToken(text) for text, i in legacy_added.items()} | present
+    for index, token in (config.get("added_tokens_decoder") or {}).items():
+        declared[int(index)] = _token(token)
     for index, token in sorted(declared.items()):
         if token != present.get(index):
             token.special |= token.content in spellings
@@ -144,10 +155,15 @@ def _add_tokens(inner: tokenizers.Tokenizer, config: Json, added_apart: Json) ->
 
 
 def _template_files(files: ModelFiles) -> dict[str, str]:
-    """A hub is asked only for `tool_use`, which is the one that is chosen without being named."""
+    """The templates that have files of their own, by name.
+
+    Beside the default, the hub is asked only for `tool_use`, which a chat with tools picks unasked.
+    """
     names = {"tool_use", *(path.stem for path in files.folder.glob(f"{_MORE_TEMPLATES}/*.jinja"))}
-    paths = {"default": "chat_template.jinja"} | {n: f"{_MORE_TEMPLATES}/{n}.jinja" for n in names}
-    return {name: text for name, path in paths.items() if (text := files.text(path))}
+    paths = {"default": "chat_template.jinja"}
+    paths |= {name: f"{_MORE_TEMPLATES}/{name}.jinja" for name in names}
+    sources = {name: files.text(path) for name, path in paths.items()}
+    return {name: source for name, source in sources.items() if source}
 
 
 def _stated_templates(config: Json) -> dict[str, str]:

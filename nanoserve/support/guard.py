@@ -1,4 +1,9 @@
-"""Keeps other threads, signal handlers and finalisers out of the engine's bookkeeping."""
+"""Keeps other threads, signal handlers and finalisers out of the engine's bookkeeping.
+
+Any of those could leave the scheduler or the blocks half changed. So the engine works under a lock,
+and while it holds that lock, Ctrl-C is noted and only raised later. The one exception is the
+model's forward pass, which takes long and is safe to interrupt.
+"""
 
 import signal
 import sys
@@ -9,11 +14,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 # Ctrl-C, shutdowns and timeouts: the signals whose handlers raise.
-_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, s)]
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
+]
 
 
 def _in_main_thread() -> bool:
-    """Python runs handlers in that thread alone."""
+    """Python runs signal handlers only in the main thread."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -25,17 +32,19 @@ class Guard:
         self._turnstile = threading.RLock()
         self._inside: set[int] = set()  # the threads that hold the lock or wait for it
         self._deferred: deque[Callable[[], None]] = deque()
-        self._handlers: dict[int, Any] = {}  # those that ours have replaced
-        self._pending: deque[int] = deque()
-        self._deferring = self._interruptible = False
+        self._handlers: dict[int, Any] = {}  # the program's handlers, which ours stand in for
+        self._pending: deque[int] = deque()  # the signals whose handlers have yet to run
+        self._deferring = False
+        self._interruptible = False
         self.whole_steps = False  # if True, no signal interrupts a step, as ranks require
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """One thread at a time. Signals take effect at the end, or inside `interruptible`."""
-        if (thread := threading.get_ident()) in self._inside:
+        thread = threading.get_ident()
+        if thread in self._inside:
             raise RuntimeError("the engine was called from inside one of its own steps")
-        with self._deferring_signals():  # the wait too: a handler may need the lock
+        with self._deferring_signals():  # during the wait too, as a handler may need the lock
             try:
                 self._inside.add(thread)
                 self._turnstile.acquire()
@@ -60,11 +69,17 @@ class Guard:
             self._interruptible = False
 
     def run(self, call: Callable[[], None], *, wait: bool = True) -> None:
-        """Call it under the lock. Inside a step, or if busy and not `wait`, it is deferred."""
+        """Run `call` under the lock.
+
+        If this thread is inside a step, or another is and `wait` is False, then `call` is left for
+        the lock's holder, who runs it before releasing the lock.
+        """
         self._deferred.append(call)
-        if not self._inside or (wait and threading.get_ident() not in self._inside):
+        is_free = not self._inside
+        may_wait = wait and threading.get_ident() not in self._inside
+        if is_free or may_wait:
             with self.held():
-                pass
+                pass  # taking the lock runs the deferred calls
 
     def _leave_turnstile(self) -> None:
         with suppress(RuntimeError):  # this thread does not hold it
@@ -72,23 +87,30 @@ class Guard:
 
     def _run_deferred(self) -> None:
         while self._deferred:
-            self._deferred.popleft()()
+            call = self._deferred.popleft()
+            call()
 
     @contextmanager
     def _deferring_signals(self) -> Iterator[None]:
         if self._deferring or not _in_main_thread():
             yield
             return
-        own = {s: h for s in _SIGNALS if callable(h := signal.getsignal(s))}
-        self._handlers |= {s: h for s, h in own.items() if h != self._on_signal}
+        handled = []  # the signals that have a handler in Python
+        for number in _SIGNALS:
+            handler = signal.getsignal(number)
+            if callable(handler):
+                handled.append(number)
+                if handler != self._on_signal:
+                    self._handlers[number] = handler
         try:
-            for number in own:
+            for number in handled:
                 signal.signal(number, self._on_signal)
             self._deferring = True
             yield
         finally:
             try:
-                for number in reversed(own):  # SIGINT last, so that Ctrl-C cannot cut this short
+                # SIGINT is restored last, so that Ctrl-C cannot cut this loop short.
+                for number in reversed(handled):
                     if signal.getsignal(number) == self._on_signal:  # unless a handler replaced it
                         signal.signal(number, self._handlers[number])
             finally:
@@ -97,7 +119,7 @@ class Guard:
 
     def _on_signal(self, number: int, _: Any) -> None:
         self._pending.append(number)
-        if not self._deferring:  # so it does no harm if an error has left it installed
+        if not self._deferring:  # an error has left this handler installed: pass the signal on
             self._deliver()
         elif self._interruptible:
             self._interruptible = False  # a second Ctrl-C must wait for the clean-up

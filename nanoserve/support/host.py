@@ -23,7 +23,8 @@ def _words(path: Path) -> list[str]:
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's control group and its ancestors, under cgroup v1 or v2."""
     for line in _words(_MEMBERSHIP):
-        controllers, _, path = line.partition(":")[2].partition(":")
+        _, _, entry = line.partition(":")  # a line is number:controllers:path
+        controllers, _, path = entry.partition(":")
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
             for folder in (group, *group.parents):

@@ -23,7 +23,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def once(make: Callable[[], T]) -> Callable[[], T]:
-    """Like `functools.cache`, but threads that come together do not each make their own."""
+    """Like `functools.cache`, but `make` runs only once even if threads call at the same time."""
     lock = threading.Lock()
     cached = cache(make)
 
