@@ -29,7 +29,7 @@ class View:
     queries: Tensor  # [queries, heads, head size], after RoPE
     first_slot: int  # the first query's slot, which is its position unless tokens were evicted
     first_position: int = 0
-    state: dict[str, Any] = field(default_factory=dict)  # an `Observer`'s; else it is not kept
+    state: dict[str, Any] = field(default_factory=dict)  # kept only for an `Observer`
     kept: Tensor | None = None  # in `after_eviction`: the old slots of what stays, [KV heads, kept]
     _stored: Stored = field(repr=False)
 
@@ -54,14 +54,14 @@ class View:
         return self._stored.read(1, 0, self.length)
 
     def summaries(self) -> Tensor:
-        """A `PageReader`'s, of the pages before the query's: [pages, KV heads, vectors, size]."""
+        """A `PageReader`'s summaries of the earlier pages: [pages, KV heads, vectors, size]."""
         return self._stored.summaries(self.first_slot)
 
     def attention(self, last: int | None = None) -> Tensor:
         """The last queries' attention weights, [KV heads, heads per KV head, queries, length]."""
         spec = self._stored.layer.pages.spec
-        queries = self.queries[-(last or 0) :].float()
-        grouped = queries.unflatten(1, (spec.kv_heads, -1)) * spec.scale
+        queries = self.queries[-last:] if last else self.queries
+        grouped = queries.float().unflatten(1, (spec.kv_heads, -1)) * spec.scale
         scores = torch.einsum("qhgd,khd->hgqk", grouped, self.keys())
         scores = adjust_scores(scores, spec, None, self.slots[-len(queries) :], self.slots)
         return scores.softmax(-1)
@@ -94,6 +94,7 @@ class Policy:
     by_kv_head: ClassVar[bool] = False
 
     def _require(self, **least: int) -> None:
+        """Check that each named option is an integer, and at least the given value."""
         for name, low in least.items():
             checks.integer(name, getattr(self, name), low, 2**30)
 
@@ -135,7 +136,7 @@ class PageReader(DecodeReader):
 
     page: int = 16
     budget: int = 1024  # tokens, the query's own page included
-    vectors: int = 1  # in a KV head's summary of a page
+    vectors: int = 1  # how many vectors summarise a page, for each KV head
 
     @abstractmethod
     def summarize(self, page: Page) -> Tensor:

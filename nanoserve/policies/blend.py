@@ -1,6 +1,6 @@
 """CacheBlend: reuse the KV of cached documents in any order, and recompute a share of it.
 
-`runtime/blending.py` implements it.
+`features/kv_policies/blending.py` implements it.
 """
 
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ class InfLLM(Retriever, Observer):
     sinks: int = 128
     window: int = 4096
     unit: int = 128  # tokens
-    units: int = 16  # that a query fetches
+    units: int = 16  # how many a query fetches
     representatives: int = 4
     span: int = 64
 
@@ -34,7 +34,9 @@ class InfLLM(Retriever, Observer):
     def keep(self, size: LayerSize) -> int:
         """The window, and the tokens before it that make no whole unit."""
         units = (size.tokens - self.window - self.sinks) // self.unit
-        return size.tokens - (self.sinks + units * self.unit if units > 0 else 0)
+        if units <= 0:
+            return size.tokens
+        return size.tokens - self.sinks - units * self.unit
 
     def score(self, view: View) -> Tensor:
         return view.slots[None]
@@ -47,7 +49,8 @@ class InfLLM(Retriever, Observer):
         queries = view.queries.float().unflatten(1, (keys.shape[1], -1)).sum(2)
         distance = slots[view.first_slot :, None] - slots[first:]
         products = torch.einsum("qhd,khd->hqk", queries, keys)
-        votes = F.pad((products * ((distance > 0) & (distance <= self.window))).sum(1), (first, 0))
+        in_window = (distance > 0) & (distance <= self.window)
+        votes = F.pad((products * in_window).sum(1), (first, 0))
         if view.state:
             votes += F.pad(view.state["votes"], (0, len(queries)))
         view.state["votes"] = votes
@@ -66,24 +69,31 @@ class InfLLM(Retriever, Observer):
         )
 
     def archive(self, view: View, far: Tensor) -> Archive[Tensor]:
-        keys, values = (take(x.transpose(0, 1), far) for x in (view.keys(), view.values()))
+        keys = take(view.keys().transpose(0, 1), far)  # [KV heads, far tokens, head size]
+        values = take(view.values().transpose(0, 1), far)
         keys = view._stored.layer.rotate(keys, -far)
-        unit_keys, unit_values, votes = (
-            x[:, self.sinks : far.shape[1]].unflatten(1, (-1, self.unit))
-            for x in (keys, values, view.state["votes"])
-        )
+
+        def in_units(x: Tensor) -> Tensor:
+            """From [KV heads, tokens, ...] to [KV heads, units, tokens of a unit, ...]."""
+            return torch.unflatten(x[:, self.sinks : far.shape[1]], 1, (-1, self.unit))
+
+        unit_keys = in_units(keys)
+        unit_values = in_units(values)
+        votes = in_units(view.state["votes"])
         best = top_indices(votes, self.representatives)[..., None]
         means = unit_keys.gather(2, best.expand(-1, -1, -1, keys.shape[2])).mean(2)
-        sinks = keys[:, : self.sinks], values[:, : self.sinks]
-        return Archive(device=[*sinks, means], host=[unit_keys, unit_values])
+        sink_keys = keys[:, : self.sinks]
+        sink_values = values[:, : self.sinks]
+        return Archive(device=[sink_keys, sink_values, means], host=[unit_keys, unit_values])
 
     def recall(self, view: View, query: Tensor, archive: Archive[Tensor]) -> Recalled:
-        *sinks, means = archive.device
+        sink_keys, sink_values, means = archive.device
+        unit_keys, unit_values = archive.host
         shift = torch.full(query.shape[:2], self.window - view.first_position, device=query.device)
         query = view._stored.layer.rotate(query, shift)
         best = top_indices(torch.einsum("hd,hud->hu", query.sum(1), means.float()), self.units)
-        keys, values = (
-            torch.cat([own, take(units, best).flatten(1, 2).to(own.device)], dim=1)
-            for own, units in zip(sinks, archive.host, strict=True)
-        )
+        fetched_keys = take(unit_keys, best).flatten(1, 2).to(sink_keys.device)
+        fetched_values = take(unit_values, best).flatten(1, 2).to(sink_values.device)
+        keys = torch.cat([sink_keys, fetched_keys], dim=1)
+        values = torch.cat([sink_values, fetched_values], dim=1)
         return Recalled(torch.einsum("hgd,hkd->hgk", query, keys.float()), values[:, None])

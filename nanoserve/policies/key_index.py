@@ -8,6 +8,7 @@ queries score them.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,15 +54,17 @@ class KeyIndex(Retriever):
 
     def archive(self, view: View, far: Tensor) -> Archive[Tensor]:
         """The keys and values in the order of their clusters; each cluster's centre and size."""
-        keys, values = (take(x.transpose(0, 1), far) for x in (view.keys(), view.values()))
+        keys = take(view.keys().transpose(0, 1), far)  # [KV heads, far tokens, head size]
+        values = take(view.values().transpose(0, 1), far)
         queries = view.queries.float().unflatten(1, (len(keys), -1)).transpose(0, 1).flatten(1, 2)
-        heads = zip(*map(_cluster, keys, queries), strict=True)
-        owners, centres, sizes = map(torch.stack, heads)
-        order = owners.argsort(stable=True)
+        by_head = list(map(_cluster, keys, queries))
+        centres = torch.stack([clusters.centres for clusters in by_head])
+        sizes = torch.stack([clusters.sizes for clusters in by_head])
+        order = torch.stack([clusters.owners for clusters in by_head]).argsort(stable=True)
         return Archive(device=[], host=[take(keys, order), take(values, order), centres, sizes])
 
     def recall(self, view: View, query: Tensor, archive: Archive[Tensor]) -> Recalled:
-        (keys, values, centres, sizes) = archive.host
+        keys, values, centres, sizes = archive.host
         query = query.cpu()
         ranked = top_indices(torch.einsum("hgd,hcd->hgc", query, centres), sizes.shape[1])
         # With the clusters laid end to end in that order, these are the first keys.
@@ -74,8 +77,14 @@ class KeyIndex(Retriever):
         return Recalled(products.gather(2, best), take(values, scanned.gather(2, best)))
 
 
-def _cluster(keys: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """k-means from evenly spaced keys. Returns each key's cluster, and their centres and sizes."""
+class _Clusters(NamedTuple):
+    owners: Tensor  # [keys]: the cluster of each key
+    centres: Tensor  # [clusters, head size]
+    sizes: Tensor  # [clusters]
+
+
+def _cluster(keys: Tensor, queries: Tensor) -> _Clusters:
+    """k-means over one KV head's keys, which starts from evenly spaced keys."""
     count = cluster_count(len(keys))
     metric = torch.einsum("qd,qe->de", queries, queries)
     centres = keys[torch.arange(count, device=keys.device) * len(keys) // count]
@@ -88,4 +97,4 @@ def _cluster(keys: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sizes = owners.new_zeros(count).index_add_(0, owners, torch.ones_like(owners))
         sums = torch.zeros_like(centres).index_add_(0, owners, keys)
         centres = torch.where(sizes[:, None] > 0, sums / sizes[:, None], centres)
-    return owners, centres, sizes
+    return _Clusters(owners, centres, sizes)

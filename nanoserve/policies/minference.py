@@ -13,7 +13,9 @@ from torch import Tensor
 from nanoserve.policies.base import PrefillReader, View
 from nanoserve.policies.kernels.reference import top_mask
 
-FIRST_COLUMNS, FIRST_DIAGONALS = 30, 100  # always kept, up to a half of each budget
+# These are always kept, but take at most half of their budgets.
+FIRST_COLUMNS = 30
+FIRST_DIAGONALS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,8 @@ class MInference(PrefillReader):
         self._require(vertical=1, slash=1, span=2, tile=1)
 
     def select(self, view: View) -> Tensor:
-        weights, slots = view.attention(self.tile).sum(1), view.slots  # [KV heads, queries, slots]
+        weights = view.attention(self.tile).sum(1)  # [KV heads, queries, slots]
+        slots = view.slots
         keys = slots[-weights.shape[1] :, None] - slots  # the key at each distance from each query
         along = weights.gather(2, keys.clamp(min=0).expand_as(weights)) * (keys >= 0)
         columns = weights.sum(1)

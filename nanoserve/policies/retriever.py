@@ -55,7 +55,7 @@ class Recalled(NamedTuple):
 class Retriever(Evictor):
     @abstractmethod
     def shapes(self, size: ArchiveSize) -> Archive[Shape]:
-        """It is asked before any token is computed, to plan the memory."""
+        """The archive's shapes. The engine asks before any token is computed, to plan memory."""
 
     @abstractmethod
     def archive(self, view: View, far: Tensor) -> Archive[Tensor]:
@@ -69,7 +69,9 @@ class Retriever(Evictor):
         """The attention output of the view's only query."""
         spec = view._stored.layer.pages.spec
         query = view.queries[0].float().unflatten(0, (spec.kv_heads, -1)).clone()
-        products, values = (x.to(query.device).float() for x in self.recall(view, query, archive))
+        recalled = self.recall(view, query, archive)
+        products = recalled.products.to(query.device).float()
+        values = recalled.values.to(query.device).float()
         near = torch.einsum("hgd,khd->hgk", query, view.keys())
         scores = torch.cat([products, near], dim=2) * spec.scale
         if spec.soft_cap is not None:

@@ -25,7 +25,8 @@ class CacheLayer:
     shaped: Attention | None  # attention with A-shape's window and sinks
     packing: Packing | None
     summaries: Tensor | None  # [pages of all blocks, KV heads, numbers]
-    # A `PageReader`'s, from a page's keys and values. Without it, a summary is Quest's key bounds.
+    # A `PageReader`'s function from a page's keys and values to its summary. Without one, a summary
+    # is Quest's key bounds.
     summarize: Callable[[Tensor, Tensor], Tensor] | None
     rotary: Rotary
     rope_scale: float
@@ -54,41 +55,45 @@ class CacheLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Geometry:
+class BlockFormat:
+    """What a block of the pool holds, under the engine's policies."""
+
     device: torch.device
     block_size: int
     packed_per_block: int  # tokens in a packed block; the block size if nothing is packed
     summary_page: int  # tokens in a page that has a summary, or zero if none has
 
 
-class Place:
+class RequestBlocks:
     """The blocks of one request in one layer group, during one step."""
 
     def __init__(
         self,
-        geometry: Geometry,
+        block_format: BlockFormat,
         table: tuple[int, ...],
         packed_table: tuple[int, ...] = (),
         packed: int = 0,
     ) -> None:
-        self.geometry, self.packed = geometry, packed  # how many leading slots are packed
-        self.table, self.packed_table = upload(geometry.device, np.int32, table, packed_table)
+        self.block_format = block_format
+        self.packed = packed  # how many leading slots are packed
+        self.table, self.packed_table = upload(block_format.device, np.int32, table, packed_table)
 
     def slot_mapping(self, start: int, end: int) -> Tensor:
         """Where in the pool the request's slots from `start` to `end` are."""
         slots = torch.arange(start, end, device=self.table.device)
-        size = self.geometry.block_size
+        size = self.block_format.block_size
         return self.table[slots // size] * size + slots % size
 
     @cached_property
     def summary_rows(self) -> Tensor:
         """Each page's row in `summaries`. Every block has as many rows as a packed block needs."""
-        g = self.geometry
-        rows = g.packed_per_block // g.summary_page
-        within = torch.arange(rows, device=g.device)
-        plain = (self.table[:, None] * rows + within[: g.block_size // g.summary_page]).flatten()
+        page = self.block_format.summary_page
+        rows = self.block_format.packed_per_block // page
+        plain_rows = self.block_format.block_size // page
+        within = torch.arange(rows, device=self.block_format.device)
+        plain = (self.table[:, None] * rows + within[:plain_rows]).flatten()
         packed = (self.packed_table[:, None] * rows + within).flatten()
-        edge = self.packed // g.summary_page
+        edge = self.packed // page
         return torch.cat([packed[:edge], plain[edge:]])
 
 
@@ -97,7 +102,7 @@ class Stored:
     """Reads and writes one request's KV in one layer."""
 
     layer: CacheLayer
-    place: Place
+    blocks: RequestBlocks
 
     def plain(self, first: int = 0, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """A cache and a table that hold the slots unpacked, from the block `first` on.
@@ -106,39 +111,35 @@ class Stored:
         other packed pages then hold arbitrary values.
         """
         layer = self.layer
-        place = self.place
-        size = self.place.geometry.block_size
-        if place.packed <= first * size or layer.packing is None:
-            return layer.cache, place.table[first:] if first else place.table
+        blocks = self.blocks
+        size = self.blocks.block_format.block_size
+        if blocks.packed <= first * size or layer.packing is None:
+            return layer.cache, blocks.table[first:] if first else blocks.table
         group_size = layer.packing.group
-        edge = place.packed // size
-        copy = layer.cache.new_empty((len(place.table) - first, *layer.cache.shape[1:]))
-        copy[edge - first :] = layer.cache[place.table[edge:]]
-        pages = torch.arange(
-            first * size // group_size, place.packed // group_size, device=copy.device
-        )
-        pages = pages if wanted is None else pages[wanted]
-        layer.pages.unpack(
-            layer.packed[self._packed_locations(pages)],
-            layer.packing,
-            copy,
-            pages - first * size // group_size,
-        )
+        edge = blocks.packed // size
+        copy = layer.cache.new_empty((len(blocks.table) - first, *layer.cache.shape[1:]))
+        copy[edge - first :] = layer.cache[blocks.table[edge:]]
+        first_page = first * size // group_size
+        pages = torch.arange(first_page, blocks.packed // group_size, device=copy.device)
+        if wanted is not None:
+            pages = pages[wanted]
+        packed = layer.packed[self._packed_locations(pages)]
+        layer.pages.unpack(packed, layer.packing, copy, pages - first_page)
         return copy, torch.arange(len(copy), dtype=torch.int32, device=copy.device)
 
     def read(self, part: int, start: int, end: int) -> Tensor:
         """Keys (part 0) or values (part 1), [slots, KV heads, size] in float32."""
-        size = self.place.geometry.block_size
+        size = self.blocks.block_format.block_size
         first, skipped = divmod(start, size)
         cache, table = self.plain(first)
-        return self.layer.pages.read(cache, table[: -(-end // size) - first], part)[skipped:][
-            : end - start
-        ]
+        block_count = -(-end // size) - first
+        slots = self.layer.pages.read(cache, table[:block_count], part)
+        return slots[skipped:][: end - start]
 
     def pack(self, end: int) -> None:
-        """Pack the slots from `place.packed` up to `end`."""
+        """Pack the slots from `blocks.packed` up to `end`."""
         packing = self.layer.packing
-        start = self.place.packed
+        start = self.blocks.packed
         assert packing
         kv = torch.stack([self.read(part, start, end) for part in (0, 1)], dim=1)
         pages = torch.arange(start // packing.group, end // packing.group, device=kv.device)
@@ -147,7 +148,7 @@ class Stored:
     def update_summaries(self, start: int, end: int) -> None:
         """Summarise the pages that end after `start`, and at most at `end`."""
         layer = self.layer
-        page = self.place.geometry.summary_page
+        page = self.blocks.block_format.summary_page
         if layer.summaries is None or start // page >= end // page:
             return
 
@@ -160,28 +161,29 @@ class Stored:
             made = torch.stack(list(map(layer.summarize, keys, pages(1)))).float()
         else:
             made = key_bounds(keys, layer.summaries)
-        layer.summaries[self.place.summary_rows[start // page : end // page]] = made
+        layer.summaries[self.blocks.summary_rows[start // page : end // page]] = made
 
     def summaries(self, slot: int) -> Tensor:
-        """Of the pages before this slot's."""
+        """The summaries of the pages before the page of this slot."""
         if self.layer.summaries is None or self.layer.summarize is None:
             raise ValueError("view.summaries() is only for a PageReader")
-        rows = self.place.summary_rows[: slot // self.place.geometry.summary_page]
+        rows = self.blocks.summary_rows[: slot // self.blocks.block_format.summary_page]
         return torch.unflatten(self.layer.summaries[rows], 2, (-1, self.layer.pages.spec.head_size))
 
     def best_pages(self, queries: Tensor, first_slot: int, count: int) -> Tensor:
         bounds = self.layer.summaries
-        page = self.place.geometry.summary_page
+        page = self.blocks.block_format.summary_page
         assert bounds is not None
-        rows = self.place.summary_rows
+        rows = self.blocks.summary_rows
         pages = -(-(first_slot + queries.shape[0]) // page)
-        rows = rows if rows.shape[0] == pages else rows[:pages]
+        if rows.shape[0] != pages:
+            rows = rows[:pages]
         return self.layer.pages.best_pages(queries, bounds, rows, first_slot, page, count)
 
     def _packed_locations(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         """For each packed page, its block and its index within that block."""
         per_block = self.layer.packed.shape[1]
-        return self.place.packed_table[pages // per_block], pages % per_block
+        return self.blocks.packed_table[pages // per_block], pages % per_block
 
 
 def key_bounds(keys: Tensor, like: Tensor) -> Tensor:

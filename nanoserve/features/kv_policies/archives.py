@@ -40,7 +40,7 @@ def store(
     retriever: Retriever, archive: Archive[Tensor], stored: Stored, work: PolicyWork, memory: Memory
 ) -> None:
     layer = stored.layer
-    blocks = stored.place.packed_table
+    blocks = stored.blocks.packed_table
     shapes = _shapes(retriever, work.schedule, layer.pages.spec, layer.cache.dtype)
     pairs = zip(archive.host, shapes.host, strict=True)
     memory.kept[work.context][layer.index] = [_shaped(*pair).cpu() for pair in pairs]
@@ -61,7 +61,7 @@ def store(
 def load(retriever: Retriever, stored: Stored, work: PolicyWork, memory: Memory) -> Archive[Tensor]:
     layer = stored.layer
     device = []
-    data = layer.bytes.index_select(0, stored.place.packed_table).flatten()
+    data = layer.bytes.index_select(0, stored.blocks.packed_table).flatten()
     for shape in _shapes(retriever, work.schedule, layer.pages.spec, layer.cache.dtype).device:
         device.append(data[: shape.bytes].view(shape.dtype).view(shape.sizes))
         data = data[shape.aligned_bytes :]

@@ -17,7 +17,7 @@ from nanoserve.features.kv_policies.schedule import Blending, part_of
 from nanoserve.model.decoder import Decoder, LayerInputs, SelfAttention
 from nanoserve.model.ops import Batch
 from nanoserve.policies.kernels.reference import top_indices
-from nanoserve.policies.stored import CacheLayer, Geometry
+from nanoserve.policies.stored import BlockFormat, CacheLayer
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk
@@ -32,7 +32,7 @@ class Blender:
     model: Decoder
     caches: Sequence[Tensor]
     layers: Sequence[CacheLayer]
-    geometry: Geometry
+    geometry: BlockFormat
     chunk: Chunk
     blending: Blending
 

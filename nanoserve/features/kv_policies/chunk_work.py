@@ -16,7 +16,7 @@ from nanoserve.model.ops import Attention, AttentionContext
 from nanoserve.policies.base import Evictor, Observer, PageReader, Policy, Reader, View
 from nanoserve.policies.kernels.reference import SelectedPages, top_mask
 from nanoserve.policies.retriever import Retriever
-from nanoserve.policies.stored import CacheLayer, Geometry, Place, Stored
+from nanoserve.policies.stored import BlockFormat, CacheLayer, RequestBlocks, Stored
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, Tables
 
@@ -29,7 +29,7 @@ class ChunkWork:
     def __init__(
         self,
         policies: PolicySet,
-        geometry: Geometry,
+        geometry: BlockFormat,
         memory: Memory,
         chunk: Chunk,
         work: PolicyWork,
@@ -61,14 +61,14 @@ class ChunkWork:
         packed_counts = (self.packed, self.packed_after)
 
         @cache
-        def place(layer_group: int, moved: bool = False, packed: bool = False) -> Place:
+        def place(layer_group: int, moved: bool = False, packed: bool = False) -> RequestBlocks:
             """The chunk's blocks: before compression, after eviction, or after packing."""
             table = chunk.tables[layer_group][dropped[layer_group] // geometry.block_size :]
             table = (moved and work.survivors[layer_group]) or table
             slots = packed_counts[packed][layer_group]
-            return Place(geometry, table, work.packed[layer_group], slots)
+            return RequestBlocks(geometry, table, work.packed[layer_group], slots)
 
-        self.place = place
+        self.blocks = place
 
     @property
     def is_plain_decode(self) -> bool:
@@ -87,7 +87,7 @@ class ChunkWork:
 
     def attend(self, layer: CacheLayer, dense: Attention, queries: Tensor) -> Tensor:
         """For a chunk that attends alone."""
-        stored = Stored(layer, self.place(layer.layer_group))
+        stored = Stored(layer, self.blocks(layer.layer_group))
         reader = self.reader
         if self.recalls and (retriever := self.policies.retriever):
             archive = archives.load(retriever, stored, self.work, self.memory)
@@ -112,7 +112,7 @@ class ChunkWork:
         for view in self._views(reader, layer, queries, count):
             mask = _checked_mask(reader, view, tile)
             selected = SelectedPages(mask, view.first_slot, tile, reader.page)
-            wanted = _packed_pages(selected, stored) if stored.place.packed else None
+            wanted = _packed_pages(selected, stored) if stored.blocks.packed else None
             outputs.append(layer.pages.attend(view.queries, *stored.plain(wanted=wanted), selected))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
@@ -127,7 +127,7 @@ class ChunkWork:
     def compress(self, layer: CacheLayer, queries: Tensor) -> None:
         group = layer.layer_group
         evictor = self.policies.evictor
-        stored = Stored(layer, self.place(group, moved=True))
+        stored = Stored(layer, self.blocks(group, moved=True))
         evicts = self.dropped_after[group] > self.dropped[group]
         if evictor and evicts:
             self._evict(evictor, stored, queries)
@@ -135,7 +135,7 @@ class ChunkWork:
         end = self.packed_after[group]
         if start < end:
             stored.pack(end)
-            stored = Stored(layer, self.place(group, moved=True, packed=True))
+            stored = Stored(layer, self.blocks(group, moved=True, packed=True))
         length = self.end - self.dropped_after[group]
         stored.update_summaries(start, length if self.at_boundary or evicts else end)
 
@@ -161,7 +161,7 @@ class ChunkWork:
         kept, far = order.expand(spec.kv_heads, -1).split([length, view.length - length], dim=1)
         rows = kept.T[..., None].expand(-1, -1, spec.head_size)
         survivors = view.keys().gather(0, rows), view.values().gather(0, rows)
-        layer.pages.write(layer.cache, target.place.slot_mapping(0, length), *survivors)
+        layer.pages.write(layer.cache, target.blocks.slot_mapping(0, length), *survivors)
         if isinstance(evictor, Retriever):
             archives.store(evictor, evictor.archive(view, far), target, self.work, self.memory)
         for observer in _acting(self.policies.observers, layer):
@@ -197,7 +197,7 @@ class ChunkWork:
             state=self.memory.history(self.work, layer.index, policy.task).state
             if has_state
             else {},
-            _stored=Stored(layer, self.place(layer.layer_group)),
+            _stored=Stored(layer, self.blocks(layer.layer_group)),
         )
 
 
@@ -224,4 +224,4 @@ def _packed_pages(selected: SelectedPages, stored: Stored) -> Tensor:
     assert stored.layer.packing
     slots = selected.mask.any(0).any(0).repeat_interleave(selected.page)
     slots[selected.first_slot - selected.first_slot % selected.page :] = True
-    return slots[: stored.place.packed].view(-1, stored.layer.packing.group).any(1)
+    return slots[: stored.blocks.packed].view(-1, stored.layer.packing.group).any(1)

@@ -26,7 +26,7 @@ from nanoserve.model.config import ModelConfig
 from nanoserve.model.decoder import Decoder
 from nanoserve.policies import Page, PageReader, Quest
 from nanoserve.policies.kernels.select import pages_for
-from nanoserve.policies.stored import CacheLayer, Geometry
+from nanoserve.policies.stored import BlockFormat, CacheLayer
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.seams.host import HostMemory
 from nanoserve.session.inputs import Accepted, PromptCheck, TokenizedPrompt
@@ -138,7 +138,7 @@ class KVPolicies:
                 rope_scale=rope.scale,
             )
             layers.append(None if spec.window else layer)
-        geometry = Geometry(
+        geometry = BlockFormat(
             device=backend.device,
             block_size=r.layout.block_size,
             packed_per_block=p.packed_per_block(r),

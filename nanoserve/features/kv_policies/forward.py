@@ -20,7 +20,7 @@ from nanoserve.features.kv_policies.policy_set import PolicySet
 from nanoserve.features.kv_policies.schedule import PolicyStep, PolicyWork, part_of
 from nanoserve.model.decoder import Decoder, LayerInputs, SelfAttention
 from nanoserve.model.ops import Attention, Batch
-from nanoserve.policies.stored import CacheLayer, Geometry
+from nanoserve.policies.stored import BlockFormat, CacheLayer
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import upload
@@ -44,7 +44,7 @@ def _parts(chunks: Sequence[Chunk], work: Iterable[PolicyWork]) -> list[_Part]:
 
 
 def _batch_by_slot(
-    parts: Sequence[_Part], geometry: Geometry, kept: DeviceTables | None = None
+    parts: Sequence[_Part], geometry: BlockFormat, kept: DeviceTables | None = None
 ) -> Batch:
     """After an eviction, a token's slot is less than its position by the tokens dropped."""
     chunks = [c._replace(tables=work.schedule.by_slot(c.tables, c.start)) for _, c, work in parts]
@@ -53,7 +53,7 @@ def _batch_by_slot(
     return build_batch(chunks, geometry.block_size, geometry.device, first_slots, kept)
 
 
-def _sub_batch(parts: Sequence[_Part], geometry: Geometry) -> tuple[Tensor, Batch]:
+def _sub_batch(parts: Sequence[_Part], geometry: BlockFormat) -> tuple[Tensor, Batch]:
     """The rows of these parts, and a batch of them alone."""
     rows = np.concatenate([np.arange(row, row + chunk.size) for row, chunk, _ in parts])
     return upload(geometry.device, np.int64, rows)[0], _batch_by_slot(parts, geometry)
@@ -65,7 +65,7 @@ class PolicyForward:
     model: Decoder
     caches: list[Tensor]
     layers: list[CacheLayer | None]  # None for a layer with a window of its own
-    geometry: Geometry
+    geometry: BlockFormat
     memory: Memory
     block_contents: list[Tensor]  # all that belongs to a block, each as [layer, block, bytes]
     stages: "CpuStages | None"

@@ -23,7 +23,7 @@ from nanoserve.policies.kernels.codes import load_codes
 from nanoserve.policies.kernels.cpu_quest import best_pages
 from nanoserve.policies.kernels.reference import Packing, Pages, SelectedPages
 
-# Copied at a time; few enough to still be in the L3 cache when they are read.
+# This many slots are copied at a time: few enough to still be in the L3 cache when they are read.
 COPIED_SLOTS = 1 << 16
 
 
@@ -51,26 +51,26 @@ def _gather(
     head: int,
     mask: Array,
     page: int,
-    own: range,
+    recent: range,
     copies: Array,
     size: int,
 ) -> int:
-    """Copy one head's selected slots, then those of `own`, into `copies`. Returns how many."""
+    """Copy one head's selected slots, then those of `recent`, into `copies`. Returns how many."""
     block_size = cache.shape[3] // padded(size)
     width = min(block_size, LANES)
     slot = 0
     count = 0
-    while slot < own.stop:
+    while slot < recent.stop:
         run = 0
-        most = min(width - slot % width, width - count % width, own.stop - slot)
-        while run < most and (slot + run >= own.start or mask[(slot + run) // page]):
+        most = min(width - slot % width, width - count % width, recent.stop - slot)
+        while run < most and (slot + run >= recent.start or mask[(slot + run) // page]):
             run += 1
         if run:
             source = cache[table[slot // block_size], head]
             target = copies[count // block_size, 0]
             _copy(source, slot % block_size, target, count % block_size, run, size)
-        slot = slot + max(run, 1)
-        count = count + run
+        slot += max(run, 1)
+        count += run
     return count
 
 
@@ -84,7 +84,7 @@ def virtual_requests(
     They are ordered by head and then by tile. If `copies` is empty, their block tables point into
     the cache itself.
     """
-    (tokens, _, size) = queries.shape
+    tokens, _, size = queries.shape
     tiles = len(mask)
     width = len(table)
     kv_heads = cache.shape[1]
@@ -99,25 +99,26 @@ def virtual_requests(
             for d in range(size):
                 virtual[row, member, d] = query[d]
     for request in range(len(tables)):
-        head, t = divmod(request, tiles)
-        chosen = mask[t, head % mask.shape[1]]
+        head, tile_index = divmod(request, tiles)
+        chosen = mask[tile_index, head % mask.shape[1]]
         kv_head = head * kv_heads // heads
-        first = first_slot + t * tile
-        end = first_slot + min((t + 1) * tile, tokens)
-        own = range(first - first % page, end)
+        first = first_slot + tile_index * tile
+        end = first_slot + min((tile_index + 1) * tile, tokens)
+        recent = range(first - first % page, end)  # these slots are read whatever the mask says
         count = 0
         if len(copies):
-            mine = copies[request * width :]
-            lengths[0, request] = _gather(cache, table, kv_head, chosen, page, own, mine, size)
+            target = copies[request * width :]
+            lengths[0, request] = _gather(cache, table, kv_head, chosen, page, recent, target, size)
             for i in range(width):
                 tables[request, i] = request * width + i
         else:
             for i in range(ceil_div(end, block_size)):
-                if i * block_size >= own.start or chosen[i * block_size // page]:
+                if i * block_size >= recent.start or chosen[i * block_size // page]:
                     tables[request, count] = table[i] * kv_heads + kv_head
-                    count = count + 1
-            lengths[0, request] = count * block_size - -end % block_size
-        starts[request] = head * tokens + t * tile
+                    count += 1
+            unfilled = -end % block_size  # slots of the last block
+            lengths[0, request] = count * block_size - unfilled
+        starts[request] = head * tokens + tile_index * tile
     starts[-1] = heads * tokens
     return virtual, tables, starts, lengths, np.empty((len(virtual), virtual[0].size), np.float32)
 
@@ -143,7 +144,10 @@ def _unpack(header: Array, codes: Array, bits: int, group: int, first: int, targ
                 simd.store(
                     lanes, target, VALUES, (channel + i) * block_size + (first + token) * LANES
                 )
-            at, shift = (at + LANES, shift) if at + LANES < len(codes) else (0, shift + bits)
+            at += LANES
+            if at >= len(codes):  # the next codes are in the higher bits of the same bytes
+                at = 0
+                shift += bits
 
 
 @kernel
@@ -163,7 +167,8 @@ class CpuPages(Pages):
 
     def __init__(self, backend: Backend, spec: AttentionSpec) -> None:
         super().__init__(backend, spec)
-        self.threads, self.rule = self.backend.threads, score_rule(self.spec)
+        self.threads = self.backend.threads
+        self.rule = score_rule(self.spec)
         self.padded = padded(spec.head_size)
         # Reused, since the first write to fresh memory is slow.
         self._copies: Array = np.empty(0, np.uint8)
@@ -193,21 +198,22 @@ class CpuPages(Pages):
         in_place = selected.page % block_size == 0
         step = len(mask) if in_place else max(1, COPIED_SLOTS // (heads * len(blocks) * block_size))
 
-        def some_tiles(t: int) -> Array:
-            own = rows[t * tile : (t + step) * tile]
-            tiles = np.ascontiguousarray(mask[t : t + step])
+        def some_tiles(first: int) -> Array:
+            tile_rows = rows[first * tile : (first + step) * tile]
+            tiles = np.ascontiguousarray(mask[first : first + step])
             copies = self._room(stored, 0 if in_place else heads * len(tiles) * len(blocks))
             virtual, tables, starts, lengths, output = virtual_requests(
-                own, stored, blocks, tiles, heads, selected.first_slot + t * tile, tile,
+                tile_rows, stored, blocks, tiles, heads, selected.first_slot + first * tile, tile,
                 selected.page, copies,
             )  # fmt: skip
             source = stored.reshape(-1, 1, *stored.shape[2:]) if in_place else copies
             attention.attend(
                 virtual, self.rule, source, tables, starts, lengths, output, self.threads
             )
-            return output.reshape(heads, len(own), -1).swapaxes(0, 1).reshape(len(own), -1)
+            by_token = output.reshape(heads, len(tile_rows), -1).swapaxes(0, 1)
+            return by_token.reshape(len(tile_rows), -1)
 
-        parts = [some_tiles(t) for t in range(0, len(mask), step)]
+        parts = [some_tiles(first) for first in range(0, len(mask), step)]
         return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def _room(self, cache: Array, blocks: int) -> Array:
@@ -219,11 +225,12 @@ class CpuPages(Pages):
     def best_pages(
         self, queries: Tensor, bounds: Tensor, rows: Tensor, first_slot: int, page: int, count: int
     ) -> Tensor:
-        own = queries.numpy()
         listed = rows.numpy()
-        mask = np.zeros((len(own), self.spec.kv_heads, len(listed)), np.bool_)
+        mask = np.zeros((len(queries), self.spec.kv_heads, len(listed)), np.bool_)
         count = min(count, len(listed))
-        best_pages(own, raw(bounds), listed, first_slot, page, count, mask, self.threads)
+        best_pages(
+            queries.numpy(), raw(bounds), listed, first_slot, page, count, mask, self.threads
+        )
         return torch.from_numpy(mask)
 
     def unpack(self, packed: Tensor, packing: Packing, cache: Tensor, pages: Tensor) -> None:

@@ -35,13 +35,13 @@ class Tokens(NamedTuple):
     chunk_of: Array  # [token]
     slots: Array  # [layer group, token]
     parts: Array  # [token, KV head, part, query head that shares it, ...]
-    last_parts: Array  # [token, KV head]: a slot in the segment that has the last part's number
-    scaled: Array  # these two are for each thread
-    scores: Array
+    last_parts: Array  # [token, KV head]: this // SEGMENT is the number of the last part to merge
+    scaled: Array  # [thread, query head, channel]: the queries, ready to be multiplied
+    scores: Array  # [thread, row, slot]
 
 
 def scratch(*shape: int) -> Array:
-    """PyTorch's memory starts on a cache line, and NumPy's need not."""
+    """An empty float32 array from PyTorch, whose memory, unlike NumPy's, starts on a cache line."""
     return torch.empty(shape, dtype=torch.float32).numpy()
 
 
@@ -66,39 +66,42 @@ def tokens_of(
 
 @helper
 def scale_queries(queries: Array, head: int, rule: ScoreRule, scaled: Array) -> None:
-    """Those of one token's queries that share this KV head."""
+    """Fill `scaled` with one token's query heads that share this KV head."""
     for member in range(len(scaled)):
         prepare_query(scaled, queries[head * len(scaled) + member], head, rule, scaled[member])
 
 
 @helper
 def attend_plain(
-    t: Tokens, thread: int, scaled: Array, size: int, cache: Array, table: Array, head: int,
-    first: int, own: int, segment: int, part: Array,
+    batch: Tokens, thread: int, scaled: Array, size: int, cache: Array, table: Array, head: int,
+    first: int, last: int, segment: int, part: Array,
 ) -> None:  # fmt: skip
-    """One segment's part, over the table's slots from `first` to `own`."""
+    """One segment's part, over the table's slots from `first` to `last`."""
     block_size = slots_per_page(cache, size)
-    r = t.rule
-    scores = t.scores[thread]
-    blocks = table[segment * SEGMENT // block_size : own // block_size + 1]
+    dense = batch.rule
+    scores = batch.scores[thread]
+    blocks = table[segment * SEGMENT // block_size : last // block_size + 1]
     pages = Segment(cache, blocks, head, size, block_size, first == 0, blocks, head)
-    rule = ScoreRule(r.scale, own - first + 1, 0, r.soft_cap, r.slopes, r.balance, r.sink_scores, 0)
-    slots: Any = (own,)
+    window = last - first + 1  # which hides the slots before `first`
+    rule = ScoreRule(
+        dense.scale, window, 0, dense.soft_cap, dense.slopes, dense.balance, dense.sink_scores, 0
+    )
+    slots: Any = (last,)
     room = Room(scores, scores, scores)  # float arithmetic needs only the first
     attend_segment(cache, scaled, slots, segment * SEGMENT, rule, pages, room, part)
 
 
 @helper
-def merge_all(t: Tokens, queries: Array, out: Array, counters: Array) -> None:
-    (tokens, heads, size) = queries.shape
-    kv_heads = t.parts.shape[1]
+def merge_all(batch: Tokens, queries: Array, out: Array, counters: Array) -> None:
+    tokens, heads, size = queries.shape
+    kv_heads = batch.parts.shape[1]
     done = 0
     job = team.claim(counters)
     while job < tokens * kv_heads:
         token, head = divmod(job, kv_heads)
-        last = t.last_parts[token, head : head + 1]
-        parts = t.parts[token, head]
-        merge(last, head, heads // kv_heads, size, t.rule, parts, out[token:])
-        done = done + 1
+        last = batch.last_parts[token, head : head + 1]
+        parts = batch.parts[token, head]
+        merge(last, head, heads // kv_heads, size, batch.rule, parts, out[token:])
+        done += 1
         job = team.claim(counters)
     team.finish(counters, done, tokens * kv_heads)

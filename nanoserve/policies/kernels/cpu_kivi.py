@@ -29,7 +29,7 @@ from nanoserve.policies.kernels.reference import Packing
 ROWS = min(simd.TILE_ROWS // 2, 4)  # query heads that share one reading of the codes
 
 
-class Record(NamedTuple):
+class KiviRecord(NamedTuple):
     tokens: Tokens
     bytes: Array  # the pool as [layer in a block, bytes of all blocks]
     halves: Array  # and as float16
@@ -37,14 +37,14 @@ class Record(NamedTuple):
     group: int
     tables: Array  # [layer group, chunk, packed block]
     packed: Array  # [layer group, chunk]: how many slots are packed
-    offsets: Array  # these two are for each thread: where a segment's pages start, and the next
-    factors: Array  # [row, head size], and a last row for the sums of minima
+    offsets: Array  # [thread, page]: where a segment's pages start, and the page after them
+    factors: Array  # [thread, row, head size], with a last row for the sums of minima
 
 
-def record(tokens: Tokens, packing: Packing, size: int, tables: Array, packed: Array) -> Record:
+def record(tokens: Tokens, packing: Packing, size: int, tables: Array, packed: Array) -> KiviRecord:
     flat = tokens.kv.reshape(len(tokens.kv), -1)
     threads = len(tokens.scaled)
-    return Record(
+    return KiviRecord(
         tokens, flat.view(np.uint8), flat.view(np.int16), packing.bits, packing.group, tables,
         packed,
         np.empty((threads, SEGMENT // packing.group + LANES), np.intp),
@@ -52,7 +52,7 @@ def record(tokens: Tokens, packing: Packing, size: int, tables: Array, packed: A
     )  # fmt: skip
 
 
-class Page(NamedTuple):
+class CodeMatrix(NamedTuple):
     """The keys of one KV head's page, or one group of channels of its values, as a matrix."""
 
     codes: Array
@@ -67,7 +67,7 @@ class Page(NamedTuple):
 @simd.tiled(ROWS, width=2)
 @helper
 def _multiply(
-    zeros: Tile, left: Array, first: int, page: Page, bits: int, group: int, factors: Array,
+    zeros: Tile, left: Array, first: int, page: CodeMatrix, bits: int, group: int, factors: Array,
     out: Array, column: int,
 ) -> None:  # fmt: skip
     """out[:, column : column + group] += left[:, first : first + page.rows] @ page."""
@@ -79,7 +79,8 @@ def _multiply(
             lanes = simd.load(left, row, first + i)
             simd.store(lanes * unshift * simd.load(page.steps, i), factors, row, i)
             total = simd.fma(lanes, simd.load(page.minima, i), total)
-        factors[ROWS, row], later = simd.lane_sum(total), factors[row, run:]
+        factors[ROWS, row] = simd.lane_sum(total)
+        later = factors[row, run:]
         for i in range(page.rows - run):  # with 2 bits, the second half of the rows lies higher
             later[i] *= np.float32(1 / 4)
     second = LANES if group > LANES else 0
@@ -97,22 +98,22 @@ def _multiply(
 
 @helper
 def _attend_packed(
-    r: Record, thread: int, scaled: Array, place: int, table: Array, head: int, first: int,
-    end: int, own: int, part: Array,
+    kivi: KiviRecord, thread: int, scaled: Array, place: int, table: Array, head: int,
+    first: int, end: int, query_slot: int, part: Array,
 ) -> None:  # fmt: skip
     """The part of the segment that starts at slot `first`. Packed slots end at `end`."""
-    t = r.tokens
-    offsets = r.offsets[thread]
-    factors = r.factors[thread]
-    group = r.group
-    kv_heads = t.parts.shape[1]
-    scores = t.scores[thread]
+    batch = kivi.tokens
+    offsets = kivi.offsets[thread]
+    factors = kivi.factors[thread]
+    group = kivi.group
+    kv_heads = batch.parts.shape[1]
+    scores = batch.scores[thread]
     count = min(end - first, SEGMENT)
     size = factors.shape[1] - LANES
-    pool = r.bytes[place]
-    halves = r.halves[place]
-    block_bytes = t.kv.strides[1]
-    head_bytes = 2 * size * (4 + group * r.bits // 8)
+    pool = kivi.bytes[place]
+    halves = kivi.halves[place]
+    block_bytes = batch.kv.strides[1]
+    head_bytes = 2 * size * (4 + group * kivi.bits // 8)
     per_block = block_bytes // (kv_heads * head_bytes)
     for i in range(count // group + 1):
         block, within = divmod(min(first // group + i, end // group - 1), per_block)
@@ -130,59 +131,65 @@ def _attend_packed(
             for line in range(0, 8 * size, 64):
                 simd.prefetch_far(pool, offsets[i + 1] + line)
             upcoming = pool[offsets[i + 1] + 8 * size :]
-            keys = Page(codes, header, header[2 * size :], size, group, 0, upcoming)
-            _multiply(rows, scaled[top:], 0, keys, r.bits, group, factors, scores, i * group)
+            keys = CodeMatrix(codes, header, header[2 * size :], size, group, 0, upcoming)
+            _multiply(rows, scaled[top:], 0, keys, kivi.bits, group, factors, scores, i * group)
         for row in range(rows):
-            slope = t.rule.slopes[head, top + row] if t.rule.slopes.size else 0.0
-            adjust(scores[row, :count], own - first, 0, t.rule, slope)
+            slope = batch.rule.slopes[head, top + row] if batch.rule.slopes.size else 0.0
+            adjust(scores[row, :count], query_slot - first, 0, batch.rule, slope)
             exponentiate(scores[row, :count], part[top + row])
         for i in range(count // group):
             for d in range(0, size, group):
                 header = halves[offsets[i] // 2 + d :]
                 codes = pool[offsets[i] + 8 * size + d :]
-                values = Page(codes, header[size:], header[3 * size :], group, size, 4, codes)
-                _multiply(rows, scores, i * group, values, r.bits, group, factors, part[top:], d)
+                values = CodeMatrix(codes, header[size:], header[3 * size :], group, size, 4, codes)
+                _multiply(rows, scores, i * group, values, kivi.bits, group, factors, part[top:], d)
 
 
 @helper
-def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, counters: Array) -> None:
-    t = r.tokens
+def _stage(
+    kivi: KiviRecord, thread: int, layer: int, queries: Array, out: Array, counters: Array
+) -> None:
+    batch = kivi.tokens
     size = queries.shape[2]
-    group = t.places[layer, 0]
-    place = t.places[layer, 1]
-    tokens, kv_heads, parts = t.parts.shape[:3]
+    group = batch.places[layer, 0]
+    place = batch.places[layer, 1]
+    tokens, kv_heads, parts = batch.parts.shape[:3]
     done = 0
     job = team.claim(counters[0])
     while job < tokens * kv_heads * parts:
         token = job // kv_heads // parts
         part = job // kv_heads % parts
         head = job % kv_heads
-        chunk = t.chunk_of[token]
-        own = t.slots[group, token]
-        result = t.parts[token, head, part]
-        packed = r.packed[group, chunk]
-        scaled = t.scaled[thread]
-        scale_queries(queries[token], head, t.rule, scaled)
+        chunk = batch.chunk_of[token]
+        query_slot = batch.slots[group, token]
+        result = batch.parts[token, head, part]
+        packed = kivi.packed[group, chunk]
+        scaled = batch.scaled[thread]
+        scale_queries(queries[token], head, batch.rule, scaled)
         segment = part - ceil_div(packed, SEGMENT) + packed // SEGMENT  # if the part is a plain one
         if part * SEGMENT < packed:
-            table = r.tables[group, chunk]
+            table = kivi.tables[group, chunk]
             first = part * SEGMENT
-            _attend_packed(r, thread, scaled, place, table, head, first, packed, own, result)
-        elif segment <= own // SEGMENT:
-            cache = t.kv[place]
-            table = t.tables[group, chunk]
-            attend_plain(t, thread, scaled, size, cache, table, head, packed, own, segment, result)
-            if segment == own // SEGMENT:
-                t.last_parts[token, head] = part * SEGMENT
-        done = done + 1
+            _attend_packed(
+                kivi, thread, scaled, place, table, head, first, packed, query_slot, result
+            )
+        elif segment <= query_slot // SEGMENT:
+            cache = batch.kv[place]
+            table = batch.tables[group, chunk]
+            attend_plain(
+                batch, thread, scaled, size, cache, table, head, packed, query_slot, segment, result
+            )
+            if segment == query_slot // SEGMENT:
+                batch.last_parts[token, head] = part * SEGMENT
+        done += 1
         job = team.claim(counters[0])
     team.finish(counters[0], done, tokens * kv_heads * parts)
-    merge_all(t, queries, out, counters[1])
+    merge_all(batch, queries, out, counters[1])
 
 
 _bind = stages.binder(_stage)
 
 
 @kernel
-def bind(own: Record, room: Array) -> int:
-    return int(_bind(own, room))
+def bind(kivi: KiviRecord, room: Array) -> int:
+    return int(_bind(kivi, room))

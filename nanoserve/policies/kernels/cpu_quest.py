@@ -30,13 +30,13 @@ def _make_probes(query: Array, probes: Array) -> None:
         for d in range(probes.shape[1]):
             probes[head, d] = 0
     for head in range(heads):
-        own = query[head]
+        channels = query[head]
         probe = probes[head * len(probes) // heads]
         negative = probe[size:]
         for d in range(size):
-            probe[d] += max(own[d], np.float32(0))
+            probe[d] += max(channels[d], np.float32(0))
         for d in range(size):
-            negative[d] += min(own[d], np.float32(0))
+            negative[d] += min(channels[d], np.float32(0))
 
 
 @helper
@@ -62,7 +62,8 @@ def _mark_best(scores: Array, heap: Array, mask: Array) -> None:
             at = 0
             child = 1
             while child < len(heap):
-                child += child + 1 < len(heap) and heap[child + 1] < heap[child]
+                right_is_lower = child + 1 < len(heap) and heap[child + 1] < heap[child]
+                child += int(right_is_lower)  # an `if` would be mispredicted half the time
                 if heap[child] >= score:
                     break
                 heap[at] = heap[child]
@@ -71,10 +72,12 @@ def _mark_best(scores: Array, heap: Array, mask: Array) -> None:
             heap[at] = score
     ties = 0  # how many scores that equal the lowest kept one may be marked
     for score in heap:
-        ties += score == heap[0]
+        if score == heap[0]:
+            ties += 1
     for i in range(len(scores)):
         mask[i] = scores[i] > heap[0] or (scores[i] == heap[0] and ties > 0)
-        ties -= scores[i] == heap[0]
+        if scores[i] == heap[0]:
+            ties -= 1
 
 
 @kernel
@@ -97,22 +100,22 @@ def best_pages(
             _mark_best(scores[head, :pages], heap, mask[token, head])
 
 
-class Record(NamedTuple):
+class QuestRecord(NamedTuple):
     tokens: Tokens
     bounds: Array  # [layer in a block, block, KV head, maxima and minima]
     scores: Array  # [token, KV head, page]
     chosen: Array  # [token, KV head, count + 1]: a block table
-    probes: Array  # these three are for each thread
+    probes: Array  # `probes`, `heaps` and `masks` have a row for each thread
     heaps: Array
     masks: Array
 
 
-def record(tokens: Tokens, bounds: Array, count: int) -> Record:
+def record(tokens: Tokens, bounds: Array, count: int) -> QuestRecord:
     units = tokens.last_parts.shape
     threads = len(tokens.scaled)
     pages = tokens.tables.shape[2]
     count = min(count, pages)
-    return Record(
+    return QuestRecord(
         tokens,
         bounds,
         np.empty((*units, pages), np.float32),
@@ -124,16 +127,18 @@ def record(tokens: Tokens, bounds: Array, count: int) -> Record:
 
 
 @helper
-def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, counters: Array) -> None:
-    t = r.tokens
+def _stage(
+    quest: QuestRecord, thread: int, layer: int, queries: Array, out: Array, counters: Array
+) -> None:
+    batch = quest.tokens
     size = queries.shape[2]
-    group = t.places[layer, 0]
-    place = t.places[layer, 1]
-    (tokens, kv_heads, parts) = t.parts.shape[:3]
-    threads = len(r.heaps)
-    cache = t.kv[place]
-    tables = t.tables[group]
-    slots = t.slots[group]
+    group = batch.places[layer, 0]
+    place = batch.places[layer, 1]
+    tokens, kv_heads, parts = batch.parts.shape[:3]
+    threads = len(quest.heaps)
+    cache = batch.kv[place]
+    tables = batch.tables[group]
+    slots = batch.slots[group]
     page = slots_per_page(cache, size)
 
     done = 0
@@ -141,12 +146,17 @@ def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, count
     while job < tokens * threads:  # score the pages
         token, share = divmod(job, threads)
         pages = slots[token] // page
-        table = tables[t.chunk_of[token]]
+        table = tables[batch.chunk_of[token]]
         first = pages * share // threads
         end = pages * (share + 1) // threads
-        _make_probes(queries[token], r.probes[thread])
-        _bound(r.probes[thread], r.bounds[place], table[first:end], r.scores[token][:, first:])
-        done = done + 1
+        _make_probes(queries[token], quest.probes[thread])
+        _bound(
+            quest.probes[thread],
+            quest.bounds[place],
+            table[first:end],
+            quest.scores[token][:, first:],
+        )
+        done += 1
         job = team.claim(counters[0])
     team.finish(counters[0], done, tokens * threads)
 
@@ -155,18 +165,18 @@ def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, count
     while job < tokens * kv_heads:  # list the best
         token, head = divmod(job, kv_heads)
         pages = slots[token] // page
-        table = tables[t.chunk_of[token]]
-        mask = r.masks[thread]
-        if r.heaps.shape[1]:
-            _mark_best(r.scores[token, head, :pages], r.heaps[thread], mask)
-        chosen = r.chosen[token, head]
+        table = tables[batch.chunk_of[token]]
+        mask = quest.masks[thread]
+        if quest.heaps.shape[1]:
+            _mark_best(quest.scores[token, head, :pages], quest.heaps[thread], mask)
+        chosen = quest.chosen[token, head]
         count = 0
         for i in range(pages):
             chosen[count] = table[i]
-            count = count + mask[i]
+            count += int(mask[i])  # with no branch: the next page overwrites one that is not chosen
         chosen[count] = table[pages]
-        t.last_parts[token, head] = count * page + slots[token] % page
-        done = done + 1
+        batch.last_parts[token, head] = count * page + slots[token] % page
+        done += 1
         job = team.claim(counters[1])
     team.finish(counters[1], done, tokens * kv_heads)
 
@@ -176,22 +186,22 @@ def _stage(r: Record, thread: int, layer: int, queries: Array, out: Array, count
         token = job // parts // kv_heads
         head = job // parts % kv_heads
         part = job % parts
-        own = t.last_parts[token, head]
-        if part * SEGMENT <= own:
-            scaled = t.scaled[thread]
-            table = r.chosen[token, head]
-            scale_queries(queries[token], head, t.rule, scaled)
-            result = t.parts[token, head, part]
-            attend_plain(t, thread, scaled, size, cache, table, head, 0, own, part, result)
-        done = done + 1
+        last = batch.last_parts[token, head]
+        if part * SEGMENT <= last:
+            scaled = batch.scaled[thread]
+            table = quest.chosen[token, head]
+            scale_queries(queries[token], head, batch.rule, scaled)
+            result = batch.parts[token, head, part]
+            attend_plain(batch, thread, scaled, size, cache, table, head, 0, last, part, result)
+        done += 1
         job = team.claim(counters[2])
     team.finish(counters[2], done, tokens * kv_heads * parts)
-    merge_all(t, queries, out, counters[3])
+    merge_all(batch, queries, out, counters[3])
 
 
 _bind = stages.binder(_stage)
 
 
 @kernel
-def bind(own: Record, room: Array) -> int:
-    return int(_bind(own, room))
+def bind(quest: QuestRecord, room: Array) -> int:
+    return int(_bind(quest, room))

@@ -94,8 +94,8 @@ class Pages:
 
     def __init__(self, backend: Backend, spec: AttentionSpec) -> None:
         self.backend = backend
-        self.spec = spec = replace(spec, alibi_slopes=())
-        self._storing = backend.attention(replace(spec, heads=spec.kv_heads), None)
+        self.spec = replace(spec, alibi_slopes=())
+        self._storing = backend.attention(replace(self.spec, heads=spec.kv_heads), None)
 
     def read(self, cache: Tensor, blocks: Tensor, part: int) -> Tensor:
         """Keys (part 0) or values (part 1) of whole blocks, [slots, KV heads, size] in float32."""
@@ -110,7 +110,8 @@ class Pages:
         cos_sin: Tensor | None = None,
     ) -> None:
         """Store keys, rotated further by `cos_sin`, and values."""
-        cos_sin = keys.new_empty((len(keys), 2, 0)) if cos_sin is None else cos_sin
+        if cos_sin is None:
+            cos_sin = keys.new_empty((len(keys), 2, 0))  # rotates no channel
         qkv = torch.cat([keys, keys, values], 1).flatten(1)  # the queries are thrown away
         self._storing.rotate_and_store(qkv, cos_sin, cache, slot_mapping.int())
 
@@ -121,19 +122,18 @@ class Pages:
         spec = self.spec
         device = cache.device
         mask = selected.earlier(self.spec.kv_heads)
-        keys, values = (
-            self.read(cache, table, part).repeat_interleave(spec.heads // spec.kv_heads, 1)
-            for part in (0, 1)
-        )
+        q_per_kv = spec.heads // spec.kv_heads
+        keys = self.read(cache, table, 0).repeat_interleave(q_per_kv, 1)
+        values = self.read(cache, table, 1).repeat_interleave(q_per_kv, 1)
         slots = torch.arange(len(keys), device=device)
         out = []
         for tile, rows in enumerate(queries.float().split(selected.tile)):
             first = selected.first_slot + tile * selected.tile
-            own = torch.arange(first, first + len(rows), device=device)[:, None]
+            query_slots = torch.arange(first, first + len(rows), device=device)[:, None]
             listed = mask[tile].repeat_interleave(selected.page, 1)
             listed = F.pad(listed, (0, len(slots) - listed.shape[1]))
             listed = listed.repeat_interleave(spec.heads // len(listed), 0)[:, None]
-            seen = listed | ((slots >= first - first % selected.page) & (slots <= own))
+            seen = listed | ((slots >= first - first % selected.page) & (slots <= query_slots))
             scores = torch.einsum("qhd,khd->hqk", rows, keys) * spec.scale
             if spec.soft_cap is not None:
                 scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
@@ -152,14 +152,15 @@ class Pages:
         grouped = queries.float().unflatten(1, (self.spec.kv_heads, -1))
         probes = torch.cat([grouped.clamp(min=0).sum(2), grouped.clamp(max=0).sum(2)], dim=2)
         scores = torch.einsum("qhd,phd->qhp", probes, bounds[rows].float()[..., : probes.shape[2]])
-        own = (torch.arange(len(queries), device=rows.device) + first_slot) // page
-        later = torch.arange(len(rows), device=rows.device) >= own[:, None, None]
+        query_pages = (torch.arange(len(queries), device=rows.device) + first_slot) // page
+        later = torch.arange(len(rows), device=rows.device) >= query_pages[:, None, None]
         return top_mask(scores.masked_fill(later, -torch.inf), count) & ~later
 
     def unpack(self, packed: Tensor, packing: Packing, cache: Tensor, pages: Tensor) -> None:
         """Write packed pages to `cache`, the i-th from slot `pages[i] * packing.group` on."""
         slots = pages[:, None] * packing.group + torch.arange(packing.group, device=pages.device)
-        self.write(cache, slots.flatten(), *packing.unpack(packed, self.spec.head_size).unbind(1))
+        keys, values = packing.unpack(packed, self.spec.head_size).unbind(1)
+        self.write(cache, slots.flatten(), keys, values)
 
 
 def top_indices(scores: Tensor, count: int) -> Tensor:
