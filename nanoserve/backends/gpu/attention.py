@@ -20,7 +20,8 @@ from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import AttentionContext
 
 MAX_SPLITS = tl.constexpr(32)
-LEAST_SHARE = tl.constexpr(128)  # slots in a split; with fewer, merging costs more than it gains
+# The fewest slots in a split. With fewer, merging would cost more than splitting gains.
+LEAST_SHARE = tl.constexpr(128)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -71,8 +72,8 @@ def _find_work(
         earlier += tl.sum(tl.where(before, jobs, 0), 0)
         earlier_split += tl.sum(tl.where(before & (jobs > tiles), jobs, 0), 0)
         counted += tl.sum(jobs, 0)
-    _, own_slots = _extent(starts, lengths, chunk, chunks, TOKENS, WINDOW)
-    return chunk, job - earlier, _splits(own_slots, share), earlier_split
+    _, chunk_slots = _extent(starts, lengths, chunk, chunks, TOKENS, WINDOW)
+    return chunk, job - earlier, _splits(chunk_slots, share), earlier_split
 
 
 @triton.jit
@@ -113,7 +114,8 @@ def _attend(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     TOKENS: tl.constexpr = ROWS // Q_PER_KV
-    STORED: tl.constexpr = KV_HEADS // COPIES  # query heads that select alone each count as one
+    # If each query head selects its own pages, KV_HEADS counts every stored head COPIES times.
+    STORED: tl.constexpr = KV_HEADS // COPIES  # the KV heads that the cache holds
     job = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     chunk, job, splits, split_jobs = _find_work(starts, lengths, chunks, job, spare, TOKENS, WINDOW)
@@ -140,7 +142,8 @@ def _attend(
     high = stop + shift
     if WINDOW is not None:
         oldest = tl.maximum(first + shift - WINDOW + 1, 0)
-    edge, early = oldest // COLUMNS * COLUMNS, 0  # `early` slots are walked ahead of `edge`
+    edge = oldest // COLUMNS * COLUMNS  # from here on, all slots are walked
+    early = 0  # how many slots of sinks or selected pages are walked before `edge`
     if SINKS > 0:
         early = tl.minimum(edge, (SINKS + COLUMNS - 1) // COLUMNS * COLUMNS)
     if lists is not None:
@@ -200,12 +203,13 @@ def _attend(
         tl.store(out + row[:, None] * SIZE + dim, weighted, mask=wanted)
     else:
         parts_from = (split_jobs + tile * splits) * KV_HEADS + kv_head * splits
-        own = (parts_from + split) * ROWS + tl.arange(0, ROWS)
+        part_row = (parts_from + split) * ROWS + tl.arange(0, ROWS)
         live = token < stop
-        tl.store(parts + own[:, None] * DIMS + dim, weighted, mask=live[:, None])
-        tl.store(log_sums + own, peak + tl.log2(total), mask=live)
+        tl.store(parts + part_row[:, None] * DIMS + dim, weighted, mask=live[:, None])
+        tl.store(log_sums + part_row, peak + tl.log2(total), mask=live)
         tl.debug_barrier()  # all threads have stored, before one of them says so
-        if tl.atomic_add(arrivals + parts_from, 1, sem="acq_rel") == splits - 1:
+        arrived_before = tl.atomic_add(arrivals + parts_from, 1, sem="acq_rel")
+        if arrived_before == splits - 1:
             tl.store(arrivals + parts_from, 0)  # for the next launch
             merged = _merge(parts, log_sums, parts_from, splits, live, ROWS, DIMS)
             tl.store(out + row[:, None] * SIZE + dim, merged, mask=wanted)
@@ -224,8 +228,8 @@ def attend(
 ) -> Tensor:
     """`queries` is [tokens, heads, size], and `cache` is [block, 2, slot, KV head, size].
 
-    With `lists`, [chunks, KV heads or heads, 1 + pages], a chunk reads the page that it starts in
-    and those after; and of the earlier ones, as many as the list's first entry says, which follow.
+    `lists` is [chunks, KV heads or heads, 1 + pages]: a count, then that many page numbers. With
+    it, a chunk reads only the listed pages, and everything from the page in which the chunk starts.
     """
     kv_heads = spec.kv_heads if lists is None else lists.shape[1]
     q_per_kv = spec.heads // kv_heads
@@ -244,15 +248,22 @@ def attend(
     tables = context.tables
     tiles = min(len(queries), len(queries) // (rows // q_per_kv) + len(lengths))
     visible = min(context.longest_context, spec.window or context.longest_context)
-    # Decodes aim at many programs a core, since they wait for memory and are quick to merge.
-    programs = 0 if gpu.invariant else len(gpu.arrivals) // (1 if rows == 16 else 4)
+    # Splitting may add this many programs. Decodes get more, as they are quick to merge
+    # and spend their time waiting for memory.
+    if gpu.invariant:
+        programs = 0
+    elif rows == 16:
+        programs = len(gpu.arrivals)
+    else:
+        programs = len(gpu.arrivals) // 4
     most_splits = min(visible // LEAST_SHARE.value, MAX_SPLITS.value)
     spare = min(programs // kv_heads, tiles * (most_splits + 1)) if most_splits > 1 else 0
 
     out = torch.empty_like(queries)
     parts = queries.new_empty((max(spare, 1) * kv_heads, rows, dims), dtype=torch.float32)
+    log_sums = parts.new_empty(parts.shape[:2])
     _attend[((tiles + spare) * kv_heads,)](
-        queries, cache, slopes, out, parts, parts.new_empty(parts.shape[:2]), gpu.arrivals, spare,
+        queries, cache, slopes, out, parts, log_sums, gpu.arrivals, spare,
         tables, context.starts, lengths, len(lengths), tables.stride(0),
         lists, 0 if lists is None else lists.shape[2], sink_scores,
         kv_heads, q_per_kv, size, cache.shape[2],

@@ -13,7 +13,11 @@ from nanoserve.backends.gpu.device import Gpu
 from nanoserve.backends.gpu.elementwise import activated, load_floats
 from nanoserve.model.ops import SIGMOID_FORMS, SWIGLU_LIMITS, Activation
 
-SHORT, MEDIUM, TALL = (16, 32, 128), (64, 64, 64), (128, 64, 64)  # rows, outputs and inputs
+# The sizes of a program's tile: rows, outputs and inputs.
+SMALL = (16, 32, 32)
+SHORT = (16, 32, 128)
+MEDIUM = (64, 64, 64)
+TALL = (128, 64, 64)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -48,10 +52,10 @@ def _dense(
             value += load_floats(bias + WIDTH + output, output < WIDTH)
     wanted = (row < rows) & (output < WIDTH)
     if added is not None:
-        own = added + row * (WIDTH + GATED * WIDTH) + output
-        total += load_floats(own, wanted)
+        update_at = added + row * (WIDTH + GATED * WIDTH) + output
+        total += load_floats(update_at, wanted)
         if GATED:
-            value += load_floats(own + WIDTH, wanted)
+            value += load_floats(update_at + WIDTH, wanted)
     if LINEAR is not None:
         total = activated(total, value, LINEAR, CUBIC, LIMIT, GATED)
     if residual is not None:
@@ -67,19 +71,27 @@ def product(
     residual: Tensor | None = None,
     activation: Activation | None = None,
     gated: bool = False,
-    added: Tensor | None = None,  # what an `Addend` gave
+    added: Tensor | None = None,  # a LoRA update, which is added before the activation
 ) -> Tensor:
-    tile = MEDIUM if gpu.invariant else SHORT if len(x) <= 32 else TALL
     if gpu.old or x.dtype == torch.float32:  # without tensor cores, a larger tile would spill
-        tile = 16, 32, 32
-    width = len(weight) // (1 + gated)
-    form = SIGMOID_FORMS[activation] if activation else (None, 0)
+        tile = SMALL
+    elif gpu.invariant:
+        tile = MEDIUM
+    elif len(x) <= 32:
+        tile = SHORT
+    else:
+        tile = TALL
+    rows, columns, depth = tile
+    width = len(weight) // 2 if gated else len(weight)
+    linear, cubic = SIGMOID_FORMS[activation] if activation else (None, 0)
+    if residual is not None:
+        residual = residual.contiguous()
     out = x.new_empty((len(x), width))
-    _dense[triton.cdiv(width, tile[1]), triton.cdiv(len(x), tile[0])](
-        x.contiguous(), weight, bias, added, None if residual is None else residual.contiguous(),
-        out, len(x), width, x.shape[1], *form, SWIGLU_LIMITS.get(activation), int(gated), *tile,
+    _dense[triton.cdiv(width, columns), triton.cdiv(len(x), rows)](
+        x.contiguous(), weight, bias, added, residual, out, len(x), width, x.shape[1],
+        linear, cubic, SWIGLU_LIMITS.get(activation), int(gated), rows, columns, depth,
         num_warps=8 if tile == TALL else 4,
         num_stages=4 if gpu.capability in ((8, 0), (9, 0)) else 3,  # those have more shared memory
-        maxnreg=255,  # as for attention
+        maxnreg=255,  # or the assembler spills a few values, to fit more programs on a core
     )  # fmt: skip
     return out

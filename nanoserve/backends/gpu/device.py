@@ -13,7 +13,7 @@ PROGRAMS_PER_CORE = 16  # the most that attention adds by splitting
 class Gpu(NamedTuple):
     capability: tuple[int, int]
     invariant: bool  # `batch_invariant`: no tile or order of summing may depend on the batch
-    arrivals: Tensor  # zeros, in which the parts of a split tile of attention count each other
+    arrivals: Tensor  # counters of how many programs of a split attention tile have finished
 
     @property
     def old(self) -> bool:
@@ -22,7 +22,9 @@ class Gpu(NamedTuple):
 
 
 def open_gpu(device: torch.device, backend: str, invariant: bool) -> Gpu:
-    cores, capability = 8, (9, 0)  # under the interpreter
+    # Under Triton's interpreter there is no GPU to ask, so these stand in.
+    cores = 8
+    capability = (9, 0)
     if device.type != "cpu":
         cores = torch.cuda.get_device_properties(device).multi_processor_count
         capability = torch.cuda.get_device_capability(device)

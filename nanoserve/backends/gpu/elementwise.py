@@ -71,10 +71,11 @@ def _activate(
 
 def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     """Gated rows hold the gate, and then the value that it multiplies."""
-    size = x.shape[1] // (1 + gated)
+    size = x.shape[1] // 2 if gated else x.shape[1]
+    linear, cubic = SIGMOID_FORMS[activation]
     out = x.new_empty((len(x), size))
     _activate[len(x), triton.cdiv(size, 1024)](
-        x, out, *SIGMOID_FORMS[activation], SWIGLU_LIMITS.get(activation), int(gated), size, 1024
+        x, out, linear, cubic, SWIGLU_LIMITS.get(activation), int(gated), size, 1024
     )
     return out
 
@@ -148,10 +149,12 @@ def rotate_and_store(
 ) -> Tensor:  # fmt: skip
     queries = qkv.new_empty((len(qkv), spec.heads, spec.head_size))
     rows = 8
+    stored_heads = spec.kv_heads if spec.kv_from is None else 0
+    eps = q_norm.eps if q_norm else 0.0
+    largest = min(torch.finfo(cache.dtype).max, 1e38)
     _rotate_and_store[len(qkv), triton.cdiv(spec.heads, rows)](
         qkv, q_norm and q_norm.weight, k_norm and k_norm.weight, cos_sin, slots, cache, queries,
-        spec.heads, spec.kv_heads if spec.kv_from is None else 0, spec.head_size, cache.shape[2],
-        q_norm.eps if q_norm else 0.0, cos_sin.shape[2], min(torch.finfo(cache.dtype).max, 1e38),
+        spec.heads, stored_heads, spec.head_size, cache.shape[2], eps, cos_sin.shape[2], largest,
         cos_sin.shape[1], cache.stride(0), rows, triton.next_power_of_2(spec.head_size),
     )  # fmt: skip
     return queries

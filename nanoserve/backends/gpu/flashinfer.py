@@ -24,21 +24,21 @@ from nanoserve.backends.gpu.backend import TritonAttention, TritonBackend
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Attention, AttentionContext, Batch, Norm
 
-OLDEST_VERSION = (0, 7, 8)  # whose source this follows
+OLDEST_VERSION = (0, 7, 8)  # this file follows the source of that version
 SCRATCH_BYTES = 128 << 20  # for partial results, when a chunk's keys are split into ranges
 # FlashInfer's smallest and largest tile. A tile has a row for each query head of a KV head, for
 # each of its tokens.
 MIN_TILE = 16
 MAX_TILE = 128
 
-Plan = Mapping[AttentionSpec, Any]  # a planned wrapper for each kind of layer in a layer group
+Wrappers = Mapping[AttentionSpec, Any]  # a planned wrapper for each kind of layer in a group
 
 
 class FlashInferAttention(TritonAttention):
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
         if context.plan is None or self.spec.sinks:  # a KV policy's own batch, or its window
             return super().attend(queries, cache, context)
-        output: Tensor = cast(Plan, context.plan)[self.spec].run(queries, cache)
+        output: Tensor = cast(Wrappers, context.plan)[self.spec].run(queries, cache)
         return output.flatten(1)
 
 
@@ -56,7 +56,7 @@ class FlashInferPlanner:
         self._wrappers: dict[tuple[AttentionSpec, Hashable], Any] = {}
         self._blocks: dict[AttentionSpec, Tensor] = {}  # for a step's block ids; graphs share it
 
-    def __call__(self, batch: Batch, graph: Hashable | None) -> Sequence[Plan]:
+    def __call__(self, batch: Batch, graph: Hashable | None) -> Sequence[Wrappers]:
         starts = np.array(batch.host_starts)
         lengths = np.array(batch.host_lengths)
         if not starts[-1]:
@@ -70,7 +70,8 @@ class FlashInferPlanner:
             rows = len(batch.token_ids)
             if (spec, graph) not in self._wrappers:
                 self._wrappers[spec, graph] = self._new_wrapper(spec, graph, tables, rows)
-            wrapper = plans[spec.group][spec] = self._wrappers[spec, graph]
+            wrapper = self._wrappers[spec, graph]
+            plans[spec.group][spec] = wrapper
             # `plan` reuses its pinned memory only after its own copies from there have finished.
             wrapper.plan(
                 self._staged(starts),
@@ -124,7 +125,7 @@ class FlashInferPlanner:
         Blocks behind a window are left out, since they may have been released.
         """
         size = self._block_size
-        (chunks, width) = tables.shape
+        chunks, width = tables.shape
         oldest = 0 if spec.window is None else np.maximum(lengths - sizes - spec.window + 1, 0)
         counts = -(-lengths // size) - oldest // size
         starts = np.concatenate([[0], counts.cumsum()])

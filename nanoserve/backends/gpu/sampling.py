@@ -13,7 +13,8 @@ from nanoserve import step
 from nanoserve.backends import noise
 from nanoserve.backends.base import SamplingBatch
 
-FIRST, SECOND = (tl.constexpr(multiplier) for multiplier in noise.MULTIPLIERS)
+FIRST = tl.constexpr(noise.MULTIPLIERS[0])
+SECOND = tl.constexpr(noise.MULTIPLIERS[1])
 NEVER = tl.constexpr(-float("inf"))
 NO_TOKEN = tl.constexpr(step.NO_TOKEN)
 
@@ -28,9 +29,8 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gumbel(token: tl.tensor, key: tl.tensor) -> tl.tensor:
-    bits = _mix(
-        _mix(token.to(tl.uint32) ^ tl.load(key).to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32)
-    )
+    bits = _mix(token.to(tl.uint32) ^ tl.load(key).to(tl.uint32))
+    bits = _mix(bits ^ tl.load(key + 1).to(tl.uint32))
     v = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     # Winners have a small v, which 1 - v would round away; so the logarithm's series serves there.
     series = v * (1 + v * (1 / 2 + v * (1 / 3 + v * (1 / 4 + v / 5))))
@@ -60,7 +60,9 @@ def _best(
             score = tl.where((score >= floor) & (score > above), score + _gumbel(token, key), NEVER)
         else:
             score = tl.where(score == score, score, -NEVER)  # NaN wins, so that it is noticed
-        best, winner = tl.where(score > best, score, best), tl.where(score > best, token, winner)
+        is_better = score > best
+        best = tl.where(is_better, score, best)
+        winner = tl.where(is_better, token, winner)
     return tl.min(tl.where(best == tl.max(best, 0), winner, VOCABULARY), 0)
 
 
@@ -85,21 +87,21 @@ def _sample(
     row = logits + i * VOCABULARY
     key = keys + 2 * i
     token = _best(row, 0.0, 1.0, NEVER, NEVER, None, VOCABULARY, WIDTH)
-    heat = tl.load(temperatures + i)
+    temperature = tl.load(temperatures + i)
     finite = tl.abs(tl.load(row + token)) < -NEVER
-    if heat > 1e-30:  # a GPU may flush a smaller one to zero
+    if temperature > 1e-30:  # a GPU may flush a smaller one to zero
         peak = tl.load(row + token)
         floor = tl.log(tl.load(min_ps + i))
         top_p = tl.load(top_ps + i)
-        token = _best(row, peak, heat, floor, NEVER, key, VOCABULARY, WIDTH)
+        token = _best(row, peak, temperature, floor, NEVER, key, VOCABULARY, WIDTH)
         if top_p < 1:
-            nucleus = top_p * _mass(row, peak, heat, floor, NEVER, VOCABULARY, WIDTH)
-            drawn = _scaled(row, token, peak, heat, VOCABULARY)
+            nucleus = top_p * _mass(row, peak, temperature, floor, NEVER, VOCABULARY, WIDTH)
+            drawn = _scaled(row, token, peak, temperature, VOCABULARY)
             while (drawn < 0) & (
-                _mass(row, peak, heat, floor, drawn, VOCABULARY, WIDTH) >= nucleus
+                _mass(row, peak, temperature, floor, drawn, VOCABULARY, WIDTH) >= nucleus
             ):
-                token = _best(row, peak, heat, floor, drawn, key, VOCABULARY, WIDTH)
-                redrawn = _scaled(row, token, peak, heat, VOCABULARY)
+                token = _best(row, peak, temperature, floor, drawn, key, VOCABULARY, WIDTH)
+                redrawn = _scaled(row, token, peak, temperature, VOCABULARY)
                 drawn = tl.where(redrawn > drawn, redrawn, 0.0)  # even broken logits end the loop
     tl.store(tokens + i, tl.where(finite, token, NO_TOKEN))
 
@@ -134,7 +136,7 @@ def _log_softmax(
 def log_softmax(logits: Tensor) -> Tensor:
     """PyTorch's own sums a row in an order that depends on its address."""
     out = torch.empty_like(logits)
-    (rows, vocabulary) = logits.shape
+    rows, vocabulary = logits.shape
     width = min(4096, triton.next_power_of_2(vocabulary))
     _log_softmax[(rows,)](logits, out, vocabulary, width, num_warps=16, maxnreg=128)
     return out

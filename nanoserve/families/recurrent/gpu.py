@@ -12,7 +12,10 @@ from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Batch
 from nanoserve.seams.layers import Recurrence
 
-HEADER, HISTORY, EPS, LOG = map(tl.constexpr, (state.HEADER, state.HISTORY, state.EPS, STATE_LOG))
+HEADER = tl.constexpr(state.HEADER)
+HISTORY = tl.constexpr(state.HISTORY)
+EPS = tl.constexpr(state.EPS)
+LOG = tl.constexpr(STATE_LOG)
 
 
 @triton.jit
@@ -28,7 +31,7 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _under(index: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """A mask for the first `size` of them, or for none."""
+    """A mask of the indices under `size`; or of none, unless `wanted`."""
     return index < tl.where(wanted, size, 0)
 
 
@@ -123,8 +126,8 @@ def _recur(
                 kept = new + LOG_AT + (HISTORY + p - checkpoint) * ROW
                 given = projected + token * PROJECTED
                 newest = slot == (p & 3)
-                at = KEYS + key
-                to = 2 * KEYS + dim
+                k_channel = KEYS + key
+                v_channel = 2 * KEYS + dim
                 q = _next_inputs(logged, given + q_at, kept, key, KEYS, fresh, draft)
                 k = _next_inputs(logged + KEYS, given + k_at, kept + KEYS, key, KEYS, fresh, draft)
                 v = _next_inputs(
@@ -137,8 +140,8 @@ def _recur(
                 vs = tl.where(newest, v[None, :], vs)
                 taps = convolution + (head * 4 + ((slot - p + HISTORY) & 3)) * WIDTH
                 q = _unit(_mixed(qs, tl.load(taps + key, mask=is_key[None, :], other=0.0)))
-                k = _unit(_mixed(ks, tl.load(taps + at, mask=is_key[None, :], other=0.0)))
-                v = _mixed(vs, tl.load(taps + to, mask=is_dim[None, :], other=0.0))
+                k = _unit(_mixed(ks, tl.load(taps + k_channel, mask=is_key[None, :], other=0.0)))
+                v = _mixed(vs, tl.load(taps + v_channel, mask=is_dim[None, :], other=0.0))
                 strength = 1 / (1 + tl.exp(-tl.sum(tl.where(rate == 0, pair, 0.0), 0)))
                 step = tl.sum(tl.where(rate == 1, pair, 0.0), 0) + tl.load(step_bias + head)
                 step = tl.where(step > 20, step, tl.log(1 + tl.exp(step)))
@@ -146,9 +149,8 @@ def _recur(
                 s += k[:, None] * ((v - tl.sum(s * k[:, None], 0)) * strength)[None, :]
                 y = tl.sum(s * q[:, None], 0) * SCALE
                 wanted = _under(dim, SIZE, fresh)
-                y *= tl.rsqrt(tl.sum(y * y, 0) / SIZE + NORM_EPS) * tl.load(
-                    norm + dim, mask=is_dim, other=0.0
-                )
+                inverse_rms = tl.rsqrt(tl.sum(y * y, 0) / SIZE + NORM_EPS)
+                y *= inverse_rms * tl.load(norm + dim, mask=is_dim, other=0.0)
                 gate = tl.load(given + gate_at, mask=wanted, other=0.0).to(tl.float32)
                 y *= gate / (1 + tl.exp(-gate))
                 tl.store(out + (token * HEADS + head) * SIZE + dim, y, mask=wanted)
@@ -156,8 +158,8 @@ def _recur(
 
 
 def recurrence(backend: Backend, spec: AttentionSpec, heads: Heads, eps: float) -> Recurrence:
-    sizes = spec.state_key_size, spec.head_size
-    dims = list(map(triton.next_power_of_2, sizes))
+    key_dims = triton.next_power_of_2(spec.state_key_size)
+    dims = triton.next_power_of_2(spec.head_size)
 
     def run(qkv_gate: Tensor, rates: Tensor, memory: Tensor, batch: Batch) -> Tensor:
         out = qkv_gate.new_empty((len(rates), spec.heads * spec.head_size))
@@ -165,8 +167,8 @@ def recurrence(backend: Backend, spec: AttentionSpec, heads: Heads, eps: float) 
         _recur[tables.shape[1], spec.heads](
             qkv_gate, rates, memory, out, batch.starts, batch.lengths[0], batch.drafts, tables,
             tables.stride(0), tables.stride(1), memory.stride(0), *heads,
-            spec.heads, *sizes, qkv_gate.shape[1], spec.block_size, memory.stride(1), spec.scale,
-            eps, *dims, num_warps=8, num_stages=1,
+            spec.heads, spec.state_key_size, spec.head_size, qkv_gate.shape[1], spec.block_size,
+            memory.stride(1), spec.scale, eps, key_dims, dims, num_warps=8, num_stages=1,
         )  # fmt: skip
         return out
 
