@@ -32,13 +32,14 @@ def select_backend(config: EngineConfig) -> Backend:
     elif name == "auto":
         logger.warning(f"Triton is not installed, so {device} gets the slow reference back end.")
         name = "reference"
+    options = {}
+    if name == "cpu":
+        options["integers"] = config.integer_arithmetic
+    elif name == "triton":
+        options["invariant"] = config.batch_invariant
     module, _, attribute = BACKENDS[name].partition(":")
     try:
         make = getattr(importlib.import_module(module), attribute)
-        options = {
-            "cpu": {"integers": config.integer_arithmetic},
-            "triton": {"invariant": config.batch_invariant},
-        }.get(name, {})
         backend: Backend = make(device, config.num_threads or usable_cores(), **options)
     except ImportError as error:
         package = _PACKAGES.get(name, error.name)

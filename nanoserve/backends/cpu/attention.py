@@ -29,40 +29,42 @@ _attend_segment = integer.either(integer_segments.attend_segment, segments.atten
 
 
 class Plan(NamedTuple):
-    """How a batch is cut into jobs, which is the same in every layer; and room for them."""
+    """How a batch is cut into jobs, and the scratch memory of those jobs. All layers share it."""
 
-    spans: Array  # [span, 2]: its first token and its end
-    table_of: Array  # [token]
-    slots: Array  # [layer group, token]
-    splits: int  # jobs that share a span's segments
-    scaled: Array  # these three are for each thread
-    scores: Array
-    offsets: Array
-    parts: Array
+    spans: Array  # [span, 2]: the span's first token, and the token after its last
+    table_of: Array  # [token]: which block table the token reads
+    slots: Array  # [layer group, token]: where the token's own key and value are
+    splits: int  # how many jobs share the segments of one span
+    scaled: Array  # [thread, row, channel]: the queries, ready to be multiplied
+    scores: Array  # [thread, row, slot]
+    offsets: Array  # [thread, run]: see `Room`
+    parts: Array  # [thread or split span, segment, row, channel]: results that await merging
 
 
 @helper
 def _read_together(
-    tables: Array, table_of: Array, own: Array, token: int, segment: int, blocks: int, window: int
-) -> bool:
+    tables: Array, table_of: Array, slots: Array, token: int, segment: int, blocks: int,
+    window: int,
+) -> bool:  # fmt: skip
     """Whether a token and the one before it are of one request, or read the same whole segment."""
-    a = table_of[token - 1]
-    b = table_of[token]
+    previous = table_of[token - 1]
+    current = table_of[token]
     base = segment * SEGMENT
-    if a == b:
+    if previous == current:
         return True
-    for slot in own[token - 1 : token + 1]:
+    for slot in slots[token - 1 : token + 1]:
         if not base + SEGMENT - 1 <= slot < base + window:
             return False
     same = True
     for i in range(segment * blocks, (segment + 1) * blocks):
-        same &= tables[a, i] == tables[b, i]
+        same &= tables[previous, i] == tables[current, i]
     return same
 
 
 @helper
-def _sees(own: Array, segment: int, rule: ScoreRule) -> bool:
-    (_, sinks), (first, end) = segments_seen(own[0], own[-1], rule)
+def _sees(query_slots: Array, segment: int, rule: ScoreRule) -> bool:
+    """Whether any of the queries at these slots attends to the segment."""
+    (_, sinks), (first, end) = segments_seen(query_slots[0], query_slots[-1], rule)
     return segment < sinks or first <= segment < end
 
 
@@ -71,7 +73,11 @@ def stage(
     thread: int, queries: Array, rule: ScoreRule, cache: Array, tables: Array, layer_group: int,
     plan: Plan, out: Array, counters: Array,
 ) -> None:  # fmt: skip
-    """One thread's part. A job is one KV head of one span: all its segments, or some if split."""
+    """One thread's share of a layer's attention.
+
+    A *unit* is one KV head of one span. A job is all the segments of a unit, or, if the plan splits
+    units, some of them.
+    """
     kv_heads = cache.shape[1]
     size = queries.shape[2]
     splits = plan.splits
@@ -81,7 +87,7 @@ def stage(
     per_segment = SEGMENT // block_size
     slots = plan.slots[layer_group]
     table_of = plan.table_of
-    scaled = plan.scaled[thread]  # it has a row to spare
+    scaled = plan.scaled[thread]  # its last row is not needed for queries
     room = Room(plan.scores[thread], plan.offsets[thread], scaled[-1])
     done = 0
     job = team.claim(counters[0])
@@ -102,43 +108,45 @@ def stage(
                 query = queries[token, head * q_per_kv + member]
                 row = (token - start) * q_per_kv
                 _prepare_query(cache, query, head, rule, scaled[row + member])
-        mine = plan.parts[unit if splits > 1 else thread]
+        unit_parts = plan.parts[unit if splits > 1 else thread]
         for first, end in segments_seen(lowest, highest, rule):
             low = first + (end - first) * split // splits
             high = first + (end - first) * (split + 1) // splits
-            for s in range(low, high):
+            for segment in range(low, high):
                 top = start
                 for bottom in range(start + 1, stop + 1):
                     if bottom < stop and _read_together(
-                        tables, table_of, slots, bottom, s, per_segment, rule.window
+                        tables, table_of, slots, bottom, segment, per_segment, rule.window
                     ):
                         continue
-                    # What this thread reads next: a token's segments, from one of them on.
+                    # Work out what to prefetch: the blocks of `token`, from segment `later` on.
                     token = bottom
-                    later = s
+                    later = segment
                     next_head = head
                     if bottom == stop:
                         token = stop - 1
-                        later = s + 1 if s + 1 < high else highest + 1
-                        if s + 1 == high and next_job < units:
+                        later = segment + 1 if segment + 1 < high else highest + 1
+                        if segment + 1 == high and next_job < units:
                             token = plan.spans[next_job // kv_heads, 1] - 1
                             later = 0
                             next_head = next_job % kv_heads
                     upcoming = tables[table_of[token], : slots[token] // block_size + 1]
+                    blocks = tables[table_of[top], segment * per_segment :]
                     pages = Segment(
-                        cache, tables[table_of[top], s * per_segment :], head, size, block_size,
-                        s == low, upcoming[later * per_segment :], next_head,
+                        cache, blocks, head, size, block_size, segment == low,
+                        upcoming[later * per_segment :], next_head,
                     )  # fmt: skip
-                    own = slots[top:bottom]
+                    query_slots = slots[top:bottom]
                     row = (top - start) * q_per_kv
-                    if _sees(own, s, rule):
-                        rows = scaled[row : row + len(own) * q_per_kv]
-                        parts = mine[s, row:]
-                        _attend_segment(cache, rows, own, s * SEGMENT, rule, pages, room, parts)
+                    if _sees(query_slots, segment, rule):
+                        rows = scaled[row : row + len(query_slots) * q_per_kv]
+                        parts = unit_parts[segment, row:]
+                        base = segment * SEGMENT
+                        _attend_segment(cache, rows, query_slots, base, rule, pages, room, parts)
                     top = bottom
         if splits == 1:
-            merge(slots[start:stop], head, q_per_kv, size, rule, mine, out[start:])
-        done = done + 1
+            merge(slots[start:stop], head, q_per_kv, size, rule, unit_parts, out[start:])
+        done += 1
         job = next_job if splits == 1 else team.claim(counters[0])
     team.finish(counters[0], done, units * splits)
     if splits > 1:
@@ -149,8 +157,8 @@ def stage(
                 break
             span = plan.spans[unit // kv_heads]
             head = unit % kv_heads
-            own = slots[span[0] : span[1]]
-            merge(own, head, q_per_kv, size, rule, plan.parts[unit], out[span[0] :])
+            query_slots = slots[span[0] : span[1]]
+            merge(query_slots, head, q_per_kv, size, rule, plan.parts[unit], out[span[0] :])
             done += 1
         team.finish(counters[1], done, units)
 
@@ -160,9 +168,10 @@ def _cut_spans(
     tables: Array, table_of: Array, slots: Array, blocks: int, most: int, most_mixed: int,
     spans: Array,
 ) -> tuple[int, int]:  # fmt: skip
-    """Fill `spans`. Returns how many there are, and the most tokens in one.
+    """Fill `spans`. Returns the number of spans, and the number of tokens in the largest.
 
-    Prompts' last tokens, which cost most, come first. Chunks that share one table share spans too.
+    A span has at most `most` tokens, or `most_mixed` if they read different tables. The last tokens
+    of prompts cost most, so they come first. Chunks that share one table can share a span.
     """
     count = 0
     tallest = 0
@@ -173,7 +182,7 @@ def _cut_spans(
         if full or not _read_together(tables, table_of, slots, token, 0, blocks, NO_WINDOW):
             spans[count, 0] = token
             spans[count, 1] = stop
-            count = count + 1
+            count += 1
             tallest = max(tallest, stop - token)
             stop = token
     return count, tallest
@@ -189,19 +198,19 @@ def plan(
     threads: int,
     block_size: int,
 ) -> Plan:
-    """`lengths` is [layer group, chunk], and `tables` are the first group's."""
-    (tokens, heads, size) = queries.shape
+    """`lengths` is [layer group, chunk], and `tables` are the block tables of the first group."""
+    tokens, heads, size = queries.shape
     kv_heads = cache.shape[1]
-    most = 0
+    max_segments = 0
     spans = np.empty((tokens, 2), np.intp)
     slots = np.empty((len(lengths) + 1, tokens), np.intp)
     table_of = slots[-1]
-    for g in range(len(lengths)):
+    for group in range(len(lengths)):
         for chunk in range(lengths.shape[1]):
-            length = int(np.intp(lengths[g, chunk]))
-            most = max(most, ceil_div(length, SEGMENT))
+            length = int(np.intp(lengths[group, chunk]))
+            max_segments = max(max_segments, ceil_div(length, SEGMENT))
             for token in range(starts[chunk], starts[chunk + 1]):
-                slots[g, token] = length - (starts[chunk + 1] - token)
+                slots[group, token] = length - (starts[chunk + 1] - token)
                 table_of[token] = min(chunk, len(tables) - 1)
     blocks = SEGMENT // (block_size or slots_per_page(cache, size))
     height = ceil_div(SPAN_ROWS, heads // kv_heads)
@@ -210,10 +219,11 @@ def plan(
     units = count * kv_heads
     rows = tallest * (heads // kv_heads)
     # With too few jobs to keep the threads busy, several share a span's segments.
-    splits = min(most, 2 * threads) if units < 4 * threads and threads > 1 else 1
+    splits = min(max_segments, 2 * threads) if units < 4 * threads and threads > 1 else 1
     width = padded(size) + LANES
     lines = max(TILE_ROWS, 2 * integer.ROWS) + 4
     owners = units if splits > 1 else threads
+    parts = matrix(owners * max_segments * (rows + 1), width)
     return Plan(
         spans[:count],
         table_of,
@@ -222,7 +232,7 @@ def plan(
         matrix(threads * (rows + 1), width).reshape(threads, rows + 1, width),
         matrix(threads * lines, SEGMENT + LANES).reshape(threads, lines, SEGMENT + LANES),
         np.empty((threads, SEGMENT // 2 + 8), np.intp),
-        matrix(owners * most * (rows + 1), width).reshape(owners, most, rows + 1, width),
+        parts.reshape(owners, max_segments, rows + 1, width),
     )
 
 

@@ -137,7 +137,7 @@ class CpuLayers:
 
     def forget_caches(self) -> None:
         self._caches: Sequence[Tensor] = ()
-        self._layers: list[layers.Layer] = []
+        self._layers: list[layers.PackedLayer] = []
 
     def _bind(self, caches: Sequence[Tensor]) -> None:
         self.forget_caches()  # until the table is whole
@@ -149,7 +149,9 @@ class CpuLayers:
             experts = part.experts.callback if part.experts else _NO_EXPERTS
             own = part.attention.norms, part.attention.rule, raw(cache), part.attention.spec.group
             self._layers.append(
-                layers.Layer._make([*products, *norms, experts, *own, part.rope, len(self._layers)])
+                layers.PackedLayer._make(
+                    [*products, *norms, experts, *own, part.rope, len(self._layers)]
+                )
             )
             callbacks.put(self._layers[-1], row)
         self._caches = caches
@@ -169,7 +171,7 @@ class CpuLayers:
         stage: Any = batch.stage or stages.NO_STAGE
         tokens = np.arange(len(rows))
         lengths = batch.lengths.numpy()
-        step = layers.Step(rows, tokens, ropes, *arrays, lengths, queries, stage, True, True)
+        step = layers.StepArrays(rows, tokens, ropes, *arrays, lengths, queries, stage, True, True)
         if not batch.outputs or batch.stage:
             self._run(step, self._table)
             return x
@@ -184,7 +186,7 @@ class CpuLayers:
             rows[read] = step.x
         return x
 
-    def _run(self, step: layers.Step, table: Array) -> None:
+    def _run(self, step: layers.StepArrays, table: Array) -> None:
         count = max(TOKEN_LAYERS // len(step.x), 1)
         width = self._mlp_size
         for first in range(0, len(table), count):

@@ -1,7 +1,8 @@
 """Lets the core's kernels call a feature's helper by its address.
 
-Neither is then compiled again for the other. The helper's first argument is a *record*: a named
-tuple of the feature's choice, which the core holds as bytes. The feature keeps its arrays alive.
+The core's kernels and the feature's helper are then compiled once each, and not once for every
+combination. The helper's first argument is a *record*: a named tuple that the feature defines, and
+that the core holds only as bytes. The feature must keep the arrays in its record alive.
 """
 
 from collections.abc import Callable
@@ -20,8 +21,9 @@ _ENTRY = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])  # takes the addresses o
 
 
 def callback(*kinds: Any) -> tuple[Callable[[Any], Any], Any]:
-    """For helpers whose other arguments have these types: `binder`, and `call` for kernels.
+    """Define a kind of callback, whose arguments after the record have these types.
 
+    Returns two functions, `binder` for the feature and `call` for the core's kernels.
     `binder(helper)` makes `bind(record, bytes)`, which stores the record and returns an address.
     `call(address, bytes, *arguments)` then runs the helper.
     """
@@ -34,13 +36,11 @@ def callback(*kinds: Any) -> tuple[Callable[[Any], Any], Any]:
             entry.linkage = "internal"
             b = ir.IRBuilder(entry.append_basic_block())
             rest = ir.LiteralStructType(list(map(e.context.get_value_type, kinds)))
-            own, given = (
-                b.load(b.inttoptr(address, kind.as_pointer()), align=1)
-                for address, kind in zip(entry.args, (record.type, rest), strict=True)
-            )
+            stored_record = b.load(b.inttoptr(entry.args[0], record.type.as_pointer()), align=1)
+            given = b.load(b.inttoptr(entry.args[1], rest.as_pointer()), align=1)
             values = cgutils.unpack_tuple(b, given, len(kinds))
             callee = function.translate((e.kinds[0], *kinds))
-            Emitter(e.context, b, ()).call_compiled(callee, own, *values)
+            Emitter(e.context, b, ()).call_compiled(callee, stored_record, *values)
             b.ret_void()
             return e.builder.ptrtoint(entry, _WORD)
 
@@ -68,6 +68,7 @@ def _put(e: Emitter, record: Any, row: Any) -> None:
 
 @operation(lambda like, _: like)
 def get(e: Emitter, like: Any, row: Any) -> Any:
+    """The record that `put` wrote to this row. `like` is any record of the same type."""
     return e.builder.load(e.address(e.kinds[1], row, [_WORD(0)], like.type), align=1)
 
 

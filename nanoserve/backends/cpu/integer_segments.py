@@ -26,8 +26,8 @@ from nanoserve.backends.cpu.rows import Array, ceil_div, padded
 from nanoserve.backends.cpu.segments import KEYS, SEGMENT, VALUES, Room, ScoreRule, Segment, adjust
 from nanoserve.backends.cpu.simd import LANES, Tile
 
-# No value exceeds its row's length, so a weighted sum is at most the product of these, and what
-# rounding adds: under 2**31.
+# A rounded value has at most this Euclidean length, and a row's rounded weights at most this sum.
+# So a weighted sum is at most their product, plus what rounding adds, which is under 2**31.
 VALUE_LENGTH = 8_190
 WEIGHT_SUM = 261_000
 FOR_QUERIES, FOR_KEYS, FOR_VALUES, FOR_OUTPUT = range(4)  # the rows of a rule's balance
@@ -37,7 +37,7 @@ UPCOMING = SEGMENT // 4  # where the offsets of the next segment's runs start
 # A row is uneven if one step of its rounding is more than this share of its typical number. The
 # error of such a step is about that of bfloat16.
 COARSEST_STEP = 1 / 100
-LARGEST_HALF = 2**15  # of an uneven row, after scaling
+LARGEST_HALF = 2**15  # no number of an uneven row is larger, after scaling
 
 
 @helper
@@ -160,7 +160,10 @@ def _to_weights(scores: Array, rows: int, first: int, end: int, parts: Array) ->
         parts[row, -2] = simd.lane_max(best)
     for row in range(rows):
         peak = simd.splat(parts[row, -2])
-        zero = total = scaled_total = largest = simd.splat(0)
+        zero = simd.splat(0)
+        total = zero
+        scaled_total = zero
+        largest = zero
         for slot in range(first, end, LANES):
             weights = simd.fast_exp(simd.load(scores, row, slot) - peak)
             scaled = weights * simd.load(scores, VALUE_SCALES, slot)
@@ -170,8 +173,7 @@ def _to_weights(scores: Array, rows: int, first: int, end: int, parts: Array) ->
             total = total + weights
             scaled_total = scaled_total + scaled
             largest = simd.maximum(scaled, largest)
-        by_sum = scaled_total * simd.splat(1 / WEIGHT_SUM)
-        by_sum = simd.lane_sum(by_sum)
+        by_sum = simd.lane_sum(scaled_total * simd.splat(1 / WEIGHT_SUM))
         by_largest = simd.lane_max(largest) / np.float32(LENGTH)
         parts[row, -1] = simd.lane_sum(total)
         scores[ROW_SCALES, row] = by_largest if by_largest > by_sum else by_sum  # keeps a NaN
@@ -232,8 +234,9 @@ def _weigh_uneven(
 
 @helper
 def _end_of_uneven(scales: Array, slots: int) -> int:
-    """The slot after the last uneven one, or 0. In real models, that is often the first token."""
-    zero = most = simd.splat(0)
+    """The slot after the last uneven slot, or 0. Often only the first token is uneven."""
+    zero = simd.splat(0)
+    most = zero
     for i in range(0, slots, LANES):
         most = simd.maximum(zero - simd.load(scales, i), most)
     end = slots if simd.lane_max(most) > 0 else 0
@@ -251,7 +254,8 @@ def _locate(pages: Segment, runs: int, room: Room) -> None:
     page_size = cache.shape[3]
     run = 0
     for i in range(ceil_div(runs * width, block_size)):
-        page = ahead = (pages.blocks[i] * cache.shape[1] + pages.head) * 2 * page_size
+        page = (pages.blocks[i] * cache.shape[1] + pages.head) * 2 * page_size
+        ahead = page
         if i < len(pages.upcoming):
             ahead = (pages.upcoming[i] * cache.shape[1] + pages.upcoming_head) * 2 * page_size
             simd.prefetch_far(cache, 0, 0, 0, ahead)  # its scales
@@ -269,20 +273,23 @@ def _locate(pages: Segment, runs: int, room: Room) -> None:
 
 @helper
 def attend_segment(
-    _: Array, queries: Array, own: Array, base: int, rule: ScoreRule, pages: Segment, room: Room,
-    parts: Array,
+    _: Array, queries: Array, query_slots: Array, base: int, rule: ScoreRule, pages: Segment,
+    room: Room, parts: Array,
 ) -> None:  # fmt: skip
-    """As in `segments.py`."""
-    q_per_kv = len(queries) // len(own)
+    """Write each query's part for one segment, as `segments.attend_segment` does with floats."""
+    q_per_kv = len(queries) // len(query_slots)
     width = min(pages.block_size, LANES)
     scores = room.scores
-    slots = min(own[-1] - base + 1, SEGMENT)
+    slots = min(query_slots[-1] - base + 1, SEGMENT)
     _locate(pages, ceil_div(slots, width), room)
-    uneven_keys_end = uneven_values_end = -1
+    uneven_keys_end = -1  # not known yet
+    uneven_values_end = -1
     for top in range(0, len(queries), ROWS):
         rows = min(ROWS, len(queries) - top)
-        high = min(own[(top + rows - 1) // q_per_kv] - base + 1, SEGMENT)
-        low = 0 if rule.sinks > base else max(own[top // q_per_kv] - base - rule.window + 1, 0)
+        first_slot = query_slots[top // q_per_kv]
+        last_slot = query_slots[(top + rows - 1) // q_per_kv]
+        high = min(last_slot - base + 1, SEGMENT)
+        low = 0 if rule.sinks > base else max(first_slot - base - rule.window + 1, 0)
         if low >= high:
             continue
         low -= low % LANES
@@ -303,7 +310,7 @@ def attend_segment(
             slope = rule.slopes[pages.head, member] if rule.slopes.size else 0.0
             lanes = scores[row, low : padded(high)]
             sinks = max(rule.sinks - base - low, 0)
-            adjust(lanes, own[token] - base - low, sinks, rule, slope)
+            adjust(lanes, query_slots[token] - base - low, sinks, rule, slope)
             for slot in range(low, values_end):
                 scores[KEPT + row, slot] = scores[row, slot]
         _to_weights(scores, rows, low, padded(high), parts[top:])

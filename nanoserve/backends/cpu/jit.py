@@ -28,10 +28,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_THREADS: int = numba.config.NUMBA_NUM_THREADS
 
+# Numba's options for `parallel=`: it may spread `prange` loops over threads, and nothing else.
 PRANGE_ONLY = {
-    **dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem"), False),
-    **dict.fromkeys(("numpy", "stencil", "fusion"), False),
     "prange": True,
+    "comprehension": False,
+    "reduction": False,
+    "inplace_binop": False,
+    "setitem": False,
+    "numpy": False,
+    "stencil": False,
+    "fusion": False,
 }
 
 # Where OpenMP is missing, Numba aborts the process if two threads launch at once.
@@ -64,7 +70,8 @@ class _OptionalCache(FunctionCache):
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. Only `prange` and `team.together` use threads."""
     function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
-    parallel = "prange" in function.__code__.co_names and dict(PRANGE_ONLY)
+    uses_prange = "prange" in function.__code__.co_names
+    parallel = dict(PRANGE_ONLY) if uses_prange else False
     compiled = numba.njit(nogil=True, parallel=parallel, error_model="numpy")(function)
     with suppress(RuntimeError):  # no folder is writable: compile in every process
         compiled._cache = _OptionalCache(function)
@@ -87,12 +94,12 @@ def shared(function: Function) -> Function:
 
 
 def allocating(function: Function) -> Function:
-    """Compile a function that kernels call before their threads start, to make room."""
+    """Compile a function that kernels call before their threads start. It may allocate."""
     return cast(Function, linked(function, allocates=True))
 
 
 class _CompileNotice(event.Listener):
-    """Explains the wait, once."""
+    """Tells the user, once, that the wait is for kernels to compile."""
 
     given = False
 
@@ -114,18 +121,24 @@ def launching(threads: int) -> Iterator[None]:
     claim_threads()
     with _LAUNCH:
         before = numba.get_num_threads()
-        hook = sys.unraisablehook
-        interrupted = []
+        outer_hook = sys.unraisablehook
+        interrupted = False
+
+        # Ctrl-C during a compile may land in a callback of LLVM's, which cannot raise it.
+        def note_interrupt(unraisable: Any) -> None:
+            nonlocal interrupted
+            if unraisable.exc_type is KeyboardInterrupt:
+                interrupted = True
+            else:
+                outer_hook(unraisable)
+
         if threads != before:
             numba.set_num_threads(threads)
-        # Ctrl-C during a compile may land in a callback of LLVM's, which cannot raise it.
-        sys.unraisablehook = lambda e: (
-            interrupted.append(1) if e.exc_type is KeyboardInterrupt else hook(e)
-        )
+        sys.unraisablehook = note_interrupt
         try:
             yield
         finally:
-            sys.unraisablehook = hook
+            sys.unraisablehook = outer_hook
             if threads != before:
                 numba.set_num_threads(before)
             if interrupted:

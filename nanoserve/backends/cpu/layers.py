@@ -1,7 +1,8 @@
 """All of a model's layers in one kernel call: the loop of `Decoder.forward`, compiled.
 
 A layer's weights push everything else out of the CPU's caches, which makes the Python between two
-kernels as slow as the kernels. The stages here are the separate kernels' own, with the same bits.
+kernels as slow as the kernels. This kernel runs the same stages as the separate kernels do, so its
+results have the same bits.
 """
 
 from typing import NamedTuple
@@ -17,50 +18,53 @@ from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize
 from nanoserve.backends.cpu.segments import ScoreRule
 from nanoserve.backends.cpu.store import HeadNorms
 
-ROWS_TO_HIDE_READING = 5  # in a band, for each thread that is reading from memory
+# A band needs this many rows for each thread, or it waits for its weights to come from memory.
+ROWS_TO_HIDE_READING = 5
 
-# An MLP of a feature's own is a callback `f(record, thread, x, y, counters)`, which every thread
-# runs. It adds its result to y, which may be x, and gets `stages.COUNTER_SETS` fresh counters.
+# A layer's experts are a callback `f(record, thread, x, y, counters)`, which every thread runs. It
+# adds its result to y, which may be x, and gets `stages.COUNTER_SETS` fresh sets of counters.
 mlp_binder, call_mlp = callbacks.callback(
     types.intp, types.float32[:, ::1], types.float32[:, ::1], types.intp[:, ::1]
 )
 
 
 class ExpertsKernel(NamedTuple):
-    function: int  # its address, or zero for none
+    function: int  # the callback's address, or zero if the layer has no experts
     record: Array
 
 
 class PostNorm(NamedTuple):
-    """Applied to a product before it is added to the residual stream, as in Gemma."""
+    """A norm of a linear layer's output, such as Gemma applies before it adds the residual."""
 
     weights: Array  # empty if there is none
     eps: float
 
 
-class Layer(NamedTuple):
+class PackedLayer(NamedTuple):
+    """One decoder layer's weights and KV cache, in the form that kernels read."""
+
     qkv: Packed
     out: Packed
     up: Packed
     down: Packed
     out_norm: PostNorm
     down_norm: PostNorm
-    q_norm: PostNorm  # these two are over all heads together
+    q_norm: PostNorm  # `q_norm` and `k_norm` span all heads together
     k_norm: PostNorm
     experts: ExpertsKernel  # in place of `up` and `down`
-    norms: HeadNorms
+    norms: HeadNorms  # of each head by itself
     rule: ScoreRule
     cache: Array
     layer_group: int
-    rope: int
-    number: int
+    rope: int  # which of the step's `cos_sin` tables the layer uses
+    number: int  # the layer's index in the model
 
 
-class Step(NamedTuple):
-    """A batch, and buffers for the activations between stages."""
+class StepArrays(NamedTuple):
+    """One step's batch, as arrays."""
 
-    x: Array
-    tokens: Array  # each row's place in the batch
+    x: Array  # [row, hidden]: the residual stream, which the layers update in place
+    tokens: Array  # each row's index in the batch
     cos_sin: Array  # [rope, token, ...]
     slot_mapping: Array
     tables: Array
@@ -69,10 +73,12 @@ class Step(NamedTuple):
     queries: Array
     stage: stages.Stage
     stores: bool  # whether to run the stages up to the storing of KV
-    finishes: bool  # and whether to run those after it
+    finishes: bool  # whether to run the stages from attention on
 
 
 class Buffers(NamedTuple):
+    """The activations between two stages."""
+
     qkv: Array
     attention_output: Array
     inner: Array
@@ -85,7 +91,12 @@ def _add_product(
     room: Scratch, jobs: Array,
 ) -> None:  # fmt: skip
     """x += norm(layer(inputs))."""
-    residual, out = (x[:0], spare[: len(x)]) if len(norm.weights) else (x, x)
+    if len(norm.weights):
+        residual = x[:0]  # none, since the norm must come before the addition
+        out = spare[: len(x)]
+    else:
+        residual = x
+        out = x
     linear.stage(thread, inputs, layer, residual, out, room, jobs)
     if len(norm.weights):
         done = 0
@@ -94,7 +105,7 @@ def _add_product(
             normalize(spare[row], norm.weights, norm.eps, spare[row])
             for i in range(x.shape[1]):
                 x[row, i] += spare[row, i]
-            done = done + 1
+            done += 1
             row = team.claim(jobs[2])
         team.finish(jobs[2], done, len(x))
 
@@ -107,19 +118,19 @@ def _norm_all_heads(qkv: Array, q: PostNorm, k: PostNorm, jobs: Array) -> None:
         normalize(qkv[row], q.weights, q.eps, qkv[row])
         keys = qkv[row, q.weights.shape[1] :]
         normalize(keys, k.weights, k.eps, keys)
-        done = done + 1
+        done += 1
         row = team.claim(jobs)
     team.finish(jobs, done, len(qkv))
 
 
 @inlined
-def _half(
-    thread: int, layer: Layer, after_attention: bool, step: Step, top: int, bottom: int,
+def _run_half(
+    thread: int, layer: PackedLayer, after_attention: bool, step: StepArrays, top: int, bottom: int,
     buffers: Buffers, room: Scratch, jobs: Array,
 ) -> None:  # fmt: skip
-    """The stages before a layer's attention, or those after it, for some rows."""
+    """Run the stages before a layer's attention, or after it, on rows `top` to `bottom`."""
     x = step.x[top:bottom]
-    (qkv, attended, inner, spare) = buffers
+    qkv, attended, inner, spare = buffers
     room = Scratch(room.inputs, room.sums, room.line, step.tokens[top:bottom])
     if after_attention:
         _add_product(thread, attended[top:bottom], layer.out, layer.out_norm, x, spare, room, jobs)
@@ -141,32 +152,35 @@ def _half(
 
 @inlined
 def _share_out(
-    thread: int, layer: Layer, after_attention: bool, step: Step, bands: int, buffers: Buffers,
-    room: Scratch, jobs: Array, own_jobs: Array,
+    thread: int, layer: PackedLayer, after_attention: bool, step: StepArrays, bands: int,
+    buffers: Buffers, room: Scratch, jobs: Array, solo_jobs: Array,
 ) -> None:  # fmt: skip
-    """With one band, the threads share each stage. With more, each takes whole bands alone.
+    """Divide half a layer among the threads. A *band* is a range of the batch's rows.
 
-    A band's activations then stay in one core's cache, and no stage has to wait for another thread.
+    With one band, all threads share each stage. With more, each thread takes whole bands alone. A
+    band's activations then stay in one core's cache, and no stage has to wait for another thread.
     """
     rows = len(step.x)
     threads = len(room.sums)
     alone = bands > 1
     done = 0
     if alone:
-        mine = thread * ceil_div(rows, bands)
-        (qkv, attended, inner, spare) = buffers
-        buffers = Buffers(qkv[mine:], attended, inner[mine:], spare[mine:])
+        first_row = thread * ceil_div(rows, bands)
+        qkv, attended, inner, spare = buffers
+        buffers = Buffers(qkv[first_row:], attended, inner[first_row:], spare[first_row:])
         sums = room.sums[thread : thread + 1]
-        room = Scratch(room.inputs[mine:], sums, room.line[thread:], room.tokens)
+        room = Scratch(room.inputs[first_row:], sums, room.line[thread:], room.tokens)
     member = 0 if alone else thread
-    counters = own_jobs if alone else jobs
+    counters = solo_jobs if alone else jobs
     for turn in range(bands):
-        band = (thread * bands // threads + turn) % bands  # the same ones first, in every layer
-        if not alone or team.claim(jobs[1 + band]) == 0:
-            team.reset(own_jobs)
+        # In every layer, a thread tries the same bands first.
+        band = (thread * bands // threads + turn) % bands
+        is_claimed = not alone or team.claim(jobs[1 + band]) == 0
+        if is_claimed:
+            team.reset(solo_jobs)
             top = rows * band // bands
             bottom = rows * (band + 1) // bands
-            _half(member, layer, after_attention, step, top, bottom, buffers, room, counters)
+            _run_half(member, layer, after_attention, step, top, bottom, buffers, room, counters)
             done += 1
     if alone:
         team.finish(jobs[0], done, bands)
@@ -175,38 +189,51 @@ def _share_out(
 @team.together
 @helper
 def _work(
-    thread: int, first: Layer, table: Array, step: Step, bands: int, buffers: Buffers,
+    thread: int, first: PackedLayer, table: Array, step: StepArrays, bands: int, buffers: Buffers,
     room: Scratch, plan: Plan, counters: Array,
 ) -> None:  # fmt: skip
-    own_jobs = counters[4 * len(table) + thread]
+    # Each layer has four rows of counters, and after those each thread has one for its solo bands.
+    solo_jobs = counters[4 * len(table) + thread]
     for i in range(len(table)):
         layer = callbacks.get(first, table[i])
         jobs = counters[4 * i :]
         for half in range(0 if step.stores else 1, 2 if step.finishes else 1):
+            after_attention = half > 0
             group = layer.layer_group
             out = buffers.attention_output
-            own = step.stage
-            if half and len(own.functions) and own.functions[layer.number]:
-                function = own.functions[layer.number]
-                stages.call(function, own.record, thread, layer.number, step.queries, out, jobs[2])
-            elif half:
+            functions = step.stage.functions  # a feature's replacements for attention
+            if after_attention and len(functions) and functions[layer.number]:
+                stages.call(
+                    functions[layer.number], step.stage.record, thread, layer.number, step.queries,
+                    out, jobs[2],
+                )  # fmt: skip
+            elif after_attention:
                 attention.stage(
                     thread, step.queries, layer.rule, layer.cache, step.tables[group], group, plan,
                     out, jobs[2],
                 )  # fmt: skip
-            _share_out(thread, layer, half > 0, step, bands, buffers, room, jobs[half], own_jobs)
-        if step.finishes and layer.experts.function:  # for all rows, so that each expert gets many
+            _share_out(
+                thread, layer, after_attention, step, bands, buffers, room, jobs[half], solo_jobs
+            )
+        # The experts take all rows at once, and not in bands, so that each expert gets many rows.
+        if step.finishes and layer.experts.function:
             call_mlp(layer.experts.function, layer.experts.record, thread, step.x, step.x, jobs[3])
 
 
 @kernel
-def forward(first: Layer, table: Array, step: Step, mlp_size: int, threads: int) -> None:
-    """Turns `step.x` into the last layer's output. `first` gives the type of the table's rows."""
-    (tokens, heads, size) = step.queries.shape
+def forward(
+    first: PackedLayer, table: Array, step: StepArrays, mlp_size: int, threads: int
+) -> None:
+    """Turn `step.x` into the last layer's output.
+
+    Each row of `table` holds one `PackedLayer` as bytes. `first` tells Numba their type.
+    """
+    tokens, heads, size = step.queries.shape
     hidden = step.x.shape[1]
-    # Each band reads all the weights. It needs rows enough that its arithmetic hides that.
+    # Each band reads all the weights, so it needs enough arithmetic to hide the wait for them.
     bands = threads * ceil_div(tokens, threads * linear.BAND)
-    bands = bands if tokens >= bands * threads * ROWS_TO_HIDE_READING else 1
+    if tokens < bands * threads * ROWS_TO_HIDE_READING:
+        bands = 1
     rows = tokens if bands == 1 else threads * ceil_div(tokens, bands)
     buffers = Buffers(
         matrix(rows, (heads + 2 * first.cache.shape[1]) * size),
@@ -220,4 +247,5 @@ def forward(first: Layer, table: Array, step: Step, mlp_size: int, threads: int)
         step.queries, first.cache, tables, step.starts, step.lengths, threads, first.rule.block_size
     )
     shape = 4 * len(table) + threads, max(stages.COUNTER_SETS, 1 + bands), team.COUNTER_WORDS
-    _work(threads, first, table, step, bands, buffers, room, plan, np.zeros(shape, np.intp))
+    counters = np.zeros(shape, np.intp)
+    _work(threads, first, table, step, bands, buffers, room, plan, counters)

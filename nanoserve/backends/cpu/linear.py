@@ -1,9 +1,9 @@
 """Linear layers, with the norm before them and the bias, gate or residual after them fused in.
 
 Weights are packed in panels of 16 outputs, so that a product reads them once, in address order. A
-*unit* is a few panels that are multiplied together: with a gate, its panels and the layer's in
-turn. `products.py` multiplies, in float32 or in integers. Either way, an output's bits never depend
-on the other rows of the batch, or on the threads.
+*unit* is a few panels that are multiplied in one pass. In a gated layer, the gate's panels
+alternate with the value's. `products.py` multiplies, in float32 or in integers. Either way, an
+output's bits never depend on the other rows of the batch, or on the threads.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,10 @@ bind_write, _call_write = callbacks.callback(types.intp, types.intp[::1], types.
 
 
 class LoraKernel(NamedTuple):
-    """Two callbacks whose result is added to the product, before any activation; or zeros."""
+    """The addresses of two callbacks that compute each token's LoRA update, or zeros for none.
+
+    The update is added to the product before any activation.
+    """
 
     read: int  # f(record, token, input) is called with each row after its norm
     write: int  # f(record, unit, tokens, out) then sets a unit's out[panel, row]
@@ -37,11 +40,13 @@ NO_ADDEND = LoraKernel(0, 0, np.empty(0, np.uint8))
 
 
 class Packed(NamedTuple):
+    """A linear layer, with all that is fused into it, in the form that kernels read."""
+
     weights: Weights
     gated: bool
     norm: Array  # as `normalize` takes it, or empty
     eps: float
-    linear_term: float  # these two are the activation's sigmoid form, or zero
+    linear_term: float  # with `cubic_term`, the activation (see `SIGMOID_FORMS`); or zero
     cubic_term: float
     limit: float  # see `SWIGLU_LIMITS`; or zero
     addend: LoraKernel
@@ -49,9 +54,9 @@ class Packed(NamedTuple):
 
 class Scratch(NamedTuple):
     inputs: Array  # [row, input], and then a vector of room for the row's scale
-    sums: Array  # [thread, panel, row, 16]. An addend's panels come after the product's
+    sums: Array  # [thread, panel, row, 16]. A LoRA update's panels come after the product's
     line: Array  # [thread, input], spare
-    tokens: Array  # [row]: its place in the step's batch, for an addend
+    tokens: Array  # [row]: the row's index in the step's batch, which LoRA needs
 
 
 @allocating
@@ -71,19 +76,21 @@ def _activate(value: Any, layer: Packed) -> Any:
 
 @helper
 def _at_most(limit: float, value: Any) -> Any:
-    """A NaN stays one."""
+    """min(value, limit) in each lane, computed so that a NaN stays a NaN."""
     return simd.splat(0) - simd.maximum(simd.splat(-limit), simd.splat(0) - value)
 
 
 @helper
 def _result(sums: Array, layer: Packed, unit: int, panel: int, x: Array, row: int) -> Any:
     value = products.result(sums, layer.weights, unit, panel, x, row)
-    return value + simd.load(sums, MAX_PANELS + panel, row, 0) if layer.addend.write else value
+    if layer.addend.write:
+        value = value + simd.load(sums, MAX_PANELS + panel, row, 0)
+    return value
 
 
 @helper
 def _write(sums: Array, layer: Packed, unit: int, x: Array, residual: Array, y: Array) -> None:
-    """A unit's columns of y."""
+    """Apply the activation, gate and residual to a unit's sums, and write its columns of y."""
     weights = layer.weights
     width = y.shape[1]
     step = 2 if layer.gated else 1
@@ -93,7 +100,9 @@ def _write(sums: Array, layer: Packed, unit: int, x: Array, residual: Array, y: 
         for panel in range(0, panels, step):
             value = _result(sums, layer, unit, panel, x, row)
             if layer.linear_term:
-                value = _activate(_at_most(layer.limit, value) if layer.limit else value, layer)
+                if layer.limit:
+                    value = _at_most(layer.limit, value)
+                value = _activate(value, layer)
             if layer.gated:
                 other = _result(sums, layer, unit, panel + 1, x, row)
                 if layer.limit:
@@ -130,8 +139,8 @@ def stage(
             done += 1
     team.finish(counters[0], done, len(x))
 
-    # A job is a band of rows times a run of units: memory is faster in long runs. If there are rows
-    # enough, two jobs may share a unit by its rows, so that all are of one size.
+    # A job is a band of rows times a run of units: memory is faster in long runs. With enough rows,
+    # two jobs may each take half the rows of a unit, so that all jobs have the same size.
     size = units * MAX_PANELS * LANES * weights.own.depth + panels.size * panels.itemsize
     runs = size // (threads * RUN)
     slices = 2 if len(x) >= 2 * TILE_ROWS else 1
@@ -163,7 +172,7 @@ _together = team.together(stage)
 
 @kernel
 def linear(x: Array, layer: Packed, residual: Array, y: Array, threads: int) -> None:
-    """An empty `residual` is skipped."""
+    """y = layer(x) + residual. An empty `residual` is skipped."""
     counters = np.zeros((2, team.COUNTER_WORDS), np.intp)
     room = scratch(len(x), max(x.shape[1], layer.weights.own.depth), threads)
     _together(threads, x, layer, residual, y, room, counters)

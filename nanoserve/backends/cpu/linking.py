@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 
 class _Unlinked(codegen.JITCodeLibrary):
-    """Its functions are only simplified, each by itself, which spares every kernel that work."""
+    """A library that makes no machine code. It simplifies each function once, for all callers."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self.codegen._data_layout
@@ -32,17 +32,22 @@ class _Unlinked(codegen.JITCodeLibrary):
 
 
 def linked(function: Callable[..., Any], *, allocates: bool, inline: bool = False) -> Any:
-    """Kernels can call the result, with positional arguments."""
+    """Wrap a function so that kernels can call it, with positional arguments only."""
 
     @cache
     def translate(kinds: tuple[Any, ...]) -> Any:
         options = {"nopython": True, "error_model": "numpy", "_nrt": allocates}
         flags = cpu_target.options.parse_as_flags(compiler.Flags(), options)
-        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.no_compile = True
+        flags.no_cpython_wrapper = True
+        flags.no_cfunc_wrapper = True
         flags.forceinline = inline
-        contexts = cpu_target.typing_context, cpu_target.target_context
-        library = _Unlinked(contexts[1].codegen(), function.__name__)
-        return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)
+        typing = cpu_target.typing_context
+        target = cpu_target.target_context
+        library = _Unlinked(target.codegen(), function.__name__)
+        return compiler.compile_extra(
+            typing, target, function, kinds, None, flags, {}, library=library
+        )
 
     def typer(_: Any, *kinds: Any) -> Any:
         kinds = tuple(map(types.unliteral, kinds))

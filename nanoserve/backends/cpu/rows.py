@@ -29,7 +29,7 @@ def raw(tensor: torch.Tensor) -> Array:
 
 @allocating
 def matrix(rows: int, columns: int) -> Array:
-    """Floats that start on a cache line, so that no vector lies across two."""
+    """An empty float32 matrix that starts on a cache line, so that no vector straddles two."""
     memory = np.empty(rows * columns + LANES, np.float32)
     start = -np.intp(memory.ctypes.data) % 64 // 4
     return memory[start : start + rows * columns].reshape(rows, columns)
@@ -53,7 +53,7 @@ def _holds_pairs(e: simd.Emitter, _: Any) -> Any:
 
 @helper
 def slots_per_page(cache: Array, head_size: int) -> int:
-    """The block size. In an int16 cache, a slot is some pairs and a scale."""
+    """The block size. In an int16 cache, a slot has a word for each two channels, and a scale."""
     words = padded(head_size) // 2 + 1 if _holds_pairs(cache) else padded(head_size)
     return int(cache.shape[-1] // words)
 
@@ -69,7 +69,11 @@ def largest(row: Array) -> Any:
 
 @helper
 def normalize(row: Array, norm: Array, eps: float, out: Array) -> None:
-    """`norm` is an RMS norm's weight, [1, size]; a layer norm's and its bias; or empty, to copy."""
+    """out = norm(row). The number of rows in `norm` says which norm it is.
+
+    One row is the weight of an RMS norm. Two are the weight and bias of a layer norm. With none,
+    the row is only copied.
+    """
     size = norm.shape[1] if len(norm) else len(row)
     zero = simd.splat(0)
     mean = zero

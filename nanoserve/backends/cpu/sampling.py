@@ -60,15 +60,18 @@ def _draw(logits: Array, peak: float, temperature: float, above: float, key: Arr
 
 @helper
 def _first_largest(logits: Array) -> int:
-    """Its token; or NO_TOKEN if it is infinite, or any logit is NaN."""
-    zero = positive = simd.splat(0)
+    """The first token with the largest logit; or NO_TOKEN if that is infinite, or any is NaN."""
+    zero = simd.splat(0)
+    never = simd.splat(-np.inf)
+    positive = zero  # the sum of the positive logits, which any NaN or infinity spoils
     peak = np.float32(-np.inf)
     start = NO_TOKEN
     for first in range(0, len(logits), 16 * LANES):
-        best = never = simd.splat(-np.inf)
+        best = never
         for i in range(first, min(first + 16 * LANES, len(logits)), LANES):
             x = simd.load_within(logits, i, len(logits), never)
-            best, positive = simd.maximum(x, best), positive + simd.maximum(zero, x)  # keeps NaN
+            best = simd.maximum(x, best)
+            positive = positive + simd.maximum(zero, x)
         if simd.lane_max(best) > peak:
             peak = simd.lane_max(best)
             start = first
@@ -90,7 +93,8 @@ def _sample(logits: Array, temperature: float, top_p: float, min_p: float, key: 
     above = np.nextafter(floor, np.float32(-np.inf))
     token = _draw(logits, peak, temperature, above, key)
     if top_p < 1:
-        # No sort: a token is outside the nucleus if likelier ones fill it. Then draw among those.
+        # Top-p needs no sort. If the tokens likelier than the drawn one already fill the nucleus,
+        # the draw fell outside it, and is repeated among those tokens.
         nucleus = top_p * _mass(logits, peak, temperature, above)
         while logits[token] < peak and _mass(logits, peak, temperature, logits[token]) >= nucleus:
             token = _draw(logits, peak, temperature, logits[token], key)

@@ -27,7 +27,7 @@ KEYS = 0
 VALUES = 1
 NO_WINDOW = 2**40  # longer than any context
 
-Ranges = tuple[tuple[int, int], tuple[int, int]]  # that of the sinks, and that of the window
+Ranges = tuple[tuple[int, int], tuple[int, int]]  # the range of the sinks, and that of the window
 
 
 class Segment(NamedTuple):
@@ -38,7 +38,7 @@ class Segment(NamedTuple):
     head: int
     head_size: int
     block_size: int
-    is_first: bool  # of its job
+    is_first: bool  # whether it is the first segment of its job
     upcoming: Array  # the blocks that this thread reads next, to prefetch
     upcoming_head: int
 
@@ -47,7 +47,7 @@ class Room(NamedTuple):
     """One thread's scratch memory."""
 
     scores: Array  # [row, slot]
-    offsets: Array
+    offsets: Array  # for an int16 cache: where each run of keys starts
     line: Array  # for one key or value
 
 
@@ -60,27 +60,22 @@ class ScoreRule(NamedTuple):
     soft_cap: float  # or zero
     slopes: Array  # ALiBi's, [KV head, query head that shares it], or empty
     balance: Array  # for an int16 cache: see `rounding.attention_balance`
-    sink_scores: Array  # learned ones, shaped like the slopes
+    sink_scores: Array  # learned scores of attention sinks, shaped like the slopes
     block_size: int  # or zero, if the size of a page tells it
 
 
 def score_rule(spec: AttentionSpec, balance: Array | None = None, sinks: Any = ()) -> ScoreRule:
     if balance is None:
         balance = np.ones((4, spec.kv_heads, padded(spec.head_size)), np.float32)
-    slopes, sinks = (
-        np.array(x, np.float32).reshape(spec.kv_heads, -1) for x in (spec.alibi_slopes, sinks)
-    )
-    window = int(spec.window or NO_WINDOW)
-    soft_cap = float(spec.soft_cap or 0)
     return ScoreRule(
-        float(spec.scale),
-        window,
-        int(spec.sinks),
-        soft_cap,
-        slopes,
-        balance,
-        sinks,
-        spec.block_size,
+        scale=float(spec.scale),
+        window=int(spec.window or NO_WINDOW),
+        sinks=int(spec.sinks),
+        soft_cap=float(spec.soft_cap or 0),
+        slopes=np.array(spec.alibi_slopes, np.float32).reshape(spec.kv_heads, -1),
+        balance=balance,
+        sink_scores=np.array(sinks, np.float32).reshape(spec.kv_heads, -1),
+        block_size=spec.block_size,
     )
 
 
@@ -112,16 +107,16 @@ def _score(zeros: Tile, queries: Array, pages: Segment, low: int, high: int, sco
 
 
 @helper
-def adjust(scores: Array, own: int, sinks: int, rule: ScoreRule, slope: float) -> None:
-    """Cap, bias and mask the scores of the query at slot `own`."""
+def adjust(scores: Array, query_slot: int, sinks: int, rule: ScoreRule, slope: float) -> None:
+    """Cap, bias and mask the scores of the query that stands at `query_slot`."""
     if rule.soft_cap:
         soft_cap(scores, rule.soft_cap)
     if slope:
         for slot in range(len(scores)):
-            scores[slot] -= np.float32(slope) * np.float32(own - slot)
-    for slot in range(sinks, min(own - rule.window + 1, len(scores))):
+            scores[slot] -= np.float32(slope) * np.float32(query_slot - slot)
+    for slot in range(sinks, min(query_slot - rule.window + 1, len(scores))):
         scores[slot] = -np.inf
-    for slot in range(max(own + 1, 0), len(scores)):
+    for slot in range(max(query_slot + 1, 0), len(scores)):
         scores[slot] = -np.inf
 
 
@@ -134,7 +129,8 @@ def exponentiate(scores: Array, part: Array) -> None:
         weights = simd.exp(simd.load(scores, slot) - simd.splat(peak))
         simd.store(weights, scores, slot)
         total = total + weights
-    part[-2], part[-1] = peak, simd.lane_sum(total)
+    part[-2] = peak
+    part[-1] = simd.lane_sum(total)
 
 
 @simd.tiled(TILE_ROWS)
@@ -155,29 +151,34 @@ def _weigh(zeros: Tile, weights: Array, pages: Segment, seen: Ranges, parts: Arr
 
 @helper
 def attend_segment(
-    _: Array, queries: Array, own: Array, base: int, rule: ScoreRule, pages: Segment, room: Room,
-    parts: Array,
+    _: Array, queries: Array, query_slots: Array, base: int, rule: ScoreRule, pages: Segment,
+    room: Room, parts: Array,
 ) -> None:  # fmt: skip
-    """The rows are those of tokens at the slots `own`. The segment starts at slot `base`."""
+    """Write each query's part for one segment, which starts at slot `base`.
+
+    `queries` has a row for each query head of each token, and the tokens stand at `query_slots`.
+    The first argument is the cache, whose type chooses between this function and its integer twin.
+    """
     scores = room.scores
     if pages.is_first:
         _fetch(pages)
-    q_per_kv = len(queries) // len(own)
+    q_per_kv = len(queries) // len(query_slots)
     for top in range(0, len(queries), TILE_ROWS):
         rows = min(TILE_ROWS, len(queries) - top)
-        high = min(own[(top + rows - 1) // q_per_kv] - base + 1, SEGMENT)
-        low = min(max(own[top // q_per_kv] - base - rule.window + 1, 0), high)
-        seen = (0, max(min(rule.sinks - base, low), 0)), (low, high)
-        if seen[0][1] > 0 or low < high:
+        high = min(query_slots[(top + rows - 1) // q_per_kv] - base + 1, SEGMENT)
+        low = min(max(query_slots[top // q_per_kv] - base - rule.window + 1, 0), high)
+        sinks_end = max(min(rule.sinks - base, low), 0)
+        seen = (0, sinks_end), (low, high)
+        if sinks_end > 0 or low < high:
             for start, end in seen:
                 if start < end:
                     _score(rows, queries[top:], pages, start, end, scores)
-            first = 0 if seen[0][1] else low - low % LANES
+            first = 0 if sinks_end else low - low % LANES
             sinks = max(rule.sinks - base - first, 0)
             for row in range(top, top + rows):
                 slope = rule.slopes[pages.head, row % q_per_kv] if rule.slopes.size else 0.0
                 lanes = scores[row - top, first : padded(high)]
-                slot = own[row // q_per_kv] - base - first
+                slot = query_slots[row // q_per_kv] - base - first
                 adjust(lanes, slot, sinks, rule, slope)
                 exponentiate(lanes, parts[row])
             _weigh(rows, scores, pages, seen, parts[top:])
@@ -192,37 +193,38 @@ def segments_seen(first_slot: int, last_slot: int, rule: ScoreRule) -> Ranges:
 
 @helper
 def merge(
-    own: Array, head: int, q_per_kv: int, size: int, rule: ScoreRule, parts: Array, out: Array
-) -> None:
+    query_slots: Array, head: int, q_per_kv: int, size: int, rule: ScoreRule, parts: Array,
+    out: Array,
+) -> None:  # fmt: skip
     """Combine each query's parts, in the order of their segments."""
-    for row in range(len(own) * q_per_kv):
+    for row in range(len(query_slots) * q_per_kv):
         token, member = divmod(row, q_per_kv)
-        seen = segments_seen(own[token], own[token], rule)
+        seen = segments_seen(query_slots[token], query_slots[token], rule)
         has_sink = rule.sink_scores.size > 0
-        peak = sink = rule.sink_scores[head, member] if has_sink else np.float32(-np.inf)
+        sink = rule.sink_scores[head, member] if has_sink else np.float32(-np.inf)
+        peak = sink
         for first, end in seen:
-            for s in range(first, end):
-                peak = max(peak, parts[s, row, -2])
+            for segment in range(first, end):
+                peak = max(peak, parts[segment, row, -2])
         total = simd.exp(simd.splat(sink - peak)) if has_sink else simd.splat(0)
         for first, end in seen:
-            for s in range(first, end):
-                share = simd.exp(simd.splat(parts[s, row, -2] - peak))
-                total = simd.fma(share, simd.splat(parts[s, row, -1]), total)
-                parts[s, row, -2] = simd.lane_max(share)
+            for segment in range(first, end):
+                share = simd.exp(simd.splat(parts[segment, row, -2] - peak))
+                total = simd.fma(share, simd.splat(parts[segment, row, -1]), total)
+                parts[segment, row, -2] = simd.lane_max(share)
         for d in range(0, size, LANES):
             weighted = simd.splat(0)
             for first, end in seen:
-                for s in range(first, end):
-                    weight = simd.splat(parts[s, row, -2])
-                    weighted = simd.fma(weight, simd.load(parts, s, row, d), weighted)
-            simd.store_within(
-                weighted / total, out[token, (head * q_per_kv + member) * size :], d, size
-            )
+                for segment in range(first, end):
+                    weight = simd.splat(parts[segment, row, -2])
+                    weighted = simd.fma(weight, simd.load(parts, segment, row, d), weighted)
+            head_out = out[token, (head * q_per_kv + member) * size :]
+            simd.store_within(weighted / total, head_out, d, size)
 
 
 @helper
 def _fetch(pages: Segment) -> None:
-    """Start on the first blocks, which `_score` reaches too soon to fetch ahead."""
+    """Prefetch the first blocks. `_score` prefetches only the blocks that come after those."""
     for block in pages.blocks[:AHEAD]:
         page = pages.cache[block, pages.head]
         for at in range(0, min(page.size, 8192 // page.itemsize), 64 // page.itemsize):

@@ -29,12 +29,19 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 LANES = 16
 
-FEATURES = numba.config.CPU_FEATURES
-FEATURES = (codegen.get_host_cpu_features() if FEATURES is None else FEATURES).split(",")
+_feature_list = numba.config.CPU_FEATURES
+if _feature_list is None:
+    _feature_list = codegen.get_host_cpu_features()
+FEATURES = _feature_list.split(",")
 ARM = platform.machine().lower() in ("arm64", "aarch64")
 _NATIVE_HALF = ARM or "+f16c" in FEATURES
 # The tallest tile that leaves registers for its operands.
-TILE_ROWS = 12 if "+avx512f" in FEATURES else 6 if ARM or "+avx" in FEATURES else 2
+if "+avx512f" in FEATURES:
+    TILE_ROWS = 12
+elif ARM or "+avx" in FEATURES:
+    TILE_ROWS = 6
+else:
+    TILE_ROWS = 2
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -122,7 +129,7 @@ class Emitter:
         return b.bitcast(raw, FLOATS)
 
     def widen_fp8(self, raw: Any) -> Any:
-        """With a zero bit after the sign, it is a float16 that is 256 times too small."""
+        """An fp8 with a zero bit put after its sign reads as a float16, 256 times too small."""
         b = self.builder
         half = b.and_(b.shl(b.sext(raw, SHORTS), SHORTS(7)), SHORTS(~0x4000))
         return b.fmul(widen_half(b, half), FLOATS(256.0))
@@ -244,7 +251,8 @@ def store(e: Emitter, value: Any, array: Any, *index: Any) -> None:
 
 def _within(e: Emitter, count: Any, whole: Callable[[], Any], part: Callable[[Any], Any]) -> None:
     """Emit `whole`, or `part` with a mask of the first lanes: masks are slow on many CPUs."""
-    with e.builder.if_else(e.builder.icmp_signed(">=", count, count.type(LANES))) as (all_, some):
+    is_whole = e.builder.icmp_signed(">=", count, count.type(LANES))
+    with e.builder.if_else(is_whole) as (all_, some):
         with all_:
             whole()
         with some:

@@ -21,8 +21,8 @@ binder, call = callback(
 
 
 class Stage(NamedTuple):
-    functions: Array  # for each layer, an address; or 0 for the usual attention
-    record: Array  # its bytes. Their owner keeps the record's arrays alive
+    functions: Array  # for each layer, a callback's address; or 0 for plain paged attention
+    record: Array  # the bytes of the callbacks' record, whose arrays the feature keeps alive
 
 
 NO_STAGE = Stage(np.empty(0, np.intp), np.empty(0, np.uint8))
@@ -36,7 +36,6 @@ def _work(thread: int, stage: Stage, layer: int, queries: Array, out: Array, job
 
 @kernel
 def run(stage: Stage, layer: int, queries: Array, out: Array, threads: int) -> None:
-    """One layer's stage by itself."""
-    _work(
-        threads, stage, layer, queries, out, np.zeros((COUNTER_SETS, team.COUNTER_WORDS), np.intp)
-    )
+    """Run one layer's stage by itself, outside the kernel that runs all layers."""
+    counters = np.zeros((COUNTER_SETS, team.COUNTER_WORDS), np.intp)
+    _work(threads, stage, layer, queries, out, counters)

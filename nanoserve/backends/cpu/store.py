@@ -22,7 +22,8 @@ def rotation(positions: Array, frequencies: Array, scale: float, out: Array) -> 
     for token in range(len(positions)):
         for i in range(len(frequencies)):
             angle = np.float64(np.float32(positions[token]) * frequencies[i])
-            out[token, 0, i], out[token, 1, i] = np.cos(angle) * scale, np.sin(angle) * scale
+            out[token, 0, i] = np.cos(angle) * scale
+            out[token, 1, i] = np.sin(angle) * scale
 
 
 @helper
@@ -49,7 +50,8 @@ def _store_floats(
     width = min(block_size, LANES)
     key_at = (slot - slot % width) * size + slot % width
     for d in range(0, size, LANES):
-        # Keys are rounded in the place of the slot's values, on their way to a column.
+        # A vector store rounds the key to the cache's type. It goes where the slot's value will
+        # be, and is copied from there to the key's column, one number at a time.
         at = d * block_size + slot * LANES
         simd.store(simd.load_within(key, d, size, zero), pages, VALUES, at)
         for lane in range(min(LANES, size - d)):
@@ -65,10 +67,11 @@ def _store(
     row: Array, norms: HeadNorms, rule: ScoreRule, cos_sin: Array, slot: int, cache: Array,
     queries: Array, room: Array,
 ) -> None:  # fmt: skip
-    (heads, size) = queries.shape
+    heads, size = queries.shape
     kv_heads = cache.shape[1]
     block, slot = divmod(slot, rule.block_size or slots_per_page(cache, size))
-    for head in range(kv_heads if len(row) > heads * size else 0):
+    has_kv = len(row) > heads * size  # a layer that reads another layer's KV has only queries
+    for head in range(kv_heads if has_kv else 0):
         key = room[:size]
         value = row[(heads + kv_heads + head) * size :][:size]
         _rotate(row[(heads + head) * size :], norms.weights[1:], norms.eps, cos_sin, key)
@@ -83,7 +86,9 @@ def stage(
     cache: Array, queries: Array, room: Array, counters: Array,
 ) -> None:  # fmt: skip
     """Write rotated queries to `queries`, and rotated keys and values to their slots."""
-    done, tokens = 0, min(ceil_div(len(qkv), 8), 32)  # neighbours' keys share cache lines
+    # A job is several neighbouring tokens, because their keys share cache lines.
+    tokens = min(ceil_div(len(qkv), 8), 32)
+    done = 0
     while True:
         first = team.claim(counters) * tokens
         if first >= len(qkv):

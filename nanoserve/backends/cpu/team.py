@@ -1,8 +1,8 @@
 """How threads share work inside a kernel, with no return to Python between one stage and the next.
 
 A stage has some jobs, and counters. Each thread claims jobs until none is left, and then waits
-until all are done. It waits for jobs and not for threads, so one that starts late or never holds
-nobody up.
+until all are done. It waits for jobs and not for threads, so a thread that starts late, or never,
+holds nobody up.
 """
 
 import os
@@ -22,7 +22,7 @@ from nanoserve.backends.cpu.simd import Emitter, operation
 # that are claimed, and those that are done.
 COUNTER_WORDS = 32
 _DONE = COUNTER_WORDS // 2
-PATIENCE = 2000  # spins, or some tens of microseconds
+PATIENCE = 2000  # a waiting thread yields its core after this many spins: tens of microseconds
 
 
 @operation(types.void)
@@ -55,9 +55,11 @@ def together(work: Any) -> Any:
         values = cgutils.unpack_tuple(inner.builder, unpacked, len(args))
         inner.call_compiled(work.translate((types.intp, *e.kinds[1:])), entry.args[1], *values)
         inner.builder.ret_void()
-        addresses = [b.ptrtoint(entry, word), b.ptrtoint(packed, word)]
-        _launch.compile(words := (types.intp,) * 3)
-        e.call_compiled(_launch.overloads[words], *addresses, threads)
+        entry_address = b.ptrtoint(entry, word)
+        packed_address = b.ptrtoint(packed, word)
+        signature = (types.intp, types.intp, types.intp)
+        _launch.compile(signature)
+        e.call_compiled(_launch.overloads[signature], entry_address, packed_address, threads)
 
     return operation(types.void)(emit)
 
@@ -90,18 +92,19 @@ def claim(job_counters: Array) -> int:
 
 @helper
 def reset(counters: Array) -> None:
-    """Make sets of counters that only this thread uses ready for new stages."""
+    """Zero these sets of counters for new stages. No other thread may be using them."""
     for stage in range(len(counters)):
-        counters[stage, 0] = counters[stage, _DONE] = 0
+        counters[stage, 0] = 0
+        counters[stage, _DONE] = 0
 
 
 @helper
-def finish(job_counters: Array, mine: int, jobs: int) -> None:
-    """Hand in this thread's jobs, and wait for the others'."""
-    done = _add(job_counters, _DONE, mine) + mine
+def finish(job_counters: Array, done_here: int, jobs: int) -> None:
+    """Report how many jobs this thread has done, and wait until all `jobs` are done."""
+    done = _add(job_counters, _DONE, done_here) + done_here
     spins = 0
     while done < jobs:
         done = _watch(job_counters, _DONE)
-        spins = spins + 1
+        spins += 1
         if spins > PATIENCE:  # the job's thread may be waiting for this very core
             _give_way(0)

@@ -25,7 +25,7 @@ from nanoserve.seams.adapters import AttachToExperts
 
 
 class Workspace:
-    """What the layers of one model share. It grows to the largest batch that it has seen."""
+    """The working memory that a model's layers share. It grows to fit the largest batch so far."""
 
     def __init__(self, backend: Any, spec: ExpertSpec, activation: Activation) -> None:
         self.backend = backend
@@ -35,14 +35,18 @@ class Workspace:
         self.tokens = 0
 
     def reserve(self, tokens: int) -> None:
-        if tokens > self.tokens:
-            spec, self.tokens, tokens = self.spec, 0, 1 << (tokens - 1).bit_length()
-            depth, hidden = max((layer.depth, layer.hidden) for layer in self.layers)
-            sizes = spec.count, spec.active, hidden, spec.size, depth
-            room = cpu_kernel.make_room(tokens, *sizes, self.backend.threads)
-            for layer in self.layers:
-                layer.bind(room)
-            self.tokens = tokens  # last, so that after an interruption all is done again
+        if tokens <= self.tokens:
+            return
+        self.tokens = 0  # until every layer is bound, so that an interrupted call is repeated
+        capacity = 1 << (tokens - 1).bit_length()  # the next power of two
+        spec = self.spec
+        depth, hidden = max((layer.depth, layer.hidden) for layer in self.layers)
+        room = cpu_kernel.make_room(
+            capacity, spec.count, spec.active, hidden, spec.size, depth, self.backend.threads
+        )
+        for layer in self.layers:
+            layer.bind(room)
+        self.tokens = capacity
 
 
 class CpuExperts:
@@ -66,8 +70,11 @@ class CpuExperts:
         if attach:
             self._layers = [(attach(up, "up"), attach(down, "down")) for up, down in self._layers]
         self._router_update = router_update(backend, w, attach)
-        ups, downs = ([pair[i].packed for pair in self._layers] for i in (0, 1))
-        if any(len({x.weights.panels.dtype for x in own}) > 1 for own in (ups, downs)):
+        ups = [up.packed for up, _ in self._layers]
+        downs = [down.packed for _, down in self._layers]
+        up_types = {up.weights.panels.dtype for up in ups}
+        down_types = {down.weights.panels.dtype for down in downs}
+        if len(up_types) > 1 or len(down_types) > 1:
             raise ValueError("the experts of one layer are stored in different types; set dtype")
         table = np.empty((2, spec.count, callbacks.RECORD_BYTES), np.uint8)
         for packed, row in zip(ups + downs, table.reshape(2 * spec.count, -1), strict=True):
@@ -81,21 +88,23 @@ class CpuExperts:
         norm = CpuNorm(w.router_norm or w.norm).parameters
         by_expert = floats(bias, scales)
         routing = cpu_kernel.Routing(norm, router, by_expert[0], by_expert[1], spec.renormalize)
-        self._weights = cpu_kernel.Weights(routing, ups[0], downs[0], table)
+        self._weights = cpu_kernel.PackedExperts(routing, ups[0], downs[0], table)
         self._record = np.empty(callbacks.RECORD_BYTES, np.uint8)
         self.callback = ExpertsKernel(0, self._record)
         shared.layers.add(self)
         shared.tokens = 0
 
-    def bind(self, room: cpu_kernel.Room) -> None:
-        most = self._shared.spec.count + len(room.pairs) // BAND
-        shape = JOBS_TO_WORK_ALONE * self._shared.backend.threads, COUNTER_SETS, team.COUNTER_WORDS
-        own = np.zeros((most + 1, 3), np.intp), np.zeros(shape, np.intp)
-        self._bound = bound = cpu_kernel.Layer(self._weights, room, *own)
-        self.callback = ExpertsKernel(cpu_kernel.bind(bound, self._record), self._record)
+    def bind(self, room: cpu_kernel.ExpertsScratch) -> None:
+        max_jobs = self._shared.spec.count + len(room.pairs) // BAND
+        max_shared_jobs = JOBS_TO_WORK_ALONE * self._shared.backend.threads
+        jobs = np.zeros((max_jobs + 1, 3), np.intp)
+        counters = np.zeros((max_shared_jobs, COUNTER_SETS, team.COUNTER_WORDS), np.intp)
+        self._bound = cpu_kernel.BoundExperts(self._weights, room, jobs, counters)
+        address = cpu_kernel.bind(self._bound, self._record)
+        self.callback = ExpertsKernel(address, self._record)
 
     def reserve(self, tokens: int) -> None:
-        """Call it before `callback` is used, with the size of the batch."""
+        """Make room for a batch of this many tokens. This must come before `callback` is used."""
         self._shared.reserve(tokens)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -36,37 +36,44 @@ class Router:
         product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
         attach: AttachToExperts | None = None,
     ) -> None:
-        def own(tensor: Tensor | None) -> Tensor | None:
+        def float_copy(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else tensor.to(backend.device, torch.float32, copy=True)
 
         self._spec = spec
         self._norm = backend.norm(w.router_norm) if w.router_norm else None
         self._weight = w.router.matrix.dense().to(backend.device, torch.float32, copy=True)
-        self._bias = own(w.router.bias)
-        self._scales = own(w.scales)
+        self._bias = float_copy(w.router.bias)
+        self._scales = float_copy(w.scales)
         self._product = product
         self._update = router_update(backend, w, attach)
 
     def __call__(self, x: Tensor, normed: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, active]. The first wins a tie."""
-        scores = self._product(
-            (self._norm(x) if self._norm else normed).float(), self._weight, self._bias
-        )
+        inputs = self._norm(x) if self._norm else normed
+        scores = self._product(inputs.float(), self._weight, self._bias)
         if self._update:
             scores = scores + self._update(x)
-        best, chosen = (
-            t[:, : self._spec.active] for t in scores.sort(descending=True, stable=True)
-        )
-        weights = best.softmax(1) if self._spec.renormalize else scores.softmax(1).gather(1, chosen)
-        return chosen, weights if self._scales is None else weights * self._scales[chosen]
+        ranked = scores.sort(descending=True, stable=True)
+        chosen = ranked.indices[:, : self._spec.active]
+        if self._spec.renormalize:
+            weights = ranked.values[:, : self._spec.active].softmax(1)
+        else:
+            weights = scores.softmax(1).gather(1, chosen)
+        if self._scales is not None:
+            weights = weights * self._scales[chosen]
+        return chosen, weights
 
 
 def combined(
     outputs: Tensor, weights: Tensor, residual: Tensor | None, ordered: bool = False
 ) -> Tensor:
-    """`outputs` is [tokens, active, hidden]. PyTorch's own order of summing depends on that."""
+    """The weighted sum of each token's `outputs`, which are [tokens, active, hidden].
+
+    The order in which PyTorch sums depends on that shape. With `ordered`, it is always by rank.
+    """
     terms = outputs * weights[..., None]
-    y = (reduce(Tensor.add, terms.unbind(1)) if ordered else terms.sum(1)).to(outputs.dtype)
+    total = reduce(Tensor.add, terms.unbind(1)) if ordered else terms.sum(1)
+    y = total.to(outputs.dtype)
     return y if residual is None else y + residual
 
 
@@ -90,11 +97,12 @@ class ReferenceExperts:
             self._experts = [(attach(up, "up"), attach(down, "down")) for up, down in self._experts]
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        chosen, weights = self._router(x, normed := self._norm(x))
+        normed = self._norm(x)
+        chosen, weights = self._router(x, normed)
         outputs = x.new_empty((*chosen.shape, x.shape[1]))
         for number in chosen.unique().tolist():
-            (up, down) = self._experts[number]
-            (tokens, ranks) = torch.where(chosen == number)
+            up, down = self._experts[number]
+            tokens, ranks = torch.where(chosen == number)
             pair_numbers = tokens * len(self._experts) + number
             inner = _for_pairs(up, pair_numbers)(normed[tokens])
             outputs[tokens, ranks] = _for_pairs(down, pair_numbers)(inner)
@@ -102,7 +110,7 @@ class ReferenceExperts:
 
 
 def _for_pairs(linear: Any, pair_numbers: Tensor) -> Any:
-    """Adapters must be told whose rows an expert is given."""
+    """The expert's linear layer, told which tokens its rows are, which LoRA needs to know."""
     if linear.addend is None:
         return linear
     return replace(linear, addend=partial(linear.addend, pair_numbers=pair_numbers))

@@ -1,6 +1,7 @@
 """The recurrence on the `cpu` back end. A job is one head of one chunk.
 
-S is stored in strips of 16 columns, so that each pass over a strip reads memory in order.
+A head's state matrix S is stored in strips of 16 columns, so that each pass over a strip reads
+memory in order.
 """
 
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from nanoserve.model.ops import Batch
 from nanoserve.seams.layers import Recurrence
 
 
-class Layer(NamedTuple):
-    columns: Array  # these six are those of `Heads`
+class PackedRecurrence(NamedTuple):
+    """A recurrent layer, in the form that kernels read. The arrays are the fields of `Heads`."""
+
+    columns: Array
     convolution: Array
     step_bias: Array
     decay_rate: Array
@@ -33,7 +36,9 @@ class Layer(NamedTuple):
     eps: float
 
 
-class Step(NamedTuple):
+class RecurrenceInputs(NamedTuple):
+    """One step's tokens and block tables, and the array that their outputs go to."""
+
     projected: Array
     rates: Array
     memory: Array
@@ -45,22 +50,32 @@ class Step(NamedTuple):
 
 
 def recurrence(backend: Any, spec: AttentionSpec, heads: Heads, eps: float) -> Recurrence:
-    arrays: list[Any] = [tensor.numpy() for tensor in heads._replace(norm=heads.norm[None])]
-    layer = Layer._make([*arrays, spec.state_key_size, spec.block_size, spec.scale, eps])
+    layer = PackedRecurrence(
+        columns=heads.columns.numpy(),
+        convolution=heads.convolution.numpy(),
+        step_bias=heads.step_bias.numpy(),
+        decay_rate=heads.decay_rate.numpy(),
+        norm=heads.norm[None].numpy(),
+        homes=heads.homes.numpy(),
+        keys=spec.state_key_size,
+        block_size=spec.block_size,
+        scale=spec.scale,
+        eps=eps,
+    )
 
     def run(qkv_gate: Tensor, rates: Tensor, memory: Tensor, batch: Batch) -> Tensor:
         out = torch.empty(len(rates), spec.heads * spec.head_size)
-        given = (
-            qkv_gate,
-            rates,
-            memory,
-            batch.starts,
-            batch.lengths[0],
-            batch.drafts,
-            batch.tables,
-            out,
+        step = RecurrenceInputs(
+            projected=qkv_gate.numpy(),
+            rates=rates.numpy(),
+            memory=memory.numpy(),
+            starts=batch.starts.numpy(),
+            ends=batch.lengths[0].numpy(),
+            drafts=batch.drafts.numpy(),
+            tables=batch.tables.numpy(),
+            out=out.numpy(),
         )
-        _recur(layer, Step._make(tensor.numpy() for tensor in given), backend.threads)
+        _recur(layer, step, backend.threads)
         return out
 
     return run
@@ -82,9 +97,12 @@ def _inverse_length(x: Array) -> Any:
 
 @helper
 def _advance(
-    layer: Layer, head: int, position: int, window: Array, state: Array, mixed: Array
+    layer: PackedRecurrence, head: int, position: int, window: Array, state: Array, mixed: Array
 ) -> None:
-    """`window` has the inputs of position p in row p % 4. The output takes the place of v."""
+    """Update a head's state by one token, and leave the output in `mixed`, where v was.
+
+    `window` has the inputs of position p in row p % 4. Their convolution gives q, k and v.
+    """
     keys = layer.keys
     taps = layer.convolution[head]
     zero = simd.splat(0)
@@ -93,9 +111,8 @@ def _advance(
     for i in range(0, width, LANES):
         x = zero
         for tap in range(STATE_TAPS):
-            x = simd.fma(
-                simd.load(window, (position + 1 + tap) % STATE_TAPS, i), simd.load(taps, tap, i), x
-            )
+            inputs = simd.load(window, (position + 1 + tap) % STATE_TAPS, i)
+            x = simd.fma(inputs, simd.load(taps, tap, i), x)
         simd.store(x * sigmoid(x), mixed, i)
     q = mixed[:keys]
     k = mixed[keys : 2 * keys]
@@ -103,12 +120,14 @@ def _advance(
     of_q = simd.splat(_inverse_length(q) * layer.scale)
     of_k = simd.splat(_inverse_length(k))
     step = np.float64(newest[width + 1] + layer.step_bias[head])
-    decay = simd.splat(
-        np.exp(-layer.decay_rate[head] * (step if step > 20 else np.log1p(np.exp(step))))
-    )
+    softplus = step if step > 20 else np.log1p(np.exp(step))
+    decay = simd.splat(np.exp(-layer.decay_rate[head] * softplus))
     strength = sigmoid(simd.splat(newest[width])) * of_k
     for column in range(0, len(v), LANES):
-        strip, a, b = state[column * keys :], zero, zero  # two sums, so that neither waits
+        strip = state[column * keys :]
+        # The sums alternate between a and b, so that no addition waits for the one before it.
+        a = zero
+        b = zero
         for i in range(0, keys, 2):
             a = simd.fma(simd.load(strip, np.uintp(i * LANES)), simd.splat(k[np.uintp(i)]), a)
             b = simd.fma(
@@ -121,23 +140,30 @@ def _advance(
             at = np.uintp(i * LANES)
             row = simd.fma(simd.splat(k[np.uintp(i)]), change, simd.load(strip, at) * decay)
             simd.store(row, strip, at)
-            a, b = b, simd.fma(row, simd.splat(q[np.uintp(i)]), a)
+            updated = simd.fma(row, simd.splat(q[np.uintp(i)]), a)
+            a = b
+            b = updated
         simd.store((a + b) * of_q, v, column)
 
 
 @helper
-def _read_token(layer: Layer, step: Step, head: int, token: int, row: Array) -> None:
+def _read_token(
+    layer: PackedRecurrence, step: RecurrenceInputs, head: int, token: int, row: Array
+) -> None:
     keys = layer.keys
     size = layer.norm.shape[1]
-    own = layer.columns[head]
-    for part in range(3):
-        _copy(step.projected[token, own[part] :], row[part * keys :], size if part == 2 else keys)
+    columns = layer.columns[head]
+    for part in range(3):  # q, k and v
+        count = size if part == 2 else keys
+        _copy(step.projected[token, columns[part] :], row[part * keys :], count)
     row[2 * keys + size] = step.rates[token, head]
     row[2 * keys + size + 1] = step.rates[token, len(layer.columns) + head]
 
 
 @helper
-def _write_token(layer: Layer, step: Step, head: int, token: int, output: Array) -> None:
+def _write_token(
+    layer: PackedRecurrence, step: RecurrenceInputs, head: int, token: int, output: Array
+) -> None:
     size = layer.norm.shape[1]
     gates = step.projected[token, layer.columns[head, 3] :]
     normalize(output, layer.norm, layer.eps, output)
@@ -147,8 +173,18 @@ def _write_token(layer: Layer, step: Step, head: int, token: int, output: Array)
 
 
 @helper
-def _run_head(layer: Layer, step: Step, chunk: int, head: int, state: Array, rows: Array) -> None:
-    """The log is read and written in place: a row never moves to a later one."""
+def _run_head(
+    layer: PackedRecurrence,
+    step: RecurrenceInputs,
+    chunk: int,
+    head: int,
+    state: Array,
+    rows: Array,
+) -> None:
+    """Run one head over one chunk, from the state that its last block holds.
+
+    The log can be read and written in place, because an entry only ever moves towards its start.
+    """
     window = rows[:STATE_TAPS]
     mixed = rows[STATE_TAPS]
     width = rows.shape[1]
@@ -164,9 +200,8 @@ def _run_head(layer: Layer, step: Step, chunk: int, head: int, state: Array, row
     log_at = HEADER + len(state)
     first = start
     if start:  # a warm-up step reads a block that was never written, so this is kept in range
-        saved = (start - 1) // block_size * block_size + (
-            int(old[0]) if 0 <= old[0] <= block_size else 0
-        )
+        saved_slots = int(old[0]) if 0 <= old[0] <= block_size else 0
+        saved = (start - 1) // block_size * block_size + saved_slots
         first = min(max(saved, start - STATE_LOG), start)
     for i in range(0, len(state), LANES):
         simd.store(simd.load(old, HEADER + i) if start else simd.splat(0), state, i)
@@ -185,11 +220,8 @@ def _run_head(layer: Layer, step: Step, chunk: int, head: int, state: Array, row
                 new[0] = checkpoint - base
                 _copy(state, new[HEADER:], len(state))
                 for back in range(HISTORY):
-                    _copy(
-                        window[(position + 1 + back) % STATE_TAPS],
-                        new[log_at + back * width :],
-                        width,
-                    )
+                    earlier = window[(position + 1 + back) % STATE_TAPS]
+                    _copy(earlier, new[log_at + back * width :], width)
             if position == stop:
                 break
             row = window[position % STATE_TAPS]
@@ -209,25 +241,25 @@ def _run_head(layer: Layer, step: Step, chunk: int, head: int, state: Array, row
 @team.together
 @helper
 def _work(
-    thread: int, layer: Layer, step: Step, states: Array, rows: Array, counters: Array
+    thread: int,
+    layer: PackedRecurrence,
+    step: RecurrenceInputs,
+    states: Array,
+    rows: Array,
+    counters: Array,
 ) -> None:
     heads = len(layer.columns)
     chunks = len(step.ends)
     job = team.claim(counters)
-    while job < chunks * heads:  # the last chunks are the long ones, so they go first
-        _run_head(
-            layer,
-            step,
-            chunks - 1 - job // heads,
-            job % heads,
-            states[thread],
-            rows[thread * (STATE_TAPS + 1) :],
-        )
+    while job < chunks * heads:
+        chunk = chunks - 1 - job // heads  # the last chunks are the long ones, so they go first
+        head = job % heads
+        _run_head(layer, step, chunk, head, states[thread], rows[thread * (STATE_TAPS + 1) :])
         job = team.claim(counters)
 
 
 @kernel
-def _recur(layer: Layer, step: Step, threads: int) -> None:
+def _recur(layer: PackedRecurrence, step: RecurrenceInputs, threads: int) -> None:
     states = matrix(threads, layer.keys * layer.norm.shape[1])
     rows = matrix(threads * (STATE_TAPS + 1), layer.convolution.shape[2] + LANES)
     _work(threads, layer, step, states, rows, np.zeros(team.COUNTER_WORDS, np.intp))
