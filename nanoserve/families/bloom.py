@@ -11,7 +11,7 @@ from nanoserve.model.weights import AttentionWeights, MlpWeights, OuterWeights, 
 
 def alibi_slopes(heads: int) -> tuple[float, ...]:
     """A geometric series over the largest power of two of heads; the rest fall in its gaps."""
-    whole = 1 << heads.bit_length() - 1
+    whole = 1 << (heads.bit_length() - 1)
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
     return tuple(2 ** (-4 * step / whole) for step in steps)
 
@@ -37,8 +37,12 @@ class Bloom(EarlyDecoder):
 
     def outer(self, weights: Weights) -> OuterWeights:
         embedding, head = self.vocabulary(weights, "word_embeddings")
-        first, last = (self.norm(weights, name) for name in ("word_embeddings_layernorm", "ln_f"))
-        return OuterWeights(embedding=embedding, embedding_norm=first, norm=last, head=head)
+        return OuterWeights(
+            embedding=embedding,
+            embedding_norm=self.norm(weights, "word_embeddings_layernorm"),
+            norm=self.norm(weights, "ln_f"),
+            head=head,
+        )
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
         name = f"h.{index}.self_attention"

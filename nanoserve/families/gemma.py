@@ -18,6 +18,10 @@ from nanoserve.model.rope import Rope, read_rope_of
 from nanoserve.model.weights import AttentionWeights, MlpWeights, Weights
 
 
+def soft_cap(settings: Settings, name: str) -> float | None:
+    return settings.number(name) if name in settings else None
+
+
 class Gemma2(Llama):
     architectures: ClassVar[tuple[str, ...]] = ("Gemma2ForCausalLM",)
     model_type = "gemma2"
@@ -44,10 +48,8 @@ class Gemma2(Llama):
     def read_config(self, settings: Settings) -> ModelConfig:
         settings.require("use_bidirectional_attention", False)
         config = super().read_config(settings)
-        score_cap, logit_cap = (
-            settings.number(name) if name in settings else None
-            for name in ("attn_logit_softcapping", "final_logit_softcapping")
-        )
+        score_cap = soft_cap(settings, "attn_logit_softcapping")
+        logit_cap = soft_cap(settings, "final_logit_softcapping")
         scale = settings.number("query_pre_attn_scalar") ** -0.5
         return replace(
             config,
@@ -70,8 +72,9 @@ class Gemma2(Llama):
         return replace(super().attention(weights, index), post_norm=post_norm)
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        name = f"model.layers.{index}.{{}}_feedforward_layernorm"
-        before, after = (self.norm(weights, name.format(side)) for side in ("pre", "post"))
+        name = f"model.layers.{index}"
+        before = self.norm(weights, f"{name}.pre_feedforward_layernorm")
+        after = self.norm(weights, f"{name}.post_feedforward_layernorm")
         return replace(super().mlp(weights, index), norm=before, post_norm=after)
 
 
@@ -100,9 +103,8 @@ class Gemma3(Gemma2):
         theta = settings["rope_local_base_freq"]
         size = config.layers[0].head_size
         local = read_rope_of("sliding_attention", settings, size, rope_theta=theta)
-        return replace(
-            config, ropes=tuple(local if s.window else config.ropes[0] for s in config.layers)
-        )
+        ropes = tuple(local if spec.window else config.ropes[0] for spec in config.layers)
+        return replace(config, ropes=ropes)
 
     def rename(self, stored_name: str) -> str | None:
         if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored_name):

@@ -17,11 +17,8 @@ class EarlyDecoder(Llama):
         shared = ("vocab_size", "hidden_size", "max_position_embeddings", "dtype", "torch_dtype")
         as_llama = {name: settings.get(name) for name in shared}
         as_llama["intermediate_size"] = settings.size("n_inner", 4 * settings.size("hidden_size"))
-        for name, early in {
-            "num_attention_heads": "n_head",
-            "num_hidden_layers": "n_layer",
-        }.items():
-            as_llama[name] = settings.get(name) or settings[early]
+        as_llama["num_attention_heads"] = settings.get("num_attention_heads") or settings["n_head"]
+        as_llama["num_hidden_layers"] = settings.get("num_hidden_layers") or settings["n_layer"]
         return replace(
             super().read_config(Settings(as_llama)),
             norm_eps=settings.number("layer_norm_epsilon", 1e-5),
@@ -62,10 +59,11 @@ class Gpt2(EarlyDecoder):
         config = super().read_config(Settings({**sizes, **settings}))
         scale = config.layers[0].scale if settings.flag("scale_attn_weights", True) else 1.0
         by_depth = settings.flag("scale_attn_by_inverse_layer_idx")
-        layers = (replace(s, scale=scale / (1 + i * by_depth)) for i, s in enumerate(config.layers))
-        return replace(
-            config, layers=tuple(layers), activation=settings.activation("activation_function")
+        layers = tuple(
+            replace(spec, scale=scale / depth if by_depth else scale)
+            for depth, spec in enumerate(config.layers, 1)
         )
+        return replace(config, layers=layers, activation=settings.activation("activation_function"))
 
     def outer(self, weights: Weights) -> OuterWeights:
         embedding, head = self.vocabulary(weights, "wte")

@@ -51,9 +51,8 @@ class GptOss(HasExperts):
         return super().rope(Settings({"rope_parameters": _YARN, **settings}), head_size)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
-        sinks = weights.tensor(
-            f"model.layers.{index}.self_attn.sinks", self.config.layers[index].heads
-        )
+        heads = self.config.layers[index].heads
+        sinks = weights.tensor(f"model.layers.{index}.self_attn.sinks", heads)
         return replace(super().attention(weights, index), sinks=sinks)
 
     def experts(self, weights: Weights, index: int) -> ExpertWeights:
@@ -65,7 +64,7 @@ class GptOss(HasExperts):
         )
 
     def stacked_experts(self, weights: Weights, name: str, spec: ExpertSpec) -> Iterator[Expert]:
-        """The gate's outputs alternate with those that it multiplies."""
+        """In `gate_up_proj`, the rows of the gate alternate with those of `up`."""
 
         def each(part: str, outputs: int, inputs: int) -> Iterator[Affine]:
             biases = weights.tensor(f"{name}.{part}_bias", spec.count, outputs)
@@ -74,7 +73,8 @@ class GptOss(HasExperts):
                 return (
                     Affine(w.T.contiguous(), bias) for w, bias in zip(floats, biases, strict=True)
                 )
-            if (packed := weights.packed(f"{name}.{part}", spec.count * outputs, inputs)) is None:
+            packed = weights.packed(f"{name}.{part}", spec.count * outputs, inputs)
+            if packed is None:
                 raise ValueError(f"{name}.{part}_blocks needs a quantization_config with 'mxfp4'")
             whole = Affine(packed, biases.flatten())
             starts = range(0, spec.count * outputs, outputs)
@@ -82,12 +82,9 @@ class GptOss(HasExperts):
 
         hidden = self.config.hidden_size
         even = 2 * torch.arange(spec.size)
-        pairs = zip(
-            each("gate_up_proj", 2 * spec.size, hidden),
-            each("down_proj", hidden, spec.size),
-            strict=True,
-        )
+        gates_and_ups = each("gate_up_proj", 2 * spec.size, hidden)
+        downs = each("down_proj", hidden, spec.size)
         return (
             Expert(both.take_outputs(even), both.take_outputs(even + 1), down)
-            for both, down in pairs
+            for both, down in zip(gates_and_ups, downs, strict=True)
         )

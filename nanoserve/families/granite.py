@@ -14,18 +14,21 @@ class Granite(Llama):
     model_type = "granite"
 
     def read_config(self, settings: Settings) -> ModelConfig:
-        """Each sublayer's output is multiplied by r. Only norms read the sum of those, so the
-        whole sum is kept divided by r instead, and the norms' epsilon by its square."""
+        """Granite multiplies each sublayer's output by `residual_multiplier`. We need not.
+
+        Only norms read the residual stream, and they ignore its scale. So the whole stream is kept
+        divided by the multiplier, and the norms' epsilon is divided by its square.
+        """
         config = super().read_config(settings)
-        r = settings.number("residual_multiplier", 1)
+        multiplier = settings.number("residual_multiplier", 1)
         scale = settings.number("attention_multiplier", 1)
-        settings.number("logits_scaling", 1)
+        settings.number("logits_scaling", 1)  # refuses a bad value before any weights are read
         return replace(
             config,
             layers=tuple(replace(spec, scale=scale) for spec in config.layers),
-            embedding_scale=settings.number("embedding_multiplier", 1) / r,
-            norm_eps=config.norm_eps / r**2,
-            overflows_float16=r < 1,
+            embedding_scale=settings.number("embedding_multiplier", 1) / multiplier,
+            norm_eps=config.norm_eps / multiplier**2,
+            overflows_float16=multiplier < 1,
         )
 
     def outer(self, weights: Weights) -> OuterWeights:

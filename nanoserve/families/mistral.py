@@ -83,8 +83,8 @@ class Ministral3(Mistral):
         default = _YARN if settings.get("model_type") == "ministral3" else {}
         stated = dict(settings.get("rope_scaling") or settings.get("rope_parameters", default))
         beta = checks.number("llama_4_scaling_beta", stated.pop("llama_4_scaling_beta", 0) or 0, 0)
-        own = Settings({**settings, "rope_scaling": None, "rope_parameters": stated})
-        rope = super().rope(own, head_size)
+        without_beta = Settings({**settings, "rope_scaling": None, "rope_parameters": stated})
+        rope = super().rope(without_beta, head_size)
         if not beta:
             return rope
         span = Settings(stated).size("original_max_position_embeddings")

@@ -32,17 +32,17 @@ class Olmo2(_Olmo):
     model_type = "olmo2"
 
     def norm(self, weights: Weights, name: str, size: int | None = None) -> Norm:
-        """Llama's two norms of a layer stand for the two that are stored here."""
+        """Where Llama reads the norm before a sublayer, read the one that OLMo has after it."""
         name = name.replace("post_attention_", "post_feedforward_")
         return super().norm(weights, name.replace("input_", "post_attention_"), size)
 
     def attention(self, weights: Weights, index: int) -> AttentionWeights:
-        usual = super().attention(weights, index)
-        return replace(usual, norm=None, post_norm=usual.norm)
+        pre_normed = super().attention(weights, index)
+        return replace(pre_normed, norm=None, post_norm=pre_normed.norm)
 
     def mlp(self, weights: Weights, index: int) -> MlpWeights:
-        usual = super().mlp(weights, index)
-        return replace(usual, norm=None, post_norm=usual.norm)
+        pre_normed = super().mlp(weights, index)
+        return replace(pre_normed, norm=None, post_norm=pre_normed.norm)
 
 
 class Olmo3(Olmo2):
@@ -58,12 +58,10 @@ class Olmo3(Olmo2):
 
     def read_config(self, settings: Settings) -> ModelConfig:
         config = super().read_config(settings)
-        local = read_rope_of(
-            "sliding_attention", _by_layer_type(settings), config.layers[0].head_size
-        )
-        return replace(
-            config, ropes=tuple(local if s.window else config.ropes[0] for s in config.layers)
-        )
+        size = config.layers[0].head_size
+        local = read_rope_of("sliding_attention", _by_layer_type(settings), size)
+        ropes = tuple(local if spec.window else config.ropes[0] for spec in config.layers)
+        return replace(config, ropes=ropes)
 
 
 def _by_layer_type(settings: Settings) -> Settings:

@@ -18,7 +18,8 @@ class Phi3(Llama):
     }
 
     def windows(self, settings: Settings, layers: int) -> list[int | None]:
-        return [settings.size("sliding_window") if "sliding_window" in settings else None] * layers
+        window = settings.size("sliding_window") if "sliding_window" in settings else None
+        return [window] * layers
 
     def rope(self, settings: Settings, head_size: int) -> Rope:
         early_names = {"su": "longrope", "yarn": "longrope"}

@@ -58,9 +58,8 @@ class Qwen3Moe(HasExperts, Qwen3):
     }
 
     def windows(self, settings: Settings, layers: int) -> list[int | None]:
-        return [
-            settings.get("sliding_window") if settings.flag("use_sliding_window") else None
-        ] * layers
+        window = settings.get("sliding_window") if settings.flag("use_sliding_window") else None
+        return [window] * layers
 
     def expert_spec(self, settings: Settings, layers: int) -> ExpertSpec | None:
         spec = super().expert_spec(settings, layers)
@@ -72,6 +71,6 @@ class Qwen3Moe(HasExperts, Qwen3):
 def head_norms(family: Llama, weights: Weights, index: int) -> tuple[Norm, Norm]:
     name = f"model.layers.{index}.self_attn"
     size = family.config.layers[index].head_size
-    return family.norm(weights, f"{name}.q_norm", size), family.norm(
-        weights, f"{name}.k_norm", size
-    )
+    q_norm = family.norm(weights, f"{name}.q_norm", size)
+    k_norm = family.norm(weights, f"{name}.k_norm", size)
+    return q_norm, k_norm

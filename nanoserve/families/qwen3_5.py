@@ -39,39 +39,17 @@ class Qwen35(HasRecurrence):
         super().__init__(text_config(config_json, "qwen3_5", "qwen3_5_moe"))
 
     def read_config(self, settings: Settings) -> ModelConfig:
-        for name, supported in [
-            ("linear_conv_kernel_dim", STATE_TAPS),
-            ("hidden_act", "silu"),
-            ("attn_output_gate", True),
-        ]:
-            settings.require(name, supported)
-        checks.one_of(
-            "output_gate_type", settings.get("output_gate_type", "silu"), ("silu", "swish")
-        )
+        settings.require("linear_conv_kernel_dim", STATE_TAPS)
+        settings.require("hidden_act", "silu")
+        settings.require("attn_output_gate", True)
+        gate_type = settings.get("output_gate_type", "silu")
+        checks.one_of("output_gate_type", gate_type, ("silu", "swish"))
         config = super().read_config(settings)
-        kinds = ("full_attention", "linear_attention")
-        heads = settings.size("linear_num_value_heads", 32)
-        key_heads = settings.size("linear_num_key_heads", 16)
-        size, key_size = (
-            settings.size(f"linear_{part}_head_dim", 128, 256) for part in ("value", "key")
-        )
-        if heads % key_heads or size % 16 or key_size % 16:
-            raise ValueError(
-                "linear_num_key_heads must divide linear_num_value_heads, and linear_key_head_dim "
-                "and linear_value_head_dim must be multiples of 16"
-            )
-        recurrent = AttentionSpec(heads, key_heads, size, key_size**-0.5, state_key_size=key_size)
-        period = settings.size("full_attention_interval", 4)
-        count = len(config.layers)
-        usual = [kinds[(index + 1) % period > 0] for index in range(count)]
-        if len(stated := checks.listed("layer_types", settings.get("layer_types", usual))) != count:
-            raise ValueError(f"layer_types has {len(stated)} entries for {count} layers")
-        specs = dict(zip(kinds, (config.layers[0], recurrent), strict=True))
-        layers = tuple(specs[checks.one_of("layer_types", kind, kinds)] for kind in stated)
-        gates = (
-            sum(s.heads * s.head_size for s in layers if not s.state_key_size) * config.hidden_size
-        )
-        return replace(config, layers=layers, other_parameters=gates)
+        specs = {"full_attention": config.layers[0], "linear_attention": _recurrent_spec(settings)}
+        layer_types = _layer_types(settings, len(config.layers))
+        layers = tuple(specs[checks.one_of("layer_types", kind, specs)] for kind in layer_types)
+        gates = sum(spec.heads * spec.head_size for spec in layers if not spec.state_key_size)
+        return replace(config, layers=layers, other_parameters=gates * config.hidden_size)
 
     def rope(self, settings: Settings, head_size: int) -> Rope:
         return read_rope(settings, head_size, partial=True)
@@ -96,10 +74,12 @@ class Qwen35(HasRecurrence):
 
         both = read("q", 2 * inner)
         rows = torch.arange(2 * inner).view(spec.heads, 2, -1)
-        queries, gate = (both.take_outputs(rows[:, half].flatten()) for half in (0, 1))
+        queries = both.take_outputs(rows[:, 0].flatten())
+        gate = both.take_outputs(rows[:, 1].flatten())
+        kv_size = spec.kv_heads * spec.head_size
         return AttentionWeights(
             norm=self.norm(weights, f"{name}.input_layernorm"),
-            qkv=queries.stack(*(read(part, spec.kv_heads * spec.head_size) for part in "kv")),
+            qkv=queries.stack(read("k", kv_size), read("v", kv_size)),
             qk_norms=head_norms(self, weights, index),
             gate=gate,
             out=read("o", hidden, inner),
@@ -111,7 +91,8 @@ class Qwen35(HasRecurrence):
         hidden = self.config.hidden_size
         values = spec.heads * spec.head_size
         channels = 2 * spec.kv_heads * spec.state_key_size + values
-        strength, step = (weights.affine(f"{name}.in_proj_{x}", spec.heads, hidden) for x in "ba")
+        strength = weights.affine(f"{name}.in_proj_b", spec.heads, hidden)
+        step = weights.affine(f"{name}.in_proj_a", spec.heads, hidden)
         return RecurrentWeights(
             norm=self.norm(weights, f"model.layers.{index}.input_layernorm"),
             qkv=weights.affine(f"{name}.in_proj_qkv", channels, hidden),
@@ -141,13 +122,38 @@ class Qwen35Moe(HasExperts, Qwen35):
 
     def experts(self, weights: Weights, index: int) -> ExpertWeights:
         name = f"model.layers.{index}.mlp.shared_expert"
-        usual = super().experts(weights, index)
+        routed = super().experts(weights, index)
         hidden = self.config.hidden_size
         inner = self.config.mlp_size
         shared = MlpWeights(
-            norm=usual.norm,
+            norm=routed.norm,
             gate=weights.affine(f"{name}.gate_proj", inner, hidden),
             up=weights.affine(f"{name}.up_proj", inner, hidden),
             down=weights.affine(f"{name}.down_proj", hidden, inner),
         )
-        return replace(usual, beside=shared, beside_gate=weights.affine(f"{name}_gate", 1, hidden))
+        return replace(routed, beside=shared, beside_gate=weights.affine(f"{name}_gate", 1, hidden))
+
+
+def _recurrent_spec(settings: Settings) -> AttentionSpec:
+    heads = settings.size("linear_num_value_heads", 32)
+    key_heads = settings.size("linear_num_key_heads", 16)
+    size = settings.size("linear_value_head_dim", 128, most=256)
+    key_size = settings.size("linear_key_head_dim", 128, most=256)
+    if heads % key_heads or size % 16 or key_size % 16:
+        raise ValueError(
+            "linear_num_key_heads must divide linear_num_value_heads, and linear_key_head_dim "
+            "and linear_value_head_dim must be multiples of 16"
+        )
+    return AttentionSpec(heads, key_heads, size, key_size**-0.5, state_key_size=key_size)
+
+
+def _layer_types(settings: Settings, layers: int) -> list[Any]:
+    period = settings.size("full_attention_interval", 4)
+    default = [
+        "full_attention" if (index + 1) % period == 0 else "linear_attention"
+        for index in range(layers)
+    ]
+    stated = checks.listed("layer_types", settings.get("layer_types", default))
+    if len(stated) != layers:
+        raise ValueError(f"layer_types has {len(stated)} entries for {layers} layers")
+    return stated

@@ -19,16 +19,39 @@ from nanoserve.families.smollm3 import SmolLM3
 from nanoserve.support.checks import brief
 
 BUILT_IN: tuple[type[Llama], ...] = (
-    *(Llama, Mistral, Qwen2, Qwen3, Gemma2, Gemma3, Phi3, Gpt2, Bloom),
-    *(Granite, SmolLM3, Olmo2, Olmo3, Ministral3, Baichuan, Gemma4, Qwen35),
-    *(Qwen3Moe, Mixtral, GraniteMoe, Olmoe, GptOss, Qwen35Moe),
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Gemma2,
+    Gemma3,
+    Phi3,
+    Gpt2,
+    Bloom,
+    Granite,
+    SmolLM3,
+    Olmo2,
+    Olmo3,
+    Ministral3,
+    Baichuan,
+    Gemma4,
+    Qwen35,
+    Qwen3Moe,
+    Mixtral,
+    GraniteMoe,
+    Olmoe,
+    GptOss,
+    Qwen35Moe,
 )
 FAMILIES: list[type[Llama]] = list(BUILT_IN)
+# Further values of `model_type`, beside the one that each family states.
 _OTHER_TYPES: dict[str, type[Llama]] = {
     "ministral": Mistral,
     "mistral3": Ministral3,
     "gemma3": Gemma3,
-    **dict.fromkeys(("gemma4", "gemma4_unified", "gemma4_unified_text"), Gemma4),
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4,
+    "gemma4_unified_text": Gemma4,
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35Moe,
 }
@@ -61,9 +84,10 @@ def _choose(model: str, raw: dict[str, Any]) -> type[Llama]:
     """transformers goes by `model_type` alone. `architectures` also tells what the head is for."""
     by_name = {name.lower(): family for family in FAMILIES for name in family.architectures}
     by_type = {family.model_type: family for family in FAMILIES if "model_type" in vars(family)}
-    stated = raw.get("architectures")
+    stated: Any = raw.get("architectures")
     kind = raw.get("model_type")
-    name = str(stated[0] if stated and isinstance(stated, list) else stated or kind)
+    is_list = bool(stated) and isinstance(stated, list)
+    name = str(stated[0]) if is_list else str(stated or kind)
     named = by_name.get(name.removeprefix("FSDP").lower()) if stated else None  # FSDP renames
     typed = (_OTHER_TYPES | by_type).get(str(kind).lower())
     is_base_class = name.endswith("Model") and "auto_map" not in raw

@@ -22,11 +22,10 @@ class SmolLM3(Llama):
     def read_config(self, settings: Settings) -> ModelConfig:
         config = super().read_config(settings)
         rope = config.ropes[0]
-        still = Rope(rope.frequencies * 0)  # it has the other's shape, so the layers can be fused
-        return replace(
-            config,
-            ropes=tuple(rope if x else still for x in _rotates(settings, len(config.layers))),
-        )
+        # A rope that turns nothing. Unlike NO_ROPE it has the same shape, so layers can be fused.
+        still = Rope(rope.frequencies * 0)
+        rotating = _rotates(settings, len(config.layers))
+        return replace(config, ropes=tuple(rope if rotates else still for rotates in rotating))
 
     def windows(self, settings: Settings, layers: int) -> list[int | None]:
         if not settings.flag("use_sliding_window"):
@@ -36,8 +35,9 @@ class SmolLM3(Llama):
 
 def _rotates(settings: Settings, layers: int) -> list[int]:
     """Despite its name, `no_rope_layers` has a 1 for each layer that does have RoPE."""
-    usual = [(i + 1) % settings.size("no_rope_layer_interval", 4) for i in range(layers)]
-    stated = checks.listed("no_rope_layers", settings.get("no_rope_layers", usual))
+    period = settings.size("no_rope_layer_interval", 4)
+    default = [0 if (index + 1) % period == 0 else 1 for index in range(layers)]
+    stated = checks.listed("no_rope_layers", settings.get("no_rope_layers", default))
     if len(stated) < layers:
         raise ValueError(f"no_rope_layers has {len(stated)} entries for {layers} layers")
     return stated[:layers]

@@ -5,14 +5,19 @@ from nanoserve.support import checks
 
 
 def windows_by_type(settings: Settings, slides: list[bool]) -> list[int | None]:
-    """`sliding_window` where `layer_types` says, or without that key, where `slides` does."""
+    """Each layer's window, or None.
+
+    `layer_types` in config.json says which layers slide. Without that key, `slides` says so.
+    """
     if "layer_types" in settings:
         kinds = ("full_attention", "sliding_attention")
         stated = checks.listed("layer_types", settings["layer_types"])
         if len(stated) != len(slides):
             raise ValueError(f"layer_types has {len(stated)} entries for {len(slides)} layers")
-        slides = [checks.one_of("layer_types", kind, kinds) == kinds[1] for kind in stated]
-    window = (
-        settings.size("sliding_window") if "sliding_window" in settings and any(slides) else None
-    )
+        slides = [
+            checks.one_of("layer_types", kind, kinds) == "sliding_attention" for kind in stated
+        ]
+    if "sliding_window" not in settings or not any(slides):
+        return [None] * len(slides)
+    window = settings.size("sliding_window")
     return [window if sliding else None for sliding in slides]

@@ -16,7 +16,7 @@ class Rope:
     frequencies: Tensor  # [rotated dimensions / 2] float32, in radians per position
     scale: float = 1.0  # multiplies queries and keys
     reach: int = 0  # the context length that the stretching states, if it states one
-    beyond: "tuple[int, Rope] | None" = None  # for contexts past this length, that rope is meant
+    beyond: "tuple[int, Rope] | None" = None  # a length, and the rope for longer contexts
     query_scales: Tensor | None = None  # multiplies queries alone, by position // `query_span`
     query_span: int = 1
 
@@ -24,7 +24,7 @@ class Rope:
 NO_ROPE = Rope(torch.empty(0))
 
 
-Stated = dict[str, Any]
+Stated = dict[str, Any]  # the rope's settings, as config.json names them
 
 
 def _positive(settings: Stated, name: str, default: float | None = None) -> float:
@@ -86,7 +86,8 @@ def _longrope(frequencies: Tensor, settings: Stated) -> Rope:
     factor = _positive(settings, "factor", settings["max_position_embeddings"] / trained)
     scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
     scale = _positive(settings, "attention_factor", scale)
-    short, long = (_slowed(frequencies, settings, f"{kind}_factor") for kind in ("short", "long"))
+    short = _slowed(frequencies, settings, "short_factor")
+    long = _slowed(frequencies, settings, "long_factor")
     return Rope(short, scale, beyond=(int(trained), Rope(long, scale)))
 
 
@@ -97,10 +98,9 @@ def _factors(frequencies: Tensor, settings: Stated) -> Rope:
 
 def _proportional(frequencies: Tensor, settings: Stated) -> Rope:
     """Only the fastest waves turn. Unlike in a partial rope, they are spaced as if all did."""
-    turning = torch.arange(len(frequencies)) < int(
-        settings["partial_rotary_factor"] * len(frequencies)
-    )
-    return Rope(frequencies * turning / _positive(settings, "factor", 1))
+    count = int(settings["partial_rotary_factor"] * len(frequencies))
+    is_turning = torch.arange(len(frequencies)) < count
+    return Rope(frequencies.where(is_turning, 0) / _positive(settings, "factor", 1))
 
 
 def _slowed(frequencies: Tensor, settings: Stated, name: str) -> Tensor:
@@ -120,15 +120,25 @@ ROPE_TYPES: dict[str, Callable[[Tensor, Stated], Rope]] = {
     "proportional": _proportional,
 }
 _COMMON_KEYS = {
-    *("rope_type", "type", "rope_theta", "partial_rotary_factor"),
-    *("max_position_embeddings", "original_max_position_embeddings"),
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "max_position_embeddings",
+    "original_max_position_embeddings",
 }
-_OWN_KEYS: dict[object, set[str]] = {
+_KEYS_BY_TYPE: dict[object, set[str]] = {
     _linear: {"factor"},
     _llama3: {"factor", "low_freq_factor", "high_freq_factor"},
     _yarn: {
-        *("factor", "beta_fast", "beta_slow", "truncate"),
-        *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
+        "factor",
+        "beta_fast",
+        "beta_slow",
+        "truncate",
+        "attention_factor",
+        "attn_factor",
+        "mscale",
+        "mscale_all_dim",
     },
     _longrope: {"factor", "attention_factor", "short_factor", "long_factor"},
     _factors: {"factors"},
@@ -169,16 +179,16 @@ def read_rope(
         settings["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
     share = checks.number("partial_rotary_factor", settings["partial_rotary_factor"], 0, 1)
     kind = settings.get("rope_type", settings.get("type", "default"))
-    share = 1 if kind == "proportional" else share
+    if kind == "proportional":  # it applies the share itself
+        share = 1
     rotated = int(head_size * share)
     if rotated % 2:
         raise ValueError(f"RoPE turns pairs, and head_dim gives it {rotated} dimensions")
     if share != 1 and not partial:
         raise ValueError(f"partial_rotary_factor={share} is not supported for this model")
-    stretch = ROPE_TYPES[
-        checks.one_of("rope_type", (aliases or {}).get(str(kind), kind), ROPE_TYPES)
-    ]
-    _refuse_unread(stated, _COMMON_KEYS | _OWN_KEYS.get(stretch, set()), kind)
+    rope_type = aliases.get(str(kind), kind) if aliases else kind
+    stretch = ROPE_TYPES[checks.one_of("rope_type", rope_type, ROPE_TYPES)]
+    _refuse_unread(stated, _COMMON_KEYS | _KEYS_BY_TYPE.get(stretch, set()), kind)
     theta = checks.number("rope_theta", settings["rope_theta"], 1.001)
     exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
     return stretch(1 / theta**exponents, settings)
@@ -186,6 +196,8 @@ def read_rope(
 
 def read_rope_of(layer_type: str, raw: Mapping[str, Any], head_size: int, **defaults: Any) -> Rope:
     """For a model that has a rope for each type of layer. `rope_scaling` is for full attention."""
-    stated = defaults | ((raw.get("rope_parameters") or {}).get(layer_type) or {})
-    stated |= (raw.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
+    by_layer_type = raw.get("rope_parameters") or {}
+    stated = defaults | (by_layer_type.get(layer_type) or {})
+    if layer_type == "full_attention":
+        stated |= raw.get("rope_scaling") or {}
     return read_rope({**raw, "rope_parameters": stated, "rope_scaling": None}, head_size)
