@@ -11,7 +11,7 @@ import statistics
 from typing import Any
 
 from bench import Contestant, Figures, Generate, Work, on_gpu, peak_memory_mb
-from benchmarks.internals import runner_of
+from benchmarks.internals import worker_of
 
 
 def start_transformers(who: Contestant) -> Generate:
@@ -113,5 +113,5 @@ def perplexity(who: Contestant) -> Figures:
     loss = -statistics.fmean(entry.logprob for row in rows for entry in row.values())
     return {
         "perplexity": math.exp(loss),
-        "weight_bytes": bytes_in(runner_of(engine).model),
+        "weight_bytes": bytes_in(worker_of(engine).model),
     }

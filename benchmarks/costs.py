@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from bench import EDITS, Contestant, Figures, quiet_environment, worker
 from benchmarks.contestants import perplexity, score_long_prompt
-from benchmarks.internals import runner_of
+from benchmarks.internals import worker_of
 from benchmarks.limit import best_seconds, model_shape
 
 # This suffix and the "target" and "met" keys appear only in `--json`, whose format is released.
@@ -98,7 +98,7 @@ def host_costs(who: Contestant, repeats: int) -> list[Figures]:
     from nanoserve import Engine, SamplingParams
 
     engine = Engine(who.model, **who.options | {"max_num_batched_tokens": 2**15, "device": "cpu"})
-    runner = runner_of(engine)
+    runner = worker_of(engine)
     # The stand-in sampler returns English text, so that detokenising takes a realistic time.
     text = torch.tensor(engine.get_tokenizer().encode(EDITS[0] * 4))
     nothing = torch.empty(2**15, 0)

@@ -3,9 +3,7 @@
 from typing import Any
 
 
-def runner_of(engine: Any) -> Any:
-    """Its own runner, under the wrappers for signals and for tensor parallelism."""
-    runner = engine._loop.core.runner
-    while hasattr(runner, "inner"):
-        runner = runner.inner
-    return runner
+def worker_of(engine: Any) -> Any:
+    """The worker in this process, even if it leads other ranks."""
+    worker = engine.session.core.worker
+    return getattr(worker, "local", worker)

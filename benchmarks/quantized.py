@@ -58,12 +58,12 @@ def _logprobs(who: Contestant, **options: Any) -> Any:
     """[passages, scored positions, vocabulary], which is too much for the public API to list."""
     import torch
 
-    from benchmarks.internals import runner_of
+    from benchmarks.internals import worker_of
     from nanoserve import Engine, SamplingParams
 
     with Engine(who.model, **who.options | options, max_num_batched_tokens=LENGTH) as engine:
         ids = engine.get_tokenizer().encode(_text())
-        model = runner_of(engine).model
+        model = worker_of(engine).model
         rows = []
         compute = model.logits
 

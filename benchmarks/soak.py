@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import nanoserve
 from bench import Contestant, Figures
 from benchmarks.costs import cost
-from benchmarks.internals import runner_of
+from benchmarks.internals import worker_of
 
 if TYPE_CHECKING:
     from nanoserve import Engine
@@ -80,7 +80,7 @@ def held_memory() -> tuple[int, int]:
 
 def host_seconds(engine: "Engine", work: Callable[[], object]) -> float:
     """The CPU time of `work`, without the model's layers, whose time grows with the context."""
-    runner = runner_of(engine)
+    runner = worker_of(engine)
     forward = runner.forward
     inside = 0.0
 

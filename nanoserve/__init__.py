@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from nanoserve.cache.pool import CachedBlock, EvictionOrder
 from nanoserve.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from nanoserve.prompts import LoRARequest, TextPrompt, TokensPrompt
-from nanoserve.sampling_params import SamplingParams, StructuredOutputsParams
+from nanoserve.sampling_params import SamplingParams
 from nanoserve.session.step_report import StepReport
+from nanoserve.structured_params import StructuredOutputsParams
 from nanoserve.support.startup import collector_paused
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The engine's options, and the description of attention that model and back end share."""
+"""The engine's options."""
 
 import os
 from dataclasses import dataclass, field, fields
@@ -24,7 +24,6 @@ STORED_QUANTIZATIONS = (
 )
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 MAX_DRAFTS = 64
-STATE_TAPS, STATE_LOG = 4, 8  # of a recurrent layer: its convolution's width, and its most drafts
 _PATHS = ("download_dir", "tokenizer", "kv_cache_dir")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 

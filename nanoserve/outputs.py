@@ -132,7 +132,7 @@ class Delta:
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None
     stop_reason: int | str | None = None
-    _parts: list[Part] | None = field(default=None, repr=False)  # if it may be more than content
+    parts: list[Part] | None = field(default=None, repr=False)  # if it may be more than content
 
 
 @dataclass(slots=True, kw_only=True)

@@ -11,15 +11,15 @@ scheduled while it is still "in flight": being sampled by an earlier step.
 
 import time
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import xxhash
 
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import SampleRequest, Scoring, Tables, TokenMask
+from nanoserve.step import History, SampleRequest, Scoring, Tables, TokenMask
 from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
 
@@ -38,14 +38,6 @@ class Grammar(Protocol):
         """Add a token to the output. Returns True if nothing can follow it."""
 
 
-class Adapter(Protocol):
-    """Weights that a request adds to the model's."""
-
-    @property
-    def digest(self) -> str:
-        """A hash of them, in hexadecimal."""
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class Request:
     id: str
@@ -54,14 +46,14 @@ class Request:
     max_length: int  # it ends with "length" at this many tokens, prompt included
     seed: int = 0
     index: int = 0  # among the `n` completions of one prompt
-    cache_salt: str = ""  # it covers the adapter too
-    adapter: Adapter | None = None
+    cache_salt: str = ""  # only requests with the same salt share blocks
     stop_ids: frozenset[int] = frozenset()
     suppressed: frozenset[int] = frozenset()  # tokens that the model's files forbid
     suppressed_first: frozenset[int] = frozenset()  # the same, for the first token of the output
     bad_words: BadWords | None = None
     grammar: Grammar | None = None
     detokenizer: Detokenizer | None = None
+    attachments: Mapping[type, Any] = field(default_factory=dict)  # from features, by their types
 
     prompt_length: int = field(init=False)
     token_array: "array[int]" = field(default_factory=lambda: array("i"))  # int32, for penalties
@@ -97,7 +89,9 @@ class Request:
     def num_uncomputed_tokens(self) -> int:
         """Those that no step has been given yet. The very last needs no KV: nothing follows it."""
         length = len(self.tokens) + self.in_flight
-        return 0 if self.in_flight and length >= self.max_length else length - self.scheduled
+        if self.in_flight and length >= self.max_length:
+            return 0
+        return length - self.scheduled
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -116,25 +110,10 @@ class Request:
 
     def sample_at(self, position: int, drafts: Sequence[int] = ()) -> SampleRequest:
         """How to sample the token at this position, which may follow some drafts."""
-        key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
-        params = self.params
-        split = self.prompt_length
-        mask = None
-        banned: Collection[int] = self.suppressed_first if position == split else self.suppressed
-        if position - split < params.min_tokens:
-            banned = [*banned, *self.stop_ids]
-        if self.bad_words:
-            banned = [*banned, *self.bad_words.banned_after([*self.tokens[split:], *drafts])]
-        if banned or params.allowed_token_ids:
-            mask = TokenMask(params.allowed_token_ids or (), banned)
-        mask = self.grammar.mask(drafts, mask) if self.grammar else mask
-        if not params.penalizes:
-            return SampleRequest(params, key, mask)
-        self.token_array.extend(self.tokens[len(self.token_array) :])
-        prompt = self.token_array[: split if params.repetition_penalty != 1 else 0].tobytes()
-        output = (self.token_array[split:] + array("i", drafts)).tobytes()
-        in_flight = position > len(self.tokens) + len(drafts)
-        return SampleRequest(params, key, mask, prompt, output, in_flight)
+        noise_key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
+        mask = self._mask_at(position, drafts)
+        history = self._history_at(position, drafts) if self.params.penalizes else None
+        return SampleRequest(self.params, noise_key, mask, history)
 
     def scoring_within(self, start: int, end: int) -> Scoring | None:
         """The prompt log-probabilities that are still missing for these positions, if any."""
@@ -157,4 +136,29 @@ class Request:
         if self.detokenizer is not None:
             may_stop = self.output_length > self.params.min_tokens
             self.stop_reason = self.detokenizer.add(token, may_stop=may_stop)
-        return self.stop_reason is not None or bool(self.grammar and self.grammar.advance(token))
+        if self.stop_reason is not None:
+            return True
+        return self.grammar is not None and self.grammar.advance(token)
+
+    def _mask_at(self, position: int, drafts: Sequence[int]) -> TokenMask | None:
+        """The tokens that may not be sampled, or None if all may."""
+        output_index = position - self.prompt_length
+        banned: Collection[int] = self.suppressed_first if output_index == 0 else self.suppressed
+        if output_index < self.params.min_tokens:
+            banned = [*banned, *self.stop_ids]
+        if self.bad_words:
+            output = [*self.tokens[self.prompt_length :], *drafts]
+            banned = [*banned, *self.bad_words.banned_after(output)]
+        mask = None
+        if banned or self.params.allowed_token_ids:
+            mask = TokenMask(self.params.allowed_token_ids or (), banned)
+        return self.grammar.mask(drafts, mask) if self.grammar else mask
+
+    def _history_at(self, position: int, drafts: Sequence[int]) -> History:
+        self.token_array.extend(self.tokens[len(self.token_array) :])
+        prompt = b""
+        if self.params.repetition_penalty != 1:
+            prompt = self.token_array[: self.prompt_length].tobytes()
+        output = self.token_array[self.prompt_length :] + array("i", drafts)
+        last_in_flight = position > len(self.tokens) + len(drafts)
+        return History(prompt, output.tobytes(), last_in_flight)

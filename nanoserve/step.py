@@ -1,13 +1,13 @@
-"""The records of one step: the scheduler's plan, and the runner's results.
+"""The records of one step: the scheduler's plan, the worker's results, and events.
 
-They are immutable plain data, so the scheduler needs no torch and the runner sees no live request.
+They are immutable plain data, so the scheduler needs no torch and the worker sees no live request.
 Those that are made for every request in every step are named tuples, which are quickest to build.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nanoserve.outputs import Logprobs
 from nanoserve.sampling_params import SamplingParams
@@ -25,15 +25,21 @@ class TokenMask(NamedTuple):
     only_if_drawn: Collection[int] = ()  # each is banned, unless a draw without `bits` gives it
 
 
+class History(NamedTuple):
+    """The tokens that penalties count, as the bytes of int32 ids."""
+
+    prompt: bytes  # empty unless there is a repetition penalty
+    output: bytes
+    last_in_flight: bool  # `output` lacks its last token, which is still being sampled
+
+
 class SampleRequest(NamedTuple):
     """Everything that decides a sampled token, apart from the logits."""
 
     params: SamplingParams
     noise_key: int  # a 64-bit hash of the seed, the completion's index and the position
     mask: TokenMask | None = None
-    prompt: bytes = b""  # this and `output` are int32 ids, and empty unless a penalty reads them
-    output: bytes = b""
-    last_in_flight: bool = False  # `output` lacks its last token, which is still being sampled
+    history: History | None = None  # if it has a penalty
 
 
 class Scoring(NamedTuple):
@@ -55,6 +61,12 @@ class Chunk(NamedTuple):
     samples: tuple[SampleRequest, ...]  # one for each of its last len(samples) positions
     scoring: Scoring | None
     drafts: int = 0  # how many of the request's positions, up to its end, may yet be taken back
+    first_slots: tuple[int, ...] = ()  # in each table, if its first token's slot is not `start`
+
+    @property
+    def can_take_drafts(self) -> bool:
+        """Whether it is a decode whose token is not in flight."""
+        return self.size == len(self.token_ids) == len(self.samples) == 1
 
     def __repr__(self) -> str:
         span = f"positions {self.start}..{self.start + self.size - 1}"
@@ -64,9 +76,8 @@ class Chunk(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: tuple[Chunk, ...]
-    # From the scheduler's `SchedulerHooks` to the runner's `ForwardHook`. The core never reads it.
-    attachment: object = field(default=None, repr=False)
-    adapters: object = field(default=None, repr=False)  # likewise, for the runner's `AdapterSlots`
+    # By their types: what scheduler hooks tell runner hooks. The core never reads them.
+    attachments: Mapping[type, Any] = field(default_factory=dict, repr=False)
 
     @property
     def num_tokens(self) -> int:
@@ -86,6 +97,14 @@ class ChunkResult(NamedTuple):
 StepResult = tuple[ChunkResult, ...]  # in the order of the plan's chunks
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens at their starts are the same."""
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))
+
+
 EventKind = Literal[
     "admitted",
     "cache_hit",
@@ -101,10 +120,6 @@ EventKind = Literal[
     "compressed",
     "finished",
 ]
-NOT_FINITE = (
-    "the model gave non-finite logits (NaN or infinity). A weight may be damaged, or a 16-bit type "
-    "may have overflowed: try kv_cache_dtype='float32', and on a GPU dtype='float32'"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +132,8 @@ class Event:
     blocks: tuple[int, ...] = ()  # that the request took by eviction, lost or got back
 
 
-def eviction(request_id: str, blocks: tuple[int, ...], fate: str) -> Event:
-    why = f"it takes {named(blocks)} from the prefix cache, {fate}"
+def eviction(request_id: str, blocks: tuple[int, ...], destination: str) -> Event:
+    why = f"it takes {named(blocks)} from the prefix cache, {destination}"
     return Event("evicted", request_id, why, blocks)
 
 

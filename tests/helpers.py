@@ -1,6 +1,6 @@
 import random
 
-from benchmarks.internals import runner_of  # noqa: F401 (for the tests)
+from benchmarks.internals import worker_of  # noqa: F401 (for the tests)
 from nanoserve import SamplingParams
 
 
@@ -31,14 +31,16 @@ def assert_idle(engine):
 
 def blocks_to_finish(engine, prompts, params):
     """The fewest of the pool's blocks in which each of these requests can finish alone."""
-    requests = [group.requests[0] for group in engine._inputs.prompt_groups(prompts, params)]
-    schedules = getattr(engine._scheduler.blocks.hooks, "schedules", {})  # of a KV policy
-    plans = [(r, plan) for r in requests for plan in (engine._limits.layout, schedules.get(r))]
+    requests = [group.requests[0] for group in engine.session.inputs.prompt_groups(prompts, params)]
+    schedules = getattr(engine.session.scheduler.blocks.hooks, "schedules", {})  # of a KV policy
+    plans = [
+        (r, plan) for r in requests for plan in (engine.session.limits.layout, schedules.get(r))
+    ]
     return max(plan.blocks_to_run(request.max_length) for request, plan in plans if plan)
 
 
 def evict_all(engine):
     """Empty an idle engine's pool, as other traffic would."""
-    pool = engine._scheduler.blocks.pool
+    pool = engine.session.scheduler.blocks.pool
     for block in [pool.take() for _ in range(pool.num_free)]:
         pool.release(block)

@@ -5,11 +5,11 @@ import sys
 import threading
 
 import pytest
+from nanoserve.loading.models import LocalModels
+from nanoserve.runner.runner import Runner
 from safetensors.torch import load_file
 
 from nanoserve import AsyncEngine, SamplingParams
-from nanoserve.loading.models import LocalModels
-from nanoserve.runner.runner import Runner
 from tests.helpers import greedy, run
 from tests.server.serving import HELLO, OPTIONS, held_up, stepping_only_until, wait_for
 from tests.test_not_finite import CURSED, spoil

@@ -15,7 +15,7 @@ from nanoserve.cache.pool import BlockPool
 from nanoserve.model.decoder import Decoder, Mlp
 from nanoserve.request import Request
 from tests.checkpoints import REAL
-from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of
+from tests.helpers import answer, assert_idle, greedy, random_ids, run, worker_of
 
 
 def on_call(monkeypatch, owner, name, number, action):
@@ -156,7 +156,7 @@ def test_a_step_that_dies_between_layers_leaves_no_half_written_block(
     make_engine, monkeypatch, error, overlap
 ):
     engine = make_engine(async_scheduling=overlap)
-    runner_of(engine).model.fused = None  # so that there is a moment between layers
+    worker_of(engine).model.fused = None  # so that there is a moment between layers
     prompt = random_ids(20)
     params = greedy(logprobs=1)
     expected = answer(run(make_engine(), prompt, params)[0])
@@ -245,7 +245,7 @@ def test_threads_may_share_an_engine_or_have_one_each(make_engine):
 
 def test_closing_or_dropping_an_engine_frees_its_memory(make_engine):
     closed, dropped = make_engine(), make_engine()
-    runners = [weakref.ref(runner_of(engine)) for engine in (closed, dropped)]
+    runners = [weakref.ref(worker_of(engine)) for engine in (closed, dropped)]
     outputs = run(dropped, "abc", greedy(logprobs=1))
     closed.add_request("abc")
     closed.close()

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from nanoserve.session.loop import StepLoop
 
 from nanoserve import scheduler
 from nanoserve.cache.manager import BlockManager
@@ -14,7 +15,6 @@ from nanoserve.model.decoder import Decoder, Mlp
 from nanoserve.policies.stored import Stored
 from nanoserve.runner import runner
 from nanoserve.scheduler import Scheduler
-from nanoserve.session.loop import StepLoop
 from nanoserve.session.request_group import RequestGroup
 from nanoserve.text.tokenizer import Tokenizer
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
@@ -176,7 +176,7 @@ def test_threads_may_step_stream_abort_and_generate_at_once(make_engine):
     prompts = [random_ids(9, seed) for seed in range(12)]
     expected = [out.text for out in run(make_engine(), prompts, params)]
     batch_sizes = set()
-    engine._loop.watchers.append(lambda report, _: batch_sizes.add(len(report.plan.chunks)))
+    engine.session.watchers.append(lambda report, _: batch_sizes.add(len(report.plan.chunks)))
 
     def generate(prompt):
         return run(engine, prompt, params)[0].text

@@ -8,13 +8,13 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
+from nanoserve.runner.runner import Runner
 
 import nanoserve
 from nanoserve.cache.manager import BlockManager
 from nanoserve.loading.loader import Loader
 from nanoserve.model.decoder import Decoder
 from nanoserve.request import Request
-from nanoserve.runner.runner import Runner
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import StepPlan
 from tests.helpers import greedy, run

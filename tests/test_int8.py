@@ -5,7 +5,7 @@ import pytest
 from benchmarks.contestants import bytes_in
 from tests import checkpoints
 from tests.gpu.cases import PARAMS, PROMPTS, assert_same_as_reference
-from tests.helpers import answer, greedy, random_ids, run, runner_of
+from tests.helpers import answer, greedy, random_ids, run, worker_of
 
 
 def test_the_answer_is_near_the_exact_one_and_the_back_ends_agree(make_engine):
@@ -28,7 +28,7 @@ def test_weights_take_little_over_half_of_bfloat16(make_engine, tmp_path):
     model = checkpoints.save(tmp_path, hidden_size=256, intermediate_size=512, vocab_size=512)
     int8, plain = (
         bytes_in(
-            runner_of(
+            worker_of(
                 make_engine(model, backend="reference", dtype="bfloat16", quantization=q)
             ).model
         )

@@ -41,7 +41,7 @@ def test_an_overwritten_block_is_not_hit(make_engine, reference):
     for length in (9, 11, 9):
         (again,) = run(engine, random_ids(length, seed=length), params)
         assert (
-            len(engine._scheduler.blocks.pool.index) == 2
+            len(engine.session.scheduler.blocks.pool.index) == 2
         )  # its full blocks, and none that they replaced
     assert (again.num_cached_tokens, answer(again)) == (0, reference(random_ids(9, seed=9), params))
 

@@ -13,7 +13,7 @@ from nanoserve import SamplingParams
 from nanoserve.text.codec import standalone_text
 from nanoserve.text.tokenizer import Tokenizer
 from tests.checkpoints import edit_json
-from tests.helpers import assert_idle, greedy, run, runner_of
+from tests.helpers import assert_idle, greedy, run, worker_of
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def build(make_engine, tmp_path):
 
 def reachable(engine):
     """How many objects and entries the engine holds, outside its model."""
-    seen, queue, entries = {id(runner_of(engine))}, [engine], 0
+    seen, queue, entries = {id(worker_of(engine))}, [engine], 0
     while queue:
         held = queue.pop()
         own = type(held).__module__.startswith("nanoserve")
@@ -46,7 +46,7 @@ def reachable(engine):
 )
 def test_an_idle_engine_keeps_nothing_of_its_requests(build, options):
     engine, rng, held = build(num_blocks=12, **options), random.Random(0), []
-    for token in range(engine._limits.vocab_size):  # each token's text is remembered, once
+    for token in range(engine.session.limits.vocab_size):  # each token's text is remembered, once
         standalone_text(engine.get_tokenizer(), token)
     for requests in (50, 200):
         soak.churn(engine, requests, rng)

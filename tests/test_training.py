@@ -12,7 +12,7 @@ import transformers
 from nanoserve import AsyncEngine, SamplingParams
 from nanoserve.families.registry import FAMILIES
 from tests import checkpoints
-from tests.helpers import answer, evict_all, greedy, random_ids, run, runner_of
+from tests.helpers import answer, evict_all, greedy, random_ids, run, worker_of
 from tests.lora import adapters
 
 PROMPT = random_ids(21)
@@ -133,7 +133,7 @@ def test_adapters_outlast_an_update(make_engine, tiny, tmp_path):
 )
 def test_a_wrong_update_changes_nothing(make_engine, wrong, words):
     engine = make_engine()
-    before, hidden = scored(engine), runner_of(engine).model.config.hidden_size
+    before, hidden = scored(engine), worker_of(engine).model.config.hidden_size
     with pytest.raises((ValueError, TypeError), match=words):
         engine.update_weights([("model.norm.weight", torch.zeros(hidden)), wrong])
     assert scored(engine) == before and engine.stats.cached_tokens == 20
@@ -235,7 +235,7 @@ def test_requests_in_flight_are_not_disturbed(make_engine, call):
 def test_asleep_it_takes_weights_and_no_requests(make_engine, tiny, tmp_path):
     engine = make_engine(speculative_model=tiny, num_speculative_tokens=2)
     scored(engine)
-    pool = weakref.ref(runner_of(engine).kv)
+    pool = weakref.ref(worker_of(engine).kv)
     engine.sleep()
     engine.update_weights(trained(tiny, tmp_path).named_parameters())
     assert engine.is_sleeping() and pool() is None

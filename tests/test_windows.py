@@ -9,7 +9,7 @@ from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.policies.kernels.select import pages_for
 from tests import checkpoints
-from tests.helpers import answer, assert_idle, greedy, random_ids, run, runner_of
+from tests.helpers import answer, assert_idle, greedy, random_ids, run, worker_of
 from tests.policies import oracle
 
 
@@ -97,7 +97,7 @@ def test_disabling_the_window_caps_the_length_and_changes_no_answer(make_engine,
     with caplog.at_level(logging.INFO):
         engine = make_engine(model, disable_sliding_window=True)
     assert engine.max_model_len == 16 and "and max_model_len is 16" in caplog.text
-    assert engine._limits.layout.windows == (None,)
+    assert engine.session.limits.layout.windows == (None,)
     ours, theirs = (
         run(e, [1, 2, 3], greedy(13, logprobs=1))[0] for e in (engine, make_engine(model))
     )
@@ -126,7 +126,7 @@ def check_fp8(make_engine, model, backend):
     """Compare with transformers, which reads the keys and values that the engine stored."""
     options = {"kv_cache_dtype": "fp8", "compute_dtype": "float32", "block_size": 64}
     engine = make_engine(model, backend=backend, num_blocks=1, **options)
-    ids, runner = random_ids(40), runner_of(engine)
+    ids, runner = random_ids(40), worker_of(engine)
     (out,) = run(engine, ids, greedy(1, prompt_logprobs=0))
     pages, block = pages_for(runner.backend, runner.model.config.layers[0]), torch.tensor([0])
     stored = [

@@ -15,8 +15,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
-from nanoserve.asynchronous.tracker import Job, Progress, RequestTracker
-from nanoserve.session.loop import ASLEEP
+from nanoserve.session.jobs import Job, Progress
+from nanoserve.session.session import ASLEEP
 from nanoserve.support.log import logger
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Driver:
     def __init__(self, engine: "Engine", max_backlog: float = math.inf) -> None:
         """`max_backlog` is how many tokens the reader of a stream may fall behind."""
         self._engine = engine
-        self._tracker = RequestTracker(engine, fair=True)
+        self._session = engine.session
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._open: dict[Job, Updates] = {}
         self._refusal: str | None = None  # why it takes no more jobs
@@ -62,10 +62,7 @@ class Driver:
         self.failed = False
         self.asleep = engine.is_sleeping()  # between commands: update_weights also sleeps a while
         self._last_turn = time.monotonic()  # when the engine's thread last went round its loop
-        if engine._inputs._tokenizer:
-            # This holds the GIL for up to a second, which would stall any stream that had begun.
-            with suppress(ValueError):  # only a request for structured output needs to know
-                engine._inputs.structure().warm_up()
+        engine.session.inputs.warm_up()
 
     # ---- On other threads ------------------------------------------------------------------------
 
@@ -112,7 +109,7 @@ class Driver:
     def release(self, job: Job, reason: str = "the request was cancelled") -> None:
         """Forget a job, and abort it if it is unfinished. A second call does nothing."""
         if updates := self._open.pop(job, None):
-            self._commands.put(lambda: self._tracker.remove(job))
+            self._commands.put(partial(self._session.cancel, job))
             updates.queue.put_nowait(CancelledJobError(reason))
 
     def _deliver(self, updates: Mapping[Job, Progress | Exception]) -> None:
@@ -121,7 +118,7 @@ class Driver:
                 queue = self._open[job].queue
                 queue.put_nowait(update)
                 if queue.qsize() * job.size > self._max_backlog:
-                    self._commands.put(lambda job=job: self._tracker.remove(job))  # type: ignore[misc]
+                    self._commands.put(partial(self._session.cancel, job))
                     while not queue.empty():
                         queue.get_nowait()
                     behind = f"by more than {self._max_backlog:,} tokens"
@@ -137,11 +134,9 @@ class Driver:
                 # Commands that arrive meanwhile wait until after the next step.
                 for _ in range(self._commands.qsize()):
                     self._commands.get()()
-                if self._engine.has_unfinished_requests():
-                    self._post(self._tracker.step())
-                else:
-                    # The engine keeps aborted requests until a step reports them.
-                    self._tracker.step()
+                had_work = self._session.has_work()
+                self._post(self._session.step_jobs(fair=True))
+                if not had_work:
                     self._wait_for_command()
         except Exception:
             logger.exception("The engine failed. From now on, every request is refused.")
@@ -152,7 +147,7 @@ class Driver:
         try:
             command = self._commands.get(timeout=0.1)
         except Empty:
-            self._engine._check_ranks()  # or only the next request would find that one has died
+            self._session.check_health()  # or only the next request would find a lost rank
         else:
             command()
 
@@ -160,7 +155,7 @@ class Driver:
         if self.asleep:
             self._post({job: JobEndedError(ASLEEP)})
         else:
-            self._tracker.add(job)
+            self._session.submit(job)
 
     def _change(self, action: Callable[[], None], job: Job) -> None:
         if job not in self._open:  # it was cancelled while it waited

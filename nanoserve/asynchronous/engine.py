@@ -11,15 +11,15 @@ from typing import Any
 
 from nanoserve.asynchronous.driver import Driver
 from nanoserve.asynchronous.stream import Reader, TextStream
-from nanoserve.asynchronous.tracker import Job, failure
 from nanoserve.config import engine_signature
 from nanoserve.engine import Engine
 from nanoserve.loading.updates import NamedTensors
 from nanoserve.outputs import RequestOutput, Stats
-from nanoserve.prompts import LoRARequest
+from nanoserve.prompts import LoRARequest, Prompt
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.session.chats import CHAT_OPTIONS
-from nanoserve.session.inputs import OneOrEach, Prompt
+from nanoserve.session.inputs import OneOrEach
+from nanoserve.session.jobs import Job, failure
 from nanoserve.session.request_group import RequestGroup
 from nanoserve.support import vllm_keywords
 from nanoserve.text.chat_template import Message
@@ -58,7 +58,9 @@ class AsyncEngine:
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         vllm_keywords.check_call(self.generate, vllm_options)
-        read = partial(self._engine._inputs.prompt_groups, prompts, sampling_params, lora_request)
+        read = partial(
+            self._engine.session.inputs.prompt_groups, prompts, sampling_params, lora_request
+        )
         return await self._complete(await asyncio.to_thread(read))
 
     async def chat(
@@ -71,7 +73,7 @@ class AsyncEngine:
         **options: Any,
     ) -> list[RequestOutput]:
         """The `options` are those of `Engine.chat`."""
-        inputs = self._engine._inputs
+        inputs = self._engine.session.inputs
         own = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
         vllm_keywords.check_call(self._engine.chat, options)
         read = partial(inputs.chat_groups, messages, sampling_params, lora_request, **own)
@@ -84,7 +86,9 @@ class AsyncEngine:
         **chat_options: Any,
     ) -> AsyncGenerator[str, None]:
         """Yield one completion in pieces. Closing or dropping the stream cancels it."""
-        read = partial(self._engine._inputs.stream_group, prompt, sampling_params, chat_options)
+        read = partial(
+            self._engine.session.inputs.stream_group, prompt, sampling_params, chat_options
+        )
         reader = Reader()
         return TextStream(self._pieces(read, reader), reader)
 

@@ -1,8 +1,4 @@
-"""What a back end offers. Models are written once against this, and the back end owns all layouts.
-
-Activations are [tokens, features] tensors. No operation changes its inputs unless it says so,
-except that a linear layer may write its result over its residual.
-"""
+"""What a back end offers: the operations of `model/ops.py`, the cache's layout, and sampling."""
 
 from collections.abc import Container, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.model.config import AttentionSpec
+from nanoserve.model.decoder import Layer
 from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Activation, Attention, Batch, Fused, Linear, Norm, Rotary, TokenOp
 
@@ -25,6 +22,11 @@ class SamplingBatch:
     top_p: Tensor  # [rows] float32
     min_p: Tensor  # [rows] float32
     keys: Tensor  # [rows, 2] int64, each under 2**32: the key of `noise.bits`
+
+    def take(self, rows: Tensor) -> "SamplingBatch":
+        return SamplingBatch(
+            self.temperature[rows], self.top_p[rows], self.min_p[rows], self.keys[rows]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ class Traits:
 
 
 class Planner(Protocol):
-    """For attention that must be prepared on the host before each step. Each runner has its own."""
+    """For attention that must be prepared on the host before each step. Each worker has its own."""
 
     def __call__(self, batch: Batch, graph: Hashable | None) -> Sequence[object]:
         """A plan for each layer group. It is good until the next call.
@@ -53,27 +55,12 @@ class Planner(Protocol):
         """
 
 
-class Source(NamedTuple):
-    """What makes a layer's q, k and v. A back end that rounds them can tell their sizes from it."""
+class QkvWeights(NamedTuple):
+    """A back end that rounds q, k and v predicts the size of each channel from these weights."""
 
     norm: Norm
     qkv: Affine
     rope_pairs: int
-
-
-class LayerOps(NamedTuple):
-    """The operations of a layer that is attention followed by a dense MLP or by experts."""
-
-    qkv: TokenOp
-    attention: Attention
-    out: TokenOp
-    up: TokenOp | None  # these two are None if it has experts
-    down: TokenOp | None
-    out_norm: TokenOp | None  # these two, if they exist, come between a product and the residual
-    down_norm: TokenOp | None
-    rope: int  # which of the model's different ropes it uses
-    whole_qk_norms: tuple[TokenOp, TokenOp] | None = None  # these follow `qkv`
-    experts: TokenOp | None = None
 
 
 class Backend(Protocol):
@@ -85,14 +72,9 @@ class Backend(Protocol):
         """Operations must be called inside this context."""
 
     def linear(
-        self,
-        layer: Affine,
-        *,
-        norm: Norm | None = None,
-        gate: Affine | None = None,
-        activation: Activation | None = None,
+        self, layer: Affine, *, gate: Affine | None = None, activation: Activation | None = None
     ) -> Linear:
-        """Copy a layer, and the norm that precedes it, into this back end's layout.
+        """Copy a layer into this back end's layout.
 
         With an activation it computes activation(gate(x)) * layer(x), or activation(layer(x)) if
         there is no gate, and takes no residual.
@@ -106,7 +88,7 @@ class Backend(Protocol):
         self,
         spec: AttentionSpec,
         qk_norms: tuple[Norm, Norm] | None,
-        source: Source | None = None,
+        source: QkvWeights | None = None,
         sinks: Tensor | None = None,
     ) -> Attention: ...
 
@@ -115,7 +97,7 @@ class Backend(Protocol):
 
     def sigmoid(self, x: Tensor) -> Tensor: ...
 
-    def fuse(self, layers: Sequence[LayerOps]) -> Fused | None:
+    def fuse(self, layers: Sequence[Layer]) -> Fused | None:
         """A faster way to run all these layers, if the back end has one."""
 
     def block_shape(

@@ -1,6 +1,7 @@
 """The `reference` back end: every operation in plain PyTorch. The fast ones are tested against it.
 
-On the CPU it computes in float32. Elsewhere it computes in the weights' type.
+On the CPU it computes in float32. Elsewhere it computes in the weights' type. The first half of
+this file runs in every step, and the second half makes the operations while the model loads.
 """
 
 import math
@@ -12,62 +13,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends import base, noise
-from nanoserve.backends.base import LayerOps
-from nanoserve.backends.norms import normalize
+from nanoserve.backends import noise
+from nanoserve.backends.base import Planner, SamplingBatch, Traits
 from nanoserve.backends.paged_attention import PagedAttention
+from nanoserve.model import ops
 from nanoserve.model.config import AttentionSpec
+from nanoserve.model.decoder import Layer
 from nanoserve.model.formats import Affine
-from nanoserve.model.ops import (
-    SIGMOID_FORMS,
-    SWIGLU_LIMITS,
-    Activation,
-    Addend,
-    Attention,
-    Linear,
-    Norm,
-    Rotary,
-    TokenOp,
-)
+from nanoserve.model.ops import Activation, Norm
 from nanoserve.step import NO_TOKEN
 from nanoserve.support.threads import torch_threads
-
-
-def _project(x: Tensor, layer: Affine) -> Tensor:
-    bias = None if layer.bias is None else layer.bias.to(x.dtype)
-    return F.linear(x, layer.matrix.dense().to(x.dtype), bias)
-
-
-def _activate(activation: Activation, gate: Tensor, value: Tensor | None) -> Tensor:
-    if (limit := SWIGLU_LIMITS.get(activation)) and value is not None:
-        gate = gate.clamp(max=limit)
-        slope = SIGMOID_FORMS[activation][0]
-        return gate * (gate * slope).sigmoid() * (value.clamp(-limit, limit) + 1)
-    gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
-    return gate if value is None else gate * value
-
-
-def embed(layer: Affine, ids: Tensor) -> Tensor:
-    return layer.matrix.take_outputs(ids).dense()
 
 
 @dataclass(frozen=True)
 class ReferenceLinear:
     layer: Affine
     gate: Affine | None
-    norm: Norm | None
     activation: Activation | None
-    addend: Addend | None = None
+    addend: ops.Addend | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = normalize(x, self.norm)
-        parts = [_project(x, layer) for layer in (self.gate, self.layer) if layer]
+        y = _project(x, self.layer)
+        gate = _project(x, self.gate) if self.gate else None
         if self.addend:
-            parts = list(map(Tensor.add, parts, self.addend(x).chunk(len(parts), 1)))
-        y = parts[0]
-        value = parts[1] if self.gate else None
-        if self.activation is not None:
-            y = _activate(self.activation, y, value)
+            update = self.addend(x)
+            y = y + update[:, -y.shape[1] :]
+            gate = None if gate is None else gate + update[:, : y.shape[1]]
+        if self.activation:
+            y = _activate(self.activation, y) if gate is None else _gated(self.activation, gate, y)
         return y if residual is None else y + residual
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -75,9 +48,45 @@ class ReferenceLinear:
         return rows.float() if rows.is_cpu else rows
 
 
+def _project(x: Tensor, layer: Affine) -> Tensor:
+    """x @ weight.T + bias. Quantised weights are first turned into floats."""
+    weight = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dense()
+    bias = None if layer.bias is None else layer.bias.to(x.dtype)
+    return F.linear(x, weight.to(x.dtype), bias)
+
+
+def _activate(activation: Activation, x: Tensor) -> Tensor:
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+
+
+def _gated(activation: Activation, gate: Tensor, value: Tensor) -> Tensor:
+    limit = ops.SWIGLU_LIMITS.get(activation)
+    if limit is None:
+        return _activate(activation, gate) * value
+    slope, _ = ops.SIGMOID_FORMS[activation]
+    gate = gate.clamp(max=limit)
+    return gate * (gate * slope).sigmoid() * (value.clamp(-limit, limit) + 1)
+
+
+def embed(layer: Affine, ids: Tensor) -> Tensor:
+    if isinstance(layer.weight, Tensor):
+        return F.embedding(ids, layer.weight)
+    return layer.weight.take_outputs(ids).dense()
+
+
+@dataclass(frozen=True)
+class ReferenceRotary:
+    frequencies: Tensor  # [pairs], in radians per position
+    scale: float
+
+    def __call__(self, positions: Tensor) -> Tensor:
+        angles = positions[:, None].float() * self.frequencies  # [tokens, pairs]
+        return torch.stack([angles.cos(), angles.sin()], dim=1) * self.scale
+
+
 class ReferenceBackend:
     name = "reference"
-    traits = base.Traits()
+    traits = Traits()
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
@@ -89,46 +98,56 @@ class ReferenceBackend:
         with torch_threads(self.threads), gpu:
             yield
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, copy=True)  # the original may map the checkpoint's file
+    def sample(self, logits: Tensor, settings: SamplingBatch) -> Tensor:
+        """With Gumbel noise added, the largest score is a draw from the softmax of the scores."""
+        greedy = settings.temperature == 0  # [rows]
+        temperature = settings.temperature.masked_fill(greedy, 1)[:, None]
+        largest = logits.amax(-1, keepdim=True)
+        scores = (logits.double() - largest) / temperature  # [rows, vocabulary]
 
-    def _own_norm(self, norm: Norm | None) -> Norm | None:
-        if norm is None:
-            return None
-        return Norm(
-            self._own(norm.weight), norm.eps, None if norm.bias is None else self._own(norm.bias)
-        )
+        # min-p: drop the tokens that are far less likely than the likeliest, whose score is 0.
+        scores.masked_fill_(scores < settings.min_p.double().log()[:, None], -torch.inf)
 
-    def _attention_weights(
-        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None
-    ) -> tuple[Norm | None, Norm | None, Tensor | None]:
-        q_norm, k_norm = map(self._own_norm, qk_norms or (None, None))
-        slopes = torch.tensor(spec.alibi_slopes, dtype=torch.float32)
-        return q_norm, k_norm, self._own(slopes) if spec.alibi_slopes else None
+        # top-p: keep the likeliest tokens, until their probabilities add up to top_p.
+        top_p = settings.top_p[:, None]
+        ordered = scores.sort(descending=True).values
+        probabilities = ordered.softmax(-1)
+        mass_before = probabilities.cumsum(-1) - probabilities
+        num_kept = ((mass_before < top_p) | (top_p == 1)).sum(-1, keepdim=True)
+        lowest_kept = ordered.gather(1, (num_kept - 1).clamp(min=0))
+        scores.masked_fill_(scores < lowest_kept, -torch.inf)
+
+        # The noise is a hash of the row's key and the token's id, so there is no generator state.
+        token_ids = torch.arange(logits.shape[1], device=logits.device)
+        bits = noise.bits(token_ids, settings.keys[:, :1], settings.keys[:, 1:])
+        uniform = (bits.double() + 0.5) / 2**32
+        gumbel = -torch.log(-torch.log1p(-uniform))
+        drawn = (scores + gumbel).argmax(-1)
+        tokens = torch.where(greedy, logits.argmax(-1), drawn)
+        return tokens.where(largest[:, 0].isfinite(), NO_TOKEN)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return logits.div_(cap).tanh_().mul_(cap)
+
+    # ---- While the model loads. `base.py` says what each method must do --------------------------
 
     def linear(
-        self,
-        layer: Affine,
-        *,
-        norm: Norm | None = None,
-        gate: Affine | None = None,
-        activation: Activation | None = None,
-    ) -> Linear:
-        own_gate = gate and gate.map(self._own)
-        return ReferenceLinear(layer.map(self._own), own_gate, self._own_norm(norm), activation)
+        self, layer: Affine, *, gate: Affine | None = None, activation: Activation | None = None
+    ) -> ops.Linear:
+        gate = gate.map(self._copy) if gate else None
+        return ReferenceLinear(layer.map(self._copy), gate, activation)
 
-    def norm(self, norm: Norm) -> TokenOp:
-        own = self._own_norm(norm)
-        return lambda x, residual=None: normalize(x, own) + (0 if residual is None else residual)
+    def norm(self, norm: Norm) -> ops.TokenOp:
+        return self._copy_norm(norm)
 
-    def rotary(self, frequencies: Tensor, scale: float) -> Rotary:
-        frequencies = self._own(frequencies)
-
-        def cos_sin(positions: Tensor) -> Tensor:
-            angles = positions[:, None].float() * frequencies
-            return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
-
-        return cos_sin
+    def rotary(self, frequencies: Tensor, scale: float) -> ops.Rotary:
+        return ReferenceRotary(self._copy(frequencies), scale)
 
     def attention(
         self,
@@ -136,19 +155,15 @@ class ReferenceBackend:
         qk_norms: tuple[Norm, Norm] | None,
         source: object = None,
         sinks: Tensor | None = None,
-    ) -> Attention:
-        own = None if sinks is None else self._own(sinks.float())
-        return PagedAttention(spec, *self._attention_weights(spec, qk_norms), sink_scores=own)
+    ) -> ops.Attention:
+        q_norm, k_norm, slopes = self._attention_weights(spec, qk_norms)
+        sinks = None if sinks is None else self._copy(sinks.float())
+        return PagedAttention(spec, q_norm, k_norm, slopes, sink_scores=sinks)
 
-    def planner(
-        self, layers: Sequence[AttentionSpec], caches: Sequence[Tensor]
-    ) -> base.Planner | None:
+    def planner(self, layers: Sequence[AttentionSpec], caches: Sequence[Tensor]) -> Planner | None:
         return None
 
-    def sigmoid(self, x: Tensor) -> Tensor:
-        return x.sigmoid()
-
-    def fuse(self, layers: Sequence[LayerOps]) -> None:
+    def fuse(self, layers: Sequence[Layer]) -> None:
         return None
 
     def block_shape(
@@ -163,27 +178,16 @@ class ReferenceBackend:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:
-        greedy = settings.temperature == 0
-        temperature = settings.temperature.masked_fill(greedy, 1)[:, None]
-        scaled = (logits.double() - logits.amax(-1, keepdim=True)) / temperature
-        scaled.masked_fill_(scaled < settings.min_p.double().log()[:, None], -torch.inf)
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, copy=True)  # the original may map the checkpoint's file
 
-        ordered = scaled.sort(descending=True).values
-        probabilities = ordered.softmax(-1)
-        mass_before = probabilities.cumsum(-1) - probabilities
-        kept = ((mass_before < settings.top_p[:, None]) | (settings.top_p[:, None] == 1)).sum(-1)
-        edge = ordered.gather(1, (kept[:, None] - 1).clamp(min=0))
-        scaled.masked_fill_(scaled < edge, -torch.inf)
+    def _copy_norm(self, norm: Norm) -> Norm:
+        bias = None if norm.bias is None else self._copy(norm.bias)
+        return Norm(self._copy(norm.weight), norm.eps, bias)
 
-        tokens = torch.arange(logits.shape[1], device=logits.device)
-        v = (noise.bits(tokens, settings.keys[:, :1], settings.keys[:, 1:]).double() + 0.5) / 2**32
-        sampled = (scaled - (-(-v).log1p()).log()).argmax(-1)
-        chosen = torch.where(greedy, logits.argmax(-1), sampled)
-        return chosen.where(logits.amax(-1).isfinite(), NO_TOKEN)
-
-    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        return logits.div_(cap).tanh_().mul_(cap)
-
-    def log_softmax(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(-1)
+    def _attention_weights(
+        self, spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None
+    ) -> tuple[Norm | None, Norm | None, Tensor | None]:
+        q_norm, k_norm = map(self._copy_norm, qk_norms) if qk_norms else (None, None)
+        slopes = torch.tensor(spec.alibi_slopes, dtype=torch.float32)
+        return q_norm, k_norm, self._copy(slopes) if spec.alibi_slopes else None

@@ -1,12 +1,13 @@
 """Gives requests their blocks, and shares the blocks of equal prefixes.
 
-A full block's hash covers its own tokens and the hash of the block before it, so it stands for the
+A request's *block table* lists its blocks in order, and a block's `depth` is its index there. A
+full block's hash covers its own tokens and the hash of the block before it, so it stands for the
 whole prefix. Blocks enter the prefix cache when they are *scheduled*, so a request admitted later
 in the same step shares them. This is safe: each layer stores all new KV before any query reads.
 
-A request has one block table for each layer group (see `layout.py`); an ordinary model has one. A
-block that falls behind a sliding window returns to the pool, and NULL_BLOCK takes its place in the
-table. A block's `depth` is its index in the table.
+An ordinary model has one table for each request. A model with sliding windows has one for each
+layer group (see `layout.py`). A block that falls behind a window returns to the pool, and
+NULL_BLOCK takes its place in the table.
 """
 
 from array import array
@@ -17,23 +18,14 @@ import xxhash
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.pool import BlockPool, Find
 from nanoserve.request import Request
-from nanoserve.seams.blocks import BlockHooks, NoBlockHooks
 from nanoserve.step import NULL_BLOCK, Tables
 
 
 class BlockManager:
-    def __init__(
-        self,
-        pool: BlockPool,
-        layout: CacheLayout,
-        *,
-        caching: bool,
-        hooks: BlockHooks | None = None,
-    ) -> None:
+    def __init__(self, pool: BlockPool, layout: CacheLayout, *, caching: bool = True) -> None:
         self.pool = pool
         self.layout = layout
         self.caching = caching
-        self.hooks = hooks or NoBlockHooks()
         self.block_size = layout.block_size
         self.layer_groups = len(layout.windows)
 
@@ -45,109 +37,121 @@ class BlockManager:
     ) -> Tables:
         """The tables of the longest cached prefix, up to `limit` tokens. Nothing is taken yet."""
         limit = request.max_cache_hit if limit is None else limit
+        find = find or self.pool.find
         found: list[list[int]] = [[] for _ in range(self.layer_groups)]
         missing: list[list[int]] = [[] for _ in found]  # the depths that each layer group lacks
-        best = 0
+        hit_blocks = 0
         for depth in range(limit // self.block_size if self.caching else 0):
-            if (block_hash := self._block_hash(request, depth)) is None:
+            block_hash = self._block_hash(request, depth)
+            if block_hash is None:
                 break
             tokens = self._block_tokens(request, depth)
-            length = (depth + 1) * self.block_size
             for layer_group, table in enumerate(found):
-                table.append((find or self.pool.find)((block_hash, layer_group), tokens))
-                if table[-1] == NULL_BLOCK:
+                block = find((block_hash, layer_group), tokens)
+                table.append(block)
+                if block == NULL_BLOCK:
                     missing[layer_group].append(depth)
-            if self.layout.can_do_without(missing, length):
-                best = depth + 1 if self.hooks.can_resume_at(request, length) else best
-            elif not self.layout.can_do_without(missing, limit):  # so no longer prefix is a hit
+            # Without a window, the first missing block ends the search.
+            length = (depth + 1) * self.block_size
+            if self.layout.are_behind_windows(missing, length):
+                if all(hook.can_resume_at(request, length) for hook in self.pool.hooks):
+                    hit_blocks = depth + 1
+            elif not self.layout.are_behind_windows(missing, limit):
                 break
-        behind = self.layout.blocks_behind_window(best * self.block_size)
+        behind = self.layout.blocks_behind_window(hit_blocks * self.block_size)
         return tuple(
-            tuple(NULL_BLOCK if depth in unneeded else table[depth] for depth in range(best))
+            tuple(NULL_BLOCK if depth in unneeded else table[depth] for depth in range(hit_blocks))
             for table, unneeded in zip(found, behind, strict=True)
         )
 
     def blocks_needed(self, request: Request, hit: Tables) -> int:
         """Free blocks needed for its known tokens, counting blocks of the hit that are free."""
-        usual = self.layout.blocks_to_run(len(request.tokens), len(hit[0]) * self.block_size)
-        held = sum(self.pool.blocks[block].refs > 0 for block in live_blocks(hit))
-        return self.hooks.blocks_to_run(request, usual) - held
+        needed = self.layout.blocks_to_run(len(request.tokens), len(hit[0]) * self.block_size)
+        return needed - self.pool.count_held(live_blocks(hit))
 
     def admit(self, request: Request, hit: Tables) -> int:
         """Start the request from the blocks of its hit. Returns how many tokens they hold."""
-        hit = self.pool.tiers.restore(request, hit, self.find_prefix)
-        for block in live_blocks(hit):
+        for hook in self.pool.hooks:
+            hit = hook.restore(request, hit, self.find_prefix)
+        blocks = live_blocks(hit)
+        for block in blocks:
             self.pool.share(block)
-        request.tables, request.held_blocks = hit, len(live_blocks(hit))
-        request.scheduled = request.computed = cached = len(hit[0]) * self.block_size
-        return cached + self.hooks.on_admit(request)
+        cached = len(hit[0]) * self.block_size
+        request.tables = hit
+        request.held_blocks = len(blocks)
+        request.scheduled = cached
+        request.computed = cached
+        return cached
 
     def room(self, request: Request) -> int:
         """How many more tokens of the request fit in its own blocks and the free ones."""
         blocks = len(request.tables[0]) + self.pool.num_free // self.layer_groups
-        end = min(blocks * self.block_size, len(request.tokens) + (self.layout.max_ahead or 2**31))
-        return self.hooks.room(request, end - request.scheduled)
+        end = min(blocks * self.block_size, len(request.tokens) + self.layout.max_drafts)
+        return end - request.scheduled
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Whether the free blocks let every request schedule at least one more token."""
         spare = self.pool.num_free // self.layer_groups
-        full = (r.num_uncomputed_tokens > 0 for r in running if r.scheduled % self.block_size == 0)
-        return spare >= len(running) or spare >= sum(full)
+        if spare >= len(running):
+            return True
+        at_block_end = [r for r in running if r.scheduled % self.block_size == 0]
+        return spare >= len([r for r in at_block_end if r.num_uncomputed_tokens > 0])
 
     def extend(self, request: Request, count: int) -> tuple[int, ...]:
         """Schedule `count` more tokens, which `room` must allow. Returns the evicted blocks."""
         start = request.scheduled
-        end = request.scheduled + count
+        end = start + count
         self.pool.evicted.clear()
         if end > len(request.tables[0]) * self.block_size:
-            new = range(len(request.tables[0]), self.layout.blocks_for(end))
-            request.tables = tuple((*t, *[self.pool.take() for _ in new]) for t in request.tables)
-            request.held_blocks += len(new) * self.layer_groups
+            new = self.layout.blocks_for(end) - len(request.tables[0])
+            request.tables = tuple(table + self._take(new) for table in request.tables)
+            request.held_blocks += new * self.layer_groups
             request.peak_blocks = max(request.peak_blocks, request.held_blocks)
         request.scheduled = end
-        if end % self.block_size < count and not self.layout.max_ahead:  # it has filled a block
+        has_filled_block = end // self.block_size > start // self.block_size
+        if has_filled_block and self.layout.shares_unwritten_blocks:
             known = min(end, len(request.tokens))  # which leaves out drafts, and a token in flight
             for depth in range(start // self.block_size, known // self.block_size):
                 self._cache_block(request, depth)
-        self.hooks.on_schedule(request)
         return tuple(self.pool.evicted)
 
     def commit(self, request: Request, end: int) -> int:
         """Mark the KV before `end` as written. Returns how many blocks fell behind a window."""
-        filled = range(request.computed // self.block_size, end // self.block_size)
+        start = request.computed
+        filled = range(start // self.block_size, end // self.block_size)
         for depth in filled:
-            if depth == len(request.block_hashes) or self.layout.max_ahead:  # not cached yet
+            had_unknown_token = depth == len(request.block_hashes)  # so `extend` left it out
+            if had_unknown_token or not self.layout.shares_unwritten_blocks:
                 self._cache_block(request, depth)
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True
-        self.pool.tiers.on_written(request, filled)
-        start = request.computed
+        for hook in self.pool.hooks:
+            hook.on_written(request, filled)
         request.computed = end
-        released = 0
-        if any(self.layout.windows):
-            before, now = map(self.layout.blocks_behind_window, (start, end))
-            newly = (new[len(old) :] for old, new in zip(before, now, strict=True))
-            released = self.release_ranges(request, newly)
-        self.hooks.on_commit(request)
-        return released
+        if not any(self.layout.windows):
+            return 0
+        before = self.layout.blocks_behind_window(start)
+        now = self.layout.blocks_behind_window(end)
+        newly_behind = [new[len(old) :] for old, new in zip(before, now, strict=True)]
+        return self.release_ranges(request, newly_behind)
 
     def rewind(self, request: Request) -> None:
         """Free the blocks that were scheduled beyond the computed tokens, for rejected drafts."""
         keep = self.layout.blocks_for(request.computed)
-        self.release_ranges(request, (range(keep, len(table)) for table in request.tables))
+        self.release_ranges(request, [range(keep, len(table)) for table in request.tables])
         request.tables = tuple(table[:keep] for table in request.tables)
         request.scheduled = request.computed
-        self.hooks.on_schedule(request)
 
     def release(self, request: Request) -> None:
         """Free its blocks, last first. Those that were never written leave the prefix cache."""
-        self.hooks.on_release(request)
         for block in reversed(live_blocks(request.tables)):
             self.pool.release(block)
         request.tables = ()
-        request.scheduled = request.computed = request.held_blocks = 0
+        request.held_blocks = 0
+        request.scheduled = 0
+        request.computed = 0
 
-    def release_all(self, requests: Iterable[Request]) -> None:
+    def release_all(self, requests: Collection[Request]) -> None:
         """Free all blocks after a failed step, ignoring the tables, which may be corrupt."""
         for request in requests:
             request.tables = ()
@@ -157,16 +161,19 @@ class BlockManager:
     def release_ranges(self, request: Request, depths: Iterable[range]) -> int:
         """Replace a range of each table with NULL_BLOCK. Returns how many blocks that frees."""
         tables = list(request.tables)
-        before = request.held_blocks
+        released = 0
         for group, span in enumerate(depths):
             table = tables[group]
-            if blocks := [block for block in table[span.start : span.stop] if block != NULL_BLOCK]:
-                tables[group] = table[: span.start] + (NULL_BLOCK,) * len(span) + table[span.stop :]
-                request.held_blocks -= len(blocks)
-                for block in blocks:
-                    self.pool.release(block)
+            blocks = [block for block in table[span.start : span.stop] if block != NULL_BLOCK]
+            if not blocks:
+                continue
+            tables[group] = table[: span.start] + (NULL_BLOCK,) * len(span) + table[span.stop :]
+            request.held_blocks -= len(blocks)
+            released += len(blocks)
+            for block in blocks:
+                self.pool.release(block)
         request.tables = tuple(tables)
-        return before - request.held_blocks
+        return released
 
     def prefix_hash(self, request: Request, depth: int) -> bytes:
         """The hash of the request's salt, and of its tokens up to the end of this block."""
@@ -178,14 +185,23 @@ class BlockManager:
             hashes.append(xxhash.xxh3_128_digest(last + tokens.tobytes()))
         return hashes[depth]
 
+    def _take(self, count: int) -> tuple[int, ...]:
+        return tuple(self.pool.take() for _ in range(count))
+
     def _cache_block(self, request: Request, depth: int) -> None:
-        if self.caching and (block_hash := self._block_hash(request, depth)):
+        block_hash = self._block_hash(request, depth) if self.caching else None
+        if block_hash is not None:
             tokens = self._block_tokens(request, depth)
             for group, table in enumerate(request.tables):
                 self.pool.cache(table[depth], (block_hash, group), tokens, depth)
 
     def _block_hash(self, request: Request, depth: int) -> bytes | None:
-        return self.hooks.block_hash(request, depth, self.prefix_hash(request, depth))
+        """None if a hook does not let the block be shared."""
+        block_hash: bytes | None = self.prefix_hash(request, depth)
+        for hook in self.pool.hooks:
+            if block_hash is not None:
+                block_hash = hook.block_hash(request, depth, block_hash)
+        return block_hash
 
     def _block_tokens(self, request: Request, depth: int) -> tuple[int, ...]:
         return tuple(request.tokens[depth * self.block_size : (depth + 1) * self.block_size])

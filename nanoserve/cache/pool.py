@@ -10,11 +10,11 @@ Each operation allocates before it changes anything, so a MemoryError leaves the
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from nanoserve.seams.tiers import NoTiers, Tiers
+from nanoserve.hooks import CacheHook
 from nanoserve.step import NULL_BLOCK
 
 Key = tuple[bytes, int]  # a block's hash, and its layer group
@@ -45,6 +45,8 @@ class EvictionOrder(Protocol):
 
 
 class LeastRecentlyUsed:
+    """A request frees its last block first, so a prefix loses its end before its shared start."""
+
     def __init__(self) -> None:
         self._queue: OrderedDict[int, None] = OrderedDict()
 
@@ -69,18 +71,27 @@ class Block:
 
 
 class BlockPool:
-    def __init__(self, size: int, order: EvictionOrder) -> None:
+    def __init__(self, size: int, order: EvictionOrder | None = None) -> None:
         self.size = size
         self.num_free = size  # blank or cached
         self.evicted: list[int] = []  # since the block manager last emptied this list
         self.blocks: list[Block] = []  # grows on demand, so a large pool starts at once
         self.index: dict[Key, int] = {}
-        self.tiers: Tiers = NoTiers()  # where cached blocks can outlast their eviction
+        self.hooks: list[CacheHook] = []
         self._blank: list[int] = []
-        self._order = order
+        self._order = LeastRecentlyUsed() if order is None else order
 
     def __repr__(self) -> str:
         return f"BlockPool({self.num_free} of {self.size} free, {len(self.index)} findable)"
+
+    @property
+    def destination(self) -> str:
+        """Words for what becomes of the KV of an evicted block."""
+        kept = [hook.destination for hook in self.hooks if hook.destination]
+        return ", ".join(kept) or "which loses that KV"
+
+    def count_held(self, block_ids: Iterable[int]) -> int:
+        return len([block_id for block_id in block_ids if self.blocks[block_id].refs])
 
     def take(self) -> int:
         """Allocate a block: a recycled blank one, else a never used one, else by eviction."""
@@ -91,9 +102,11 @@ class BlockPool:
             block_id = len(self.blocks)
             self.blocks.append(fresh)
         else:
-            self.evicted.append(NULL_BLOCK)
-            block_id = self.evicted[-1] = self._order.evict()
-            self.tiers.on_evict(block_id)
+            self.evicted.append(NULL_BLOCK)  # the list grows before the order forgets its block
+            block_id = self._order.evict()
+            self.evicted[-1] = block_id
+            for hook in self.hooks:
+                hook.on_evict(block_id)
             self._uncache(self.blocks[block_id])
         self.blocks[block_id] = fresh
         self.num_free -= 1
@@ -149,7 +162,8 @@ class BlockPool:
             self._order.evict()
         for block in findable:
             self._uncache(block)
-        self.tiers.forget_all()
+        for hook in self.hooks:
+            hook.forget_prefixes()
 
     def _uncache(self, block: Block) -> None:
         if block.key is not None:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nanoserve.cli.chat_display import Display
 from nanoserve.outputs import CompletionOutput, Part
+from nanoserve.prompts import TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.session.inputs import PromptTooLongError, TokenizedPrompt
+from nanoserve.session.tokenizing import PromptTooLongError
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -101,7 +102,7 @@ class Talk:
         for turn in turns:
             messages += [{"role": "user", "content": turn.question}, turn.reply]
         messages.append({"role": "user", "content": question})
-        return self._engine._inputs.tokenize_chat(
+        return self._engine.session.inputs.chats.tokenize(
             messages, chat_template=self._template, chat_template_kwargs=self._variables | variables
         )
 
@@ -138,7 +139,7 @@ class Talk:
                 for delta in report.deltas:
                     if delta.request_id == request_id:
                         whole = [Part("content", delta.text)]
-                        for part in whole if delta._parts is None else delta._parts:
+                        for part in whole if delta.parts is None else delta.parts:
                             display.add(part)
                 for output in report.finished:
                     if output.request_id == request_id:

@@ -186,13 +186,14 @@ def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
     with collector_paused():
         from nanoserve.backends.select import select_device
         from nanoserve.loading.resolve import default_budget
+        from nanoserve.loading.resolved import Requirements
 
     config = EngineConfig.from_keywords(options)
     needs = []
     if config.kv_policy is not None:
-        from nanoserve.features.kv_policies.feature import KVPolicies
+        from nanoserve.features.kv_policies.policy_set import PolicySet
 
-        needs.append(KVPolicies(config.kv_policy).plugin.needs)
+        needs.append(Requirements(min_token_budget=PolicySet.of(config.kv_policy).least_budget))
     on_cpu = select_device(config).type == "cpu"
     budget = default_budget(CPU_BUDGET if on_cpu else GPU_BUDGET, needs)
     return nanoserve.Engine(model, **{"max_num_batched_tokens": budget, **options})

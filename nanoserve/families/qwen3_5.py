@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from nanoserve.config import STATE_TAPS
 from nanoserve.families.llama import Llama
 from nanoserve.families.qwen import head_norms
+from nanoserve.families.recurrent.state import STATE_TAPS
 from nanoserve.families.variants import HasExperts, HasRecurrence, text_config, text_tensor
 from nanoserve.model.config import AttentionSpec, ExpertSpec, ModelConfig, Settings
 from nanoserve.model.formats import Affine

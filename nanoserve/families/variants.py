@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanoserve.families.llama import Llama
 from nanoserve.model.config import ExpertSpec, ModelConfig, Settings
@@ -87,19 +87,26 @@ class HasExperts(Llama):
             yield Expert(Affine(both[: spec.size]), Affine(both[spec.size :]), Affine(down))
 
 
-def layer_weights(
-    family: Llama, weights: Weights, index: int
-) -> tuple[AttentionWeights | RecurrentWeights, MlpWeights | ExpertWeights]:
+class LayerWeights(NamedTuple):
+    mixer: AttentionWeights | RecurrentWeights
+    mlp: MlpWeights | ExpertWeights
+    end: LayerEnd | None
+
+
+def layer_weights(family: Llama, weights: Weights, index: int) -> LayerWeights:
     config = family.config
-    own = (weights, index)
-    recurs = config.layers[index].state_key_size
-    sparse = config.experts and index in config.experts.layers
-    return (
-        family.recurrence(*own)
-        if recurs and isinstance(family, HasRecurrence)
-        else family.attention(*own),
-        family.experts(*own) if sparse and isinstance(family, HasExperts) else family.mlp(*own),
-    )
+    mixer: AttentionWeights | RecurrentWeights
+    if isinstance(family, HasRecurrence) and config.layers[index].is_recurrent:
+        mixer = family.recurrence(weights, index)
+    else:
+        mixer = family.attention(weights, index)
+    mlp: MlpWeights | ExpertWeights
+    if isinstance(family, HasExperts) and config.experts and index in config.experts.layers:
+        mlp = family.experts(weights, index)
+    else:
+        mlp = family.mlp(weights, index)
+    end = family.layer_end(weights, index) if isinstance(family, HasLayerEnds) else None
+    return LayerWeights(mixer, mlp, end)
 
 
 def text_config(config_json: Mapping[str, Any], *types: str) -> dict[str, Any]:

@@ -11,6 +11,8 @@ import torch
 
 from nanoserve.backends.base import Backend
 from nanoserve.config import DTYPES, EngineConfig
+from nanoserve.families.llama import Llama
+from nanoserve.loading.checkpoint import Checkpoint
 from nanoserve.loading.geometry import Geometry
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.model.config import ModelConfig
@@ -118,13 +120,15 @@ def rules(r: Resolved) -> list[Rule]:
 
 def resolve(
     config: EngineConfig,
-    stated: ModelConfig,
+    checkpoint: Checkpoint,
+    family: Llama,
     stored_dtype: torch.dtype,
     backend: Backend,
     gpu: tuple[int, int] | None,
     features: Sequence[Requirements] = (),
 ) -> tuple[Resolved, list[Rule]]:
     """A pure function. Returns the settings, and the rules whose messages should be logged."""
+    stated = family.config
     dtype = stored_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.dtype == "auto" and dtype == BF16 and gpu and gpu < (8, 0):
         dtype = torch.float32 if stated.overflows_float16 else FP16
@@ -137,29 +141,27 @@ def resolve(
         kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else getattr(torch, config.kv_cache_dtype)
 
     # A recurrent state is saved at the end of every block, and is larger than many tokens' KV.
-    usual = 256 if any(spec.state_key_size for spec in stated.layers) else 16
-    needs = [
-        Requirements(rules=rules, min_block_size=max(usual, backend.traits.min_block_size)),
-        *features,
-    ]
-    local = model = _choose_length(config, stated)
+    min_block_size = max(256 if stated.is_recurrent else 16, backend.traits.min_block_size)
+    needs = [Requirements(rules=rules, min_block_size=min_block_size), *features]
+    model = _choose_length(config, stated)
+    local = model
     for feature in needs:
         local = feature.adapt_model(local)
-    geometry = Geometry.of(
-        local.layers,
-        backend,
-        kv_dtype,
-        config.block_size or max(feature.min_block_size for feature in needs),
-        min(filter(None, (feature.max_layers_per_block for feature in needs)), default=None),
-    )
-    width = min(dtype.itemsize, 3) if backend.traits.integers else dtype.itemsize  # see rounding.py
-    widths = [feature.bytes_per_weight for feature in needs]
-    weight_bytes = model.num_parameters * next(filter(None, widths), width)
-    r = Resolved(
+    block_size = config.block_size or max(feature.min_block_size for feature in needs)
+    group_sizes = [f.max_layers_per_block for f in needs if f.max_layers_per_block]
+    max_group_size = min(group_sizes, default=None)
+    geometry = Geometry.of(local.layers, backend, kv_dtype, block_size, max_group_size)
+
+    float_width = min(dtype.itemsize, 3) if backend.traits.integers else dtype.itemsize
+    widths = [feature.bytes_per_weight for feature in needs if feature.bytes_per_weight]
+    weight_bytes = model.num_parameters * (widths[0] if widths else float_width)
+    resolved = Resolved(
         config=config,
+        checkpoint=checkpoint,
+        family=family,
+        needs=features,
         backend=backend,
         gpu=gpu,
-        checkpoint_model=stated,
         model=model,
         local_model=replace(local, layers=geometry.layers),
         stored_dtype=stored_dtype,
@@ -169,15 +171,17 @@ def resolve(
         weight_bytes=int(weight_bytes / config.tensor_parallel_size),
         token_budget=config.max_num_batched_tokens or default_budget(8192 if gpu else 512, needs),
     )
-    found = [rule for feature in needs for rule in feature.rules(r) if rule.applies]
-    if refusals := [rule.message for rule in found if rule.level == ERROR]:
-        raise ValueError(refusals[0])
-    return replace(r, extra_bytes=sum(feature.extra_bytes(r) for feature in needs)), found
+    found = [rule for feature in needs for rule in feature.rules(resolved) if rule.applies]
+    for rule in found:
+        if rule.level == ERROR:
+            raise ValueError(rule.message)
+    extra_bytes = sum(feature.extra_bytes(resolved) for feature in needs)
+    return replace(resolved, extra_bytes=extra_bytes), found
 
 
-def default_budget(usual: int, features: Sequence[Requirements]) -> int:
+def default_budget(least: int, features: Sequence[Requirements]) -> int:
     """Tokens in a step. Larger steps would gain little, and make running streams wait."""
-    return max([usual, *(2 * feature.min_token_budget for feature in features)])
+    return max([least, *(2 * feature.min_token_budget for feature in features)])
 
 
 def dtype_named(name: str) -> torch.dtype:

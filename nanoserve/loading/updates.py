@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.families.llama import Llama
-from nanoserve.families.variants import HasLayerEnds, layer_weights
+from nanoserve.families.variants import layer_weights
 from nanoserve.loading.checkpoint import FLOATS, find_name
 from nanoserve.model.formats import Affine, Matrix
 from nanoserve.model.weights import ExpertWeights, Weights
@@ -99,8 +99,7 @@ class UpdatedWeights(Weights):
 def _read_all(family: Llama, weights: Weights) -> None:
     family.outer(weights)
     for index in range(len(family.config.layers)):
-        _, mlp = layer_weights(family, weights, index)
-        for _ in mlp.experts if isinstance(mlp, ExpertWeights) else ():
-            pass
-        if isinstance(family, HasLayerEnds):
-            family.layer_end(weights, index)
+        mlp = layer_weights(family, weights, index).mlp
+        if isinstance(mlp, ExpertWeights):
+            for _ in mlp.experts:  # each is read when its turn comes
+                pass

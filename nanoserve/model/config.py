@@ -37,6 +37,10 @@ class AttentionSpec:
     state_key_size: int = 0
     block_size: int = 0  # stated only if its blocks are padded, so that their size does not tell
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.state_key_size > 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertSpec:
@@ -79,6 +83,10 @@ class ModelConfig:
             checks.integer("a layer's window", 1 if spec.window is None else spec.window, 1)
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(spec.is_recurrent for spec in self.layers)
+
+    @property
     def num_parameters(self) -> int:
         """Of the matrices, which are nearly all."""
         return self._count(self.experts.count if self.experts else 0) + self.other_parameters
@@ -94,17 +102,19 @@ class ModelConfig:
         if sparse:
             replaced = 0 if sparse.beside_mlp else self.mlp_size
             widths += len(sparse.layers) * (experts * sparse.size - replaced)
-        rows = self.vocab_size * (2 - self.tied_head) + (2 + self.gated) * widths
-        for s in self.layers:
-            rows += (3 if s.state_key_size else 2) * s.heads * s.head_size
-            rows += 2 * s.kv_heads * (s.state_key_size or s.head_size) * (s.kv_from is None)
+        rows = self.vocab_size * (1 if self.tied_head else 2)
+        rows += widths * (3 if self.gated else 2)
+        for spec in self.layers:
+            rows += (3 if spec.is_recurrent else 2) * spec.heads * spec.head_size
+            if spec.kv_from is None:
+                rows += 2 * spec.kv_heads * (spec.state_key_size or spec.head_size)
         return self.hidden_size * rows
 
     @property
     def attention_extras(self) -> str | None:
         """What it has that only the back ends' own attention can compute."""
         found = {
-            "recurrent layers": any(spec.state_key_size for spec in self.layers),
+            "recurrent layers": self.is_recurrent,
             "learned sinks": any(spec.learned_sinks for spec in self.layers),
             "shared KV": any(spec.kv_from is not None for spec in self.layers),
             "KV of several shapes": len({(s.kv_heads, s.head_size) for s in self.layers}) > 1,

@@ -1,124 +1,128 @@
-"""The one decoder that every family runs on. Its operations come from a back end.
+"""The model's equations. Every family runs on this one decoder.
 
 It sees a flat batch of tokens, [tokens, hidden], and never needs to know which request a token is
 from. Only attention looks across tokens, and the batch tells it which KV each token may read.
+
+The operations come from a back end: `backends/reference.py` has them in plain PyTorch. Llama has
+none of the parts that are None by default, so a first reading can skip them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nanoserve.backends import base
 from nanoserve.model.config import ModelConfig
-from nanoserve.model.layer_ends import LayerEnds
-from nanoserve.model.ops import (
-    Attention,
-    AttentionContext,
-    Batch,
-    Fused,
-    Linear,
-    Rotary,
-    TokenOp,
+from nanoserve.model.ops import Attention, Batch, Fused, Linear, Rotary, TokenOp
+from nanoserve.model.variants import (
+    EndOfLayer,
+    MixtureOfExperts,
+    PerLayerEmbedding,
+    QkvNorm,
+    RecurrentMixer,
+    SigmoidGate,
 )
-from nanoserve.model.rope import Rope
 
 
-class LayerInputs(NamedTuple):
-    """What one layer needs in one step, besides the hidden states."""
-
-    cos_sin: Tensor
-    cache: Tensor
-    slot_mapping: Tensor
-    context: AttentionContext
-    batch: Batch  # for a recurrent layer, whose state may lie in several layer groups
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SelfAttention:
-    qkv: TokenOp  # the norm before it is fused in
-    attention: Attention
+    qkv: TokenOp  # one product gives the queries, the keys and the values
+    paged: Attention
     out: TokenOp
+    layer_group: int
+    qkv_norm: QkvNorm | None = None
+    gate: SigmoidGate | None = None
+    post_norm: TokenOp | None = None
 
-    def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
-        queries = self.store_kv(x, inputs)
-        return self.out(self.attention.attend(queries, inputs.cache, inputs.context), residual=x)
+    def __call__(
+        self, x: Tensor, batch: Batch, cos_sin: Tensor, cache: Tensor, residual: Tensor
+    ) -> Tensor:
+        queries = self.store_kv(x, batch, cos_sin, cache)  # [tokens, heads, head size]
+        attended = self.paged.attend(queries, cache, batch.context(self.layer_group))
+        if self.gate:
+            attended = attended * self.gate(x)
+        if self.post_norm:
+            return self.post_norm(self.out(attended), residual)
+        return self.out(attended, residual)
 
-    def store_kv(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+    def store_kv(self, x: Tensor, batch: Batch, cos_sin: Tensor, cache: Tensor) -> Tensor:
         """Write the tokens' keys and values to the cache, and return their queries."""
-        qkv = self.qkv(x)
-        return self.attention.rotate_and_store(
-            qkv, inputs.cos_sin, inputs.cache, inputs.slot_mapping
-        )
+        qkv = self.qkv(x)  # [tokens, (heads + 2 * KV heads) * head size]
+        if self.qkv_norm:
+            qkv = self.qkv_norm(qkv)
+        slots = batch.slot_mapping[self.layer_group]
+        return self.paged.rotate_and_store(qkv, cos_sin, cache, slots)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mlp:
-    up: TokenOp  # the norm, the gate and the activation are fused in
+    gate_up: TokenOp  # activation(gate(x)) * up(x), as one operation
     down: TokenOp
+    post_norm: TokenOp | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.up(x), residual=x)
-
-
-class Layer(NamedTuple):
-    mixer: Callable[[Tensor, LayerInputs], Tensor]  # moves information between tokens
-    mlp: Callable[[Tensor], Tensor]  # works on each token alone
-
-
-# Runs in place of each layer's mixer, and is given the layer's index. It may drop tokens.
-MixerHook = Callable[[int, Any, Tensor, LayerInputs], Tensor]
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        inner = self.gate_up(x)  # [tokens, MLP width]
+        if self.post_norm:
+            return self.post_norm(self.down(inner), residual)
+        return self.down(inner, residual)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    attention_norm: TokenOp | None  # OLMo has only the post-norms
+    attention: SelfAttention | RecurrentMixer
+    mlp_norm: TokenOp | None
+    mlp: Mlp | MixtureOfExperts
+    rope: int  # which of the decoder's `rotaries` it uses
+    end: EndOfLayer | None = None
+
+    def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, cache: Tensor) -> Tensor:
+        """x += attention(norm(x)), and then x += mlp(norm(x)). A kernel does each addition."""
+        normed = self.attention_norm(x) if self.attention_norm else x
+        x = self.attention(normed, batch, cos_sin, cache, residual=x)
+        normed = self.mlp_norm(x) if self.mlp_norm else x
+        return self.mlp(normed, residual=x)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     config: ModelConfig
-    backend: base.Backend
     embedding: Linear
-    positions: Linear | None  # learned position embeddings
-    embedding_norm: TokenOp | None
-    rotaries: dict[Rope, Rotary]
-    layers: list[Layer]
-    ends: LayerEnds | None  # a further step after each layer, in Gemma 4
-    fused: Fused | None  # the back end's faster equivalent of the loop in `forward`
+    rotaries: Sequence[Rotary]  # most models have one, which all their layers share
+    layers: Sequence[Layer]
+    norm: TokenOp
     head: Linear  # from hidden states to logits
+    fused: Fused | None = None  # a kernel that runs all these layers faster, with the same result
+    positions: Linear | None = None  # learned position embeddings
+    embedding_norm: TokenOp | None = None
+    per_layer_embedding: PerLayerEmbedding | None = None
+    soft_cap: Callable[[Tensor], Tensor] | None = None  # of the logits
 
-    def forward(
-        self, batch: Batch, caches: Sequence[Tensor], hook: MixerHook | None = None
-    ) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """The last hidden state of every token. Each layer has its own entry in `caches`."""
-        x = self.embed(batch)
-        if self.fused and not hook:
-            ropes = [rotary(batch.positions) for rotary in self.rotaries.values()]
-            return self.fused(x, ropes, caches, batch)
-        cos_sin = self.cos_sin(batch.positions)
-        end = self.ends and self.ends(batch.token_ids, x)
-        for i, (mixer, mlp) in enumerate(self.layers):
-            group = self.config.layers[i].group
-            inputs = LayerInputs(
-                cos_sin[i], caches[i], batch.slot_mapping[group], batch.context(group), batch
-            )
-            x = hook(i, mixer, x, inputs) if hook else mixer(x, inputs)
-            if not len(x):  # the hook has dropped every token
-                break
-            x = end(i, mlp(x)) if end else mlp(x)
+        x = self.embed(batch)  # [tokens, hidden]
+        cos_sin = [rotary(batch.positions) for rotary in self.rotaries]
+        if self.fused:
+            return self.fused(x, cos_sin, caches, batch)
+        by_layer = None
+        if self.per_layer_embedding:
+            by_layer = self.per_layer_embedding(batch.token_ids, x)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer.forward(x, batch, cos_sin[layer.rope], cache)
+            if layer.end:
+                x = layer.end(x, by_layer)
         return x
 
     def embed(self, batch: Batch) -> Tensor:
-        x = self.embedding.rows(batch.token_ids)  # [tokens, hidden]
+        x = self.embedding.rows(batch.token_ids)
         if self.config.embedding_scale != 1:
             x = x * self.config.embedding_scale
         if self.positions:
             x = x + self.positions.rows(batch.positions)
         return self.embedding_norm(x) if self.embedding_norm else x
 
-    def cos_sin(self, positions: Tensor) -> list[Tensor]:
-        """Each layer's RoPE. It is computed once for all the layers that share it."""
-        computed = {rope: rotary(positions) for rope, rotary in self.rotaries.items()}
-        return [computed[rope] for rope in self.config.ropes]
-
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        logits, cap = self.head(hidden), self.config.logit_cap  # [rows, vocabulary]
+        """[rows, vocabulary] in float32. A CUDA graph gives `out`, to fix their address."""
+        logits = self.head(self.norm(hidden))
         logits = logits.float() if out is None else out.copy_(logits)
-        return logits if cap is None else self.backend.soft_cap(logits, cap)
+        return self.soft_cap(logits) if self.soft_cap else logits

@@ -1,10 +1,15 @@
-"""The operations in which the model is written. Each back end has its own version of them."""
+"""The batch that the model is given, and the operations in which the model is written.
+
+Each back end has its own version of every operation. Activations are [tokens, features] tensors.
+No operation changes its inputs unless it says so, except that it may overwrite its `residual`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import torch.nn.functional as F
 from torch import Tensor
 
 NO_SLOT = -1  # in a slot mapping, for a padding token of a CUDA graph: its KV is not stored
@@ -28,57 +33,71 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], for RoPE
     slot_mapping: Tensor  # [layer groups, tokens]: block * block size + offset, to store KV at
-    starts: Tensor  # the rest is an `AttentionContext` for each layer group
+    starts: Tensor  # [chunks + 1]: see `AttentionContext`
     lengths: Tensor  # [layer groups, chunks]
-    tables: Tensor  # [layer groups, chunks, blocks]
     drafts: Tensor  # [chunks]: see `Chunk.drafts`
+    tables: Tensor  # [layer groups, chunks, blocks]
     longest_chunk: int
     longest_context: int
     outputs: tuple[int, ...] = ()  # how many of each chunk's last rows are read, if not all are
-    stage: object = None  # for `Fused`: attention to use in place of its own, in its own terms
-    host_starts: Sequence[int] = ()  # `starts` and `lengths` again, for a `Planner`
+    host_starts: Sequence[int] = ()  # `starts` and `lengths` again, as lists on the host
     host_lengths: Sequence[Sequence[int]] = ()
-    plans: Sequence[object] = ()  # what that made of them, for each layer group
+    plans: Sequence[object] = ()  # from a back end's `Planner`, for each layer group
+    stage: object = None  # an attention kernel for `Fused` to call in place of its usual one
 
     def context(self, layer_group: int) -> AttentionContext:
-        own = self.lengths[layer_group], self.tables[layer_group]
-        plan = self.plans[layer_group] if self.plans else None
-        return AttentionContext(self.starts, *own, self.longest_chunk, self.longest_context, plan)
+        return AttentionContext(
+            self.starts,
+            self.lengths[layer_group],
+            self.tables[layer_group],
+            self.longest_chunk,
+            self.longest_context,
+            self.plans[layer_group] if self.plans else None,
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """An RMS norm; or, with a bias, a layer norm, which first subtracts the mean."""
+    """A norm's weights. Calling it is the norm in plain PyTorch, computed in float32."""
 
     weight: Tensor  # [features]
     eps: float
     bias: Tensor | None = None
 
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        weight = self.weight.float()
+        if self.bias is None:  # RMS norm: x / sqrt(mean(x**2) + eps) * weight
+            y = F.rms_norm(x.float(), weight.shape, weight, self.eps)
+        else:  # layer norm: it subtracts the mean first, and adds the bias last
+            y = F.layer_norm(x.float(), weight.shape, weight, self.bias.float(), self.eps)
+        y = y.to(x.dtype)
+        return y if residual is None else y + residual
+
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
-# All are x * sigmoid(a * x + b * x**3), so one kernel serves for them. These are a and b.
+# Each activation is x * sigmoid(a * x + b * x**3), so one kernel serves for all. These are a and b.
 SIGMOID_FORMS: dict[Activation, tuple[float, float]] = {
     "silu": (1.0, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
     "clamped_swiglu": (1.702, 0.0),
 }
-# gpt-oss's limits its gate from above, and multiplies by 1 + the value, which is limited both ways.
+# gpt-oss computes activation(min(gate, limit)) * (1 + clamp(value, -limit, limit)).
 SWIGLU_LIMITS: dict[Activation | None, float] = {"clamped_swiglu": 7.0}
 
 
 class TokenOp(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """A function of each row of x, plus the residual."""
-
-
-# Is given a linear layer's input after the norm, and its result is added to the product before any
-# activation. With a gate it has the gate's outputs, and then the layer's. See cpu/linear.py too.
-Addend = Callable[[Tensor], Tensor]
+        """A function of each token's row of x, plus the residual."""
 
 
 class Linear(TokenOp, Protocol):
     def rows(self, ids: Tensor) -> Tensor:
         """weight[ids]: the layer read as an embedding."""
+
+
+# From a linear layer's input to each token's LoRA update, which is added before any activation.
+# With a gate, the update has the gate's outputs and then the layer's.
+Addend = Callable[[Tensor], Tensor]
 
 
 class Rotary(Protocol):
@@ -103,10 +122,12 @@ class Attention(Protocol):
 
 
 class Fused(Protocol):
+    """All layers in one kernel."""
+
     def __call__(
         self, x: Tensor, cos_sin: Sequence[Tensor], caches: Sequence[Tensor], batch: Batch
     ) -> Tensor:
         """What the layers give, in the rows of the batch's `outputs`. It may overwrite x."""
 
     def forget_caches(self) -> None:
-        """Keep no reference to those of the last call."""
+        """Keep no reference to the caches of the last call."""

@@ -8,9 +8,8 @@ from typing import Any
 import nanoserve
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
-from nanoserve.prompts import LoRARequest
+from nanoserve.prompts import LoRARequest, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.session.inputs import TokenizedPrompt
 from nanoserve.support import checks
 
 try:
@@ -87,7 +86,9 @@ class _Actor:
     ) -> None:
         self.engine = nanoserve.Engine(model, **options)
         self.params = params
-        self.adapter = self.engine._inputs.open_adapter(lora)  # so a bad one fails the whole job
+        self.adapter = self.engine.session.inputs.open_adapter(
+            lora
+        )  # so a bad one fails the whole job
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         inputs = [name for name in _INPUTS if name in batch.column_names]
@@ -116,7 +117,7 @@ class _Actor:
         if len(given) != 1:
             raise ValueError(f"a row needs exactly one of {', '.join(_INPUTS)}")
         if "messages" not in given:
-            return self.engine._inputs.tokenize(given, self.params)
+            return self.engine.session.inputs.prompts.tokenize(given, self.params)
         # Arrow gives every message the keys of all the others, with nulls.
         messages = [
             {k: v for k, v in message.items() if v is not None}
@@ -124,7 +125,7 @@ class _Actor:
             else message
             for message in checks.listed("messages", given["messages"])
         ]
-        return self.engine._inputs.tokenize_chat(messages, self.params)
+        return self.engine.session.inputs.chats.tokenize(messages, self.params)
 
 
 def _columns(out: RequestOutput) -> dict[str, Any]:

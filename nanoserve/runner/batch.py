@@ -1,74 +1,108 @@
-"""Lays a plan's chunks end to end as flat tensors."""
+"""Lays a plan's chunks end to end as flat tensors, with no padding.
 
+chunks          a decode | a prefill chunk
+token_ids          17    |  5   9   2
+positions          40    |  0   1   2
+slot_mapping      120    | 48  49  50      block * block size + offset: where to store the KV
+starts              0    |  1          | 4
+"""
+
+import struct
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nanoserve.model.ops import Batch
 from nanoserve.runner.tables import DeviceTables
-from nanoserve.runner.transfer import padded_rows, upload
-from nanoserve.step import Chunk
+from nanoserve.runner.transfer import upload
+from nanoserve.step import Chunk, StepPlan
 
 
 def build_batch(
     chunks: Sequence[Chunk],
     block_size: int,
     device: torch.device,
-    first_slots: Sequence[Sequence[int]] | None = None,
-    kept: DeviceTables | None = None,
+    device_tables: DeviceTables | None = None,  # which a GPU keeps from step to step
 ) -> Batch:
-    """`first_slots` is [layer groups, chunks]. By default, a chunk's is its first position."""
-    token_ids = list[int]()
-    positions = list[int]()
+    token_ids: list[int] = []
+    positions: list[int] = []
     starts = [0]
     for chunk in chunks:
         token_ids += chunk.token_ids
         if len(chunk.token_ids) < chunk.size:
-            token_ids.append(0)  # the runner fills in a token that is in flight
+            token_ids.append(0)  # a token that is in flight, which `carry_tokens` fills in
         positions += range(chunk.start, chunk.start + chunk.size)
         starts.append(len(positions))
 
-    slot_mapping = []
-    lengths = []
-    for layer_group in range(len(chunks[0].tables)):
-        own_tables = [chunk.tables[layer_group] for chunk in chunks]
-        firsts = first_slots[layer_group] if first_slots else [chunk.start for chunk in chunks]
-        ends = [first + chunk.size for first, chunk in zip(firsts, chunks, strict=True)]
-        slot_mapping.append(
-            [
-                table[slot // block_size] * block_size + slot % block_size
-                for table, first, end in zip(own_tables, firsts, ends, strict=True)
-                for slot in range(first, end)
-            ]
-        )
-        lengths.append(ends)
+    slot_mapping = []  # [layer groups, tokens]
+    lengths = []  # [layer groups, chunks]
+    for group in range(len(chunks[0].tables)):
+        group_slots = []
+        group_lengths = []
+        for chunk in chunks:
+            table = chunk.tables[group]
+            first = chunk.first_slots[group] if chunk.first_slots else chunk.start
+            for slot in range(first, first + chunk.size):
+                group_slots.append(table[slot // block_size] * block_size + slot % block_size)
+            group_lengths.append(first + chunk.size)
+        slot_mapping.append(group_slots)
+        lengths.append(group_lengths)
 
-    lists = token_ids, positions, slot_mapping, starts, lengths, [c.drafts for c in chunks]
-    sent = upload(device, np.int32, *lists)
-    longest = max([chunk.size for chunk in chunks])
+    drafts = [chunk.drafts for chunk in chunks]
+    longest_chunk = max(chunk.size for chunk in chunks)
+    tensors = upload(device, np.int32, token_ids, positions, slot_mapping, starts, lengths, drafts)
+    token_tensor, position_tensor, slot_tensor, start_tensor, length_tensor, draft_tensor = tensors
     return Batch(
-        token_ids=sent[0],
-        positions=sent[1],
-        slot_mapping=sent[2],
-        starts=sent[3],
-        lengths=sent[4],
-        drafts=sent[5],
-        tables=kept.select(chunks) if kept else _all_tables(chunks, device),
-        longest_chunk=longest,
+        token_ids=token_tensor,
+        positions=position_tensor,
+        slot_mapping=slot_tensor,
+        starts=start_tensor,
+        lengths=length_tensor,
+        drafts=draft_tensor,
+        tables=device_tables.select(chunks) if device_tables else _padded_tables(chunks, device),
+        longest_chunk=longest_chunk,
         longest_context=max(map(max, lengths)),
-        outputs=tuple(map(_rows_read, chunks)) if longest > 1 else (),
+        outputs=tuple(map(_num_rows_read, chunks)) if longest_chunk > 1 else (),
         host_starts=starts,
         host_lengths=lengths,
     )
 
 
-def _all_tables(chunks: Sequence[Chunk], device: torch.device) -> torch.Tensor:
-    groups = range(len(chunks[0].tables))
-    blocks = padded_rows([chunk.tables[group] for group in groups for chunk in chunks])
+def _padded_tables(chunks: Sequence[Chunk], device: torch.device) -> Tensor:
+    """[layer groups, chunks, blocks]. `struct` joins many short tuples faster than NumPy does."""
+    groups = len(chunks[0].tables)
+    tables = [chunk.tables[group] for group in range(groups) for chunk in chunks]
+    width = max(map(len, tables))
+    rows = [struct.pack(f"{len(table)}i", *table).ljust(4 * width, b"\0") for table in tables]
+    blocks = np.frombuffer(b"".join(rows), np.int32).reshape(groups, len(chunks), width)
     blocks = np.maximum(blocks, 0)  # a kernel may load NULL_BLOCK before it masks it
-    return upload(device, np.int32, blocks.reshape(len(groups), len(chunks), -1))[0]
+    return upload(device, np.int32, blocks)[0]
 
 
-def _rows_read(chunk: Chunk) -> int:
-    return chunk.start + chunk.size - chunk.scoring.start if chunk.scoring else len(chunk.samples)
+def _num_rows_read(chunk: Chunk) -> int:
+    """How many of the chunk's last hidden states are turned into logits."""
+    if chunk.scoring:
+        return chunk.start + chunk.size - chunk.scoring.start
+    return len(chunk.samples)
+
+
+def carry_tokens(
+    previous: StepPlan, sampled: Tensor, chunks: Sequence[Chunk], batch: Batch
+) -> None:
+    """Copy the tokens that the previous step samples into this batch, without leaving the device.
+
+    So this step can start before the host has seen them.
+    """
+    request_ids = [chunk.request_id for chunk in previous.chunks for _ in chunk.samples]
+    sampled_row = {request_id: row for row, request_id in enumerate(request_ids)}
+    sources = []
+    targets = []
+    for chunk, end in zip(chunks, batch.host_starts[1:], strict=True):
+        if len(chunk.token_ids) < chunk.size:
+            sources.append(sampled_row[chunk.request_id])
+            targets.append(end - 1)
+    if sources:
+        source_rows, target_rows = upload(sampled.device, np.int64, sources, targets)
+        batch.token_ids[target_rows] = sampled[source_rows].clamp(min=0).int()  # NO_TOKEN is -1

@@ -15,9 +15,41 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Planner, SamplingBatch
+from nanoserve.backends.base import Backend, Planner, SamplingBatch
+from nanoserve.cache.layout import Limits
+from nanoserve.config import MAX_DRAFTS
+from nanoserve.loading.resolved import Resolved
 from nanoserve.model.decoder import Decoder
 from nanoserve.model.ops import NO_SLOT, Batch
+from nanoserve.runner.tables import zero_tables
+
+
+class Graphs:
+    """All that one worker records."""
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        resolved: Resolved,
+        limits: Limits,
+        model: Decoder,
+        caches: Sequence[Tensor],
+        planner: Planner | None,
+    ) -> None:
+        backend = resolved.backend
+        length = limits.max_model_len
+        tokens = min(limits.token_budget, resolved.max_chunks * length)
+        # Each draft adds a sampled row. Adaptive drafts occur only in small batches.
+        samples = max(resolved.max_chunks * resolved.samples_per_chunk, 1 + MAX_DRAFTS)
+        tables = zero_tables(resolved, limits)
+        forward = partial(model.forward, caches=caches)
+        with backend.running():
+            self.layers = LayerGraphs(forward, planner, tables, tokens, length)
+            self.head = HeadGraphs(model, backend, min(samples, tokens))
+
+    def discard(self) -> None:
+        self.layers.discard()
+        self.head.discard()
 
 
 def buckets(most: int) -> list[int]:
@@ -39,7 +71,8 @@ class _Graphs:
 
     def _record(self, key: Hashable, run: Callable[[], object]) -> None:
         run()  # compiles the kernels, which cannot happen while recording
-        graph = self._graphs[key] = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph()
+        self._graphs[key] = graph
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             run()
 
@@ -83,8 +116,8 @@ class LayerGraphs(_Graphs):
                     slot_mapping[:, :rows],
                     starts[: chunks + 1],
                     lengths[:, :chunks],
-                    tables[:, :chunks],
                     drafts[:chunks],
+                    tables[:, :chunks],
                     longest_chunk=1 if decodes else rows,
                     longest_context=max_context,
                 )
@@ -105,7 +138,7 @@ class LayerGraphs(_Graphs):
             return static
         empty = len(static.starts) - len(starts)
         starts = [*starts, *[starts[-1]] * empty]
-        lengths = [[*own, *[0] * empty] for own in lengths]
+        lengths = [[*of_group, *[0] * empty] for of_group in lengths]
         static = replace(static, host_starts=starts, host_lengths=lengths)
         return replace(static, plans=self._planner(static, key))
 
@@ -113,8 +146,12 @@ class LayerGraphs(_Graphs):
         """The result is good until the next call. It is None if no graph fits."""
         rows = len(batch.token_ids)
         (_, chunks, width) = batch.tables.shape
-        key = rows == chunks, _bucket(self._buckets[rows == chunks], rows)
-        if key not in self._graphs or chunks >= len((static := self._static[key]).starts):
+        only_decodes = rows == chunks
+        key = (only_decodes, _bucket(self._buckets[only_decodes], rows))
+        if key not in self._graphs:
+            return None
+        static = self._static[key]
+        if chunks > len(static.drafts):
             return None
         if rows < len(static.token_ids):
             static.slot_mapping.fill_(NO_SLOT)
@@ -137,13 +174,13 @@ class LayerGraphs(_Graphs):
 class HeadGraphs(_Graphs):
     """Replays the head, and the sampling of its logits as they are."""
 
-    def __init__(self, model: Decoder, max_rows: int) -> None:
+    def __init__(self, model: Decoder, backend: Backend, max_rows: int) -> None:
         super().__init__()
         self._model = model
         self._buckets = buckets(max_rows)
-        self._tokens = tokens = torch.zeros(
-            max_rows, dtype=torch.int64, device=model.backend.device
-        )
+        self._backend = backend
+        tokens = torch.zeros(max_rows, dtype=torch.int64, device=backend.device)
+        self._tokens = tokens
         self._hidden = torch.zeros_like(model.embedding.rows(tokens.int()))
         self._logits = tokens.new_empty((max_rows, model.config.vocab_size), dtype=torch.float32)
         self._settings = [self._logits.new_zeros(max_rows) for _ in range(3)]
@@ -154,12 +191,13 @@ class HeadGraphs(_Graphs):
     def _run(self, rows: int) -> None:
         logits = self._model.logits(self._hidden[:rows], out=self._logits[:rows])
         settings = SamplingBatch(*(column[:rows] for column in self._settings))
-        self._tokens[:rows] = self._model.backend.sample(logits, settings)
+        self._tokens[:rows] = self._backend.sample(logits, settings)
 
     def __call__(self, hidden: Tensor, settings: SamplingBatch) -> tuple[Tensor, Tensor] | None:
         """The logits, which are good until the next call, and the tokens. None if no graph fits."""
         rows = len(hidden)
-        if (graph := self._graphs.get(_bucket(self._buckets, rows))) is None:
+        graph = self._graphs.get(_bucket(self._buckets, rows))
+        if graph is None:
             return None
         self._hidden[:rows] = hidden
         for static, column in zip(self._settings, fields(settings), strict=True):

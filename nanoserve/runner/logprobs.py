@@ -9,9 +9,10 @@ from torch import Tensor
 
 from nanoserve.backends.base import Backend, SamplingBatch
 from nanoserve.model.decoder import Decoder
+from nanoserve.model.ops import Batch
 from nanoserve.outputs import Logprob, Logprobs
 from nanoserve.runner.transfer import download, upload
-from nanoserve.step import Chunk
+from nanoserve.step import Chunk, ChunkResult, StepResult
 
 SCORED_ROWS = 32  # at a time, since a long prompt's logits would take gigabytes
 
@@ -44,63 +45,58 @@ class Ranking:
 
 
 def score_prompts(
-    model: Decoder, chunks: Sequence[Chunk], ends: list[int], hidden: Tensor
+    model: Decoder, backend: Backend, chunks: Sequence[Chunk], batch: Batch, hidden: Tensor
 ) -> list[Ranking]:
     rankings = []
-    for i, chunk in enumerate(chunks):
+    for index, chunk in enumerate(chunks):
         if scoring := chunk.scoring:
             (targets,) = upload(hidden.device, np.int64, scoring.targets)
-            first = ends[i] - chunk.size + scoring.start - chunk.start
+            first = batch.host_starts[index] + scoring.start - chunk.start
             parts = hidden[first : first + len(targets)].split(SCORED_ROWS)
-            logprobs = (model.backend.log_softmax(model.logits(part)) for part in parts)
-            rankings.append(Ranking([i] * len(targets), targets, scoring.top, logprobs))
+            logprobs = (backend.log_softmax(model.logits(part)) for part in parts)
+            rankings.append(Ranking([index] * len(targets), targets, scoring.top, logprobs))
     return rankings
 
 
 class SampledLogprobs:
     """Of the sampled rows that want them, in the form that `logprobs_mode` names."""
 
-    def __init__(self, backend: Backend, chunks: Sequence[Chunk], mode: str) -> None:
+    def __init__(self, backend: Backend, chunks: Sequence[Chunk], mode: str, raw: Tensor) -> None:
+        """`raw` has the logits before any edit."""
         self._backend = backend
-        self._kept = list[Tensor]()
         self._processed = mode.startswith("processed")
         self._normalized = mode.endswith("logprobs")
+        self._chunk_of_row = [index for index, chunk in enumerate(chunks) for _ in chunk.samples]
+        params = [sample.params for chunk in chunks for sample in chunk.samples]
         # Rows are grouped by k, because topk orders ties differently for different k.
-        self._asking: dict[int, list[int]] = defaultdict(list)
-        self._owners = [i for i, chunk in enumerate(chunks) for _ in chunk.samples]
-        for row, owner in enumerate(self._owners):
-            if (top := chunks[owner].samples[0].params.logprobs) is not None:
-                self._asking[top].append(row)
-        self._rows = (
-            upload(backend.device, np.int64, *self._asking.values()) if self._asking else []
-        )
-        self._filters = self._processed and any(
-            s.params.top_p < 1 or s.params.min_p for chunk in chunks for s in chunk.samples
-        )
+        self._rows_by_k: dict[int, list[int]] = defaultdict(list)
+        for row, row_params in enumerate(params):
+            if row_params.logprobs is not None:
+                self._rows_by_k[row_params.logprobs].append(row)
+        self._rows = upload(backend.device, np.int64, *self._rows_by_k.values())
+        self._filters = self._processed and any(p.top_p < 1 or p.min_p for p in params)
+        self._raw = [] if self._processed else [raw[rows] for rows in self._rows]
 
-    def keep(self, logits: Tensor, *, edited: bool) -> None:
-        """Call it before the edits and after them. It copies the rows at one of those times."""
-        if edited == self._processed:
-            self._kept = [logits[rows] for rows in self._rows]
-
-    def rankings(self, tokens: Tensor, settings: SamplingBatch) -> list[Ranking]:
+    def rankings(self, edited: Tensor, tokens: Tensor, settings: SamplingBatch) -> list[Ranking]:
         rankings = []
-        for top, rows, scores in zip(self._asking, self._rows, self._kept, strict=True):
+        for index, (top, row_numbers) in enumerate(self._rows_by_k.items()):
+            rows = self._rows[index]
             if self._processed:
-                scores = self._as_sampled(scores, tokens[rows], rows, settings)
-            scores = self._backend.log_softmax(scores) if self._normalized else scores
-            owners = [self._owners[row] for row in self._asking[top]]
-            rankings.append(Ranking(owners, tokens[rows], top, [scores]))
+                scores = self._as_sampled(edited[rows], tokens[rows], settings.take(rows))
+            else:
+                scores = self._raw[index]
+            if self._normalized:
+                scores = self._backend.log_softmax(scores)
+            chunks = [self._chunk_of_row[row] for row in row_numbers]
+            rankings.append(Ranking(chunks, tokens[rows], top, [scores]))
         return rankings
 
-    def _as_sampled(
-        self, logits: Tensor, tokens: Tensor, rows: Tensor, settings: SamplingBatch
-    ) -> Tensor:
+    def _as_sampled(self, logits: Tensor, tokens: Tensor, settings: SamplingBatch) -> Tensor:
         """With the temperature, min-p and top-p of `Backend.sample`. Greedy rows have none."""
-        heat, top_p, min_p = (
-            x[rows, None] for x in (settings.temperature, settings.top_p, settings.min_p)
-        )
-        logits /= heat.where(heat > 1e-30, 1)
+        temperature = settings.temperature[:, None]
+        top_p = settings.top_p[:, None]
+        min_p = settings.min_p[:, None]
+        logits /= temperature.where(temperature > 1e-30, 1)
         if not self._filters:
             return logits
         floor = logits.amax(1, keepdim=True) + min_p.log()
@@ -110,12 +106,23 @@ class SampledLogprobs:
         floor = floor.maximum(ordered.gather(1, (inside - 1).clamp(min=0)))
         # The sampler may round otherwise at the very edge, and what it drew was possible.
         floor = floor.minimum(logits.gather(1, tokens.clamp(min=0)[:, None]))
-        return logits.masked_fill_((logits < floor) & (heat > 0), -torch.inf)
+        return logits.masked_fill_((logits < floor) & (temperature > 0), -torch.inf)
 
 
-def rankings_by_chunk(rankings: Sequence[Ranking]) -> dict[int, tuple[Logprobs, ...]]:
+def with_logprobs(
+    results: Sequence[ChunkResult], of_samples: Sequence[Ranking], of_prompts: Sequence[Ranking]
+) -> StepResult:
+    logprobs = _by_chunk(of_samples)
+    prompt_logprobs = _by_chunk(of_prompts)
+    return tuple(
+        ChunkResult(result.token_ids, tuple(logprobs[index]), tuple(prompt_logprobs[index]))
+        for index, result in enumerate(results)
+    )
+
+
+def _by_chunk(rankings: Sequence[Ranking]) -> defaultdict[int, list[Logprobs]]:
     rows = defaultdict(list)
     for ranking in rankings:
         for chunk, row in zip(ranking.chunks, ranking.read(), strict=True):
             rows[chunk].append(row)
-    return {chunk: tuple(own) for chunk, own in rows.items()}
+    return rows

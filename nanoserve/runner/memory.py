@@ -1,7 +1,6 @@
 """Shares a device's memory between the weights, a step's activations and the KV pool."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
@@ -13,17 +12,6 @@ GPU_SHARE = 0.9  # of the GPU's memory, unless `gpu_memory_utilization` says oth
 GPU_RESERVE = 512 << 20  # kept free for CUDA graphs and for kernels that are loaded later
 
 
-@contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(
-            "the GPU ran out of memory. Lower gpu_memory_utilization (or the pool's size, if you "
-            "gave one), max_num_batched_tokens or max_num_seqs"
-        ) from error
-
-
 def return_memory() -> None:
     """PyTorch keeps freed GPU memory for itself, where the driver counts it as used."""
     torch.cuda.empty_cache()
@@ -32,7 +20,7 @@ def return_memory() -> None:
 class MemoryBudget:
     """Make it before the weights load. `sharing` counts the processes that share the host."""
 
-    def __init__(self, device: torch.device, config: EngineConfig, sharing: int) -> None:
+    def __init__(self, device: torch.device, config: EngineConfig, sharing: int = 1) -> None:
         self.device = device
         self.config = config
         self.free = available_memory() // sharing if device.type == "cpu" else self._free_on_gpu()

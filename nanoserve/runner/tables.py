@@ -11,13 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanoserve.cache.layout import Limits
+from nanoserve.loading.resolved import Resolved
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, Tables
 
 
+def zero_tables(resolved: Resolved, limits: Limits) -> Tensor:
+    """The largest that a batch can have, [layer groups, chunks, blocks]."""
+    layout = limits.layout
+    shape = (len(layout.windows), resolved.max_chunks, layout.blocks_for(limits.max_model_len))
+    return torch.zeros(shape, dtype=torch.int32, device=resolved.backend.device)
+
+
 class DeviceTables:
-    def __init__(self, device: torch.device, groups: int, rows: int, width: int) -> None:
-        self._tables = torch.zeros((groups, rows, width), dtype=torch.int32, device=device)
+    def __init__(self, tables: Tensor) -> None:
+        """`tables` comes from `zero_tables`."""
+        self._tables = tables
+        groups, rows, _ = tables.shape
         self._written: list[Tables] = [((),) * groups] * rows
         # From the least recently used on. The first owners are numbers, which no request has as id.
         self._rows: OrderedDict[object, int] = OrderedDict((row, row) for row in range(rows))
@@ -40,13 +51,13 @@ class DeviceTables:
                         places.append((group * count + row) * width + i)
                         blocks.append(max(block, 0))  # a kernel may load NULL_BLOCK, and mask it
             self._written[row] = ((),) * groups  # unknown, should the copy fail
-        sent = upload(self._tables.device, np.int32, rows, places, blocks)
+        row_ids, targets, values = upload(self._tables.device, np.int32, rows, places, blocks)
         if places:
-            self._tables.view(-1)[sent[1]] = sent[2]
+            self._tables.view(-1)[targets] = values
         for row, tables in changed:
             self._written[row] = tables
         longest = max([len(table) for chunk in chunks for table in chunk.tables])
-        return self._tables[:, :, :longest].index_select(1, sent[0])
+        return self._tables[:, :, :longest].index_select(1, row_ids)
 
     def _rows_of(self, chunks: Sequence[Chunk]) -> list[int]:
         rows = self._rows

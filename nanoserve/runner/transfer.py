@@ -1,12 +1,10 @@
 """Copies between the host and a GPU that make neither wait for the other."""
 
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -20,19 +18,16 @@ def upload(device: torch.device, dtype: Any, *values: Any) -> list[Tensor]:
     if device.type == "cpu":
         return [torch.from_numpy(array) for array in arrays]
     # Align each tensor to 16 bytes, because Triton compiles a kernel anew for other alignments.
-    starts = np.cumsum([0, *(-(-array.size // 4) * 4 for array in arrays)]).tolist()
-    staged = np.empty(starts[-1], dtype)
-    for array, start in zip(arrays, starts, strict=False):
+    padded_sizes = [(array.size + 3) // 4 * 4 for array in arrays]
+    starts = np.cumsum([0, *padded_sizes]).tolist()
+    staged = np.empty(starts.pop(), dtype)
+    for array, start in zip(arrays, starts, strict=True):
         staged[start : start + array.size] = array.ravel()
     sent = torch.from_numpy(staged).pin_memory().to(device, non_blocking=True)
-    return [sent[at : at + a.size].view(a.shape) for a, at in zip(arrays, starts, strict=False)]
-
-
-def padded_rows(rows: Sequence[Sequence[int]]) -> NDArray[np.int32]:
-    """With zeros. `struct` pads and joins many short tuples much faster than NumPy does."""
-    width = max(map(len, rows))
-    padded = b"".join([struct.pack(f"{len(row)}i", *row).ljust(4 * width, b"\0") for row in rows])
-    return np.frombuffer(padded, np.int32).reshape(len(rows), width)
+    return [
+        sent[start : start + array.size].view(array.shape)
+        for array, start in zip(arrays, starts, strict=True)
+    ]
 
 
 def download(tensor: Tensor) -> Tensor:

@@ -6,8 +6,7 @@ They are read once, at the start, and then held. So a request reads no file, and
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nanoserve.prompts import LoRARequest
-from nanoserve.request import Adapter
+from nanoserve.prompts import Adapter, LoRARequest
 from nanoserve.server.errors import ApiError
 from nanoserve.support.checks import brief
 
@@ -30,7 +29,9 @@ class ServedModels:
     def __init__(self, engine: "Engine", model: str, modules: Sequence[LoRARequest]) -> None:
         self.model = model
         self.adapters = {module.lora_name: _open(engine, module) for module in modules}
-        self._own_adapter = engine._inputs.open_adapter(None)  # if the model is an adapter's folder
+        self._own_adapter = engine.session.inputs.open_adapter(
+            None
+        )  # if the model is an adapter's folder
 
     def choose(self, name: Any) -> str:
         """Check a request's `model`. None stands for the engine's own."""
@@ -51,7 +52,7 @@ class ServedModels:
 
 def _open(engine: "Engine", module: LoRARequest) -> Adapter:
     try:
-        adapter = engine._inputs.open_adapter(module)
+        adapter = engine.session.inputs.open_adapter(module)
     except (ValueError, OSError) as error:
         raise ValueError(f"--lora-modules {module.lora_name}: {error}") from None
     assert adapter

@@ -21,7 +21,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from nanoserve.asynchronous.driver import Driver, JobEndedError, Updates
-from nanoserve.asynchronous.tracker import Job, Progress
 from nanoserve.prompts import LoRARequest
 from nanoserve.server import messages, responses, tokens
 from nanoserve.server.access import AccessCheck
@@ -41,6 +40,7 @@ from nanoserve.server.request_log import Outcome, RequestLog
 from nanoserve.server.responses_reply import ResponsesReply
 from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
 from nanoserve.server.workers import BLOCK, Workers, in_blocks
+from nanoserve.session.jobs import Job, Progress
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

@@ -15,7 +15,6 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import nanoserve
-from nanoserve.asynchronous.tracker import Job, RequestTracker, failure
 from nanoserve.config import EngineConfig
 from nanoserve.outputs import RequestOutput
 from nanoserve.prompts import LoRARequest
@@ -27,6 +26,7 @@ from nanoserve.server.json_text import Json, json_pieces
 from nanoserve.server.protocol import ApiRequest, parse_request, prepare
 from nanoserve.server.replies import Reply
 from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
+from nanoserve.session.jobs import Job, failure
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -131,7 +131,6 @@ def _results(
     lines: Iterator[tuple[int, str]],
 ) -> Iterator[Json]:
     """Yield results as they finish. Lines are read only when the engine has room for them."""
-    tracker = RequestTracker(engine, fair=False)
     load = 0
     warned = False
     owners: dict[Job, _OpenLine] = {}  # by unfinished part
@@ -154,14 +153,14 @@ def _results(
                     adapter=models.adapters.get(model),
                     template=template.for_body(len(text)),
                 )
-                parts = _add_all(engine, tracker, _seeded_parts(request, f"{config.seed} {number}"))
+                parts = _add_all(engine, _seeded_parts(request, f"{config.seed} {number}"))
                 owners |= dict.fromkeys(parts, _OpenLine(record, model, request, parts))
                 load += sum(part.size for part in parts)
             except ApiError as error:
                 yield _error(record, error)
         if not owners:
             return
-        for part, progress in tracker.step().items():
+        for part, progress in engine.session.step_jobs(fair=False).items():
             if progress.outputs:
                 line = owners.pop(part)
                 load = load - part.size
@@ -187,7 +186,7 @@ def _seeded_parts(request: ApiRequest, place: str) -> list[ApiRequest]:
     return parts
 
 
-def _add_all(engine: "Engine", tracker: RequestTracker, parts: list[ApiRequest]) -> list[Job]:
+def _add_all(engine: "Engine", parts: list[ApiRequest]) -> list[Job]:
     """If one part is refused, none is queued, and the error has its number in the line."""
     prepared = []
     for index, part in enumerate(parts):
@@ -197,7 +196,7 @@ def _add_all(engine: "Engine", tracker: RequestTracker, parts: list[ApiRequest])
             message = str(error).replace("prompt 0", f"prompt {index}", 1)
             raise ApiError(error.status, message, code=error.code) from None
     for job in prepared:
-        tracker.add(job)
+        engine.session.submit(job)
     return prepared
 
 

@@ -41,7 +41,8 @@ class ModelDigests:
 
 
 def _model_files(model: str, config: EngineConfig) -> dict[str, Path]:
-    from nanoserve.builder import is_gguf, open_checkpoint  # torch takes seconds to import
+    from nanoserve.builder import open_checkpoint
+    from nanoserve.loading.sources import is_gguf
 
     checkpoint = open_checkpoint(model, config.revision, config.download_dir)
     weights = [] if config.load_format == "dummy" else checkpoint.weight_files()

@@ -10,12 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from nanoserve.asynchronous.tracker import Progress
 from nanoserve.outputs import Part, RequestOutput
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json, event, json_pieces, to_json
 from nanoserve.server.protocol import ApiRequest
 from nanoserve.server.replies import check_outputs, parts_of
+from nanoserve.session.jobs import Progress
 
 
 def new_id(prefix: str) -> str:

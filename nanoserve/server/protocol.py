@@ -6,8 +6,7 @@ This is the slow part of accepting a request, and it needs no lock, so any threa
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from nanoserve.asynchronous.tracker import Job
-from nanoserve.request import Adapter
+from nanoserve.prompts import Adapter, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.server.conversation import read_messages, template_options
 from nanoserve.server.effort import thinking_budget
@@ -17,7 +16,8 @@ from nanoserve.server.json_text import Json, present
 from nanoserve.server.limits import MAX_CHOICES, MAX_TOP_LOGPROBS, fit_reply
 from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
 from nanoserve.server.truncation import drop_oldest
-from nanoserve.session.inputs import PromptTooLongError, TokenizedPrompt
+from nanoserve.session.jobs import Job
+from nanoserve.session.tokenizing import PromptTooLongError
 from nanoserve.support import checks
 from nanoserve.text.replies import ReplyFormat
 
@@ -98,7 +98,7 @@ def prepare(engine: "Engine", request: ApiRequest) -> Job:
             TokenizedPrompt(None, ids, salt, boundary, reply=request.reply, adapter=request.adapter)
             for ids, boundary in zip(request.prompts, request.boundaries, strict=True)
         ]
-        groups = engine._inputs.prompt_groups(prompts, request.params)
+        groups = engine.session.inputs.prompt_groups(prompts, request.params)
     for group in groups:
         # A reply names its tokens itself. With a tokenizer, the group would decode every token of
         # its log-probabilities on the engine's thread, and all other requests would wait.
@@ -170,7 +170,10 @@ def _shortened(
 
     def fits(kept: list[Json]) -> bool:
         try:
-            return len(engine._inputs.tokenize_chat(kept, params, **options).ids) + room <= context
+            return (
+                len(engine.session.inputs.chats.tokenize(kept, params, **options).ids) + room
+                <= context
+            )
         except PromptTooLongError:
             return False
 
@@ -185,20 +188,20 @@ def _tokenize(
     body: Json,
     template: TemplateDefaults,
 ) -> TokenizedPrompt:
-    inputs = engine._inputs
+    inputs = engine.session.inputs
     boundary = {"kv_boundary": body.get("kv_boundary")}
     try:
         if "messages" in body:
             options = template.applied_to(template_options(body))
-            tokenized = inputs.tokenize_chat(prompt, params, **options)
+            tokenized = inputs.chats.tokenize(prompt, params, **options)
         elif isinstance(prompt, str):
             special = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
-            tokenized = inputs.tokenize({"prompt": prompt, **boundary}, params, special)
+            tokenized = inputs.prompts.tokenize({"prompt": prompt, **boundary}, params, special)
         elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
-            tokenized = inputs.tokenize({"prompt_token_ids": prompt, **boundary}, params)
+            tokenized = inputs.prompts.tokenize({"prompt_token_ids": prompt, **boundary}, params)
         else:
             raise TypeError(f"prompt {index} must be text or token ids, not {checks.brief(prompt)}")
-        inputs.check_length(tokenized, params)
+        inputs.prompts.check_length(tokenized, params)
     except PromptTooLongError as error:
         # LangChain looks for the words before the colon, and LiteLLM for those after it.
         message = (

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from nanoserve.asynchronous.tracker import Progress, failure
 from nanoserve.outputs import CompletionOutput, Delta, Logprobs, Part, RequestOutput
 from nanoserve.server.errors import ApiError, failed_completion
 from nanoserve.server.json_text import Json, Rows, event, json_pieces
 from nanoserve.server.logprobs import LogprobFormat
 from nanoserve.server.protocol import ApiRequest
+from nanoserve.session.jobs import Progress, failure
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine
@@ -170,8 +170,8 @@ def _message(completion: CompletionOutput) -> Json:
 
 
 def parts_of(delta: Delta) -> list[Part]:
-    if delta._parts is not None:
-        return delta._parts
+    if delta.parts is not None:
+        return delta.parts
     return [Part("content", delta.text)] if delta.text else []
 
 

@@ -40,7 +40,7 @@ class TemplateDefaults:
             return
         options = self.applied_to({"chat_template_kwargs": {}})
         try:
-            engine._inputs.render_chat([{"role": "user", "content": "Hi"}], **options)
+            engine.session.inputs.chats.render([{"role": "user", "content": "Hi"}], **options)
         except (TypeError, ValueError) as error:
             flag = "--chat-template" if self.template else "--default-chat-template-kwargs"
             raise ValueError(f"{flag}: {error}") from None

@@ -31,7 +31,7 @@ def prompt_ids(engine: "Engine", body: Json, template: TemplateDefaults) -> list
         options = template.applied_to(template_options(body))
         form = {name: body[name] for name in _FORM_FIELDS if name in body}
         params = read_sampling(engine.get_default_sampling_params(), form, chat)
-        rendered = engine._inputs.render_chat(read_messages(body), params, **options)
+        rendered = engine.session.inputs.chats.render(read_messages(body), params, **options)
         return encode_limited(
             rendered.tokenizer, rendered.text, engine.max_model_len, add_special_tokens=False
         )
@@ -66,7 +66,7 @@ def detokenize(engine: "Engine", body: Json) -> Json:
     if len(ids) > (most := max(MAX_DETOKENIZED, engine.max_model_len)):
         raise ApiError(400, f"tokens has {len(ids)} items, and the limit is {most}", param="tokens")
     # A model may have, and generate, more ids than its tokenizer. Those have no text.
-    last = max(len(tokenizer), engine._limits.vocab_size) - 1
+    last = max(len(tokenizer), engine.session.limits.vocab_size) - 1
     for token in ids:
         checks.integer("each id in tokens", token, 0, last)
     return {"prompt": tokenizer.decode(ids)}

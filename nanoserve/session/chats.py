@@ -5,25 +5,32 @@ then in ever plainer forms, and the first form in which the template loses nothi
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nanoserve.config import EngineConfig
+from nanoserve.prompts import TokenizedPrompt
+from nanoserve.sampling_params import SamplingParams
+from nanoserve.session.tokenizing import PromptTokenizer
+from nanoserve.step import common_length
 from nanoserve.support import checks
 from nanoserve.text.chat_template import read_messages, with_end_of_context
-from nanoserve.text.control_tokens import ControlTokens, with_plain_breaks
+from nanoserve.text.control_tokens import BREAK, ControlTokens, with_plain_breaks
 from nanoserve.text.lost_parts import Marks
 from nanoserve.text.quoted_markers import shielded, unshielded
-from nanoserve.text.replies import Conversation, ReplyFormat, Structure
+from nanoserve.text.replies import Conversation, ReplyFormat
 from nanoserve.text.sandbox import NotTakenError
 from nanoserve.text.template_probe import QUESTION, Probe, probe_of
 from nanoserve.text.tokenizer import Tokenizer, template_source
 from nanoserve.text.turn_order import REORDERINGS, Messages, with_known_roles
 
-_MOST_NAMED = 3  # of the lost parts, in an error
+if TYPE_CHECKING:  # it imports torch
+    from nanoserve.feature import Feature
 
-FormatOf = Callable[[str], ReplyFormat | None]
+_MOST_NAMED = 3  # of the lost parts, in an error
 
 
 class RenderedChat(NamedTuple):
@@ -33,10 +40,73 @@ class RenderedChat(NamedTuple):
     tokenizer: Tokenizer  # for these texts, which may have the breaks of `control_tokens.py`
 
 
-def render_chat(
+class ChatTokenizer:
+    def __init__(
+        self,
+        prompts: PromptTokenizer,
+        config: EngineConfig,
+        features: Sequence["Feature"],
+        add_on_demand: Callable[[], None],
+    ) -> None:
+        self._prompts = prompts
+        self._config = config
+        self._features = features
+        self._add_on_demand = add_on_demand
+
+    def tokenize(
+        self, conversation: Any, params: SamplingParams | None = None, **options: Any
+    ) -> TokenizedPrompt:
+        chat = self.render(conversation, params, **options)
+        keep = self._prompts.tokens_to_keep(params, has_boundary=chat.context is not None)
+        encode = partial(self._prompts.encode, tokenizer=chat.tokenizer, add_special_tokens=False)
+        ids = encode(chat.text, keep)
+        boundary = common_length(ids, encode(chat.context or ""))
+        has_breaks = chat.tokenizer is not self._prompts.tokenizer
+        text = chat.text.replace(BREAK, "") if has_breaks else chat.text
+        return TokenizedPrompt(text, ids, kv_boundary=boundary or None, reply=chat.reply)
+
+    def render(
+        self,
+        conversation: Any,
+        params: SamplingParams | None = None,
+        *,
+        max_characters: int | None = None,  # a server's limit on the text that it tokenises
+        **options: Any,
+    ) -> RenderedChat:
+        form = params.structured_outputs if params else None
+        chat = _render_chat(
+            self._prompts.tokenizer,
+            self._prepare,
+            self._control_tokens,
+            conversation,
+            form.json if form else None,
+            **options,
+        )
+        if max_characters and len(chat.text) > max_characters:
+            raise ValueError(
+                f"the chat template makes {len(chat.text):,} characters of this request, and the "
+                f"limit for a request of its size is {max_characters:,}"
+            )
+        return chat
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens | None:
+        return None if self._config.parse_special_tokens else ControlTokens(self._prompts.tokenizer)
+
+    def _prepare(self, chat: Conversation, probe: Probe) -> Conversation:
+        """Tools, calls and reasoning are for a feature, which a plain chat does not even import."""
+        has_tools = chat.tools or chat.tool_choice or chat.has_calls or chat.calls_as_text
+        if not (has_tools or self._config.reasoning_parser or probe.knows_reasoning):
+            return chat
+        self._add_on_demand()
+        for feature in self._features:
+            chat = feature.prepare_chat(chat)
+        return replace(chat, messages=read_messages(chat.messages))
+
+
+def _render_chat(
     tokenizer: Tokenizer,
-    structure: Callable[[], Structure],
-    may_reason: bool,  # even if the template does not say so
+    prepare: Callable[[Conversation, Probe], Conversation],
     control_tokens: ControlTokens | None,  # None lets any message spell them
     conversation: Any,
     answer_schema: str | None = None,  # the JSON Schema that an answer must fit
@@ -75,13 +145,12 @@ def render_chat(
     renderer = _Renderer(
         tokenizer=tokenizer,
         probe=probe_of(tokenizer, template),
-        structure=structure,
-        may_reason=may_reason,
+        prepare=prepare,
         add_generation_prompt=checks.flag("add_generation_prompt", add_generation_prompt),
         variables=variables,
     )
     with_boundary = with_end_of_context(messages)
-    text, form, format_of = renderer.first_whole_prompt(chat)
+    text, form, fitted = renderer.first_whole_prompt(chat)
     texts = [text]
     if with_boundary:
         texts.append(renderer.prompt_in(form, read_messages(with_boundary)))
@@ -91,10 +160,10 @@ def render_chat(
         tokenizer = control_tokens.dropping_breaks
         texts = [with_plain_breaks(each) for each in texts]
     context = commonprefix(texts) if with_boundary else None
-    return RenderedChat(texts[0], context, format_of(texts[0]), tokenizer)
+    return RenderedChat(texts[0], context, fitted.reply_format(texts[0]), tokenizer)
 
 
-CHAT_OPTIONS = tuple(render_chat.__kwdefaults__ or ())
+CHAT_OPTIONS = tuple(_render_chat.__kwdefaults__ or ())
 
 
 class _Form(NamedTuple):
@@ -109,36 +178,35 @@ class _Form(NamedTuple):
 class _Renderer:
     tokenizer: Tokenizer
     probe: Probe
-    structure: Callable[[], Structure]
-    may_reason: bool
+    prepare: Callable[[Conversation, Probe], Conversation]
     add_generation_prompt: bool
     variables: Mapping[str, Any]
 
-    def first_whole_prompt(self, chat: Conversation) -> tuple[str, _Form, FormatOf]:
+    def first_whole_prompt(self, chat: Conversation) -> tuple[str, _Form, Conversation]:
         refusals: list[NotTakenError] = []
         lost: list[str] = []
-        for form, fitted, format_of in self._forms(chat):
+        for form, fitted in self._forms(chat):
             variables = self._variables(form, fitted)
             try:
                 if missing := self._lost_parts(fitted, variables):
                     lost = missing
                     continue
-                return self._render(fitted, variables), form, format_of
+                return self._render(fitted, variables), form, fitted
             except NotTakenError as refusal:
                 refusals.append(refusal)
         if lost:
             raise ValueError(_leaves_out(lost))
-        form, fitted, _ = next(self._forms(chat))
+        form, fitted = next(self._forms(chat))
         self._render(fitted, self._variables(form, fitted))  # its own error, which has no marks
         raise refusals[0]
 
     def prompt_in(self, form: _Form, messages: Messages) -> str:
         """The prompt for other messages, with the same repairs."""
-        fitted, _ = self._fitted(replace(form.chat, messages=messages), form.documents_as_text)
+        fitted = self._fitted(replace(form.chat, messages=messages), form.documents_as_text)
         fitted = replace(fitted, messages=form.reorder(fitted.messages, self.probe))
         return self._render(fitted, self._variables(form, fitted))
 
-    def _forms(self, given: Conversation) -> Iterator[tuple[_Form, Conversation, FormatOf]]:
+    def _forms(self, given: Conversation) -> Iterator[tuple[_Form, Conversation]]:
         """Each form with the conversation in it, from the least change to the most."""
         chats = [given]
         if given.tools:
@@ -147,26 +215,21 @@ class _Renderer:
             chats.append(replace(given, tools_as_text=True, calls_as_text=True))
         documents_as_text = self._loses_documents()
         for chat in chats:
-            fitted, format_of = self._fitted(chat, documents_as_text)
+            fitted = self._fitted(chat, documents_as_text)
             tried = None
             for reorder in REORDERINGS:
                 messages = reorder(fitted.messages, self.probe)
                 if messages != tried:
                     form = _Form(chat, reorder, documents_as_text)
-                    yield form, replace(fitted, messages=messages), format_of
+                    yield form, replace(fitted, messages=messages)
                 tried = messages
 
-    def _fitted(self, chat: Conversation, documents_as_text: bool) -> tuple[Conversation, FormatOf]:
-        """Tools, calls and reasoning are for a feature, which a plain chat does not even import."""
+    def _fitted(self, chat: Conversation, documents_as_text: bool) -> Conversation:
         chat = replace(chat, messages=with_known_roles(chat.messages, self.probe))
         if documents_as_text:
             messages = _with_documents(chat.messages, self.variables["documents"])
             chat = replace(chat, messages=messages)
-        has_tools = chat.tools or chat.tool_choice or chat.has_calls or chat.calls_as_text
-        if not (has_tools or self.may_reason or self.probe.knows_reasoning):
-            return chat, lambda _: None
-        chat, format_of = self.structure().chat(chat)
-        return replace(chat, messages=read_messages(chat.messages)), format_of
+        return self.prepare(chat, self.probe)
 
     def _loses_documents(self) -> bool:
         if not self.variables.get("documents"):

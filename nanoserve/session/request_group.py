@@ -1,23 +1,19 @@
 """One prompt as its user sees it: a request for each of its `n` completions, and one output."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from nanoserve.outputs import (
     CompletionOutput,
     Delta,
     Logprobs,
-    Part,
     RequestMetrics,
     RequestOutput,
-    ToolCall,
 )
 from nanoserve.request import Request
+from nanoserve.session.divided_reply import DividedReply
 from nanoserve.support.log import logger
-from nanoserve.text.replies import ReplyFormat, ReplyParser
 from nanoserve.text.tokenizer import Tokenizer
 
 
@@ -26,62 +22,20 @@ class Completion:
     """A request, and how much of its output has been reported."""
 
     request: Request
-    parser: ReplyParser | None = None
-    reply: ReplyFormat | None = None
-    parts: list[Part] = field(default_factory=list)  # what the parser has found so far
+    reply: DividedReply | None = None  # in a chat whose model may reason or call tools
     tokens_reported: int = 0
     pieces_reported: int = 0
-    pieces_parsed: int = 0
     end_reported: bool = False
 
     @property
     def pieces(self) -> list[str]:
-        if (detokenizer := self.request.detokenizer) is None:
+        """Its text so far."""
+        detokenizer = self.request.detokenizer
+        if detokenizer is None:
             return []
         if self.request.finish_reason:
             detokenizer.finish()
         return detokenizer.pieces
-
-    @property
-    def ending(self) -> str | None:
-        request = self.request
-        has_stop_string = request.finish_reason == "stop" and isinstance(request.stop_reason, str)
-        return "stop string" if has_stop_string else request.finish_reason
-
-    @property
-    def reasoning_tokens(self) -> int:
-        if self.reply is None:
-            return 0
-        request = self.request
-        output = request.tokens[request.prompt_length :]
-        if output and output[-1] in request.stop_ids:
-            output.pop()
-        return self.reply.reasoning_tokens(output, self.ending or "length", request.params)
-
-    def parse(self) -> list[Part]:
-        """The parts of the reply that the text has gained since the last call."""
-        assert self.parser
-        first = self.pieces_parsed
-        self.pieces_parsed = len(self.pieces)
-        parts = self.parser.feed("".join(self.pieces[first:]), self.ending)
-        self.parts += parts
-        return parts
-
-    def divided_text(self) -> dict[str, Any]:
-        """The fields of `CompletionOutput` for reasoning, tool calls and content."""
-        if self.parser is None:
-            return {}
-        self.parse()
-        texts = defaultdict[tuple[str, str], list[str]](list)
-        for part in self.parts:
-            texts[part.kind, part.call_id].append(part.text)
-        calls = [
-            ToolCall(id=call_id, name=name, arguments="".join(texts["arguments", call_id]))
-            for kind, name, call_id in self.parts
-            if kind == "call"
-        ]
-        reasoning, content = ("".join(texts[kind, ""]) for kind in ("reasoning", "content"))
-        return {"reasoning": reasoning or None, "tool_calls": calls, "_content": content}
 
 
 @dataclass(eq=False, slots=True)
@@ -126,25 +80,27 @@ class RequestGroup:
     def take_deltas(self) -> list[Delta]:
         """What the completions gained since the last call."""
         deltas = []
-        for c in self.completions:
-            request = c.request
-            pieces = c.pieces
-            first = c.tokens_reported
-            tokens = request.tokens[request.prompt_length + first :]
-            if tokens or (request.finish_reason and not c.end_reported):
-                delta = Delta(
-                    request_id=self.id,
-                    index=request.index,
-                    text="".join(pieces[c.pieces_reported :]),
-                    token_ids=tokens,
-                    logprobs=self._logprobs(request, first),
-                    finish_reason=request.finish_reason,
-                    stop_reason=request.stop_reason,
-                    _parts=c.parse() if c.parser else None,
-                )
-                deltas.append(delta)
-                c.tokens_reported, c.pieces_reported = first + len(tokens), len(pieces)
-                c.end_reported = request.finish_reason is not None
+        for completion in self.completions:
+            request = completion.request
+            pieces = completion.pieces
+            tokens = request.tokens[request.prompt_length + completion.tokens_reported :]
+            has_just_ended = request.finish_reason is not None and not completion.end_reported
+            if not (tokens or has_just_ended):
+                continue
+            delta = Delta(
+                request_id=self.id,
+                index=request.index,
+                text="".join(pieces[completion.pieces_reported :]),
+                token_ids=tokens,
+                logprobs=self._logprobs(request, completion.tokens_reported),
+                finish_reason=request.finish_reason,
+                stop_reason=request.stop_reason,
+                parts=completion.reply.parse(pieces) if completion.reply else None,
+            )
+            deltas.append(delta)
+            completion.tokens_reported += len(tokens)
+            completion.pieces_reported = len(pieces)
+            completion.end_reported = request.finish_reason is not None
         return deltas
 
     def end_stream(self) -> None:
@@ -181,7 +137,7 @@ class RequestGroup:
         tokens = request.tokens[request.prompt_length :]
         logprobs = self._logprobs(request, 0)
         chosen = (row[token].logprob for token, row in zip(tokens, request.logprobs, strict=True))
-        return CompletionOutput(
+        output = CompletionOutput(
             index=request.index,
             text="".join(completion.pieces),
             token_ids=tokens,
@@ -189,9 +145,8 @@ class RequestGroup:
             cumulative_logprob=None if logprobs is None else sum(chosen, 0.0),
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,
-            reasoning_tokens=completion.reasoning_tokens,
-            **completion.divided_text(),
         )
+        return completion.reply.divide(output, completion.pieces) if completion.reply else output
 
     def _logprobs(self, request: Request, first: int) -> list[Logprobs] | None:
         if request.params.logprobs is None:

@@ -7,10 +7,10 @@ from typing import Literal, get_args
 
 from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
+from nanoserve.hooks import TableContents
 from nanoserve.outputs import FinishReason
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
-from nanoserve.seams.blocks import TableContents
 from nanoserve.step import Tables, counted
 from nanoserve.support.checks import brief
 
@@ -24,7 +24,7 @@ class RequestState:
     prompt_length: int
     computed: int
     tables: Tables  # of each layer group, then any of packed blocks
-    _contents: tuple[TableContents, ...]  # of each table, for the stepper and the page
+    contents: tuple[TableContents, ...]  # of each table, for the stepper and the page
     preemptions: int
     finish_reason: FinishReason | None
 
@@ -103,15 +103,19 @@ class Snapshot:
 
 def _state(request: Request, blocks: BlockManager) -> RequestState:
     groups = zip(request.tables, blocks.layout.sinks, strict=False)
-    usual = [(t, TableContents(i, blocks.block_size, sinks)) for i, (t, sinks) in enumerate(groups)]
-    shown = blocks.hooks.describe(request, usual)
+    shown = [
+        (table, TableContents(group, blocks.block_size, sinks))
+        for group, (table, sinks) in enumerate(groups)
+    ]
+    for hook in blocks.pool.hooks:
+        shown = hook.describe(request, shown)
     return RequestState(
         id=request.id,
         token_ids=tuple(request.tokens),
         prompt_length=request.prompt_length,
         computed=request.computed,
         tables=tuple(table for table, _ in shown),
-        _contents=tuple(contents for _, contents in shown),
+        contents=tuple(contents for _, contents in shown),
         preemptions=request.preemptions,
         finish_reason=request.finish_reason,
     )

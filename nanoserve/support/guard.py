@@ -25,7 +25,7 @@ def _in_main_thread() -> bool:
 
 
 class Guard:
-    def __init__(self) -> None:
+    def __init__(self, whole_steps: bool = False) -> None:
         self._lock = threading.Lock()
         # Held while waiting for the lock. Without it, a thread that steps in a loop would take the
         # lock again before a waiting one had woken, for as long as it had work.
@@ -36,7 +36,7 @@ class Guard:
         self._pending: deque[int] = deque()  # the signals whose handlers have yet to run
         self._deferring = False
         self._interruptible = False
-        self.whole_steps = False  # if True, no signal interrupts a step, as ranks require
+        self._whole_steps = whole_steps  # if True, no signal interrupts a step, as ranks require
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -62,7 +62,7 @@ class Guard:
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         self._deliver()
-        self._interruptible = _in_main_thread() and not self.whole_steps
+        self._interruptible = _in_main_thread() and not self._whole_steps
         try:
             yield
         finally:

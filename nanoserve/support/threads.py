@@ -1,4 +1,4 @@
-"""Refuses to compute in a forked process, where the parent's thread pools would hang or abort."""
+"""How many threads PyTorch may use, and a refusal to use any in a forked process."""
 
 import os
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ _owner: int | None = None  # the process that started the threads
 
 
 def claim_threads() -> None:
+    """After a fork, the parent's thread pools would hang or abort."""
     global _owner
     _owner = _owner or os.getpid()
     if _owner != os.getpid():

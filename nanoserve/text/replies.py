@@ -1,11 +1,10 @@
-"""The seam for a feature that gives replies a form: it limits their tokens, and reads them."""
+"""A conversation on its way to the chat template, and how the replies to it are read."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nanoserve.outputs import Part
-from nanoserve.request import Grammar
 from nanoserve.sampling_params import SamplingParams
 
 
@@ -46,22 +45,9 @@ class Conversation:
     # If the template has lost or refused these, they are to be written into the messages' text.
     tools_as_text: bool = False
     calls_as_text: bool = False  # with their results
+    # From a feature's `prepare_chat`. It is given the rendered prompt.
+    reply_format: Callable[[str], ReplyFormat | None] = lambda _: None
 
     @property
     def has_calls(self) -> bool:
         return any(message.get("tool_calls") for message in self.messages)
-
-
-class Structure(Protocol):
-    """Any thread may call these, and all of them refuse bad input."""
-
-    def chat(self, given: Conversation) -> tuple[Conversation, Callable[[str], ReplyFormat | None]]:
-        """What to render; and a function that gives the replies' format, from the rendered text."""
-
-    def grammars(
-        self, params: SamplingParams, reply: Any, stop_ids: frozenset[int]
-    ) -> Callable[[], Grammar] | None:
-        """Compile what the parameters and a `ReplyFormat` demand. Each completion gets a copy."""
-
-    def warm_up(self) -> None:
-        """Do now what the first grammar would have to wait for."""

@@ -55,5 +55,5 @@ def _depth(request: RequestState) -> int:
     """How many blocks each of its tables would have, if compression had dropped no token."""
     if not request.tables:
         return 0
-    contents = request._contents[0]
+    contents = request.contents[0]
     return len(request.tables[0]) + contents.dropped // contents.per_block

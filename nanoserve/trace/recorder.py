@@ -62,19 +62,19 @@ class Recorder:
             raise RuntimeError("a Recorder records once; make a new one")
         start = engine.snapshot()
         self._sizes = {
-            "budget": engine._limits.token_budget,
+            "budget": engine.session.limits.token_budget,
             "numBlocks": start.num_blocks,
             "blockSize": start.block_size,
             "blockBytes": start.block_bytes,
         }
         self._add_frame(Frame.first(engine.stats.steps, start), start)
-        engine._guard.run(lambda: engine._loop.watchers.append(self._watch))
+        engine.session.between_steps(lambda: engine.session.watchers.append(self._watch))
         return self
 
     def __exit__(self, *_: object) -> None:
         engine, self._engine = self._engine, None  # a trace must not keep the weights alive
         if engine is not None:
-            engine._guard.run(lambda: engine._loop.watchers.remove(self._watch))
+            engine.session.between_steps(lambda: engine.session.watchers.remove(self._watch))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page. It needs no network, and holds the text of prompts and outputs."""
@@ -120,9 +120,9 @@ class Recorder:
         before = history.latest
         history.latest = request
         history.progress.note(frame, (status, len(request.token_ids), request.computed))
-        if not history.tables or (before.tables, before._contents) != (
+        if not history.tables or (before.tables, before.contents) != (
             request.tables,
-            request._contents,
+            request.contents,
         ):
             history.tables.note(frame, tables_of(request, snapshot))
 
@@ -185,4 +185,4 @@ class Recorder:
 
 def aborted(request: RequestState) -> RequestState:
     """The final state of an aborted request, which no snapshot shows."""
-    return replace(request, computed=0, tables=(), _contents=(), finish_reason="abort")
+    return replace(request, computed=0, tables=(), contents=(), finish_reason="abort")

@@ -47,7 +47,7 @@ class Stepper(cmd.Cmd):
         self._ended: dict[str, RequestState] = {}
         self._last_holders = LastHolders()
         self._retold: dict[int, list[Event]] = {}  # events that are yet to be printed, by step
-        self._engine._loop.watchers.append(self._watch)
+        self._engine.session.watchers.append(self._watch)
         self._interactive = sys.stdin.isatty()
         self._refusals = 0
         self.prompt = "(nanoserve) " if self._interactive else ""

@@ -34,7 +34,7 @@ class Table(NamedTuple):
 
 def tables_of(request: RequestState, snapshot: Snapshot) -> list[Table]:
     tables = []
-    for blocks, own in zip(request.tables, request._contents, strict=True):
+    for blocks, own in zip(request.tables, request.contents, strict=True):
         window = snapshot.windows[own.layer_group]
         packed = own.packed is not None
         name = "Packed table" if packed else PLAIN_TITLE

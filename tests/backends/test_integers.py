@@ -17,7 +17,7 @@ from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests import checkpoints
 from tests.backends.test_contract import SWITCHES, PagedAttention, affine, apply, normed
-from tests.helpers import answer, greedy, random_ids, run, runner_of
+from tests.helpers import answer, greedy, random_ids, run, worker_of
 
 pytestmark = pytest.mark.kernels
 
@@ -194,7 +194,7 @@ def test_so_is_a_model_with_a_value_that_comes_from_a_norms_bias_alone(tmp_path)
 def test_any_option_that_says_float32_gets_float32_arithmetic(make_engine):
     def result(**options):
         engine = make_engine(**{"kv_cache_dtype": "auto"} | options)
-        return runner_of(engine).caches[0].dtype, answer(run(engine, [1, 2], greedy(logprobs=1))[0])
+        return worker_of(engine).caches[0].dtype, answer(run(engine, [1, 2], greedy(logprobs=1))[0])
 
     cache, exact = result(compute_dtype="float32")
     assert cache == torch.float16 and result(dtype="float32") == (cache, exact)

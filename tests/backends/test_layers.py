@@ -7,7 +7,7 @@ from nanoserve.backends.cpu import attention, layers
 from nanoserve.families.registry import FAMILIES
 from nanoserve.support.host import usable_cores
 from tests import checkpoints
-from tests.helpers import answer, greedy, random_ids, run, runner_of
+from tests.helpers import answer, greedy, random_ids, run, worker_of
 
 pytestmark = pytest.mark.kernels
 
@@ -22,8 +22,8 @@ def test_fused_layers_give_the_bits_of_separate_ones(make_engine, tmp_path, fami
     model = checkpoints.save_family(tmp_path, family, layers=6)
     fused = make_engine(model, kv_cache_dtype=cache, num_threads=usable_cores())
     separate = make_engine(model, kv_cache_dtype=cache)
-    assert runner_of(fused).model.fused
-    runner_of(separate).model.fused = None
+    assert worker_of(fused).model.fused
+    worker_of(separate).model.fused = None
     assert list(map(answer, run(fused, PROMPTS, PARAMS))) == list(
         map(answer, run(separate, PROMPTS, PARAMS))
     )
@@ -32,7 +32,7 @@ def test_fused_layers_give_the_bits_of_separate_ones(make_engine, tmp_path, fami
 def test_work_cut_for_sixteen_cores_gives_the_same_bits_on_fewer(make_engine):
     """A stage waits for its jobs and not for threads, so they may as well run one after another."""
     many = make_engine(num_threads=usable_cores())
-    model = runner_of(many).model
+    model = worker_of(many).model
     model.fused.threads = model.head.threads = 16
     assert list(map(answer, run(many, PROMPTS, PARAMS))) == list(
         map(answer, run(make_engine(), PROMPTS, PARAMS))

@@ -192,7 +192,9 @@ def build(models, case, backend=None, **options):
 def fewest_blocks(models, case, prompts, params):
     """The smallest pool in which each request can finish alone."""
     engine = build(models, case, "reference", block_size=case["block_size"])
-    return -(-blocks_to_finish(engine, prompts, params) // len(engine._limits.layout.windows))
+    return -(
+        -blocks_to_finish(engine, prompts, params) // len(engine.session.limits.layout.windows)
+    )
 
 
 def exact_options(models, case, plain, rng):
@@ -223,17 +225,17 @@ def exact_options(models, case, plain, rng):
 
 def watch(engine):
     """A set that gains the kinds of things that happen."""
-    happened, take_events = set(), engine._scheduler.take_events
+    happened, take_events = set(), engine.session.scheduler.take_events
 
     def noting():
         events = take_events()
         for event in events:
             waits = event.kind == "waiting" and event.reason.startswith("it needs")
             happened.update([event.kind, "short of blocks"] if waits else [event.kind])
-        happened.update(["overlapped"] if engine._loop.core.in_flight else [])
+        happened.update(["overlapped"] if engine.session.core.in_flight else [])
         return events
 
-    engine._scheduler.take_events = noting
+    engine.session.scheduler.take_events = noting
     return happened
 
 

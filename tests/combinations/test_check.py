@@ -6,7 +6,7 @@ import torch
 from tests.combinations import check
 from tests.combinations.pairs import HARMLESS
 from tests.combinations.test_pairs import models  # noqa: F401 (a fixture)
-from tests.helpers import runner_of
+from tests.helpers import worker_of
 from tests.rounding import MODEL_NOISE, SharedRows
 
 pytestmark = pytest.mark.combinations
@@ -24,7 +24,7 @@ def check_with_fault(models, monkeypatch):  # noqa: F811
         def build_with_fault(*args, **options):
             engine = build(*args, **options)
             if options["max_num_seqs"] != 1:
-                attention = runner_of(engine).model.layers[0].mixer.attention
+                attention = worker_of(engine).model.layers[0].mixer.attention
                 object.__setattr__(attention, method, fault(getattr(attention, method)))  # frozen
             return engine
 

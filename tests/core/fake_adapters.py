@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from nanoserve.features.lora.scheduling import ResidentAdaptersPass, WaitForSlot
 from nanoserve.seams.scheduler import NoSchedulerHooks
+
+from nanoserve.features.lora.scheduling import ResidentAdaptersPass, WaitForSlot
 
 
 class FakeAdapter(NamedTuple):

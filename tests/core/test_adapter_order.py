@@ -5,10 +5,10 @@ from itertools import count
 import pytest
 
 from nanoserve import SamplingParams
+from nanoserve.cache.eviction import ORDERS
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.features.eviction import ORDERS
 from nanoserve.features.lora.scheduling import BATCHES_AHEAD
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler

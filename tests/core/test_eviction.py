@@ -1,10 +1,10 @@
 import pytest
 
 from nanoserve import CachedBlock
+from nanoserve.cache.eviction import ORDERS
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.features.eviction import ORDERS
 from nanoserve.request import Request
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.step import NULL_BLOCK

@@ -16,10 +16,10 @@ from hypothesis.stateful import (
 )
 
 from nanoserve import SamplingParams
+from nanoserve.cache.eviction import ORDERS
 from nanoserve.cache.layout import CacheLayout, Limits
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.features.eviction import ORDERS
 from nanoserve.features.speculative.draft_model import DraftModel
 from nanoserve.features.speculative.drafter import SpeculativeDrafter
 from nanoserve.features.speculative.lengths import MOST_ADAPTIVE_DRAFTS, Costs

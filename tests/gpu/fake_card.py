@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from nanoserve.runner.runner import Runner
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from nanoserve.backends import select
 from nanoserve.loading.checkpoint import DummyWeights
-from nanoserve.runner.runner import Runner
 
 META = torch.device("meta")
 GB = 10**9

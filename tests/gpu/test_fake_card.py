@@ -15,7 +15,7 @@ from tests.checkpoints import edit_json
 from tests.gpu.cases import PARAMS, PROMPTS
 from tests.gpu.device import stands_in_for_gpu
 from tests.gpu.fake_card import GB, META, FakeGpu
-from tests.helpers import assert_idle, evict_all, greedy, run, runner_of
+from tests.helpers import assert_idle, evict_all, greedy, run, worker_of
 from tests.lora import adapters
 from tests.policies import cases
 
@@ -136,7 +136,7 @@ def test_the_next_step_is_launched_before_the_last_is_read(build, options, expec
 )
 def test_the_pool_takes_what_the_profiling_pass_leaves(build, free, options, pool):
     with card(free=free):
-        limits = build(**options)._limits
+        limits = build(**options).session.limits
     assert limits.num_blocks == pool // limits.block_bytes
 
 
@@ -152,7 +152,7 @@ def test_running_out_of_memory_names_the_setting(build, monkeypatch):
     with card():
         engine = build()
         for owner, name, call in [
-            (runner_of(engine), "forward", lambda: run(engine, [1], None)),
+            (worker_of(engine), "forward", lambda: run(engine, [1], None)),
             (Decoder, "forward", build),
         ]:
             monkeypatch.setattr(owner, name, exhausted)
@@ -165,7 +165,7 @@ def test_running_out_of_memory_names_the_setting(build, monkeypatch):
 
 def test_a_card_without_bfloat16_gets_float16(build):
     with card(capability=(7, 5)):
-        assert runner_of(build()).model.head.layer.weight.dtype == torch.float16
+        assert worker_of(build()).model.head.layer.weight.dtype == torch.float16
         with pytest.raises(ValueError, match="has no bfloat16"):
             build(dtype="bfloat16")
 
@@ -173,14 +173,14 @@ def test_a_card_without_bfloat16_gets_float16(build):
 def test_gemma_never_runs_in_float16_on_a_card(build, tiny_copy):
     edit_json(tiny_copy / "config.json", architectures=["Gemma2ForCausalLM"], model_type="gemma2")
     with card(capability=(7, 5)):
-        assert runner_of(build()).model.head.layer.weight.dtype == torch.float32
+        assert worker_of(build()).model.head.layer.weight.dtype == torch.float32
         with pytest.raises(ValueError, match="overflow float16"):
             build(dtype="float16")
 
 
 def test_fp8_needs_a_card_that_has_the_type(build):
     with card(capability=(8, 9)):
-        assert build(kv_cache_dtype="fp8")._limits.block_bytes * 2 == 16 * 256
+        assert build(kv_cache_dtype="fp8").session.limits.block_bytes * 2 == 16 * 256
     with card(capability=(8, 0)), pytest.raises(ValueError, match="'fp8' needs compute capability"):
         build(kv_cache_dtype="fp8")
 
@@ -209,5 +209,5 @@ def test_blocks_go_to_the_host_and_back_without_a_wait(build):
         gpu.log.clear()
         evict_all(engine)
         engine.add_request([1] * 40, greedy(1))
-        engine._scheduler.schedule()
+        engine.session.scheduler.schedule()
     assert engine.stats.host_hit_tokens == 32 and "wait" not in gpu.log

@@ -20,7 +20,7 @@ from nanoserve.runner.batch import build_batch
 from tests.checkpoints import edit_json
 from tests.gpu.cases import MIXED, check_attention, close, shuffled_chunks
 from tests.gpu.device import triton_device
-from tests.helpers import greedy, random_ids, run, runner_of
+from tests.helpers import greedy, random_ids, run, worker_of
 
 
 def paged_attention(q, k, v, starts, lengths, longest_q, table, scale, causal, window, cap, slopes):
@@ -127,7 +127,7 @@ def test_an_engine_picks_the_block_size_and_generates(
     if version != "installed":
         install(version)
     engine, prompts = build(enforce_eager=version != "installed"), [random_ids(9), [1], [2]]
-    assert block_size in (engine._limits.layout.block_size, None)
+    assert block_size in (engine.session.limits.layout.block_size, None)
     ours, theirs = (run(e, prompts, greedy(3)) for e in (engine, make_engine(backend="reference")))
     assert [out.token_ids for out in ours] == [out.token_ids for out in theirs]
 
@@ -159,7 +159,7 @@ def test_what_a_version_cannot_do_is_refused_by_name(install, build, version, op
 @torch.inference_mode()
 def test_a_batch_padded_for_a_graph_keeps_the_rules(install, build, version):
     install(version)
-    runner = runner_of(build())
+    runner = worker_of(build())
     chunks, _ = shuffled_chunks([(0, 1)] * 3, runner.layout.block_size)
     batch = build_batch(chunks, runner.layout.block_size, runner.backend.device)
     padded = replace(

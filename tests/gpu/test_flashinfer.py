@@ -22,7 +22,7 @@ from tests.gpu.cases import MIXED, check_attention, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, stands_in_for_gpu, triton_device
 from tests.gpu.fake_card import FakeGpu
 from tests.gpu.replay import fake_cuda_graphs
-from tests.helpers import greedy, random_ids, run, runner_of
+from tests.helpers import greedy, random_ids, run, worker_of
 
 REAL = ON_GPU and importlib.util.find_spec("flashinfer") is not None
 records_graphs = pytest.mark.skipif(ON_GPU and not REAL, reason="a real graph needs FlashInfer")
@@ -147,7 +147,7 @@ def test_graphs_replay_mixed_and_padded_steps_with_windows(build, make_engine, t
     shape = ONE_HEAD | {"num_hidden_layers": 2, "head_dim": 64, "sliding_window": 4}
     model = checkpoints.save(tmp_path, "gemma2", attn_logit_softcapping=2.0, **shape)
     engine, steps = build(model, async_scheduling=True), []
-    runner = runner_of(engine)
+    runner = worker_of(engine)
     graphs, runner.planner = runner.layer_graphs, None
 
     def replay(batch):

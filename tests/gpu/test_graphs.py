@@ -18,7 +18,7 @@ from tests import checkpoints
 from tests.gpu.cases import assert_same_as_reference, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, skip_unless_the_card_has, stands_in_for_gpu, triton_device
 from tests.gpu.replay import FakeGraph, HostSync, fake_cuda_graphs
-from tests.helpers import answer, greedy, random_ids, run, runner_of
+from tests.helpers import answer, greedy, random_ids, run, worker_of
 from tests.lora import adapters
 
 
@@ -58,7 +58,7 @@ def test_buckets_cover_every_size_with_little_padding(most):
 
 @torch.inference_mode()
 def test_replay_equals_eager_over_changing_batches_and_padding_writes_nowhere(make_engine, device):
-    model = runner_of(
+    model = worker_of(
         make_engine(backend="triton", device=device, num_blocks=4, enforce_eager=True)
     ).model
     pools = torch.randn(2, 90, 2, 4, 2, 16, device=device).repeat(2, 1, 1, 1, 1, 1, 1)  # all live
@@ -92,7 +92,7 @@ def test_an_engine_with_graphs_overlap_and_preemption_gives_the_references_answe
     graphed_engine, make_engine
 ):
     engine = graphed_engine(num_blocks=6)
-    del runner_of(engine).model.logits  # prompt logprobs need it
+    del worker_of(engine).model.logits  # prompt logprobs need it
     assert_same_as_reference(engine, make_engine(backend="reference"))
     assert engine.stats.preemptions > 0 and engine.stats.cached_tokens > 0
 
@@ -183,7 +183,7 @@ def check_each_linear_layer(engine, reference):
 
         return call
 
-    ours, theirs = runner_of(engine).model, runner_of(reference).model
+    ours, theirs = worker_of(engine).model, worker_of(reference).model
     ours.head = checked(ours.head, theirs.head)
     for layer, other in zip(ours.layers, theirs.layers, strict=True):
         for part, theirs, names in zip(layer, other, [("qkv", "out"), ("up", "down")], strict=True):
@@ -243,7 +243,7 @@ def test_a_llama_layer_is_eight_kernels(graphed_engine, tmp_path, batch_invarian
     def kernels(layers):
         model = checkpoints.save_family(tmp_path / str(layers), Llama, layers=layers)
         engine = graphed_engine(model, max_num_batched_tokens=2, batch_invariant=batch_invariant)
-        graphs = runner_of(engine).layer_graphs._graphs.values()
+        graphs = worker_of(engine).layer_graphs._graphs.values()
         return [sum("empty" not in str(step[0]) for step in graph.steps) for graph in graphs]
 
     assert [two - one for one, two in zip(kernels(1), kernels(2), strict=True)] == [8, 8, 8]

@@ -151,7 +151,7 @@ def test_the_cache_goes_by_content_and_not_by_name(make_engine, loras, tmp_path,
     assert [hit(None), hit(loras[0]), hit(LoRARequest("copy", 9, path))] == [0, 0, 20]
     shutil.copytree(loras[2].lora_path, path, dirs_exist_ok=True)
     assert [hit(LoRARequest("copy", 9, path)), hit(loras[2]), hit(None)] == [0, 20, 20]
-    forged = "\0" + engine._inputs.open_adapter(loras[0]).digest
+    forged = "\0" + engine.session.inputs.open_adapter(loras[0]).digest
     assert hit(None, {"prompt_token_ids": PROMPT, "cache_salt": forged}) == 0
 
 

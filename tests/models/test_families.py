@@ -30,7 +30,9 @@ def test_the_same_bits_however_they_are_computed(make_engine, tmp_path, family, 
 
     plain = engine_with(enable_prefix_caching=False)
     alone = [answer(run(plain, *pair)[0]) for pair in zip(PROMPTS, PARAMS, strict=True)]
-    blocks = -(-plain._limits.layout.blocks_to_run(61) // len(plain._limits.layout.windows))
+    blocks = -(
+        -plain.session.limits.layout.blocks_to_run(61) // len(plain.session.limits.layout.windows)
+    )
     engines = [
         engine_with(max_num_batched_tokens=1, num_threads=1),
         engine_with(max_num_batched_tokens=7, block_size=8, async_scheduling=True),

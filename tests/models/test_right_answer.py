@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from nanoserve.families.registry import FAMILIES
 from tests import checkpoints
-from tests.helpers import greedy, random_ids, run, runner_of
+from tests.helpers import greedy, random_ids, run, worker_of
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 64}
@@ -157,7 +157,7 @@ def test_qwen_has_windows_only_where_transformers_has_them(
     model = checkpoints.save(tmp_path, family, num_hidden_layers=3)
     settings = {"sliding_window": 8, "use_sliding_window": switched_on, "max_window_layers": 1}
     checkpoints.edit_json(model / "config.json", drop=["layer_types"], **settings)
-    windows = [spec.window for spec in runner_of(make_engine(model)).model.config.layers]
+    windows = [spec.window for spec in worker_of(make_engine(model)).model.config.layers]
     assert windows == ([None, 8, 8] if switched_on else [None] * 3)
     assert_matches_transformers(make_engine, model, random_ids(40))
 

@@ -9,7 +9,7 @@ import pytest
 from nanoserve.families.registry import FAMILIES
 from nanoserve.trace import Recorder
 from tests import checkpoints
-from tests.helpers import answer, assert_idle, evict_all, greedy, random_ids, run, runner_of
+from tests.helpers import answer, assert_idle, evict_all, greedy, random_ids, run, worker_of
 from tests.trace.helpers import page_data, reports
 
 PROMPT, OTHER, PARAMS = random_ids(41), random_ids(60, 1), greedy(3, logprobs=3)
@@ -66,7 +66,7 @@ def test_random_traffic_in_a_small_pool_with_both_tiers_small(make_engine, tmp_p
     rng, documents = random.Random(0), [random_ids(30, seed) for seed in range(6)]
     prompts = [rng.choice(documents)[: rng.randint(5, 30)] + random_ids(3, i) for i in range(80)]
     params = [greedy(rng.randint(1, 12), logprobs=1) for _ in prompts]
-    block = make_engine()._limits.block_bytes
+    block = make_engine().session.limits.block_bytes
     sizes = {"kv_offloading_size": 12 * block / 2**30, "kv_cache_dir_size": 40 * 4096 / 2**30}
     engine = make_engine(**SMALL, **sizes, kv_cache_dir=tmp_path, async_scheduling=True)
     expected = run(make_engine(enable_prefix_caching=False), prompts, params)
@@ -78,7 +78,7 @@ def test_random_traffic_in_a_small_pool_with_both_tiers_small(make_engine, tmp_p
 
 
 def test_a_full_host_tier_keeps_the_start_of_a_prefix(make_engine):
-    size = 4 * make_engine()._limits.block_bytes / 2**30
+    size = 4 * make_engine().session.limits.block_bytes / 2**30
     engine = make_engine(**SMALL, kv_offloading_size=size)
     run(engine, PROMPT, PARAMS)
     evict_all(engine)
@@ -135,7 +135,10 @@ def test_reports_and_the_trace_page_show_each_tiers_hits(make_engine, tmp_path):
 def test_the_pools_memory_goes_with_the_engine(make_engine, tier, closed):
     engine = make_engine(**SMALL, **tier[0])
     run(engine, [PROMPT, OTHER], PARAMS)
-    tiers, runner = weakref.ref(engine._scheduler.blocks.pool.tiers), weakref.ref(runner_of(engine))
+    tiers, runner = (
+        weakref.ref(engine.session.scheduler.blocks.pool.tiers),
+        weakref.ref(worker_of(engine)),
+    )
     gc.disable()
     try:
         if closed:

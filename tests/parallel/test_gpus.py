@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from nanoserve.features.parallel.executor import LeadExecutor
 
 from nanoserve.config import EngineConfig
-from nanoserve.features.parallel.executor import LeadExecutor
 from nanoserve.features.parallel.feature import TensorParallel
 from nanoserve.features.parallel.ranks import Rank, Ranks
-from nanoserve.runner.runner import Launched
+from nanoserve.runner.worker import Launched
 from nanoserve.step import StepPlan
 
 

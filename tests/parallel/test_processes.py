@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from nanoserve.policies import Quest
-from tests.helpers import assert_idle, greedy, run, runner_of
+from tests.helpers import assert_idle, greedy, run, worker_of
 from tests.server.serving import SHORT, TEXT, held_up, serve, wait_for
 
 pytestmark = pytest.mark.processes
@@ -123,7 +123,7 @@ def test_health_fails_when_a_rank_of_an_idle_server_dies(make_engine, caplog):
 
 def test_ctrl_c_waits_for_the_step_and_a_dropped_engine_ends_its_worker(make_engine, expected):
     engine = make_engine(tensor_parallel_size=2, kv_cache_dtype="auto")
-    own, (worker,) = runner_of(engine), workers()
+    own, (worker,) = worker_of(engine), workers()
     forward, own.forward = own.forward, lambda b: signal.raise_signal(signal.SIGINT) or forward(b)
     with pytest.raises(KeyboardInterrupt):
         run(engine, [1, 2, 3], greedy())

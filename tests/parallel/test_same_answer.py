@@ -16,7 +16,7 @@ from nanoserve.families.registry import FAMILIES
 from nanoserve.features.parallel import feature
 from nanoserve.features.parallel.ranks import Ranks
 from tests import checkpoints
-from tests.helpers import answer, assert_idle, evict_all, greedy, random_ids, run, runner_of
+from tests.helpers import answer, assert_idle, evict_all, greedy, random_ids, run, worker_of
 from tests.policies import cases
 
 SEEDED = SamplingParams(seed=3, max_tokens=12, ignore_eos=True, logprobs=2, frequency_penalty=1)
@@ -66,7 +66,9 @@ def assert_close(sharded, single, prompts=PROMPTS, params=PARAMS):
         for row, expected in zip(*rows, strict=True):
             assert row.keys() == expected.keys()
             assert all(abs(row[token].logprob - expected[token].logprob) < 1e-4 for token in row)
-    if sharded._limits.layout == single._limits.layout:  # else a state takes other blocks
+    if (
+        sharded.session.limits.layout == single.session.limits.layout
+    ):  # else a state takes other blocks
         assert sharded.stats == single.stats
     assert_idle(sharded)
 
@@ -110,13 +112,13 @@ def test_more_ranks_than_kv_heads(make_engine, in_threads):
 
 def test_a_rank_holds_half_and_a_cold_batch_computes_its_prefix_once(in_threads):
     def held(engine):
-        model = runner_of(engine).model
+        model = worker_of(engine).model
         parts = [model.embedding, model.head]
         parts += [
             part for x in model.layers for part in (x.mixer.qkv, x.mixer.out, x.mlp.up, x.mlp.down)
         ]
         weights = sum(getattr(part, "part", part).layer.weight.numel() for part in parts)
-        return weights, engine._limits.block_bytes
+        return weights, engine.session.limits.block_bytes
 
     single = in_threads()
     with in_threads(tensor_parallel_size=2) as sharded:

@@ -35,7 +35,7 @@ def test_siblings_and_later_turns_use_one_copy(make_engine, deep, compressions, 
     assert len(compressions) == 4
     compressions.clear()
     engine, used = make_engine(deep, **options(policy)), []
-    engine._loop.watchers.append(lambda *_: used.append(engine.stats.kv_bytes_used))
+    engine.session.watchers.append(lambda *_: used.append(engine.stats.kv_bytes_used))
     outputs = run(engine, QUESTIONS[:3], PARAMS) + run(engine, QUESTIONS[3], PARAMS)
     assert list(map(answer, outputs)) == list(map(answer, apart))
     assert [out.num_cached_tokens for out in outputs] == [0, 203, 203, 203]

@@ -7,7 +7,7 @@ from nanoserve.features.kv_policies.forward import _Step
 from nanoserve.policies.kernels.cpu import CpuPages
 from nanoserve.support.host import usable_cores
 from tests import checkpoints
-from tests.helpers import answer, greedy, random_ids, run, runner_of
+from tests.helpers import answer, greedy, random_ids, run, worker_of
 
 pytestmark = pytest.mark.kernels
 
@@ -31,7 +31,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_fused_decodes_give_the_bits_of_separate_layers(make_engine, wide, monkeypatch, policy):
     separate = make_engine(wide, kv_policy=policy, block_size=128)
-    runner_of(separate).model.fused = None
+    worker_of(separate).model.fused = None
     expected = list(map(answer, run(separate, PROMPTS, PARAMS)))
     fused = make_engine(wide, kv_policy=policy, block_size=None, num_threads=usable_cores())
     for owner, slow in [(CpuPages, "attend"), (CpuPages, "unpack"), (CpuStages, "attend")]:
@@ -58,7 +58,7 @@ def test_attending_on_codes_equals_unpacking_them(make_engine, wide, monkeypatch
         [],
         _Step._attend_alone,
     )
-    runner_of(engine).model.fused = None
+    worker_of(engine).model.fused = None
     monkeypatch.setattr(CpuStages, "attend", comparing)
     monkeypatch.setattr(_Step, "_attend_alone", noting)
     run(engine, PROMPTS[:2], PARAMS)

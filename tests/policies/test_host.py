@@ -12,7 +12,7 @@ RETRIEVERS = [cases.INDEX, cases.INF_LLM, cases.SHADOW]
 
 def kept_on_host(engine):
     """The bytes of the tensors that the runner really holds."""
-    contexts = engine._scheduler.blocks.hooks._memory.kept.values()
+    contexts = engine.session.scheduler.blocks.hooks._memory.kept.values()
     archives = (own for c in contexts for own in c.values() if isinstance(own, list))
     return sum(tensor.untyped_storage().nbytes() for own in archives for tensor in own)
 
@@ -49,7 +49,7 @@ def test_requests_take_turns_in_a_small_host_and_push_cached_blocks_out(make_eng
         used.append(engine.stats.host_bytes_used)
         reasons.update(event.reason for event in report.events)
 
-    engine._loop.watchers.append(watch)
+    engine.session.watchers.append(watch)
     assert list(map(answer, run(engine, prompts, greedy()))) == list(map(answer, expected))
     assert "host memory has no room for its KV" in reasons and max(used) <= capacity
     assert 0 < kept_on_host(engine) <= engine.stats.host_bytes_used

@@ -53,9 +53,9 @@ def check(make_engine, model, policy):
     def requeue_all_once(report, snapshot):
         """A request whose cache hardly grows is never preempted, but a failed step requeues it."""
         if not requeued and any(len(r.token_ids) == r.prompt_length + 20 for r in snapshot.running):
-            requeued.append(tight._scheduler.roll_back())
+            requeued.append(tight.session.scheduler.roll_back())
 
-    tight._loop.watchers.append(requeue_all_once)
+    tight.session.watchers.append(requeue_all_once)
     same(tight)
     assert requeued
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import greedy, random_ids, run, runner_of
+from tests.helpers import greedy, random_ids, run, worker_of
 from tests.policies import cases
 from tests.policies.cases import CHUNKS, options
 
@@ -81,7 +81,7 @@ def test_blend_finds_documents_in_any_order(make_engine, deep):
 @pytest.mark.parametrize("budget", [1, 7])
 def test_blend_keeps_to_the_token_budget(make_engine, deep, monkeypatch, budget):
     engine = make_engine(deep, kv_policy="blend:ratio=0.5", max_num_batched_tokens=budget)
-    model, rows = runner_of(engine).model, []
+    model, rows = worker_of(engine).model, []
     monkeypatch.setattr(
         model, "embed", lambda b, f=model.embed: rows.append(len(b.token_ids)) or f(b)
     )

@@ -29,8 +29,8 @@ from nanoserve.features.speculative.lengths import Costs
 from nanoserve.features.speculative.ngram import NgramProposer
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
-from nanoserve.seams.host import HostMemory
 from nanoserve.step import NULL_BLOCK, ChunkResult
+from nanoserve.support.host_budget import HostMemory
 from tests.core.fake_model import VOCABULARY, oldest
 from tests.core.history import SchedulerHistory
 from tests.core.test_state_machines import BLOCK, prompts

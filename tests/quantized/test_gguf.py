@@ -13,7 +13,7 @@ from nanoserve.features.quantized.gguf.tokenizer import CONTROL, USER_DEFINED, V
 from nanoserve.features.quantized.rounding import round_to
 from tests import baichuan, checkpoints
 from tests.gpu.cases import PARAMS, PROMPTS
-from tests.helpers import answer, greedy, random_ids, run, runner_of
+from tests.helpers import answer, greedy, random_ids, run, worker_of
 from tests.quantized import gguf_files
 from tests.quantized.answers import error_from_transformers
 
@@ -187,7 +187,7 @@ def test_floats_split_over_several_files(make_engine, tmp_path, family, kind):
 @pytest.mark.kernels
 def test_the_default_arithmetic_is_near_and_its_bits_do_not_depend_on_the_batch(make_engine, mixed):
     engine = make_engine(mixed, kv_cache_dtype="auto", num_threads=2)
-    assert runner_of(engine).model.fused
+    assert worker_of(engine).model.fused
     assert 1e-4 < error_from_transformers(engine, mixed.parent) < 0.3
     singly = make_engine(mixed, kv_cache_dtype="auto", max_num_batched_tokens=1)
     assert list(map(answer, run(engine, PROMPTS, PARAMS))) == list(
@@ -268,5 +268,5 @@ def test_int4_gives_the_answer_of_the_rounded_weights(make_engine, tmp_path):
 def test_int4_takes_a_third_of_the_memory(make_engine, tmp_path):
     folder = save(tmp_path, dtype=torch.bfloat16)
     engines = [make_engine(folder, backend="reference", quantization=q) for q in ("int4", None)]
-    small, plain = (bytes_in(runner_of(engine).model) for engine in engines)
+    small, plain = (bytes_in(worker_of(engine).model) for engine in engines)
     assert 0.28 < small / plain < 0.32

@@ -5,10 +5,10 @@ import json
 
 import pytest
 from filelock import FileLock
+from nanoserve.asynchronous.tracker import RequestTracker
 
 import nanoserve
 from nanoserve import SamplingParams, cli
-from nanoserve.asynchronous.tracker import RequestTracker
 from nanoserve.server import batch_input
 from nanoserve.server.batch_output import describe_origin
 from tests.helpers import run

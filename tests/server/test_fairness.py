@@ -1,9 +1,10 @@
 """A request with many choices leaves room in the batch for other clients."""
 
 import pytest
+from nanoserve.asynchronous.tracker import RequestTracker
 
-from nanoserve.asynchronous.tracker import RequestTracker, failure
 from nanoserve.server.protocol import parse_request, prepare
+from nanoserve.session.jobs import failure
 from tests.helpers import assert_idle
 from tests.server.serving import ENDLESS, SHORT
 from tests.test_not_finite import CURSED, spoil
@@ -28,7 +29,7 @@ def test_a_short_request_does_not_wait_for_large_ones(make_engine, many):
     large = [start(engine, tracker, ENDLESS | many) for _ in range(2)]
     for _ in range(30):
         tracker.step()
-    assert len(engine._scheduler.running) == 12
+    assert len(engine.session.scheduler.running) == 12
     assert finish(tracker, start(engine, tracker, SHORT | {"ignore_eos": True}), within=2)
     for request in large:
         tracker.remove(request)

@@ -8,9 +8,9 @@ from contextlib import closing
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from nanoserve.asynchronous.tracker import RequestTracker
 
 from nanoserve import Engine, SamplingParams
-from nanoserve.asynchronous.tracker import RequestTracker
 from nanoserve.server import intake, protocol
 from nanoserve.server.batch import run_batch
 from nanoserve.server.errors import ApiError
@@ -135,7 +135,9 @@ def test_the_engines_thread_neither_checks_prompts_nor_names_tokens(served, monk
         monkeypatch.setattr(owner, name, recorded)
 
     engine = served.engine
-    for owner, name in zip((engine, engine.get_tokenizer(), engine._inputs), threads, strict=True):
+    for owner, name in zip(
+        (engine, engine.get_tokenizer(), engine.session.inputs), threads, strict=True
+    ):
         record(owner, name)
     served.answer(TEXT, SCORED | {"prompt": [[64] * 50] * 2, "max_tokens": 0})
     assert all(threads.values())
@@ -246,7 +248,7 @@ def test_the_longest_list_of_bad_words_is_tokenised_once_for_all_prompts(served)
     with within(seconds=20):
         answer = served.answer(TEXT, {"prompt": ["a"] * 256, "max_tokens": 1, "bad_words": words})
     assert len(answer["choices"]) == 256
-    assert served.engine._inputs._read_words.cache_info().hits >= 256
+    assert served.engine.session.inputs._read_words.cache_info().hits >= 256
 
 
 @pytest.mark.parametrize("padding", [0, 300_000], ids=["small", "large"])

@@ -187,7 +187,7 @@ def test_heads_padded_differently_work(make_engine, tmp_path, target, draft):
     for folder in (target, draft):
         tokenizer.save(str(folder / "tokenizer.json"))
     engine = make_engine(target, speculative_model=draft, num_speculative_tokens=3)
-    last = engine._limits.vocab_size - 1
+    last = engine.session.limits.vocab_size - 1
     params = greedy(60, temperature=3, seed=1, logit_bias={last: 2}, repetition_penalty=1.1)
     assert answers(engine, [1, last], params) == answers(make_engine(target), [1, last], params)
     assert engine.stats.draft_tokens > 50
@@ -210,7 +210,7 @@ def test_bad_options_are_refused(make_engine, tiny_copy, tmp_path):
 def test_a_draft_model_shares_the_memory_budget_and_is_freed(make_engine, tiny):
     engine = make_engine(speculative_model=tiny, kv_cache_memory_bytes=40 * 4 * 512)
     assert engine.max_model_len == 80
-    proposer = weakref.ref(engine._scheduler.drafter.proposer)
+    proposer = weakref.ref(engine.session.scheduler.drafter.proposer)
     engine.close()
     gc.collect()
     assert proposer() is None
@@ -219,7 +219,7 @@ def test_a_draft_model_shares_the_memory_budget_and_is_freed(make_engine, tiny):
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_a_failure_while_drafting_leaks_nothing(make_engine, tiny, monkeypatch, error):
     engine = make_engine(speculative_model=tiny, num_speculative_tokens=3)
-    draft = engine._scheduler.drafter.proposer
+    draft = engine.session.scheduler.drafter.proposer
     with monkeypatch.context() as patch, pytest.raises(error):
         fail = signal.raise_signal if error is KeyboardInterrupt else lambda _: 1 / 0
         patch.setattr(draft, "_compute", lambda plan: fail(signal.SIGINT))

@@ -108,7 +108,7 @@ def talks(draw):
 
 
 def prompt_of(engine, template, messages, **options):
-    return engine._inputs.render_chat(messages, chat_template=template, **options).text
+    return engine.session.inputs.chats.render(messages, chat_template=template, **options).text
 
 
 def missing(engine, template, talk):

@@ -102,8 +102,8 @@ def test_either_order_is_possible_with_the_most_tools(engine):
     schemas = ({"properties": {f"p{i}": {"type": "null"}}} for i in range(512))
     many = [{"name": f"f{i}", "parameters": schema} for i, schema in enumerate(schemas)]
     template = "{% if tools %}{{ tools[0].name }}{% endif %}" + TEMPLATES["granite"]
-    inputs = engine._inputs
-    reply = inputs.render_chat(
+    inputs = engine.session.inputs
+    reply = inputs.chats.render(
         ASK, tools=many, tool_choice="required", chat_template=template
     ).reply
     grammar = inputs.structure().grammars(SamplingParams(), reply, frozenset())()
@@ -174,8 +174,8 @@ def test_a_grammar_lets_a_reply_quote_a_function_and_still_checks_a_call_after_i
 def test_the_rule_holds_only_where_the_choice_is_made(make_engine, template, reasoning):
     engine = make_engine(backend="reference")  # here `<` starts the opener
     params = SamplingParams(structured_outputs={"choice": ["age <18", "age adult"]})
-    inputs = engine._inputs
-    reply = inputs.render_chat(ASK, tools=tools("lamp"), chat_template=template).reply
+    inputs = engine.session.inputs
+    reply = inputs.chats.render(ASK, tools=tools("lamp"), chat_template=template).reply
     grammar = inputs.structure().grammars(params, reply, frozenset())()
     tokens = [token(engine, letter) for letter in reasoning + "\nage <1"]
     drafted = [bool(grammar.mask(tokens[:at], None).only_if_drawn) for at in range(len(tokens))]
@@ -191,8 +191,8 @@ def test_the_rule_holds_only_where_the_choice_is_made(make_engine, template, rea
 @pytest.mark.parametrize("name", ["hermes", "tags"])
 def test_after_a_call_a_model_that_wants_words_is_not_pushed_into_another(engine, name):
     params = SamplingParams(structured_outputs={"json": SAY})
-    inputs, eos = engine._inputs, engine.get_tokenizer().eos_token_id
-    reply = inputs.render_chat(ASK, tools=tools("lamp"), chat_template=TEMPLATES[name]).reply
+    inputs, eos = engine.session.inputs, engine.get_tokenizer().eos_token_id
+    reply = inputs.chats.render(ASK, tools=tools("lamp"), chat_template=TEMPLATES[name]).reply
     grammar = inputs.structure().grammars(params, reply, frozenset([eos]))()
     for each in engine.get_tokenizer().encode(REPLIES[name] + "\n", False):
         grammar.advance(each)

@@ -301,7 +301,7 @@ def test_documents_go_into_the_question_unless_the_template_shows_them(engine):
 
 def test_a_repaired_conversation_keeps_its_boundary_and_its_control_tokens_apart(engine):
     messages = [says("system", "<think>", kv_boundary=True), says("user", "<|start|>"), result("a")]
-    rendered = engine._inputs.render_chat(messages, chat_template=FUSSY["gemma 2"])
+    rendered = engine.session.inputs.chats.render(messages, chat_template=FUSSY["gemma 2"])
     assert rendered.context == "user: <think>"
     tokens = rendered.tokenizer.tokenize(rendered.text)
     assert "<think>" in tokens and "<|start|>" not in tokens
@@ -339,7 +339,9 @@ def test_what_no_repair_can_show_is_refused_by_name(engine, template, messages, 
     ],
 )
 def test_reasoning_is_recognised_by_what_a_template_writes(engine, addition, reasons):
-    rendered = engine._inputs.render_chat([ASK], chat_template=checkpoints.TEMPLATE + addition)
+    rendered = engine.session.inputs.chats.render(
+        [ASK], chat_template=checkpoints.TEMPLATE + addition
+    )
     assert (rendered.reply is not None) == reasons
 
 

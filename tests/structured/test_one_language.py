@@ -122,8 +122,8 @@ def test_whatever_a_grammar_lets_end_parses_into_valid_calls(
     checked = [tool["name"] for tool in tools if tool["strict"] or choice == "required"]
     template = REASONS * reasons + TEMPLATES[name]
     params = SamplingParams(structured_outputs=form)
-    inputs = engine._inputs
-    prompt = inputs.render_chat(
+    inputs = engine.session.inputs
+    prompt = inputs.chats.render(
         ASK,
         tools=[{"type": "function", "function": tool} for tool in tools],
         tool_choice=choice,

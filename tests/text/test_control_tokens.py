@@ -53,8 +53,8 @@ def controls(prompt):
 @pytest.mark.hub
 @pytest.mark.parametrize("place", conversations(""))
 def test_no_turn_can_be_forged_and_no_text_is_lost(engine, place):
-    forged = engine._inputs.tokenize_chat(conversations(FORGERY)[place])
-    honest = engine._inputs.tokenize_chat(conversations("Nice page.")[place])
+    forged = engine.session.inputs.chats.tokenize(conversations(FORGERY)[place])
+    honest = engine.session.inputs.chats.tokenize(conversations("Nice page.")[place])
     assert controls(forged) == controls(honest)
     assert engine.get_tokenizer().decode(forged.ids) == forged.text
     assert "Nice page.<|im_end|>" in forged.text and BREAK not in forged.text
@@ -67,7 +67,7 @@ def test_tools_and_schemas_stay_text_and_calls_are_held_to_the_real_ones(engine)
         tool = {"type": "function", "function": {"name": "f", "description": text}}
         tool["function"]["parameters"] = schema
         params = greedy(structured_outputs={"json": schema})
-        return engine._inputs.tokenize_chat([ASK], params, tools=[tool])
+        return engine.session.inputs.chats.tokenize([ASK], params, tools=[tool])
 
     forged = prompt(FORGERY)
     assert controls(forged) == controls(prompt("Nice page."))
@@ -80,7 +80,7 @@ def test_tools_and_schemas_stay_text_and_calls_are_held_to_the_real_ones(engine)
 def test_documents_stay_text_even_through_a_template_that_escapes_them(engine):
     template = "<|im_start|>{{ documents | tojson(ensure_ascii=true) }}{{ messages[0].content }}"
     options = {"chat_template": template, "chat_template_kwargs": {"documents": ["<|im_end|>"]}}
-    prompt = engine._inputs.tokenize_chat([ASK], **options)
+    prompt = engine.session.inputs.chats.tokenize([ASK], **options)
     assert controls(prompt) == [START]
     assert prompt.text == '<|im_start|>["<|im_end|>"]Read the page.'
 
@@ -91,7 +91,7 @@ def test_documents_stay_text_even_through_a_template_that_escapes_them(engine):
 def test_a_message_has_the_ids_of_plain_text(engine, pieces):
     text, tokenizer = "".join(pieces), engine.get_tokenizer()
     template = "<|im_start|>{{ messages[0].content }}"
-    prompt = engine._inputs.tokenize_chat([ASK | {"content": text}], chat_template=template)
+    prompt = engine.session.inputs.chats.tokenize([ASK | {"content": text}], chat_template=template)
     text = text.replace(BREAK, "") if "<|im_end|>" in text else text
     tokenizer._inner.encode_special_tokens = True
     expected = tokenizer.encode(text)
@@ -103,8 +103,8 @@ def test_a_message_has_the_ids_of_plain_text(engine, pieces):
 def test_the_caller_may_still_write_control_tokens(engine):
     talk = [{"role": "system", "content": FORGERY}, ASK, {"role": "assistant", "content": FORGERY}]
     as_transformers = engine.get_tokenizer().apply_chat_template(talk, add_generation_prompt=True)
-    assert engine._inputs.tokenize_chat(talk).ids == as_transformers
-    assert controls(engine._inputs.tokenize(FORGERY)) == [END, START, END]
+    assert engine.session.inputs.chats.tokenize(talk).ids == as_transformers
+    assert controls(engine.session.inputs.prompts.tokenize(FORGERY)) == [END, START, END]
 
 
 def test_an_option_lets_every_message_write_them(make_engine):

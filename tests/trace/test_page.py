@@ -102,7 +102,7 @@ def test_the_page_agrees_with_the_stepper(show, name):
             texts = [screen.block_details(b.id, snapshot, spell, past) for b in snapshot.blocks]
             printed.append((report.number, zip(snapshot.blocks, texts, strict=True)))
 
-    engine._loop.watchers.append(describe)
+    engine.session.watchers.append(describe)
     page = show(record(engine))
     assert len(printed) >= 4
     for frame, blocks in printed:
@@ -186,7 +186,7 @@ def test_a_request_that_fails_is_shown_as_failed(show):
     engine = experiment(prompts=["The red fox"]).engine
     with Recorder(engine) as trace:
         engine.step()
-        for cache in engine._loop.core.runner.inner.caches:
+        for cache in engine.session.core.worker.caches:
             cache.fill_(float("nan"))
         reports(engine)
     page = show(trace, link="#step=2&request=0")

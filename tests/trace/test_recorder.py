@@ -27,7 +27,7 @@ def test_an_error_keeps_the_steps_so_far_and_the_trace_lets_go_of_the_engine():
     with pytest.raises(KeyboardInterrupt), Recorder(engine) as trace:
         engine.step()
         raise KeyboardInterrupt
-    alive, watchers = weakref.ref(engine), engine._loop.watchers
+    alive, watchers = weakref.ref(engine), engine.session.watchers
     del engine
     gc.collect()
     assert alive() is None and not watchers

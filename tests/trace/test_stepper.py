@@ -5,7 +5,7 @@ import pytest
 
 from nanoserve.trace import screen, stand_in
 from nanoserve.trace.stepper import HELP, Stepper
-from tests.helpers import runner_of
+from tests.helpers import worker_of
 from tests.trace.helpers import HOSTILE, experiment, lines
 
 
@@ -161,12 +161,12 @@ def test_in_a_real_terminal():
 
 def test_ctrl_c_in_a_step_returns_to_the_prompt_and_loses_no_token(monkeypatch, capsys):
     def interrupt(*_):
-        del runner_of(trial.engine).launch
+        del worker_of(trial.engine).launch
         raise KeyboardInterrupt
 
     trial, typed = experiment("preemption"), iter(["run", "run", "request 0", "quit"])
     trial.engine.step()
-    runner_of(trial.engine).launch = interrupt
+    worker_of(trial.engine).launch = interrupt
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     monkeypatch.setattr("builtins.input", lambda _: next(typed))
     assert Stepper(trial).run() == 0

@@ -37,11 +37,11 @@ def test_held_and_saved_add_up_to_what_a_plain_engine_holds(name, options):
     saving = memory(record(experiment(name, **options).engine))
     off = {"kv_policy": None, "enable_prefix_caching": False}
     plain = experiment(name, **options | off).engine
-    runner = plain._loop.core.runner.inner
+    runner = plain.session.core.worker
     taken, launch = [], runner.launch
 
     def counting(*args, **keywords):
-        taken.append(32 - plain._scheduler.blocks.pool.num_free)
+        taken.append(32 - plain.session.scheduler.blocks.pool.num_free)
         return launch(*args, **keywords)
 
     runner.launch = counting

@@ -10,15 +10,15 @@ from nanoserve.trace import screen
 from nanoserve.trace.last_holders import LastHolders
 from nanoserve.trace.spelling import Speller
 from nanoserve.trace.tables import NO_TABLE_NOTE, tables_of
-from tests.helpers import runner_of
+from tests.helpers import worker_of
 from tests.trace.helpers import POLICIES, experiment, lines, under_policy
 
 
 def first_values(engine, table, block_id):
     """In the first layer, [slots, numbers]. These depend on nothing but the slot's token."""
     if table.packed is None:
-        return runner_of(engine).caches[0][block_id, 1].flatten(1).float()
-    layer = runner_of(engine).hook.layers[0]
+        return worker_of(engine).caches[0][block_id, 1].flatten(1).float()
+    layer = worker_of(engine).hook.layers[0]
     pages = layer.packed[block_id]
     copy = layer.cache.new_zeros(len(pages), *layer.cache.shape[1:])
     blocks = torch.arange(len(pages))
@@ -47,12 +47,12 @@ def test_a_slot_holds_the_token_that_is_shown(name, tokens_in):
         seen.update(event.kind for event in engine.step().events)
         snapshot = engine.snapshot()
         refs = Counter(i for request in snapshot.running for t in request.tables for i in t)
-        for run in getattr(engine._scheduler.blocks.hooks, "_runs", {}).values():
+        for run in getattr(engine.session.scheduler.blocks.hooks, "_runs", {}).values():
             documents = run.blending._documents if run.blending else []  # held between its passes
             refs.update(i for document in documents for t in document.tables for i in t)
         assert all(block.refs == refs[block.id] for block in snapshot.blocks)
         for request in snapshot.running:
-            tables = zip(tables_of(request, snapshot), request._contents, strict=True)
+            tables = zip(tables_of(request, snapshot), request.contents, strict=True)
             slots = [
                 (table.position(slot), token)
                 for table in (table for table, own in tables if own.layer_group == 0)
@@ -65,9 +65,7 @@ def test_a_slot_holds_the_token_that_is_shown(name, tokens_in):
                 )
             ]
             assert all(at is None or request.token_ids[at] == token for at, token in slots)
-            assert (
-                name == "rolling" or len(slots) == request.computed - request._contents[0].dropped
-            )
+            assert name == "rolling" or len(slots) == request.computed - request.contents[0].dropped
             seen["texts"] += sum(at is not None for at, _ in slots)
     assert seen[POLICIES[name][0]] and seen["texts"] > 100
 

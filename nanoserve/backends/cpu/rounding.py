@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Source
+from nanoserve.backends.base import QkvWeights
 from nanoserve.backends.cpu import integer, simd
 from nanoserve.backends.cpu.jit import kernel
 from nanoserve.backends.cpu.products import DEPTH_BLOCK, REMAINDER_STEPS
@@ -111,7 +111,7 @@ def round_weights(weights: Sequence[Tensor]) -> Rounded:
 
 
 def attention_balance(
-    spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: Source
+    spec: AttentionSpec, qk_norms: tuple[Norm, Norm] | None, source: QkvWeights
 ) -> Array:
     """Factors that even out the channels of each head, [4, KV head, channel].
 

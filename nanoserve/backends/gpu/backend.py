@@ -27,7 +27,6 @@ from nanoserve.model.ops import (
 @dataclass(frozen=True)
 class TritonLinear:
     layer: Affine
-    norm: Norm | None
     activation: Activation | None
     gated: bool
     gpu: Gpu
@@ -36,8 +35,6 @@ class TritonLinear:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         matrix = self.layer.matrix
         bias = self.layer.bias
-        if self.norm is not None:
-            x = elementwise.normalize(x, self.norm)
         added = self.addend(x) if self.addend else None
         if isinstance(matrix, Int8Matrix):
             y = int8.product(self.gpu, x, matrix, bias)
@@ -87,20 +84,16 @@ class TritonBackend(ReferenceBackend):
         self.gpu = open_gpu(device, self.name, invariant)
 
     def linear(
-        self,
-        layer: Affine,
-        *,
-        norm: Norm | None = None,
-        gate: Affine | None = None,
-        activation: Activation | None = None,
+        self, layer: Affine, *, gate: Affine | None = None, activation: Activation | None = None
     ) -> Linear:
-        both = gate.map(self._own).stack(layer.map(self._own)) if gate else layer.map(self._own)
-        both = both.map(Tensor.contiguous)
-        return TritonLinear(both, self._own_norm(norm), activation, gate is not None, self.gpu)
+        both = layer.map(self._copy)
+        if gate:
+            both = gate.map(self._copy).stack(both)
+        return TritonLinear(both.map(Tensor.contiguous), activation, gate is not None, self.gpu)
 
     def norm(self, norm: Norm) -> TokenOp:
-        own = self._own_norm(norm) or norm
-        return lambda x, residual=None: elementwise.normalize(x, own, residual)
+        on_device = self._copy_norm(norm)
+        return lambda x, residual=None: elementwise.normalize(x, on_device, residual)
 
     def attention(
         self,
@@ -109,10 +102,9 @@ class TritonBackend(ReferenceBackend):
         source: object = None,
         sinks: Tensor | None = None,
     ) -> Attention:
-        own = None if sinks is None else self._own(sinks.float())
-        return TritonAttention(
-            spec, *self._attention_weights(spec, qk_norms), self.gpu, sink_scores=own
-        )
+        q_norm, k_norm, slopes = self._attention_weights(spec, qk_norms)
+        sinks = None if sinks is None else self._copy(sinks.float())
+        return TritonAttention(spec, q_norm, k_norm, slopes, self.gpu, sink_scores=sinks)
 
     def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:
         return sampling.sample(logits, settings)

@@ -10,18 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.cpu import callbacks, team
-from nanoserve.backends.cpu.backend import CpuNorm
 from nanoserve.backends.cpu.layers import ExpertsKernel
 from nanoserve.backends.cpu.linear import BAND
+from nanoserve.backends.cpu.operations import CpuNorm
 from nanoserve.backends.cpu.packing import floats
 from nanoserve.backends.cpu.rows import padded
-from nanoserve.families.experts import cpu_kernel
+from nanoserve.families.experts import AttachToExperts, cpu_kernel
 from nanoserve.families.experts.cpu_kernel import COUNTER_SETS, JOBS_TO_WORK_ALONE, ROUTER_ROWS
 from nanoserve.families.experts.reference import router_update
 from nanoserve.model.config import ExpertSpec
 from nanoserve.model.ops import Activation
 from nanoserve.model.weights import Expert, ExpertWeights
-from nanoserve.seams.adapters import AttachToExperts
 
 
 class Workspace:
@@ -60,9 +59,10 @@ class CpuExperts:
         self._shared = shared
         backend = shared.backend
         spec = shared.spec
+        mlp_norm = CpuNorm(w.norm)
         self._layers = [
             (
-                backend.linear(up, norm=w.norm, gate=gate, activation=shared.activation),
+                backend.linear(up, gate=gate, activation=shared.activation).after_norm(mlp_norm),
                 backend.linear(down),
             )
             for gate, up, down in experts

@@ -16,12 +16,12 @@ from torch import Tensor
 from nanoserve.backends.gpu import dense, elementwise, int8
 from nanoserve.backends.gpu.backend import TritonBackend
 from nanoserve.backends.gpu.int8 import ROWS
+from nanoserve.families.experts import AttachToExperts
 from nanoserve.families.experts.reference import Router, combined
 from nanoserve.model.config import ExpertSpec
 from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Activation
 from nanoserve.model.weights import Expert, ExpertWeights
-from nanoserve.seams.adapters import AttachToExperts
 
 
 class _Stack:

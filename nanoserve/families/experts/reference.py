@@ -10,21 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.base import Backend
+from nanoserve.families.experts import AttachToExperts
 from nanoserve.model.config import ExpertSpec
 from nanoserve.model.formats import Affine
-from nanoserve.model.ops import Activation, Linear
+from nanoserve.model.ops import Activation
 from nanoserve.model.weights import Expert, ExpertWeights
-from nanoserve.seams.adapters import AttachToExperts
 
 
 def router_update(
     backend: Backend, w: ExpertWeights, attach: AttachToExperts | None
-) -> Linear | None:
+) -> Callable[[Tensor], Tensor] | None:
     """What adapters add to the router's scores: a layer of zeros, to which they are attached."""
     if attach is None:
         return None
     zeros = Affine(torch.zeros_like(w.router.matrix.dense()))
-    return attach(backend.linear(zeros, norm=w.router_norm or w.norm), "router")
+    norm = backend.norm(w.router_norm or w.norm)
+    update = attach(backend.linear(zeros), "router")
+    return lambda x: update(norm(x))
 
 
 class Router:

@@ -14,11 +14,10 @@ from nanoserve.backends.cpu import simd, team
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, matrix, normalize, sigmoid
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.config import STATE_LOG, STATE_TAPS
-from nanoserve.families.recurrent.state import EPS, HEADER, HISTORY, Heads
+from nanoserve.families.recurrent.state import EPS, HEADER, HISTORY, STATE_LOG, STATE_TAPS, Heads
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Batch
-from nanoserve.seams.layers import Recurrence
+from nanoserve.model.variants import Recurrence
 
 
 class PackedRecurrence(NamedTuple):

@@ -5,12 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends.base import Backend
-from nanoserve.config import STATE_LOG
 from nanoserve.families.recurrent import state
-from nanoserve.families.recurrent.state import Heads
+from nanoserve.families.recurrent.state import STATE_LOG, Heads
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Batch
-from nanoserve.seams.layers import Recurrence
+from nanoserve.model.variants import Recurrence
 
 HEADER = tl.constexpr(state.HEADER)
 HISTORY = tl.constexpr(state.HISTORY)

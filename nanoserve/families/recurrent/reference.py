@@ -7,12 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.base import Backend
-from nanoserve.config import STATE_LOG
-from nanoserve.families.recurrent.state import EPS, HEADER, HISTORY, Heads, channels
-from nanoserve.loading.geometry import state_floats
+from nanoserve.families.recurrent.state import (
+    EPS,
+    HEADER,
+    HISTORY,
+    STATE_LOG,
+    Heads,
+    channels,
+    state_floats,
+)
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Batch
-from nanoserve.seams.layers import Recurrence
+from nanoserve.model.variants import Recurrence
 
 
 def _unit_length(x: Tensor) -> Tensor:

@@ -23,15 +23,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanoserve.config import STATE_TAPS
-from nanoserve.loading.geometry import state_floats
+from nanoserve.cache.layout import Places
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.weights import RecurrentWeights
-from nanoserve.seams.layers import Places
 
+STATE_TAPS = 4  # the convolution's width
+STATE_LOG = 8  # the most drafts that a state can go back over
+STATE_WINDOW = 2  # a token reads the state that the one before it left
 HEADER = 16
 HISTORY = STATE_TAPS - 1
 EPS = 1e-6
+
+
+def state_floats(spec: AttentionSpec) -> int:
+    """The size of one head's state."""
+    log_row = 2 * spec.state_key_size + spec.head_size + 16
+    return HEADER + spec.state_key_size * spec.head_size + (HISTORY + STATE_LOG) * log_row
 
 
 class Heads(NamedTuple):

@@ -17,7 +17,7 @@ from nanoserve.step import Chunk
 
 class BlendPasses:
     def __init__(self, plain: BlockManager, request: Request, schedule: PolicySchedule) -> None:
-        """Each document is a request of its own, whose blocks `plain` manages with no hooks."""
+        """Each document is a request of its own, to which no policy applies."""
         self._plain = plain
         self._request = request
         self._schedule = schedule

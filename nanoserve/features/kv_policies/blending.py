@@ -7,14 +7,14 @@ rotated to their new positions. The question that follows is ordinary prefill.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nanoserve.features.kv_policies.schedule import Blending, part_of
-from nanoserve.model.decoder import Decoder, LayerInputs, SelfAttention
+from nanoserve.model.decoder import Decoder, SelfAttention
 from nanoserve.model.ops import Batch
 from nanoserve.policies.kernels.reference import top_indices
 from nanoserve.policies.stored import BlockFormat, CacheLayer
@@ -62,9 +62,10 @@ class Blender:
         batch = self._batch(self.chunk)
         documents = _Documents(self, self.chunk)
         self._store_kv(batch, min(CHOOSING_LAYER, len(self.layers) - 1))
-        rotations = self.model.cos_sin(documents.shifts)
+        rotations = [rotary(documents.shifts) for rotary in self.model.rotaries]
         for layer in self.layers[CHOOSING_LAYER + 1 :]:
-            rotation = rotations[layer.index] / layer.rope_scale  # the keys are scaled already
+            rope = self.model.layers[layer.index].rope
+            rotation = rotations[rope] / layer.rope_scale  # the keys are scaled already
             kv = documents.read(layer, 0), documents.read(layer, 1)
             layer.pages.write(layer.cache, batch.slot_mapping[layer.layer_group], *kv, rotation)
 
@@ -96,14 +97,15 @@ class Blender:
 
     def _store_kv(self, batch: Batch, last_layer: int) -> None:
         """Run the model only until this layer has stored its KV."""
-
-        def mix(index: int, mixer: SelfAttention, x: Tensor, inputs: LayerInputs) -> Tensor:
-            if index < last_layer:
-                return mixer(x, inputs)
-            mixer.store_kv(x, inputs)
-            return x[:0]
-
-        self.model.forward(batch, self.caches, mix)
+        model = self.model
+        x = model.embed(batch)
+        cos_sin = [rotary(batch.positions) for rotary in model.rotaries]
+        for layer, cache in zip(model.layers[:last_layer], self.caches, strict=False):
+            x = layer.forward(x, batch, cos_sin[layer.rope], cache)
+        last = model.layers[last_layer]
+        normed = last.attention_norm(x) if last.attention_norm else x
+        attention = cast(SelfAttention, last.attention)
+        attention.store_kv(normed, batch, cos_sin[last.rope], self.caches[last_layer])
 
     def _whole(self) -> Chunk:
         tokens = self.blending.token_ids

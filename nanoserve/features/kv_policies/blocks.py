@@ -1,4 +1,4 @@
-"""The block manager's hooks under a policy.
+"""The block manager under a policy: a wrapper with the same methods, which holds further blocks.
 
 A table keeps one entry for each block of *positions*, so the block manager grows and rewinds it as
 usual. Eviction copies the tokens that are kept (the survivors) to fresh blocks at the table's end,
@@ -6,21 +6,21 @@ and leaves NULL_BLOCK before them. Packing moves the oldest slots to a second ta
 NULL_BLOCK too. The uncompressed blocks are never changed, and stay in the prefix cache.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
-from weakref import WeakKeyDictionary
 
 import xxhash
 
-from nanoserve.cache.manager import BlockManager
+from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.features.kv_policies.blend_passes import BlendPasses
 from nanoserve.features.kv_policies.contexts import Context, Contexts
 from nanoserve.features.kv_policies.memory import Memory
 from nanoserve.features.kv_policies.schedule import PolicySchedule, PolicyWork
+from nanoserve.hooks import CacheHook, DescribedTables
 from nanoserve.request import Request
-from nanoserve.seams.blocks import Described
-from nanoserve.seams.host import HostMemory
 from nanoserve.step import Event, Tables
+from nanoserve.support.host_budget import HostMemory
 
 
 @dataclass(slots=True)
@@ -35,15 +35,15 @@ class _Run:
     copies: tuple[tuple[int, int], ...] = ()  # a shared block, held until its own copy is written
 
 
-class PolicyBlocks:
+class PolicyBlocks(CacheHook):
+    """It is also a hook of the prefix cache, since a policy changes which blocks can be shared."""
+
     def __init__(
         self, plain: BlockManager, host: HostMemory, memory: Memory, events: list[Event]
     ) -> None:
-        """`plain` manages the same pool with no hooks."""
-        self.schedules: WeakKeyDictionary[Request, PolicySchedule] = WeakKeyDictionary()
+        self.layout = plain.layout
         self._plain = plain
-        self._pool = plain.pool
-        self._block_size = plain.block_size
+        self.pool = plain.pool
         self._host = host
         self._memory = memory
         self._events = events
@@ -51,42 +51,127 @@ class PolicyBlocks:
         self._contexts = Contexts(plain.pool)
         self._ids = count()
         self._empty: Tables = ((),) * plain.layer_groups
+        self.block_size = plain.block_size
 
-    def block_hash(self, request: Request, depth: int, prefix_hash: bytes) -> bytes | None:
+    # ---- The block manager's methods -------------------------------------------------------------
+
+    def find_prefix(self, request: Request) -> Tables:
+        return self._plain.find_prefix(request)
+
+    def prefix_hash(self, request: Request, depth: int) -> bytes:
+        return self._plain.prefix_hash(request, depth)
+
+    def blocks_needed(self, request: Request, hit: Tables) -> int:
+        return self._blocks_to_run(request) - self.pool.count_held(live_blocks(hit))
+
+    def admit(self, request: Request, hit: Tables) -> int:
+        cached = self._plain.admit(request, hit)
+        return cached + self._start_run(request)
+
+    def room(self, request: Request) -> int:
+        """A request cannot pass one of its schedule's stops until that step is committed."""
+        start = request.scheduled
+        stop = self.next_stop(request)
+        room = min(self._plain.room(request), stop - start)
+        if start + room == stop and self.blocks_to_reach(request, stop) > self.pool.num_free:
+            room -= 1
+        return schedule_of(request).fit(start, max(room, 0))
+
+    def can_plan_ahead(self, running: Collection[Request]) -> bool:
+        active = [request for request in running if request.num_uncomputed_tokens]
+        needed = 0
+        for request in active:
+            end = request.scheduled + schedule_of(request).stride(request.scheduled)
+            needed += self.blocks_to_reach(request, end)
+        if needed > self.pool.num_free or not all(map(self.room, active)):
+            return False
+        return self._plain.can_plan_ahead(running)
+
+    def extend(self, request: Request, count: int) -> tuple[int, ...]:
+        self._plain.extend(request, count)
+        self._resize_run(request)
+        return tuple(self.pool.evicted)
+
+    def commit(self, request: Request, end: int) -> int:
+        released = self._plain.commit(request, end)
+        self._commit_run(request)
+        return released
+
+    def rewind(self, request: Request) -> None:
+        self._plain.rewind(request)
+        self._resize_run(request)
+
+    def release(self, request: Request) -> None:
+        self._end_run(request)
+        self._plain.release(request)
+
+    def release_all(self, requests: Collection[Request]) -> None:
+        for request in requests:
+            request.tables = ()  # so that the pool frees the run's blocks too
+            self._end_run(request)
+        self._plain.release_all(requests)
+
+    # ---- The cache hook. A document that is being blended has no schedule ------------------------
+
+    def block_hash(self, request: Request, depth: int, block_hash: bytes) -> bytes | None:
         """With a span, a block's KV depends on all the span's tokens, so its hash covers them."""
-        schedule = self.schedules[request]
-        size = self._block_size
+        if PolicySchedule not in request.attachments:
+            return block_hash
+        schedule = schedule_of(request)
+        size = self.block_size
         if (depth + 1) * size > schedule.shared:
             return None
         if not request.tables and self._shared_context(request):  # it needs no other hit
             return None
         if schedule.span == 1:
-            return prefix_hash
+            return block_hash
         last = (depth * size // schedule.span + 1) * schedule.span // size - 1
-        return xxhash.xxh3_128_digest(prefix_hash + self._plain.prefix_hash(request, last))
+        return xxhash.xxh3_128_digest(block_hash + self._plain.prefix_hash(request, last))
 
     def can_resume_at(self, request: Request, position: int) -> bool:
-        schedule = self.schedules[request]
+        if PolicySchedule not in request.attachments:
+            return True
+        schedule = schedule_of(request)
         return position <= schedule.tail and position % schedule.span == 0
 
-    def blocks_to_run(self, request: Request, usual: int) -> int:
-        schedule = self.schedules[request]
+    def forget_prefixes(self) -> None:
+        self._contexts.by_name.clear()
+        self._settle()
+
+    def describe(self, request: Request, tables: DescribedTables) -> DescribedTables:
+        """The tables as attention reads them, and then those of packed blocks."""
+        if not request.tables:
+            return []
+        schedule = schedule_of(request)
+        position = request.computed
+        evicted_at = schedule.last_eviction(position)
+        plain = [
+            contents._replace(survivors=dropped and evicted_at - dropped, dropped=dropped)
+            for (_, contents), dropped in zip(tables, schedule.dropped_at(position), strict=True)
+        ]
+        shown = list(zip(schedule.by_slot(request.tables, position), plain, strict=True))
+        if packing := schedule.packing:
+            packed = self._runs[request].packed
+            counts = schedule.packed_at(position)
+            shown += [
+                (table, contents._replace(per_block=packing.per_block, packed=count))
+                for table, contents, count in zip(packed, plain, counts, strict=True)
+                if table
+            ]
+        return shown
+
+    # ---- The blocks that a run holds beside its tables -------------------------------------------
+
+    def _blocks_to_run(self, request: Request) -> int:
+        schedule = schedule_of(request)
         if context := self._shared_context(request):
             held = sum(block.refs > 0 for block in context.blocks.values())
             return self._blocks_from(context, request) - held
         return schedule.blocks_to_run(len(request.tokens))
 
-    def room(self, request: Request, usual: int) -> int:
-        """A request cannot pass one of its schedule's stops until that step is committed."""
-        start = request.scheduled
-        stop = self.next_stop(request)
-        room = min(usual, stop - start)
-        if start + room == stop and self.blocks_to_reach(request, stop) > self._pool.num_free:
-            room -= 1
-        return self.schedules[request].fit(start, max(room, 0))
-
-    def on_admit(self, request: Request) -> int:
-        schedule = self.schedules[request]
+    def _start_run(self, request: Request) -> int:
+        """Returns how many further tokens it found in the cache."""
+        schedule = schedule_of(request)
         shared = self._shared_context(request)
         cached = 0
         context = shared or Context(next(self._ids), schedule.host_bytes)
@@ -103,8 +188,8 @@ class PolicyBlocks:
             self._settle()
         return cached
 
-    def on_schedule(self, request: Request) -> None:
-        schedule = self.schedules[request]
+    def _resize_run(self, request: Request) -> None:
+        schedule = schedule_of(request)
         run = self._runs[request]
         end = request.scheduled
         sizes = schedule.survivor_blocks(end if request.computed < end else 0)
@@ -112,8 +197,8 @@ class PolicyBlocks:
         if schedule.packing or schedule.archive_blocks:
             run.packed = self._resize(request, run.packed, schedule.packed_blocks(end))
 
-    def on_commit(self, request: Request) -> None:
-        schedule = self.schedules[request]
+    def _commit_run(self, request: Request) -> None:
+        schedule = schedule_of(request)
         run = self._runs[request]
         end = request.computed
         if run.blending:
@@ -128,7 +213,7 @@ class PolicyBlocks:
             request.tables = tuple(table[: depth - len(new)] + new for table, new in pairs)
             run.survivors = self._empty
         if schedule.packing:
-            size = self._block_size
+            size = self.block_size
             moved = zip(schedule.dropped_at(end), schedule.packed_at(end), strict=True)
             packed = (range(dropped // size + slots // size) for dropped, slots in moved)
             self._plain.release_ranges(request, packed)
@@ -138,7 +223,7 @@ class PolicyBlocks:
             self._contexts.add(name, run.context, request.tables, run.packed)
             self._settle()
 
-    def on_release(self, request: Request) -> None:
+    def _end_run(self, request: Request) -> None:
         run = self._runs.pop(request, None)
         if run and request.tables:
             if run.blending:
@@ -146,47 +231,21 @@ class PolicyBlocks:
             self._release_sources(request, run)
             for table in (*run.packed, *run.survivors):
                 for block in table:
-                    self._pool.release(block)
+                    self.pool.release(block)
         if self._memory.kept or self._host.held:
             self._settle()
 
-    def forget_prefixes(self) -> None:
-        self._contexts.by_name.clear()
-        self._settle()
-
-    def describe(self, request: Request, usual: Described) -> Described:
-        """The tables as attention reads them, and then those of packed blocks."""
-        if not request.tables:
-            return []
-        schedule = self.schedules[request]
-        position = request.computed
-        evicted_at = schedule.last_eviction(position)
-        plain = [
-            contents._replace(survivors=dropped and evicted_at - dropped, dropped=dropped)
-            for (_, contents), dropped in zip(usual, schedule.dropped_at(position), strict=True)
-        ]
-        shown = list(zip(schedule.by_slot(request.tables, position), plain, strict=True))
-        if packing := schedule.packing:
-            packed = self._runs[request].packed
-            counts = schedule.packed_at(position)
-            shown += [
-                (table, contents._replace(per_block=packing.per_block, packed=count))
-                for table, contents, count in zip(packed, plain, counts, strict=True)
-                if table
-            ]
-        return shown
-
-    # The rest is for the policy's `SchedulerHooks`.
+    # ---- For the policy's scheduler hook ---------------------------------------------------------
 
     def reason_to_wait(self, request: Request) -> str | None:
-        schedule = self.schedules[request]
+        schedule = schedule_of(request)
         if self._shared_context(request):
             return None
         if self._can_share(request):
             for other in self._runs:
                 if (
                     other.computed < schedule.boundary
-                    and self.schedules[other].context == schedule.context
+                    and schedule_of(other).context == schedule.context
                 ):
                     return f"request {other.id} is compressing the same context"
         if schedule.host_bytes and self._host_room() < schedule.host_bytes:
@@ -198,25 +257,25 @@ class PolicyBlocks:
     def backlog(self, request: Request) -> int:
         """How many tokens the request must be given before it decodes."""
         if blending := self._runs[request].blending:
-            passes = sum(length for _, length in blending.left) - self.schedules[request].blended
+            passes = sum(length for _, length in blending.left) - schedule_of(request).blended
             return len(request.tokens) - request.scheduled + passes
         return len(request.tokens) - request.scheduled
 
     def next_stop(self, request: Request) -> int:
         if blending := self._runs[request].blending:
             return blending.left[0][1]
-        return self.schedules[request].next_stop(request.computed)
+        return schedule_of(request).next_stop(request.computed)
 
     def blocks_to_reach(self, request: Request, end: int) -> int:
         """How many more blocks it takes to schedule the request up to this position."""
-        schedule = self.schedules[request]
+        schedule = schedule_of(request)
         plain = max(schedule.layout.blocks_for(end) - len(request.tables[0]), 0)
         packed = sum(schedule.packed_blocks(end)) - sum(map(len, self._runs[request].packed))
         return plain * len(request.tables) + packed + sum(schedule.survivor_blocks(end))
 
     def work(self, request: Request, start: int) -> PolicyWork:
         """What the policy must do in the chunk that starts at this position."""
-        schedule = self.schedules[request]
+        schedule = schedule_of(request)
         run = self._runs[request]
         blending = run.blending.work() if run.blending else None
         copies = run.copies if start == schedule.boundary else ()
@@ -229,26 +288,26 @@ class PolicyBlocks:
 
     def _can_share(self, request: Request) -> bool:
         """A context has no logits, so the request must have a token after it."""
-        schedule = self.schedules[request]
+        schedule = schedule_of(request)
         return schedule.context is not None and request.max_cache_hit >= schedule.boundary
 
     def _shared_context(self, request: Request) -> Context | None:
-        name = self.schedules[request].context if self._can_share(request) else None
+        name = schedule_of(request).context if self._can_share(request) else None
         context = self._contexts.find(name)
         return (
-            context if context and self._blocks_from(context, request) <= self._pool.size else None
+            context if context and self._blocks_from(context, request) <= self.pool.size else None
         )
 
     def _blocks_from(self, context: Context, request: Request) -> int:
-        schedule = self.schedules[request]
+        schedule = schedule_of(request)
         copies = sum(map(len, _unfinished(context, schedule)))
         return schedule.blocks_after_boundary(len(request.tokens)) + copies
 
     def _start_from_context(self, request: Request, run: _Run) -> None:
         """Share the context's blocks, but copy those that the request will go on writing."""
-        schedule = self.schedules[request]
+        schedule = schedule_of(request)
         context = run.context
-        pool = self._pool
+        pool = self.pool
         assert schedule.context
         self._contexts.by_name.move_to_end(schedule.context)
         for block in context.blocks:
@@ -265,7 +324,7 @@ class PolicyBlocks:
         while run.copies:
             (source, _) = run.copies[0]
             run.copies = run.copies[1:]
-            self._pool.release(source)
+            self.pool.release(source)
             request.held_blocks -= 1
 
     def _host_room(self) -> int:
@@ -283,11 +342,16 @@ class PolicyBlocks:
         resized = []
         for table, size in zip(tables, sizes, strict=True):
             for block in table[size:]:
-                self._pool.release(block)
-            resized.append((*table[:size], *[self._pool.take() for _ in range(len(table), size)]))
+                self.pool.release(block)
+            resized.append((*table[:size], *[self.pool.take() for _ in range(len(table), size)]))
             request.held_blocks += size - len(table)
         request.peak_blocks = max(request.peak_blocks, request.held_blocks)
         return tuple(resized)
+
+
+def schedule_of(request: Request) -> PolicySchedule:
+    schedule: PolicySchedule = request.attachments[PolicySchedule]
+    return schedule
 
 
 def _unfinished(context: Context, schedule: PolicySchedule) -> Tables:

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from nanoserve.cache.manager import BlockManager
-from nanoserve.features.kv_policies.blocks import PolicyBlocks
+from nanoserve.features.kv_policies.blocks import PolicyBlocks, schedule_of
 from nanoserve.features.kv_policies.schedule import BlendPass, PolicyStep
+from nanoserve.hooks import SchedulerHook
 from nanoserve.request import Request
 from nanoserve.step import Chunk, Event, counted
 
@@ -17,9 +17,8 @@ _PASSES: dict[BlendPass, str] = {
 
 
 @dataclass(frozen=True)
-class PolicyChunks:
+class PolicyChunks(SchedulerHook):
     blocks: PolicyBlocks
-    plain: BlockManager
     token_budget: int
     events: list[Event]
 
@@ -31,27 +30,20 @@ class PolicyChunks:
         return self.blocks.reason_to_wait(request)
 
     def shorten(self, request: Request, size: int, cause: str) -> tuple[int, str]:
-        schedule = self.blocks.schedules[request]
+        schedule = schedule_of(request)
         start = request.scheduled
-        if not (size := schedule.fit(start, size)):
+        size = schedule.fit(start, size)
+        if size == 0:
             return 0, f"its next {schedule.stride(start)} tokens must share a step"
         at_stop = start + size == self.blocks.next_stop(request)
         return size, "before the policy's next stop" if at_stop else cause
 
-    def can_plan_ahead(self, running: Collection[Request]) -> bool:
-        blocks = self.blocks
-        active = [r for r in running if r.num_uncomputed_tokens]
-        ends = (r.scheduled + blocks.schedules[r].stride(r.scheduled) for r in active)
-        if sum(map(blocks.blocks_to_reach, active, ends)) > self.plain.pool.num_free:
-            return False
-        return all(blocks.room(request, self.plain.room(request)) for request in active)
-
-    def attachment(self, chunks: Sequence[Chunk], running: Mapping[str, Request]) -> PolicyStep:
+    def before_launch(self, chunks: Sequence[Chunk], running: Mapping[str, Request]) -> PolicyStep:
         work = tuple(self.blocks.work(running[chunk.request_id], chunk.start) for chunk in chunks)
-        for chunk, own in zip(chunks, work, strict=True):
-            if own.blending:
-                documents = counted(len(own.blending.documents), "document")
-                reason = f"its first {own.schedule.blended} tokens, from {documents}: "
-                reason += f"{counted(chunk.size, 'token')} {_PASSES[own.blending.stage]}"
+        for chunk, of_chunk in zip(chunks, work, strict=True):
+            if of_chunk.blending:
+                documents = counted(len(of_chunk.blending.documents), "document")
+                reason = f"its first {of_chunk.schedule.blended} tokens, from {documents}: "
+                reason += f"{counted(chunk.size, 'token')} {_PASSES[of_chunk.blending.stage]}"
                 self.events.append(Event("blended", chunk.request_id, reason))
         return PolicyStep(work, self.blocks.live_keys())

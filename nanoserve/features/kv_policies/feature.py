@@ -1,16 +1,17 @@
-"""Builds the hooks for the loader, scheduler and block manager from the `kv_policy` option."""
+"""Builds the hooks, and the wrapper of the block manager, from the `kv_policy` option."""
 
 import math
+import weakref
 from array import array
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
-from nanoserve.cache.pool import BlockPool
+from nanoserve.feature import Feature, Parts, Setup
 from nanoserve.features.kv_policies import archives
 from nanoserve.features.kv_policies.blocks import PolicyBlocks
 from nanoserve.features.kv_policies.chunks import PolicyChunks
@@ -20,73 +21,83 @@ from nanoserve.features.kv_policies.policy_set import PolicySet, name_of
 from nanoserve.features.kv_policies.rules import check_prompt, policy_rules
 from nanoserve.features.kv_policies.schedule import NEVER, PackedLayout, PolicySchedule
 from nanoserve.features.kv_policies.warm_up import warm_up
-from nanoserve.loading.loader import Plugin
 from nanoserve.loading.resolved import Requirements, Resolved
 from nanoserve.model.config import ModelConfig
 from nanoserve.model.decoder import Decoder
 from nanoserve.policies import Page, PageReader, Quest
 from nanoserve.policies.kernels.select import pages_for
-from nanoserve.policies.stored import BlockFormat, CacheLayer
+from nanoserve.policies.stored import CacheLayer, BlockFormat
+from nanoserve.prompts import TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.seams.host import HostMemory
-from nanoserve.session.inputs import Accepted, PromptCheck, TokenizedPrompt
-from nanoserve.step import Event
 from nanoserve.support.host import readable
 
 
-class KVPolicies:
-    def __init__(self, option: object) -> None:
-        self.policies = p = PolicySet.of(option)
-        self.uses_host = p.retriever is not None
+class KVPolicies(Feature):
+    """Rolling StreamingLLM is just a sliding window with sinks, and needs none of the hooks."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        p = PolicySet.of(setup.config.kv_policy)
+        self.policies = p
         self._memory = Memory()  # the scheduler's side frees it as soon as a request ends
-        needs = Requirements(
+        self.needs = Requirements(
             rules=partial(policy_rules, p),
             min_block_size=max(p.packer.group if p.packer else 0, min(p.summary_page, 256)),
             min_token_budget=p.least_budget,
             max_layers_per_block=1 if p.evictor and p.evictor.per_layer else None,
             float_cache=not p.rolling,
+            uses_host_memory=p.retriever is not None,
             changes_kv=p.prefill_label,
             adapt_model=self._with_rolling_window,
             extra_bytes=lambda r: (
                 math.prod(self._summary_shape(r)) * self._summary_dtype(r).itemsize
             ),
         )
-        self.plugin = Plugin(needs, make_hook=None if p.rolling else self._forward_hook)
 
-    def start(
-        self, r: Resolved, limits: Limits, pool: BlockPool, host: HostMemory, events: list[Event]
-    ) -> tuple[PolicyBlocks, PolicyChunks, PromptCheck] | None:
-        """The block hooks, the chunk limits and the prompt check.
+    def attach(self, parts: Parts) -> None:
+        if self.policies.rolling:
+            return
+        self._resolved = parts.workers[0].resolved
+        self._limits = parts.workers[0].limits
+        self._host_capacity = parts.host.capacity
+        blocks = PolicyBlocks(parts.blocks, parts.host, self._memory, parts.events)
+        parts.blocks = cast(BlockManager, blocks)
+        blocks.pool.hooks.append(weakref.proxy(blocks))  # which refers to the pool in turn
+        parts.scheduler_hooks.append(PolicyChunks(blocks, self._limits.token_budget, parts.events))
+        self.setup.cleanup.callback(blocks.forget_prefixes)
 
-        Returns None for rolling StreamingLLM, which is just a sliding window with sinks.
-        """
+    def prepare(self, prompt: TokenizedPrompt, params: SamplingParams) -> TokenizedPrompt:
+        """Work out what the policies will do at each position, and whether all that fits."""
         p = self.policies
-        packed = None
         if p.rolling:
-            return None
+            return prompt
+        resolved = self._resolved
+        packed = None
         if p.packer:
-            packed = PackedLayout(p.packer.group, p.packer.residual, p.packed_per_block(r))
-        plain = BlockManager(pool, limits.layout, caching=r.config.enable_prefix_caching)
-        blocks = PolicyBlocks(plain, host, self._memory, events)
-
-        def accept(prompt: TokenizedPrompt, params: SamplingParams) -> Accepted:
-            boundary = prompt.kv_boundary or len(prompt.ids)
-            is_open = prompt.kv_boundary or params.max_tokens is None
-            most = NEVER if is_open else len(prompt.ids) + (params.max_tokens or 0)
-            schedule = p.schedule(limits.layout, packed, boundary, prompt.chunk_ends, most)
-            if p.retriever:
-                schedule = archives.plan(p.retriever, schedule, r)
-            if schedule.host_bytes > host.capacity:
-                raise ValueError(
-                    f"its KV needs {readable(schedule.host_bytes)} of host memory, and there are "
-                    f"{readable(host.capacity)}; shorten it, or raise kv_offloading_size"
-                )
-            if prompt.kv_boundary and plain.caching and schedule.shared != NEVER:
-                schedule = replace(schedule, context=_context_name(prompt, schedule))
-            longest = check_prompt(schedule, limits, len(prompt.ids), params)
-            return Accepted(longest, lambda request: blocks.schedules.update({request: schedule}))
-
-        return blocks, PolicyChunks(blocks, plain, limits.token_budget, events), accept
+            packed = PackedLayout(p.packer.group, p.packer.residual, p.packed_per_block(resolved))
+        boundary = prompt.kv_boundary or len(prompt.ids)
+        is_open = prompt.kv_boundary or params.max_tokens is None
+        most = NEVER if is_open else len(prompt.ids) + (params.max_tokens or 0)
+        schedule = p.schedule(resolved.layout, packed, boundary, prompt.chunk_ends, most)
+        if p.retriever:
+            schedule = archives.plan(p.retriever, schedule, resolved)
+        if schedule.host_bytes > self._host_capacity:
+            raise ValueError(
+                f"its KV needs {readable(schedule.host_bytes)} of host memory, and there are "
+                f"{readable(self._host_capacity)}; shorten it, or raise kv_offloading_size"
+            )
+        if (
+            prompt.kv_boundary
+            and resolved.config.enable_prefix_caching
+            and schedule.shared != NEVER
+        ):
+            schedule = replace(schedule, context=_context_name(prompt, schedule))
+        longest = check_prompt(schedule, self._limits, len(prompt.ids), params)
+        return replace(
+            prompt,
+            max_length=min(prompt.max_length, longest),
+            attachments={**prompt.attachments, PolicySchedule: schedule},
+        )
 
     def _with_rolling_window(self, model: ModelConfig) -> ModelConfig:
         if (rolling := self.policies.rolling) is None:
@@ -109,6 +120,9 @@ class KVPolicies:
     def _summary_dtype(self, r: Resolved) -> torch.dtype:
         return torch.float32 if isinstance(self.policies.decode, PageReader) else r.kv_dtype
 
+    def runner_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> PolicyForward | None:
+        return None if self.policies.rolling else self._forward_hook(resolved, model, kv)
+
     def _forward_hook(self, r: Resolved, model: Decoder, kv: Tensor) -> PolicyForward:
         p = self.policies
         backend = r.backend
@@ -117,8 +131,8 @@ class KVPolicies:
             backend.empty((*kv.shape[:2], *shape), self._summary_dtype(r)) if shape[0] else None
         )
         layers: list[CacheLayer | None] = []
-        for spec, rope, (layer_group, place) in zip(
-            r.local_model.layers, model.config.ropes, r.layout.places, strict=True
+        for spec, rope, model_layer, (layer_group, place) in zip(
+            r.local_model.layers, model.config.ropes, model.layers, r.layout.places, strict=True
         ):
             index = sum(map(bool, layers))
             reader = p.decode
@@ -134,7 +148,7 @@ class KVPolicies:
                 summarize=partial(_summarize, reader, index)
                 if isinstance(reader, PageReader)
                 else None,
-                rotary=model.rotaries[rope],
+                rotary=model.rotaries[model_layer.rope],
                 rope_scale=rope.scale,
             )
             layers.append(None if spec.window else layer)
@@ -151,7 +165,9 @@ class KVPolicies:
             from nanoserve.features.kv_policies.cpu_stages import CpuStages
 
             stages = CpuStages(p, r, layers, kv, summaries)
-        hook = PolicyForward(p, model, caches, layers, geometry, self._memory, contents, stages)
+        hook = PolicyForward(
+            p, backend, model, caches, layers, geometry, self._memory, contents, stages
+        )
         if backend.name == "cpu":
             warm_up(hook, len(r.layout.windows))
         return hook

@@ -1,9 +1,9 @@
-"""The runner's hook under a policy. Each layer attends as the policy says, and then compresses.
+"""The runner hook under a policy. Each layer attends as the policy says, and then compresses.
 
 A step that needs none of that, such as a decode after eviction, takes the ordinary forward pass.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,24 +13,23 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 from torch import Tensor
 
+from nanoserve.backends.base import Backend
 from nanoserve.features.kv_policies.blending import Blender
 from nanoserve.features.kv_policies.chunk_work import ChunkWork
 from nanoserve.features.kv_policies.memory import Memory
 from nanoserve.features.kv_policies.policy_set import PolicySet
 from nanoserve.features.kv_policies.schedule import PolicyStep, PolicyWork, part_of
-from nanoserve.model.decoder import Decoder, LayerInputs, SelfAttention
-from nanoserve.model.ops import Attention, Batch
-from nanoserve.policies.stored import BlockFormat, CacheLayer
+from nanoserve.hooks import Forward, RunnerHook
+from nanoserve.model.decoder import Decoder, SelfAttention
+from nanoserve.model.ops import Attention, AttentionContext, Batch
+from nanoserve.policies.stored import CacheLayer, BlockFormat
 from nanoserve.runner.batch import build_batch
-from nanoserve.runner.tables import DeviceTables
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan
 from nanoserve.support.threads import torch_threads
 
 if TYPE_CHECKING:
     from nanoserve.features.kv_policies.cpu_stages import Bound, CpuStages
-
-Forward = Callable[[Batch], Tensor]
 
 
 class _Part(NamedTuple):
@@ -43,14 +42,17 @@ def _parts(chunks: Sequence[Chunk], work: Iterable[PolicyWork]) -> list[_Part]:
     return list(map(_Part, accumulate((chunk.size for chunk in chunks), initial=0), chunks, work))
 
 
-def _batch_by_slot(
-    parts: Sequence[_Part], geometry: BlockFormat, kept: DeviceTables | None = None
-) -> Batch:
+def _by_slot(chunk: Chunk, work: PolicyWork) -> Chunk:
     """After an eviction, a token's slot is less than its position by the tokens dropped."""
-    chunks = [c._replace(tables=work.schedule.by_slot(c.tables, c.start)) for _, c, work in parts]
-    slots = [[c.start - n for n in work.schedule.dropped_at(c.start)] for _, c, work in parts]
-    first_slots = [*zip(*slots, strict=True)]
-    return build_batch(chunks, geometry.block_size, geometry.device, first_slots, kept)
+    schedule = work.schedule
+    first_slots = tuple(chunk.start - dropped for dropped in schedule.dropped_at(chunk.start))
+    tables = schedule.by_slot(chunk.tables, chunk.start)
+    return chunk._replace(tables=tables, first_slots=first_slots)
+
+
+def _batch_by_slot(parts: Sequence[_Part], geometry: BlockFormat) -> Batch:
+    chunks = [_by_slot(part.chunk, part.work) for part in parts]
+    return build_batch(chunks, geometry.block_size, geometry.device)
 
 
 def _sub_batch(parts: Sequence[_Part], geometry: BlockFormat) -> tuple[Tensor, Batch]:
@@ -60,8 +62,9 @@ def _sub_batch(parts: Sequence[_Part], geometry: BlockFormat) -> tuple[Tensor, B
 
 
 @dataclass(frozen=True)
-class PolicyForward:
+class PolicyForward(RunnerHook):
     policies: PolicySet
+    backend: Backend
     model: Decoder
     caches: list[Tensor]
     layers: list[CacheLayer | None]  # None for a layer with a window of its own
@@ -70,16 +73,18 @@ class PolicyForward:
     block_contents: list[Tensor]  # all that belongs to a block, each as [layer, block, bytes]
     stages: "CpuStages | None"
 
-    def build_batch(self, plan: StepPlan, kept: DeviceTables | None) -> Batch:
-        step = cast(PolicyStep, plan.attachment)
-        return _batch_by_slot(_parts(plan.chunks, step.work), self.geometry, kept)
+    def before_batch(self, plan: StepPlan, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
+        step = plan.attachments.get(PolicyStep)
+        return chunks if step is None else list(map(_by_slot, chunks, step.work))
 
-    def forward(self, plan: StepPlan, batch: Batch, usual: Forward) -> Tensor:
-        step = cast(PolicyStep, plan.attachment)
+    def forward(self, plan: StepPlan, forward: Forward, batch: Batch) -> Tensor:
+        step = plan.attachments.get(PolicyStep)
+        if step is None:  # it only warms the kernels up
+            return forward(batch)
         parts = _parts(plan.chunks, step.work)
         self.memory.keep_only(step.live)
         # PyTorch's sums can depend on its thread count. The CPU kernels have threads of their own.
-        with torch_threads(1) if self.model.backend.name == "cpu" else nullcontext():
+        with torch_threads(1) if self.backend.name == "cpu" else nullcontext():
             if copies := [pair for work in step.work for pair in work.copies]:
                 sources, targets = upload(
                     self.geometry.device, np.int64, *zip(*copies, strict=True)
@@ -87,22 +92,22 @@ class PolicyForward:
                 for contents in self.block_contents:
                     contents[:, targets] = contents[:, sources]
             if any(work.blending for work in step.work):
-                return self._forward_with_blending(parts, batch, usual)
-            return self._forward(parts, batch, usual)
+                return self._forward_with_blending(parts, batch, forward)
+            return self._forward(parts, batch, forward)
 
-    def _forward(self, parts: Sequence[_Part], batch: Batch, usual: Forward) -> Tensor:
+    def _forward(self, parts: Sequence[_Part], batch: Batch, forward: Forward) -> Tensor:
         step = _Step(self, parts)
         if step.is_ordinary:
-            return usual(batch)
+            return forward(batch)
         if self.stages and self.stages.covers_decodes and self.model.fused and step.only_decodes:
             bound = self.stages.bind(batch, [work.packed_now for work in step.all_work])
-            hidden = usual(replace(batch, stage=bound.stage))
+            hidden = forward(replace(batch, stage=bound.stage))
             for work in step.all_work:
                 self.stages.finish_decode(work)
             return hidden
-        return self.model.forward(batch, self.caches, step.mix)
+        return step.decoder(self.model).forward(batch, self.caches)
 
-    def _forward_with_blending(self, parts: list[_Part], batch: Batch, usual: Forward) -> Tensor:
+    def _forward_with_blending(self, parts: list[_Part], batch: Batch, forward: Forward) -> Tensor:
         """Chunks that blend run by themselves, and nothing reads their rows of the result."""
         layers = cast(list[CacheLayer], self.layers)  # blend allows no windows
         for _, chunk, work in parts:
@@ -116,7 +121,7 @@ class PolicyForward:
         rows, own = _sub_batch(others, self.geometry)
         own.token_ids.copy_(batch.token_ids[rows])  # with those that were in flight
         _, chunks, their_work = zip(*others, strict=True)
-        hidden = self._forward(_parts(chunks, their_work), own, usual)
+        hidden = self._forward(_parts(chunks, their_work), own, forward)
         return hidden.new_empty((len(batch.token_ids), hidden.shape[1])).index_copy_(
             0, rows, hidden
         )
@@ -155,11 +160,16 @@ class _Step:
         self._kinds = [kind for kind, own in ((False, dense), (True, shaped)) if own]
         self._batch = cache(lambda is_shaped: _sub_batch(shaped if is_shaped else dense, geometry))
 
-    def mix(self, index: int, mixer: SelfAttention, x: Tensor, inputs: LayerInputs) -> Tensor:
-        """The decoder's `MixerHook`."""
-        if (layer := self.layers[index]) is None:
-            return mixer(x, inputs)
-        return mixer.out(self.attend(layer, mixer.attention, mixer.store_kv(x, inputs)), residual=x)
+    def decoder(self, model: Decoder) -> Decoder:
+        """The model, with this step's attention in each layer that the policies act on."""
+        layers = []
+        for layer, cache_layer in zip(model.layers, self.layers, strict=True):
+            if cache_layer:
+                attention = cast(SelfAttention, layer.attention)
+                paged = _PolicyAttention(self, cache_layer, attention.paged)
+                layer = replace(layer, attention=replace(attention, paged=paged))
+            layers.append(layer)
+        return replace(model, layers=layers, fused=None)
 
     def attend(self, layer: CacheLayer, dense: Attention, queries: Tensor) -> Tensor:
         outputs: list[tuple[Tensor | slice, Tensor]] = []  # some rows, and their attention's output
@@ -193,3 +203,20 @@ class _Step:
             batch = _batch_by_slot([_Part(0, work.chunk, work.work)], self._geometry)
             self._bound[work] = self.stages.bind(batch, [work.packed_now])
         return self.stages.attend(self._bound[work], layer, queries)
+
+
+@dataclass(frozen=True)
+class _PolicyAttention:
+    """One layer's attention in one step. KV is stored as always, and read as the policies say."""
+
+    step: _Step
+    layer: CacheLayer
+    dense: Attention
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
+    ) -> Tensor:
+        return self.dense.rotate_and_store(qkv, cos_sin, cache, slot_mapping)
+
+    def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
+        return self.step.attend(self.layer, self.dense, queries)

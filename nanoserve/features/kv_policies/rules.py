@@ -93,7 +93,7 @@ def _with_model(p: PolicySet, r: Resolved) -> Iterator[Rule]:
         f"it acts on layers with full attention, and this model has none; {_NO_WINDOWS}",
     )
     yield Rule(
-        p.blend and r.config.enable_lora,
+        p.blend and (r.config.enable_lora or r.checkpoint.adapter),
         "blend recomputes tokens outside the step's batch, where they have no adapter; "
         "leave blend or enable_lora out",
     )

@@ -1,5 +1,7 @@
 """Compiles the CPU kernels that the policies will call, so that no request has to wait for that."""
 
+from dataclasses import replace
+
 import torch
 
 from nanoserve.features.kv_policies.forward import PolicyForward
@@ -20,8 +22,8 @@ def warm_up(hook: PolicyForward, layer_groups: int) -> None:
     spec = layer.pages.spec
     table = torch.zeros(1, dtype=torch.int32)
     queries = torch.zeros(1, spec.heads, spec.head_size)
-    with model.backend.running():
-        model.forward(batch, hook.caches, lambda _, mixer, x, inputs: mixer(x, inputs))
+    with hook.backend.running():
+        replace(model, fused=None).forward(batch, hook.caches)
         if policies.prefill or policies.decode:
             selected = SelectedPages(torch.ones(1, 1, 1, dtype=torch.bool), 0, 1, size)
             layer.pages.attend(queries, layer.cache, table, selected)

@@ -1,21 +1,26 @@
-"""Joins adapters to an engine: to its loader, its input processor, its scheduler and its runner."""
+"""Joins adapters to an engine: to its loader, its input processor, its scheduler and its worker."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from nanoserve.config import EngineConfig
-from nanoserve.families.llama import Llama
+from torch import Tensor
+
+from nanoserve import prompts
+from nanoserve.feature import Feature, Parts, Setup
 from nanoserve.features.lora.files import Adapter, adapter_version, read_adapter
-from nanoserve.features.lora.scheduling import AssigningSlots, ResidentAdaptersPass, WaitForSlot
+from nanoserve.features.lora.scheduling import AdapterScheduling
+from nanoserve.features.lora.sites import find_sites
 from nanoserve.features.lora.slots import Slots
 from nanoserve.features.lora.versions import Version
 from nanoserve.loading.files import ADAPTER_CONFIG, ModelFiles
-from nanoserve.loading.loader import Plugin
+from nanoserve.loading.linears import Transforms, WeightTransform
 from nanoserve.loading.resolved import Resolved
-from nanoserve.prompts import LoRARequest
-from nanoserve.runner.executor import Executor
-from nanoserve.scheduler import Scheduler
-from nanoserve.seams.scheduler import NoSchedulerHooks, SchedulerHooks
+from nanoserve.model.decoder import Decoder
+from nanoserve.prompts import LoRARequest, TokenizedPrompt
+from nanoserve.sampling_params import SamplingParams
 from nanoserve.support import checks
 
 KEPT_ON_HOST = 16  # adapters that are not read again, beside those that requests hold
@@ -26,42 +31,53 @@ class _Kept(NamedTuple):
     was_recent: bool  # when it was read, so its files may have changed with no new version
 
 
-class Lora:
-    def __init__(
-        self, config: EngineConfig, default: ModelFiles | None, sharding: Plugin | None
-    ) -> None:
-        """`default` is for requests that name no adapter."""
-        self._config = config
-        self._sharding = sharding
-        self._default = read_adapter(default, adapter_version(default)) if default else None
-        self.max_rank = max(config.max_lora_rank, self._default.rank if self._default else 0)
+class Lora(Feature):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        files = setup.checkpoint.adapter  # if the model is an adapter, every request gets that one
+        self._default = read_adapter(files, adapter_version(files)) if files else None
+        self._max_rank = max(setup.config.max_lora_rank, self._default.rank if self._default else 0)
         self._kept: dict[Version, _Kept] = {}
-        self.plugin = Plugin(make_slots=self._make_slots)
+        self._slots: Slots | None = None
+        setup.cleanup.callback(self._free_slots)
 
-    def _make_slots(self, r: Resolved, family: Llama) -> Slots:
-        make = self._sharding.make_transform if self._sharding else None
-        slots = Slots(r, family, [make(r)] if make else [])
-        self._find_sites = slots.find_sites
+    def weight_transform(self, resolved: Resolved, earlier: Sequence[WeightTransform]) -> Slots:
+        """The slots outlast an update of the weights. An adapter is cut like them, not rounded."""
+        exact = [transform for transform in earlier if not transform.rounds]
+        self._find_sites = partial(find_sites, resolved, Transforms(exact))
         if self._default:
             self._check(self._default)
-        return slots
+        self._slots = Slots(resolved, self._max_rank, self._find_sites)
+        return self._slots
 
-    def hooks(self, others: SchedulerHooks | None) -> SchedulerHooks:
-        return WaitForSlot(self._config.max_loras, others or NoSchedulerHooks())
+    def runner_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> Slots | None:
+        return self._slots
 
-    def admission_order(self) -> ResidentAdaptersPass:
-        return ResidentAdaptersPass(self._config.max_loras, self._config.max_num_seqs)
+    def attach(self, parts: Parts) -> None:
+        config = self.setup.config
+        hook = AdapterScheduling(config.max_loras, config.max_num_seqs, parts.stats)
+        parts.scheduler_hooks.append(hook)
 
-    def executor(self, inner: Executor, scheduler: Scheduler) -> Executor:
-        return AssigningSlots(inner, scheduler, self._config.max_loras)
+    def prepare(self, prompt: TokenizedPrompt, params: SamplingParams) -> TokenizedPrompt:
+        """Each adapter has a prefix cache of its own, because its KV differs."""
+        if prompt.adapter is None:
+            return prompt
+        return replace(
+            prompt,
+            cache_salt=f"\0{prompt.adapter.digest}{prompt.cache_salt}",
+            attachments={**prompt.attachments, prompts.Adapter: prompt.adapter},
+        )
 
-    def open(self, request: LoRARequest | None) -> Adapter | None:
+    def open_adapter(self, request: LoRARequest | None) -> Adapter | None:
         """The adapter as its files are now: a trainer may have saved over them."""
         if request is None:
             return self._default
-        if not isinstance(path := request.lora_path, str | Path) or not path:
+        if not isinstance(request, LoRARequest):
+            raise TypeError(f"lora_request must be a LoRARequest, not {checks.brief(request)}")
+        path = request.lora_path
+        if not isinstance(path, str | Path) or not path:
             raise TypeError(f"lora_path must be a folder or a hub id, not {checks.brief(path)}")
-        files = ModelFiles(path, None, self._config.download_dir, ADAPTER_CONFIG)
+        files = ModelFiles(path, None, self.setup.config.download_dir, ADAPTER_CONFIG)
         version = adapter_version(files)
         kept = self._kept.get(version)
         if kept and not kept.was_recent:
@@ -76,10 +92,13 @@ class Lora:
         self._kept = dict(list(every.items())[-KEPT_ON_HOST:])
         return adapter
 
+    def _free_slots(self) -> None:
+        self._slots = None
+
     def _check(self, adapter: Adapter) -> None:
         try:
-            if adapter.rank > self.max_rank:
-                raise ValueError(f"it needs max_lora_rank={adapter.rank}, not {self.max_rank}")
+            if adapter.rank > self._max_rank:
+                raise ValueError(f"it needs max_lora_rank={adapter.rank}, not {self._max_rank}")
             self._find_sites(adapter)
         except ValueError as error:
             raise ValueError(f"the adapter {adapter.name}: {error}") from None

@@ -1,32 +1,34 @@
 """Finds which of the engine's linear layers each of an adapter's tensors belongs to.
 
 Families stack and reorder a checkpoint's matrices, and tensor parallelism cuts them. An adapter's
-must go the same way. So the layers are loaded once more, from weights that are the adapter's, into
-a back end that only notes what it is given. No family needs a line for that.
+must go the same way. So the family reads its layers once more, from weights that are the adapter's.
+No family needs a line for that.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import islice
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from nanoserve.families.llama import Llama
-from nanoserve.families.variants import HasLayerEnds
+from nanoserve.families.variants import HasLayerEnds, layer_weights
 from nanoserve.features.lora.files import Adapter, Factors
 from nanoserve.features.lora.settings import MERGE
 from nanoserve.loading.checkpoint import find_name
-from nanoserve.loading.layers import load_layer
-from nanoserve.loading.parts import Parts, WeightTransform
+from nanoserve.loading.linears import (
+    Site,
+    Transforms,
+    each_expert,
+    layer_linears,
+    outer_linears,
+)
 from nanoserve.loading.resolved import Resolved
 from nanoserve.model.formats import Affine, Matrix, Rows
-from nanoserve.model.weights import Expert, ExpertWeights, Weights
-from nanoserve.seams.adapters import Site
-from nanoserve.seams.layers import LayerKinds
+from nanoserve.model.weights import ExpertWeights, Weights
 
 BACKENDS_THAT_ADAPT_EXPERTS = ("cpu", "reference")
 
@@ -127,38 +129,40 @@ class _AdapterWeights(Weights):
 
 
 def find_sites(
-    adapter: Adapter | None, r: Resolved, family: Llama, transforms: Sequence[WeightTransform]
+    resolved: Resolved, transforms: Transforms, adapter: Adapter | None
 ) -> dict[Site, list[LowRank]]:
     """What the adapter adds to each layer, with a gate's outputs before those of its layer.
 
     A site has one matrix. One of the experts has a matrix for each, if the adapter changes any.
     """
+    family = resolved.family
+    model = resolved.model
     weights = _AdapterWeights(adapter, family)
     for_experts = [module for module in weights.names.values() if ".experts." in module]
-    if adapter and for_experts and r.model.experts:
-        _check_experts(adapter, for_experts[0], r.model.experts.count, r.backend.name)
+    if adapter and for_experts and model.experts:
+        _check_experts(adapter, for_experts[0], model.experts.count, resolved.backend.name)
     sites: dict[Site, list[LowRank]] = {}
 
-    def linear(layer: Affine, gate: Affine | None = None, **_: Any) -> Matrix:
-        return gate.matrix.stack(layer.matrix) if gate else layer.matrix
+    def note(site: Site, layer: Affine, gate: Affine | None = None) -> None:
+        matrix = gate.matrix.stack(layer.matrix) if gate else layer.matrix
+        sites.setdefault(site, []).append(cast(LowRank, matrix))
 
-    def experts(w: ExpertWeights, each: Iterable[Expert], attach: Any) -> None:
-        attach(w.router.matrix, "router")
-        if r.backend.name in BACKENDS_THAT_ADAPT_EXPERTS:
-            for gate, up, down in each if for_experts else islice(each, 1):
-                attach(linear(up, gate), "up")
-                attach(linear(down), "down")
+    for index, spec in enumerate(model.layers):
+        layer = layer_weights(family, weights, index)
+        for role, projection in layer_linears(layer, spec, index, transforms).items():
+            note(Site(index, role), *projection)
+        if not isinstance(layer.mlp, ExpertWeights):
+            continue
+        note(Site(index, "router"), layer.mlp.router)
+        if resolved.backend.name in BACKENDS_THAT_ADAPT_EXPERTS:
+            experts = each_expert(layer.mlp, index, transforms)
+            for expert in experts if for_experts else islice(experts, 1):
+                note(Site(index, "expert_up"), expert.up, expert.gate)
+                note(Site(index, "expert_down"), expert.down)
+    if isinstance(family, HasLayerEnds):
+        for site, projection in outer_linears(family.outer(weights), transforms).items():
+            note(site, *projection)
 
-    def note(matrix: Any, site: Site) -> Any:
-        sites.setdefault(site, []).append(matrix)
-
-    def nothing(*_: Any) -> Any:
-        return nothing
-
-    backend: Any = SimpleNamespace(device="cpu", linear=linear, norm=nothing, attention=nothing)
-    make_experts: Any = experts
-    kinds = LayerKinds(lambda *_: make_experts, nothing)
-    _load(family, weights, Parts(replace(r, backend=backend), transforms, kinds, note))
     placed = {name for matrices in sites.values() for matrix in matrices for name in matrix.terms}
     if adapter and (unmatched := set(weights.names.values() or adapter.modules) - placed):
         raise ValueError(
@@ -166,19 +170,6 @@ def find_sites(
             f"if it is of this model, {MERGE}"
         )
     return sites
-
-
-def _load(family: Llama, weights: Weights, parts: Parts) -> None:
-    """The linear layers of `load_decoder`, in its order, except those of the vocabulary."""
-    indices = range(len(parts.config.layers))
-    for index in indices:
-        load_layer(family, weights, parts, index)
-    if isinstance(family, HasLayerEnds) and (embeddings := family.outer(weights).layer_embeddings):
-        parts.linear(embeddings.projection, "whole")
-        for index in indices:
-            end = family.layer_end(weights, index)
-            for layer in filter(None, (end.gate, end.out)):
-                parts.linear(layer, "whole")
 
 
 def _check_experts(adapter: Adapter, module: str, count: int, backend: str) -> None:

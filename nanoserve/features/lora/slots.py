@@ -1,33 +1,25 @@
-"""A runner's room for `max_loras` adapters, and which of them each token of a step has."""
+"""A worker's room for `max_loras` adapters, and which of them each token of a step has."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import cycle
-from typing import NamedTuple, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from nanoserve.families.llama import Llama
 from nanoserve.features.lora.files import Adapter, Factors
 from nanoserve.features.lora.masked import MaskedSite
 from nanoserve.features.lora.pairs import PairSite
-from nanoserve.features.lora.sites import find_sites
-from nanoserve.loading.parts import WeightTransform
+from nanoserve.features.lora.scheduling import NO_ADAPTER, StepAdapters
+from nanoserve.features.lora.sites import LowRank
+from nanoserve.hooks import RunnerHook
+from nanoserve.loading.linears import Site, WeightTransform
 from nanoserve.loading.resolved import Resolved
 from nanoserve.model.ops import Linear
 from nanoserve.runner.transfer import upload
-from nanoserve.seams.adapters import Site
-from nanoserve.step import StepPlan
+from nanoserve.step import Chunk, StepPlan
 
-NO_ADAPTER = -1
-
-
-class StepAdapters(NamedTuple):
-    """A plan's `adapters`."""
-
-    slots: Sequence[int]  # for each chunk
-    loads: dict[int, Adapter]  # by slot, to be done first
+FindSites = Callable[[Adapter | None], dict[Site, list[LowRank]]]
 
 
 class _Kernel(Protocol):
@@ -38,16 +30,18 @@ class _Kernel(Protocol):
     def load(self, slot: int, factors: Factors) -> None: ...
 
 
-class Slots:
+class Slots(WeightTransform, RunnerHook):
     """At a site of the experts, a slot is divided into one for each expert, and rows are pairs."""
 
-    def __init__(self, r: Resolved, family: Llama, transforms: Sequence[WeightTransform]) -> None:
-        self.find_sites = partial(find_sites, r=r, family=family, transforms=transforms)
+    wraps_each_expert = True
+
+    def __init__(self, r: Resolved, max_rank: int, find_sites: FindSites) -> None:
+        self._find_sites = find_sites
         config = r.config
         device = r.backend.device
         tokens = r.token_budget + config.max_num_seqs  # a warm-up step may round the budget up
-        sites = {site: matrices[0] for site, matrices in self.find_sites(None).items()}
-        ranks = {site: config.max_lora_rank * len(own.terms) for site, own in sites.items()}
+        sites = {site: matrices[0] for site, matrices in find_sites(None).items()}
+        ranks = {site: max_rank * len(matrix.terms) for site, matrix in sites.items()}
         has_experts = any(map(_is_of_experts, sites))
         self._experts = r.model.experts.count if r.model.experts and has_experts else 0
         self._slot_of_token = torch.full([tokens], NO_ADAPTER, device=device)
@@ -70,11 +64,18 @@ class Slots:
             else:
                 self._kernels[site] = MaskedSite(r, self._slot_of_token, matrix.shape, ranks[site])
 
-    def attach(self, linear: Linear, site: Site) -> Linear:
-        return self._kernels[site].attach(linear)
+    def wrap(self, operation: Any, site: Site) -> Any:
+        """The same linear layer, but it adds each token's LoRA update to its product."""
+        kernel = self._kernels.get(site)
+        return kernel.attach(operation) if kernel else operation
 
-    def select(self, plan: StepPlan) -> None:
-        if (step := cast(StepAdapters | None, plan.adapters)) is None:
+    def before_batch(self, plan: StepPlan, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
+        self._select(plan)
+        return chunks
+
+    def _select(self, plan: StepPlan) -> None:
+        step = plan.attachments.get(StepAdapters)
+        if step is None:
             self._slot_of_token.fill_(NO_ADAPTER)
             if self._experts:
                 self._slot_of_pair.fill_(NO_ADAPTER)
@@ -90,7 +91,7 @@ class Slots:
             (self._slot_of_pair[: by_pair.size],) = upload(device, np.int64, by_pair.ravel())
 
     def _load(self, slot: int, adapter: Adapter) -> None:
-        for site, matrices in self.find_sites(adapter).items():
+        for site, matrices in self._find_sites(adapter).items():
             count = self._experts if _is_of_experts(site) else 1
             # If the adapter changes no expert, one empty matrix stands for them all.
             each = cycle(matrix.joined() for matrix in matrices)
@@ -99,4 +100,4 @@ class Slots:
 
 
 def _is_of_experts(site: Site) -> bool:
-    return site[1] in ("up", "down")
+    return site.role in ("expert_up", "expert_down")

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanoserve.backends.base import Backend
-from nanoserve.runner.block_bytes import BlockBytes
 from nanoserve.runner.transfer import fence
+from nanoserve.runner.worker import Worker
 
 BYTES_AT_ONCE = 16 << 20
 
@@ -23,10 +22,10 @@ class HostCopy(NamedTuple):
 
 
 class Copier:
-    def __init__(self, pool: BlockBytes, backend: Backend, block_bytes: int) -> None:
-        self._pool = pool
-        self._backend = backend
-        self._device = backend.device
+    def __init__(self, worker: Worker, block_bytes: int) -> None:
+        self._worker = worker
+        self._backend = worker.backend
+        self._device = worker.backend.device
         self._stream = None if self._device.type == "cpu" else torch.cuda.Stream(self._device)
         self.blocks_at_once = max(BYTES_AT_ONCE // block_bytes, 1)
 
@@ -35,14 +34,14 @@ class Copier:
         count = 1 if self._stream is None else self.blocks_at_once
         for first in range(0, len(blocks), count):
             with self._backend.running():
-                rows = self._pool.read_blocks(blocks[first : first + count])
+                rows = self._worker.read_blocks(blocks[first : first + count])
                 copies = self._download(rows)
             yield from copies
 
     def to_pool(self, blocks: Sequence[int], copies: Sequence[HostCopy]) -> None:
         """Give it at most `blocks_at_once`."""
         with self._backend.running():
-            self._pool.write_blocks(blocks, self._upload([copy.data for copy in copies]))
+            self._worker.write_blocks(blocks, self._upload([copy.data for copy in copies]))
 
     def _download(self, rows: Tensor) -> list[HostCopy]:
         if self._stream is None:

@@ -2,25 +2,22 @@
 
 import errno
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nanoserve.config import EngineConfig
+from nanoserve.feature import Feature, Parts, Setup
 from nanoserve.features.offload.copies import Copier
 from nanoserve.features.offload.disk import DiskTier, file_bytes
 from nanoserve.features.offload.folder import Folder, least_cap
 from nanoserve.features.offload.host import HostTier, host_bytes
-from nanoserve.features.offload.namespace import HashedWeights, namespace
+from nanoserve.features.offload.namespace import HashingWeights, namespace
 from nanoserve.features.offload.tiers import LowerTiers
-from nanoserve.loading.loader import Loader, Plugin
+from nanoserve.hooks import SchedulerHook
+from nanoserve.loading.linears import WeightTransform
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
-from nanoserve.model.weights import Weights
-from nanoserve.runner.block_bytes import BlockBytes
-from nanoserve.runner.executor import Executor
-from nanoserve.runner.runner import Launched
-from nanoserve.scheduler import Scheduler
-from nanoserve.seams.host import HostMemory
-from nanoserve.step import Event, StepPlan
+from nanoserve.request import Request
+from nanoserve.step import Chunk
 from nanoserve.support.host import available_memory
 
 GIB = 2**30
@@ -32,73 +29,87 @@ def _block_bytes(r: Resolved) -> int:
     return r.layout.layers_per_block * r.layer_bytes * r.config.tensor_parallel_size
 
 
-class Offload:
-    def __init__(self, config: EngineConfig) -> None:
-        self._host_bytes = int((config.kv_offloading_size or 0) * GIB)
-        size = DEFAULT_DIR_SIZE if config.kv_cache_dir_size is None else config.kv_cache_dir_size
-        self._disk_bytes = int(size * GIB)
-        self._folder = None
-        self._weights: HashedWeights | None = None
-        self._disk: DiskTier | None = None
-        if self._host_bytes > (free := available_memory()):
+class Offload(Feature):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._folder: Folder | None = None
+        self._hashing = HashingWeights()
+        self._disk: tuple[DiskTier, Resolved] | None = None
+        self.needs = Requirements(rules=_rules)
+
+    def weight_transform(
+        self, resolved: Resolved, earlier: Sequence[WeightTransform]
+    ) -> WeightTransform | None:
+        """Only rank 0 gets this far, so this is where its memory and its folder are checked."""
+        config = resolved.config
+        free = available_memory()
+        if config.enable_prefix_caching and _host_cap(config) > free:
             raise MemoryError(
                 f"kv_offloading_size is {config.kv_offloading_size:g} GiB, and the host has "
                 f"{free / GIB:.1f} GiB free; lower it"
             )
-        if config.kv_cache_dir:
-            self._folder = _open_folder(config.kv_cache_dir, self._disk_bytes)
-        needs = Requirements(rules=self._rules)
-        self.plugin = Plugin(needs, wrap_weights=self._hashed if self._folder else None)
+        if not config.kv_cache_dir:
+            return None
+        self._folder = _open_folder(config.kv_cache_dir, _disk_cap(config))
+        return self._hashing
 
-    def start(
-        self,
-        loader: Loader,
-        executor: Executor,
-        kv: BlockBytes,
-        scheduler: Scheduler,
-        memory: HostMemory,
-        events: list[Event],
-    ) -> "SavingFirst":
-        """Put the tiers below the scheduler's pool. Returns the executor to use from now on."""
-        pool = scheduler.blocks.pool
-        r = loader.resolved
-        size = _block_bytes(loader.resolved)
+    def attach(self, parts: Parts) -> None:
+        worker = parts.workers[0]
+        resolved = worker.resolved
+        if not resolved.config.enable_prefix_caching:  # the size is then only another feature's cap
+            return
+        size = _block_bytes(resolved)
         host = None
         disk = None
-        if self._host_bytes:
-            host = HostTier(memory, host_bytes(size, pinned=bool(r.gpu)))
-        if self._folder and self._weights:
-            disk = self._disk = DiskTier(self._folder, namespace(loader, self._weights), size)
+        if _host_cap(resolved.config):
+            host = HostTier(parts.host, host_bytes(size, pinned=bool(resolved.gpu)))
+        if self._folder:
+            disk = DiskTier(self._folder, namespace(resolved, self._hashing), size)
+            self._disk = (disk, resolved)
         # The pool refers to the tiers. A circle would keep a dropped engine's memory in use.
-        copier = Copier(kv, r.backend, size)
-        weak_pool = weakref.proxy(pool)
-        pool.tiers = tiers = LowerTiers(weak_pool, copier, host, disk, scheduler.stats, events)
-        return SavingFirst(executor, tiers)
+        pool = parts.blocks.pool
+        copier = Copier(worker, size)
+        tiers = LowerTiers(weakref.proxy(pool), copier, host, disk, parts.stats, parts.events)
+        pool.hooks.append(tiers)
+        parts.scheduler_hooks.append(SavingFirst(tiers))
+        self.setup.cleanup.callback(tiers.close)
 
-    def on_update(self, loader: Loader) -> None:
+    def on_new_weights(self) -> None:
         """Files of the old weights become misses. They stay, for engines that still have those."""
-        if self._disk and self._weights:
-            self._disk.namespace = namespace(loader, self._weights)
+        if self._disk:
+            disk, resolved = self._disk
+            disk.namespace = namespace(resolved, self._hashing)
 
-    def _hashed(self, weights: Weights) -> Weights:
-        self._weights = HashedWeights(weights)
-        return self._weights
 
-    def _rules(self, r: Resolved) -> Iterator[Rule]:
-        least = host_bytes(_block_bytes(r), pinned=bool(r.gpu))
-        yield Rule(
-            r.config.kv_offloading_size and self._host_bytes < least,
-            f"kv_offloading_size is less than one block, which takes {least / GIB:.2g} GiB",
-        )
-        yield Rule(
-            r.config.kv_offloading_size and not r.config.enable_prefix_caching,
-            "kv_offloading_size extends the prefix cache; use enable_prefix_caching=True",
-        )
-        least = least_cap(file_bytes(_block_bytes(r)))
-        yield Rule(
-            self._folder and self._disk_bytes < least,
-            f"kv_cache_dir_size is less than one block, which takes {least / GIB:.2g} GiB",
-        )
+def _host_cap(config: EngineConfig) -> int:
+    return int((config.kv_offloading_size or 0) * GIB)
+
+
+def _disk_cap(config: EngineConfig) -> int:
+    size = config.kv_cache_dir_size
+    return int((DEFAULT_DIR_SIZE if size is None else size) * GIB)
+
+
+def _rules(resolved: Resolved) -> Iterator[Rule]:
+    config = resolved.config
+    is_only_a_cap = not config.enable_prefix_caching and any(
+        needs.uses_host_memory for needs in resolved.needs
+    )
+    has_host_tier = config.kv_offloading_size and not is_only_a_cap
+    least = host_bytes(_block_bytes(resolved), pinned=bool(resolved.gpu))
+    yield Rule(
+        has_host_tier and _host_cap(config) < least,
+        f"kv_offloading_size is less than one block, which takes {least / GIB:.2g} GiB",
+    )
+    yield Rule(
+        has_host_tier and not config.enable_prefix_caching,
+        "kv_offloading_size extends the prefix cache; use enable_prefix_caching=True",
+    )
+    least = least_cap(file_bytes(_block_bytes(resolved)))
+    yield Rule(
+        config.kv_cache_dir and _disk_cap(config) < least,
+        f"kv_cache_dir_size is less than one block, which takes {least / GIB:.2g} GiB",
+    )
 
 
 def _open_folder(path: str, cap: int) -> Folder:
@@ -113,12 +124,10 @@ def _open_folder(path: str, cap: int) -> Folder:
 
 
 @dataclass(frozen=True)
-class SavingFirst:
-    """An executor that saves evicted blocks before a step overwrites them."""
+class SavingFirst(SchedulerHook):
+    """Saves evicted blocks before a step overwrites them."""
 
-    inner: Executor
     tiers: LowerTiers
 
-    def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
+    def before_launch(self, chunks: Sequence[Chunk], running: Mapping[str, Request]) -> None:
         self.tiers.copy_evicted()
-        return self.inner.launch(plan, previous)

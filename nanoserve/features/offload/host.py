@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nanoserve.cache.pool import Key
 from nanoserve.features.offload.copies import HostCopy
-from nanoserve.seams.host import HostMemory
+from nanoserve.support.host_budget import HostMemory
 
 
 class Content(NamedTuple):

@@ -16,8 +16,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from nanoserve.config import ROUNDINGS
 from nanoserve.features.offload.block_file import FORMAT
-from nanoserve.loading.loader import Loader
+from nanoserve.loading.linears import WeightTransform
 from nanoserve.loading.resolved import Resolved
 from nanoserve.model.formats import Matrix
 from nanoserve.model.weights import Weights
@@ -33,6 +34,14 @@ _LIBRARIES = (
     "flash-attn-3",
     "flashinfer-python",
 )
+
+
+class HashingWeights(WeightTransform):
+    """Keeps the checksum of the weights that were loaded last."""
+
+    def read_from(self, weights: Weights) -> Weights:
+        self.hashed = HashedWeights(weights)
+        return self.hashed
 
 
 class HashedWeights(Weights):
@@ -63,22 +72,22 @@ def _digest(tensor: Tensor) -> str:
     return f"{tensor.shape} {tensor.dtype} {xxhash.xxh3_128_hexdigest(data)}"
 
 
-def namespace(loader: Loader, weights: HashedWeights) -> bytes:
-    r = loader.resolved
-    config = loader.resolved.config
+def namespace(r: Resolved, weights: HashingWeights) -> bytes:
+    config = r.config
+    rounding = config.quantization if config.quantization in ROUNDINGS else None
     facts = [
         FORMAT,
-        weights.checksum.hexdigest(),
+        weights.hashed.checksum.hexdigest(),
         replace(r.local_model, ropes=(), max_length=0),  # a prefix's KV is the same at any limit
         [
             (rope.frequencies.tolist(), rope.scale, rope.query_span, _listed(rope.query_scales))
             for rope in r.local_model.ropes
         ],
-        (r.dtype, r.kv_dtype, r.layout, config.quantization, config.tensor_parallel_size),
+        (r.dtype, r.kv_dtype, r.layout, rounding, config.tensor_parallel_size),
         config.batch_invariant and r.backend.name != "cpu",
         (r.backend.name, r.backend.traits, _processor(r)),
-        [plugin.needs.changes_kv for plugin in loader.plugins if plugin.needs.changes_kv],
-        _code(type(loader.family)),
+        [needs.changes_kv for needs in r.needs if needs.changes_kv],
+        _code(type(r.family)),
     ]
     return hashlib.sha256(repr(facts).encode()).digest()
 

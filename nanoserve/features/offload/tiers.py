@@ -19,13 +19,13 @@ from nanoserve.cache.pool import BlockPool, Key
 from nanoserve.features.offload.copies import Copier, HostCopy
 from nanoserve.features.offload.disk import DiskTier
 from nanoserve.features.offload.host import Content, HostTier
+from nanoserve.hooks import CacheHook
 from nanoserve.outputs import Stats
 from nanoserve.request import Request
-from nanoserve.seams.tiers import NoTiers
 from nanoserve.step import NULL_BLOCK, Event, Tables, counted, eviction, named
 
-Source = Literal["host_hit", "disk_hit"]
-_PLACES: dict[Source, str] = {"host_hit": "host memory", "disk_hit": "disk"}
+TierHit = Literal["host_hit", "disk_hit"]
+_PLACES: dict[TierHit, str] = {"host_hit": "host memory", "disk_hit": "disk"}
 
 
 class _Below(NamedTuple):
@@ -33,10 +33,10 @@ class _Below(NamedTuple):
 
     content: Content
     depth: int
-    source: Source
+    source: TierHit
 
 
-class LowerTiers:
+class LowerTiers(CacheHook):
     def __init__(
         self,
         pool: BlockPool,
@@ -54,11 +54,13 @@ class LowerTiers:
         self._events = events
         self._evicted: list[tuple[int, Content]] = []  # whose KV is about to be overwritten
         self._admitted_at: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self.fate = "and that KV moves to host memory" if host else "and the disk keeps that KV"
+        self.destination = (
+            "and that KV moves to host memory" if host else "and the disk keeps that KV"
+        )
 
     def restore(self, request: Request, hit: Tables, find_prefix: Callable[..., Tables]) -> Tables:
         self._admitted_at[request], before = time.time_ns(), len(hit[0])
-        restored: dict[int, Source] = {}
+        restored: dict[int, TierHit] = {}
         self._pool.evicted.clear()
         self.copy_evicted()
         finished = False
@@ -83,7 +85,7 @@ class LowerTiers:
             with suppress(MemoryError):  # the pool is half-way through a change
                 self._evicted.append((block_id, self._content(block_id)))
 
-    def forget_all(self) -> None:
+    def forget_prefixes(self) -> None:
         """The folder stays as it is, since other processes may use it."""
         self._evicted.clear()
         if self._host:
@@ -99,8 +101,7 @@ class LowerTiers:
                 self._host.put(content, copy)
 
     def close(self) -> None:
-        self._pool.tiers = NoTiers()  # the scheduler outlives the engine's memory
-        self.forget_all()
+        self.forget_prefixes()
         if self._disk:
             self._disk.close()
 
@@ -129,8 +130,8 @@ class LowerTiers:
     ) -> tuple[Tables, dict[int, _Below]]:
         """The longest hit in all tiers. Ids past the pool's end stand for blocks below it."""
         pool = self._pool
-        found = dict[int, tuple[Content, Source]]()
-        tiers: dict[Source, HostTier | DiskTier | None]
+        found = dict[int, tuple[Content, TierHit]]()
+        tiers: dict[TierHit, HostTier | DiskTier | None]
         tiers = {"host_hit": self._host, "disk_hit": self._disk}
 
         def find(key: Key, tokens: tuple[int, ...]) -> int:
@@ -149,7 +150,7 @@ class LowerTiers:
         return wanted, {block: _Below(found[block][0], d, found[block][1]) for d, block in needed}
 
     def _bring_back(
-        self, wanted: Tables, below: dict[int, _Below], restored: dict[int, Source]
+        self, wanted: Tables, below: dict[int, _Below], restored: dict[int, TierHit]
     ) -> bool:
         """Cache these blocks in the pool, if they fit. Returns False if a file was unusable."""
         pool = self._pool
@@ -197,13 +198,13 @@ class LowerTiers:
         return blocks
 
     def _report(
-        self, request: Request, hit: Tables, before: int, restored: dict[int, Source]
+        self, request: Request, hit: Tables, before: int, restored: dict[int, TierHit]
     ) -> None:
         if evicted := tuple(self._pool.evicted):
-            self._events.append(eviction(request.id, evicted, self.fate))
+            self._events.append(eviction(request.id, evicted, self.destination))
         # The tokens at one depth count for the slowest tier that gave a block there. Those that a
         # window skips count with the next depth that has blocks.
-        depths = Counter[Source]()
+        depths = Counter[TierHit]()
         skipped = 0
         for row in list(zip(*hit, strict=True))[before:]:
             skipped += 1

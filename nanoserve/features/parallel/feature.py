@@ -1,23 +1,24 @@
-"""Starts tensor parallelism. Every rank runs the builder, making the same calls in the same order.
+"""Starts tensor parallelism. Every rank starts a worker, making the same calls in the same order.
 
-Rank 0 then returns to the program. The others run its plans until its engine closes.
+Rank 0 then builds the rest of the engine. The others run its plans until that engine closes.
 """
 
 import logging
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Literal, cast
 
 import torch
 import torch.distributed as dist
 
-from nanoserve.backends.select import select_device
+from nanoserve import startup
+from nanoserve.backends.select import select_backend, select_device
 from nanoserve.config import EngineConfig
 from nanoserve.families.registry import FAMILIES
-from nanoserve.features.parallel.executor import LeadExecutor, follow
+from nanoserve.feature import Feature, Setup
 from nanoserve.features.parallel.launch import (
     Stop,
     join_torchrun,
@@ -25,13 +26,13 @@ from nanoserve.features.parallel.launch import (
     pickle_for_worker,
     start_workers,
 )
+from nanoserve.features.parallel.lead import LeadWorker, follow
 from nanoserve.features.parallel.ranks import LOOPBACK, Rank, Ranks
 from nanoserve.features.parallel.shard import Sharding, divides, shard_shape
-from nanoserve.loading.loader import Plugin
-from nanoserve.loading.models import LocalModels
+from nanoserve.loading.linears import WeightTransform
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
-from nanoserve.runner.runner import Runner
-from nanoserve.support.guard import Guard
+from nanoserve.runner.memory import MemoryBudget
+from nanoserve.runner.worker import Worker, explaining_out_of_memory
 from nanoserve.support.host import usable_cores
 from nanoserve.support.log import logger
 
@@ -52,57 +53,67 @@ def _rules(r: Resolved) -> Iterator[Rule]:
     )
 
 
-class TensorParallel:
-    def __init__(self, rank: Rank, ranks: Ranks | None) -> None:
-        """`ranks` is None if the other ranks are workers that have yet to be started."""
-        self.rank = rank
-        self._ranks = ranks
+class TensorParallel(Feature):
+    def __init__(self, setup: Setup, ranks: Ranks | None = None) -> None:
+        """`ranks` is given in a process that rank 0 has started."""
+        super().__init__(setup)
+        self._rank = ranks.rank if ranks else own_rank(setup.config.tensor_parallel_size)
+        self._ranks = ranks or join_torchrun(self._rank)  # None until the others are started
         self._stop: Stop | None = None
-        self._loading = False
-        needs = Requirements(rules=_rules, adapt_model=partial(shard_shape, rank))
-        self.plugin = Plugin(needs, make_transform=self._sharding)
+        self._stage: Literal["checking", "loading", "serving"] = "checking"
+        self.needs = Requirements(rules=_rules, adapt_model=partial(shard_shape, self._rank))
+        setup.cleanup.push(self._tell_others_of_failure)
 
-    def _sharding(self, r: Resolved) -> Sharding:
-        self.ranks.ordered_sums = r.config.batch_invariant
-        return Sharding(r.model, self.ranks)
-
-    @classmethod
-    def join(cls, size: int) -> "TensorParallel":
-        rank = own_rank(size)
-        return cls(rank, join_torchrun(rank))
-
-    @property
-    def ranks(self) -> Ranks:
-        assert self._ranks
-        return self._ranks
-
-    @contextmanager
-    def starting(self) -> Iterator[None]:
-        """If starting fails on one rank, the others hear of it and stop waiting."""
-        try:
-            yield
-        except BaseException as error:
-            if self._ranks is None:
-                raise
-            theirs = self._ranks.failure() if self._loading else None
-            self._ranks.report(error)
-            if self._stop:
-                self._stop()
-            self._ranks.disconnect()
-            if theirs and isinstance(error, Exception):
-                raise RuntimeError(theirs) from error
-            raise
-
-    def own_config(self, config: EngineConfig) -> EngineConfig:
-        """The options with this rank's GPU, or its share of the cores."""
-        rank = self.rank
-        device = select_device(config)
+    def start_workers(self, features: Sequence[Feature]) -> list[Worker]:
+        """Only rank 0 returns. The others exit when its engine closes."""
+        rank = self._rank
+        config = self._config_of_rank()
         if rank.index:
             logger.setLevel(logging.ERROR)  # rank 0 logs the same messages
+            features = self.setup.make_features(self.setup.changed(scope="rank"), *features)
+        backend = select_backend(config)
+        memory = MemoryBudget(backend.device, config, rank.local_size)
+        setup = self.setup.changed(config=config)
+        checked = startup.check_models(setup, features, backend, memory.free)
+
+        if self._ranks is None:
+            self._ranks, self._stop = self._start_processes(checked[0].loader.resolved)
+        ranks = self._ranks
+        self._stage = "loading"
+        models = startup.load_models(checked)
+        ranks.connect(backend.device)
+        blocks = startup.count_blocks(models, memory)
+        ranks.barrier("loaded")
+        worker, *extra_workers = startup.make_workers(models, ranks.least(blocks))
+        ranks.discard_graphs = worker.discard_graphs
+        ranks.barrier("warmed up")
+        ranks.begin_serving()
+
+        if rank.index:
+            follow(worker, ranks)
+            ranks.disconnect()
+            self._stage = "serving"
+            raise SystemExit(0)
+        self._stage = "serving"
+        lead = LeadWorker(worker, ranks, self._stop)
+        self.setup.cleanup.callback(lead.close)
+        return [cast(Worker, lead), *extra_workers]
+
+    def weight_transform(self, resolved: Resolved, earlier: Sequence[WeightTransform]) -> Sharding:
+        assert self._ranks
+        self._ranks.ordered_sums = resolved.config.batch_invariant
+        return Sharding(resolved.model, self._ranks)
+
+    def _config_of_rank(self) -> EngineConfig:
+        """The options with this rank's GPU, or its share of the cores."""
+        config = self.setup.config
+        rank = self._rank
+        device = select_device(config)
         if self._ranks and device.type == "cuda" and ":" not in config.device:
             device = torch.device("cuda", 0)  # a torchrun script may have set its own rank's GPU
         if device.type == "cuda":
-            if (gpus := torch.cuda.device_count()) < device.index + rank.local_size:
+            gpus = torch.cuda.device_count()
+            if gpus < device.index + rank.local_size:
                 raise ValueError(
                     f"tensor_parallel_size={rank.size} needs {rank.local_size} GPUs on this "
                     f"machine, from {device} on, and PyTorch sees {gpus}"
@@ -111,49 +122,49 @@ class TensorParallel:
         threads = config.num_threads or max(usable_cores() // rank.local_size, 1)
         return replace(config, device=str(device), num_threads=threads)
 
-    def start_workers(
-        self, build: Callable[..., object], model: Path, config: EngineConfig, family: type
-    ) -> None:
-        """`config` is rank 0's. Under torchrun, the other ranks exist already."""
-        if self._ranks is None:
-            # Workers never draft or evict blocks, so they get simple values for those options. But
-            # they must know whether speculation is on, to prepare for the same shapes of batches.
-            drafting = None if config.speculative_model is None else "ngram"
-            theirs = replace(
-                config, speculative_model=drafting, prefix_cache_eviction="lru", revision=None
-            )
-            startup_args = pickle_for_worker(build, model, theirs, family)
-            self._ranks, self._stop = start_workers(self.rank, startup_args)
-        self._loading = True
+    def _start_processes(self, resolved: Resolved) -> tuple[Ranks, Stop]:
+        # A user's proposer and eviction order are for rank 0, and need not be picklable. The others
+        # must only know how many drafts there can be, to prepare for the same shapes of batches.
+        config = replace(
+            resolved.config,
+            speculative_model="ngram" if resolved.config.num_speculative_tokens else None,
+            prefix_cache_eviction="lru",
+        )
+        builder = (self.setup.open_checkpoint, self.setup.make_features)
+        path = resolved.checkpoint.path
+        startup_args = pickle_for_worker(path, config, type(resolved.family), *builder)
+        return start_workers(self._rank, startup_args)
 
-    def agree_on(self, device: torch.device, count_blocks: Callable[[], int]) -> int:
-        """Connect the ranks, and return the size of pool that they all have room for."""
-        self.ranks.connect(device)
-        blocks = count_blocks()
-        self.ranks.barrier("loaded")
-        return self.ranks.least(blocks)
-
-    def lead_or_follow(self, runner: Runner, models: LocalModels, guard: Guard) -> LeadExecutor:
-        """On rank 0, return the executor. Other ranks run its plans, and then exit the process."""
-        self.ranks.discard_graphs = runner.discard_graphs
-        self.ranks.barrier("warmed up")
-        self.ranks.begin_serving()
-        if self.rank.index:
-            follow(runner, models, self.ranks)
-            self.ranks.disconnect()
-            self._ranks = None  # so that `starting` does not take the exit for a failure
-            raise SystemExit(0)
-        guard.whole_steps = True
-        return LeadExecutor(runner, self.ranks, self._stop)
+    def _tell_others_of_failure(self, _: object, error: BaseException | None, __: object) -> None:
+        """If starting fails on one rank, the others hear of it and stop waiting."""
+        if error is None or self._ranks is None or self._stage == "serving":
+            return
+        theirs = self._ranks.failure() if self._stage == "loading" else None
+        self._ranks.report(error)
+        if self._stop:
+            self._stop()
+        self._ranks.disconnect()
+        if theirs and isinstance(error, Exception):
+            raise RuntimeError(theirs) from error
 
 
 def work(port: int, index: int, size: int, startup_args: bytes) -> None:
-    """The main function of a worker process that rank 0 has started."""
+    """The main function of a process that rank 0 has started. It builds only a worker."""
     rank = Rank(index=index, size=size, local_index=index, local_size=size)
     ranks = Ranks(rank, dist.TCPStore(LOOPBACK, port, use_libuv=False))
     try:
-        build, folder, config, family = pickle.loads(startup_args)
+        path, config, family, open_checkpoint, make_features = pickle.loads(startup_args)
         FAMILIES.append(family)
-        build(folder, config, Guard(), TensorParallel(rank, ranks))
+        with ExitStack() as cleanup, explaining_out_of_memory():
+            setup = Setup(
+                config=config,
+                read_checkpoint=partial(open_checkpoint, path, None, config.download_dir),
+                scope="rank",
+                cleanup=cleanup,
+                open_checkpoint=open_checkpoint,
+                make_features=make_features,
+            )
+            parallel = TensorParallel(setup, ranks)
+            parallel.start_workers(make_features(setup, parallel))
     except Exception as error:
         ranks.report(error)

@@ -19,7 +19,7 @@ Stop = Callable[[], None]
 # This works like `python -m`, except that the worker gets exactly the parent's import path, which
 # may not include the current folder.
 _WORKER = "import sys; sys.path[:] = filter(None, sys.path); "
-_WORKER += "from nanoserve.features.parallel.worker import main; main()"
+_WORKER += "from nanoserve.features.parallel.process import main; main()"
 
 
 def under_torchrun() -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from nanoserve.features.parallel.ranks import Rank, Ranks
-from nanoserve.loading.parts import Role
+from nanoserve.loading.linears import Site, WeightTransform
 from nanoserve.model.config import AttentionSpec, ModelConfig
 from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Linear
@@ -47,31 +47,40 @@ def shard_shape(rank: Rank, model: ModelConfig) -> ModelConfig:
     return replace(model, layers=layers, mlp_size=model.mlp_size // rank.size, experts=experts)
 
 
+_CUT_BY_OUTPUTS = ("attention_gate", "up", "expert_up")
+_CUT_BY_INPUTS = ("out", "down", "expert_down")
+_SUMMED = ("out", "down", "experts")
+
+
 @dataclass(frozen=True)
-class Sharding:
-    """The `WeightTransform` that keeps one rank's part of each layer."""
+class Sharding(WeightTransform):
+    """Keeps one rank's part of each layer."""
 
     whole: ModelConfig
     ranks: Ranks
 
-    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
+    def transform(self, layer: Affine, site: Site) -> Affine:
         rank = self.ranks.rank
-        (outputs, inputs) = layer.matrix.shape
-        if role == "up":
+        outputs, inputs = layer.matrix.shape
+        if site.role in _CUT_BY_OUTPUTS:
             return layer.take_outputs(_share(outputs, rank))
-        if role in ("out", "down"):  # the bias must be added once, so rank 0 alone keeps it
+        if site.role in _CUT_BY_INPUTS:  # the bias must be added once, so rank 0 alone keeps it
             matrix = layer.matrix.take_inputs(_share(inputs, rank))
             return Affine(matrix, None if rank.index else layer.bias)
-        if role == "qkv":
-            spec = self.whole.layers[index]
+        if site.role == "qkv":
+            assert site.layer is not None
+            spec = self.whole.layers[site.layer]
+            runs = [spec.heads]
+            if spec.kv_from is None:
+                runs += [spec.kv_heads, spec.kv_heads]
             parts = []
             start = 0
-            for heads in (spec.heads, *[spec.kv_heads] * 2 * (spec.kv_from is None)):
-                own = _share(heads, rank, spec.head_size)
-                parts.append(layer.take_outputs(slice(start + own.start, start + own.stop)))
+            for heads in runs:
+                rows = _share(heads, rank, spec.head_size)
+                parts.append(layer.take_outputs(slice(start + rows.start, start + rows.stop)))
                 start += heads * spec.head_size
             return parts[0].stack(*parts[1:])
-        if role == "vocabulary":
+        if site.role == "vocabulary":
             count = self._tokens_per_rank
             part = layer.take_outputs(_share(count * rank.size, rank))
             # The last rank may have too few rows. Pad it with any, since their logits are
@@ -79,10 +88,10 @@ class Sharding:
             return part.stack(layer.take_outputs(slice(count - part.matrix.shape[0])))
         return layer
 
-    def wrap(self, linear: Linear, role: Role) -> Any:
-        if role == "vocabulary":
-            return _Vocabulary(linear, self.ranks, self._tokens_per_rank, self.whole.vocab_size)
-        return _Summed(linear, self.ranks) if role in ("out", "down") else linear
+    def wrap(self, operation: Any, site: Site) -> Any:
+        if site.role == "vocabulary":
+            return _Vocabulary(operation, self.ranks, self._tokens_per_rank, self.whole.vocab_size)
+        return _Summed(operation, self.ranks) if site.role in _SUMMED else operation
 
     def share(self, heads: int) -> range:
         return range(heads)[_share(heads, self.ranks.rank)]
@@ -105,13 +114,15 @@ class _Summed:
 class _Vocabulary:
     part: Linear
     ranks: Ranks
-    own: int  # tokens on each rank
+    per_rank: int  # tokens on each rank
     total: int
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        parts = self.ranks.gather(self.part(x))  # [ranks, rows, own]
+        parts = self.ranks.gather(self.part(x))  # [ranks, rows, per_rank]
         return parts.transpose(0, 1).flatten(1)[:, : self.total].contiguous()
 
     def rows(self, ids: Tensor) -> Tensor:
-        elsewhere = ids // self.own != self.ranks.rank.index
-        return self.ranks.sum(self.part.rows(ids % self.own).masked_fill_(elsewhere[:, None], 0))
+        elsewhere = ids // self.per_rank != self.ranks.rank.index
+        return self.ranks.sum(
+            self.part.rows(ids % self.per_rank).masked_fill_(elsewhere[:, None], 0)
+        )

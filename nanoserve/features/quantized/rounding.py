@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nanoserve.features.quantized.codes import MAX_BLOCK, RUN, Codes, in_pieces, pack
 from nanoserve.features.quantized.matrix import QuantizedMatrix
-from nanoserve.loading.parts import Role, WeightTransform
+from nanoserve.loading.linears import Site, WeightTransform
 from nanoserve.model.formats import Affine, Int8Matrix
 
 INT8_BYTES_PER_WEIGHT = 1 + 2 / RUN
@@ -18,19 +18,21 @@ INT4_BYTES_PER_WEIGHT = 0.62
 @dataclass(frozen=True)
 class QuantizeInt8(WeightTransform):
     device: torch.device
+    rounds = True
 
-    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
+    def transform(self, layer: Affine, site: Site) -> Affine:
         return Affine(Int8Matrix.quantize(layer.matrix.dense(), self.device), layer.bias)
 
 
 @dataclass(frozen=True)
 class QuantizeInt4(WeightTransform):
     device: torch.device
+    rounds = True
 
-    def transform(self, layer: Affine, role: Role, index: int) -> Affine:
+    def transform(self, layer: Affine, site: Site) -> Affine:
         """Errors in the embedding and the head reach the logits undiluted, so those get 6 bits."""
         weight = layer.matrix.dense()
-        bits = 6 if role in ("vocabulary", "positions") else 4
+        bits = 6 if site.role in ("vocabulary", "positions") else 4
         codes = in_pieces(
             *layer.matrix.shape, lambda rows: round_to(weight[rows].to(self.device), bits)
         )

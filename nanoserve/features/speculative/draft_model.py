@@ -8,15 +8,14 @@ distributions are, the more drafts are accepted.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix
 
 from nanoserve.cache.layout import Limits
 from nanoserve.cache.manager import BlockManager
-from nanoserve.cache.pool import BlockPool, LeastRecentlyUsed
+from nanoserve.cache.pool import BlockPool
 from nanoserve.features.speculative.lengths import MissEstimator
 from nanoserve.features.speculative.proposer import DraftRequest
 from nanoserve.request import Request
-from nanoserve.step import NO_TOKEN, Chunk, StepPlan, StepResult
+from nanoserve.step import NO_TOKEN, Chunk, StepPlan, StepResult, common_length
 
 # The most draft-model steps that are spent on catching up during one step of the target. The limit
 # keeps a long prompt from stalling the other streams.
@@ -50,7 +49,7 @@ class DraftModel:
         self.reset()
 
     def reset(self) -> None:
-        pool = BlockPool(self._limits.num_blocks, LeastRecentlyUsed())
+        pool = BlockPool(self._limits.num_blocks)
         self.blocks = BlockManager(pool, self._limits.layout, caching=self._caching)
         self._states: dict[str, _DraftState] = {}
 
@@ -93,7 +92,7 @@ class DraftModel:
         # are replaced by 0, which can only make the drafts worse, and never changes the output.
         new = [t if t < self._limits.vocab_size else 0 for t in asked.token_ids[known:]]
         request.tokens += new
-        accepted = len(commonprefix([state.drafts, new]))
+        accepted = common_length(state.drafts, new)
         state.estimator.settle(accepted, missed=accepted < min(len(state.drafts), len(new)))
         if request.tables:
             valid = min(known + accepted, request.scheduled, len(request.tokens) - 1)

@@ -15,6 +15,7 @@ from nanoserve.features.speculative.lengths import (
     allow_lengths,
 )
 from nanoserve.features.speculative.proposer import DraftRequest, Proposer
+from nanoserve.hooks import Drafter
 from nanoserve.request import Request
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
@@ -29,7 +30,7 @@ def _first(items: Any, most: int) -> list[Any]:
 
 
 @dataclass(kw_only=True)
-class SpeculativeDrafter:
+class SpeculativeDrafter(Drafter):
     proposer: Proposer
     vocab_size: int
     fixed_length: int | None  # None means that the number of drafts is chosen anew in each step

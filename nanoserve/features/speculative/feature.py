@@ -1,27 +1,23 @@
 """Builds the scheduler's drafter, and any draft model, from the `speculative_model` option."""
 
 import os
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from nanoserve.cache.layout import Limits
-from nanoserve.config import EngineConfig
+from nanoserve.config import ROUNDINGS, EngineConfig
 from nanoserve.families.registry import family_for
+from nanoserve.feature import Feature, Parts, Setup
 from nanoserve.features.speculative.draft_model import DraftModel
 from nanoserve.features.speculative.drafter import SpeculativeDrafter
 from nanoserve.features.speculative.lengths import PRIOR_ACCEPTANCE, Costs
 from nanoserve.features.speculative.ngram import NgramProposer
 from nanoserve.features.speculative.proposer import Proposer
 from nanoserve.loading.checkpoint import Checkpoint
-from nanoserve.loading.loader import Loader, Plugin
 from nanoserve.loading.resolved import Resolved
-from nanoserve.request import Request
-from nanoserve.runner.runner import Runner
-from nanoserve.seams.layers import LayerKinds
+from nanoserve.loading.sources import OpenCheckpoint
+from nanoserve.runner.worker import Worker
 from nanoserve.step import StepPlan, StepResult
 from nanoserve.support.checks import brief
-from nanoserve.support.guard import Guard
 from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer
 
@@ -38,58 +34,49 @@ CACHED_WEIGHTS = 16_000_000
 # The host's time for each step of a draft model, as a share of a step of the target.
 DRAFT_OVERHEAD = 0.02
 
-Open = Callable[[str | os.PathLike[str], str | None, str | None], Checkpoint]
 
+class Speculation(Feature):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._draft = _draft_checkpoint(setup.config, setup.tokenizer, setup.open_checkpoint)
 
-class Speculation:
-    def __init__(
-        self, config: EngineConfig, tokenizer: Tokenizer | None, open_model: Open, packed: bool
-    ) -> None:
-        self._config = config
-        self._draft = _draft_checkpoint(config, tokenizer, open_model)
-        self._packed = packed  # whether the target's checkpoint is quantised
-
-    def draft_loaders(
-        self, target: Resolved, free_memory: int, kinds: LayerKinds, int8: Callable[[], Plugin]
-    ) -> list[Loader]:
-        """The draft model's loader, if there is one. It uses the target's options, on one rank."""
+    def extra_models(self, resolved: Resolved) -> list[tuple[Checkpoint, EngineConfig]]:
+        """The draft model, if there is one. It uses the target's options, on one rank."""
         if self._draft is None:
             return []
         draft = family_for(self._draft.name, self._draft.config).config
         config = replace(
-            target.config,
-            max_model_len=min(target.local_model.max_length, draft.max_length),
-            max_num_batched_tokens=target.token_budget,
+            resolved.config,
+            max_model_len=min(resolved.local_model.max_length, draft.max_length),
+            max_num_batched_tokens=resolved.token_budget,
             disable_sliding_window=False,
-            block_size=target.layout.block_size,
+            block_size=resolved.layout.block_size,
             tensor_parallel_size=1,
             logprobs_mode="raw_logprobs",
         )
         # A draft model's time goes to reading its weights, so int8 makes it faster. Rounding can
         # change the drafts, but never the output.
-        most = target.checkpoint_model.num_parameters * SMALL_DRAFT
-        small = target.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most
-        rounded = (small or config.quantization) and not self._draft.bytes_per_weight
-        config = replace(config, quantization="int8" if rounded else None)
-        free_memory -= target.weight_bytes
-        plugins = [int8()] if rounded else []
-        return [Loader(self._draft, config, target.backend, free_memory, kinds, plugins)]
+        most = resolved.checkpoint_model.num_parameters * SMALL_DRAFT
+        small = resolved.backend.name == "cpu" and CACHED_WEIGHTS < draft.num_parameters < most
+        wants_int8 = small or config.quantization in ROUNDINGS
+        rounded = wants_int8 and not self._draft.bytes_per_weight
+        return [(self._draft, replace(config, quantization="int8" if rounded else None))]
 
-    def drafter(
-        self, runners: Sequence[tuple[Runner, Limits]], room: Callable[[Request], int], guard: Guard
-    ) -> SpeculativeDrafter:
-        (target, limits), *drafts = runners
-        config = self._config
-        proposer = self._config.speculative_model
-        free_rows = CPU_FREE_ROWS if target.backend.device.type == "cpu" else GPU_FREE_ROWS
-        if config.quantization or self._packed:
+    def attach(self, parts: Parts) -> None:
+        config = self.setup.config
+        target = parts.workers[0].resolved
+        limits = parts.workers[0].limits
+        proposer = config.speculative_model
+        free_rows = GPU_FREE_ROWS if target.gpu else CPU_FREE_ROWS
+        if config.quantization in ROUNDINGS or target.checkpoint.bytes_per_weight:
             free_rows = min(free_rows, INT8_FREE_ROWS)
         costs = Costs(free_rows=free_rows, draft_step=0)
-        if drafts:
-            draft, draft_limits = drafts[0]
+        if self._draft:
+            draft = next(w for w in parts.workers if w.resolved.checkpoint is self._draft)
+            draft_limits = draft.limits
             # The estimate ignores int8, which speeds up reading the weights but not the rest of a
             # step.
-            sizes = draft.model.config.active_parameters / target.model.config.active_parameters
+            sizes = draft.model.config.active_parameters / target.local_model.active_parameters
             costs = replace(costs, draft_step=sizes + DRAFT_OVERHEAD)
             proposer = DraftModel(
                 partial(_compute, draft),
@@ -103,18 +90,19 @@ class Speculation:
                 logger.info(f"The draft model stops drafting at {reach} tokens.")
         elif proposer == "ngram":
             proposer = NgramProposer()
-        return SpeculativeDrafter(
+        drafter = SpeculativeDrafter(
             proposer=proposer,
             vocab_size=limits.vocab_size,
             fixed_length=config.num_speculative_tokens,
             costs=costs,
-            room=room,
-            interruptible=guard.interruptible,
+            room=parts.blocks.room,
+            interruptible=parts.guard.interruptible,
         )
+        parts.drafters.append(drafter)
 
 
 def _draft_checkpoint(
-    config: EngineConfig, tokenizer: Tokenizer | None, open_model: Open
+    config: EngineConfig, tokenizer: Tokenizer | None, open_model: OpenCheckpoint
 ) -> Checkpoint | None:
     """The draft model, if there is one. Checks the option before any weights load."""
     choice = config.speculative_model
@@ -154,5 +142,5 @@ def _vocabulary(tokenizer: Tokenizer) -> dict[str, int]:
     return {text: i for text, i in tokenizer._inner.get_vocab(False).items() if i not in added}
 
 
-def _compute(runner: Runner, plan: StepPlan) -> StepResult:
-    return runner.launch(plan).wait()
+def _compute(worker: Worker, plan: StepPlan) -> StepResult:
+    return worker.launch(plan).wait()

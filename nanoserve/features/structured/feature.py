@@ -1,15 +1,15 @@
-"""The input processor's `Structure`: prepares chats, and compiles what their replies must obey."""
+"""Prepares chats that have tools or reasoning, and compiles what replies must obey."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
-from nanoserve.config import EngineConfig
+from nanoserve.feature import Feature, Parts, Setup
 from nanoserve.features.structured.choice import with_answer_schema
 from nanoserve.features.structured.constraints import Constraints
 from nanoserve.features.structured.drafter import ForcedTokens
 from nanoserve.features.structured.fitting import fit_calls, fit_tools
-from nanoserve.features.structured.formats import REASONING_FORMATS
+from nanoserve.features.structured.formats import REASONING_FORMATS, check_overrides
 from nanoserve.features.structured.matcher import Compiler
 from nanoserve.features.structured.parser import Layout
 from nanoserve.features.structured.replies import Replies, replies_to
@@ -20,31 +20,33 @@ from nanoserve.features.structured.template_reasoning import (
 )
 from nanoserve.features.structured.templates import traits_for
 from nanoserve.features.structured.tools import read_tools
-from nanoserve.request import Grammar
+from nanoserve.prompts import TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.scheduler import Scheduler
 from nanoserve.support.startup import once
-from nanoserve.text.replies import Conversation, ReplyFormat
+from nanoserve.text.replies import Conversation
 from nanoserve.text.template_probe import probe_of
 from nanoserve.text.tokenizer import Tokenizer
 
 
-class Structured:
-    def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, config: EngineConfig, scheduler: Scheduler
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._reasoning_parser = config.reasoning_parser
-        self._tool_call_parser = config.tool_call_parser
-        self._compiler = once(partial(Compiler, tokenizer, vocab_size))
-        scheduler.drafter = ForcedTokens(scheduler.drafter, scheduler.stats)
+class Structured(Feature):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        check_overrides(setup.config)
+        self._reasoning_parser = setup.config.reasoning_parser
+        self._tool_call_parser = setup.config.tool_call_parser
+        self._compiler = once(lambda: Compiler(_tokenizer_of(setup), setup.model.vocab_size))
+
+    def attach(self, parts: Parts) -> None:
+        parts.drafters.insert(0, ForcedTokens(parts.stats))  # no guess can be better
 
     def warm_up(self) -> None:
-        self._compiler()
+        if self.setup.tokenizer:
+            self._compiler()
 
-    def chat(self, given: Conversation) -> tuple[Conversation, Callable[[str], ReplyFormat | None]]:
+    def prepare_chat(self, given: Conversation) -> Conversation:
+        tokenizer = _tokenizer_of(self.setup)
         tools = read_tools(replace(given, tools=given.callable_tools))
-        probe = probe_of(self._tokenizer, given.template)
+        probe = probe_of(tokenizer, given.template)
         if self._reasoning_parser:
             reasoning = REASONING_FORMATS[self._reasoning_parser]
         else:
@@ -60,10 +62,19 @@ class Structured:
                 calling = replace(tools, parallel=tools.parallel and traits.parallel), traits.format
         chat = replace(chat, messages=list(map(under_all_names, chat.messages)))
         begun = chat.messages[-1]["content"] if chat.continues else None
-        return chat, partial(replies_to, self._tokenizer, reasoning, calling, begun)
+        reply_format = partial(replies_to, tokenizer, reasoning, calling, begun)
+        return replace(chat, reply_format=reply_format)
 
-    def grammars(
-        self, params: SamplingParams, reply: Replies | None, stop_ids: frozenset[int]
-    ) -> Callable[[], Grammar] | None:
-        layout = reply.layout if reply else Layout()
-        return Constraints(self._tokenizer, self._compiler, params, layout, stop_ids).grammars()
+    def prepare(self, prompt: TokenizedPrompt, params: SamplingParams) -> TokenizedPrompt:
+        """Compile what the parameters and the reply's format demand."""
+        if not (params.structured_outputs or prompt.reply):
+            return prompt
+        layout = cast(Replies, prompt.reply).layout if prompt.reply else Layout()
+        tokenizer = _tokenizer_of(self.setup)
+        constraints = Constraints(tokenizer, self._compiler, params, layout, prompt.stop_ids)
+        return replace(prompt, new_grammar=constraints.grammars())
+
+
+def _tokenizer_of(setup: Setup) -> Tokenizer:
+    assert setup.tokenizer, "without one, chats and structured outputs are refused earlier"
+    return setup.tokenizer

@@ -11,7 +11,7 @@ from typing import Any
 
 from llguidance import grammar_from
 
-from nanoserve.sampling_params import StructuredOutputsParams
+from nanoserve.structured_params import StructuredOutputsParams
 
 MAX_DEPTH = 64  # of the lists and objects in a schema
 CLOSED = "x-closed"  # in a schema's root: even `additionalProperties` allows no unlisted property

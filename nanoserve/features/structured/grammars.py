@@ -11,7 +11,7 @@ from nanoserve.features.structured.matcher import MAX_CHARACTERS
 from nanoserve.features.structured.parser import Calling, Layout
 from nanoserve.features.structured.prose import BEFORE_FUNCTION
 from nanoserve.features.structured.tools import ANNOTATIONS, Schema, Tool, ToolSet, is_free_text
-from nanoserve.sampling_params import StructuredOutputsParams
+from nanoserve.structured_params import StructuredOutputsParams
 
 MAX_BARE_KEYS = 32  # of an object in Gemma 4's notation, whose rules are a chain of that length
 LINE_BREAKS = r"/\n{0,2}/"

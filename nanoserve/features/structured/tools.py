@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote
 
-from nanoserve.sampling_params import schema_text
+from nanoserve.structured_params import schema_text
 from nanoserve.support import checks
 from nanoserve.text.replies import Conversation
 

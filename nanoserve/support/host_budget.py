@@ -1,9 +1,8 @@
-"""The seam between features that keep KV in host memory: they share one budget."""
+"""The one budget that features share, if they keep KV in host memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nanoserve.config import EngineConfig
 from nanoserve.support.host import available_memory
 
 
@@ -17,8 +16,8 @@ class HostMemory:
     shrink_cache: Callable[[], object] = lambda: None
 
     @classmethod
-    def of(cls, config: EngineConfig) -> "HostMemory":
-        return cls(int((config.kv_offloading_size or 0) * 2**30) or available_memory() // 2)
+    def of(cls, gibibytes: float | None) -> "HostMemory":
+        return cls(int((gibibytes or 0) * 2**30) or available_memory() // 2)
 
     @property
     def used(self) -> int:

@@ -3,9 +3,9 @@
 from functools import partial
 
 from nanoserve.backends.base import Backend
+from nanoserve.families.experts import MakeExperts
 from nanoserve.model.config import ExpertSpec
 from nanoserve.model.ops import Activation
-from nanoserve.seams.layers import MakeExperts
 
 
 def experts_for(backend: Backend, spec: ExpertSpec, activation: Activation) -> MakeExperts:

@@ -3,10 +3,11 @@
 from importlib import import_module
 
 from nanoserve.backends.base import Backend
+from nanoserve.cache.layout import Places
 from nanoserve.families.recurrent.state import Heads
 from nanoserve.model.config import AttentionSpec
+from nanoserve.model.variants import Recurrence
 from nanoserve.model.weights import RecurrentWeights
-from nanoserve.seams.layers import Places, Recurrence
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu"}
 

@@ -1,1 +1,0 @@
-"""The interfaces through which features plug into the core. Their defaults change nothing."""
