@@ -2,6 +2,7 @@ import random
 
 from benchmarks.internals import worker_of  # noqa: F401 (for the tests)
 from nanoserve import SamplingParams
+from nanoserve.features.kv_policies.schedule import PolicySchedule
 
 
 def greedy(max_tokens=8, **settings):
@@ -32,10 +33,8 @@ def assert_idle(engine):
 def blocks_to_finish(engine, prompts, params):
     """The fewest of the pool's blocks in which each of these requests can finish alone."""
     requests = [group.requests[0] for group in engine.session.inputs.prompt_groups(prompts, params)]
-    schedules = getattr(engine.session.scheduler.blocks.hooks, "schedules", {})  # of a KV policy
-    plans = [
-        (r, plan) for r in requests for plan in (engine.session.limits.layout, schedules.get(r))
-    ]
+    layout = engine.session.limits.layout
+    plans = [(r, plan) for r in requests for plan in (layout, r.attachments.get(PolicySchedule))]
     return max(plan.blocks_to_run(request.max_length) for request, plan in plans if plan)
 
 

@@ -5,11 +5,10 @@ import sys
 import threading
 
 import pytest
-from nanoserve.loading.models import LocalModels
-from nanoserve.runner.runner import Runner
 from safetensors.torch import load_file
 
 from nanoserve import AsyncEngine, SamplingParams
+from nanoserve.runner.worker import Worker
 from tests.helpers import greedy, run
 from tests.server.serving import HELLO, OPTIONS, held_up, stepping_only_until, wait_for
 from tests.test_not_finite import CURSED, spoil
@@ -109,7 +108,7 @@ def test_new_weights_load_on_the_engines_thread_and_later_calls_wait(engine, mak
         (old,) = await engine.generate("abcdefghi", greedy())
         with pytest.raises(ValueError, match="no weight called nonsense"):
             await engine.update_weights({"nonsense": new[name]})
-        with held_up(LocalModels, "load") as waiting:
+        with held_up(Worker, "load") as waiting:
             updating = asyncio.create_task(engine.update_weights(tensors()))
             await asyncio.to_thread(wait_for, lambda: waiting)
             later = asyncio.create_task(engine.generate("abcdefghi", greedy()))
@@ -237,7 +236,7 @@ def test_its_seed_repeats_its_samples_in_another_engine(engine, make_engine):
 
 
 def test_a_step_that_fails_leaves_no_call_waiting(engine, monkeypatch):
-    monkeypatch.setattr(Runner, "launch", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(Worker, "launch", lambda *_, **__: 1 / 0)
     with pytest.raises(RuntimeError, match="the engine has failed"):
         asyncio.run(engine.generate("a"))
 

@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from nanoserve.session.loop import StepLoop
 
 from nanoserve import scheduler
 from nanoserve.cache.manager import BlockManager
@@ -13,9 +12,10 @@ from nanoserve.features.kv_policies import forward as policy_runner
 from nanoserve.features.speculative.draft_model import DraftModel
 from nanoserve.model.decoder import Decoder, Mlp
 from nanoserve.policies.stored import Stored
-from nanoserve.runner import runner
+from nanoserve.runner import sampler, worker
 from nanoserve.scheduler import Scheduler
 from nanoserve.session.request_group import RequestGroup
+from nanoserve.session.session import Session
 from nanoserve.text.tokenizer import Tokenizer
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.test_engine import ctrl_c, on_call
@@ -34,10 +34,10 @@ STAGES = {
     "admit": (BlockPool, "share"),
     "allocate": (BlockPool, "take"),
     "hash": (BlockPool, "cache"),
-    "prepare": (runner, "build_batch"),
+    "prepare": (worker, "build_batch"),
     "forward": (Decoder, "embed"),  # its blocks are in the cache, and not yet written
-    "sample": (runner, "sampling_batch"),
-    "wait": (runner.Launched, "wait"),
+    "sample": (sampler, "_settings"),
+    "wait": (worker.Launched, "wait"),
     "detokenize": (Tokenizer, "decode"),
     "commit": (BlockManager, "commit"),
     "finish": (Scheduler, "finish"),
@@ -47,14 +47,14 @@ STAGES = {
 OWN_STAGES = {
     "overlap": {
         "preempt": (Scheduler, "_requeue"),
-        "carry": (runner, "carry_tokens"),
+        "carry": (worker, "carry_tokens"),
         "cache": (LeastRecentlyUsed, "add"),
         "evict": (LeastRecentlyUsed, "evict"),
     },
     "drafts": {
         "draft": (DraftModel, "_chunk"),
         "extend": (Scheduler, "_with_drafts"),
-        "verify": (scheduler, "commonprefix"),
+        "verify": (scheduler, "common_length"),
     },
     "policy": {
         "prepare": (policy_runner, "build_batch"),
@@ -85,7 +85,7 @@ def start(make_engine, tiny, setup):
 
 def during_steps(patch, owner, name, action):
     """Do `action` before each call that a step makes."""
-    original, advance, inside = getattr(owner, name), StepLoop._advance, []
+    original, advance, inside = getattr(owner, name), Session._advance, []
 
     def advancing(loop):
         inside.append(True)
@@ -99,7 +99,7 @@ def during_steps(patch, owner, name, action):
             action()
         return original(*args, **keywords)
 
-    patch.setattr(StepLoop, "_advance", advancing)
+    patch.setattr(Session, "_advance", advancing)
     patch.setattr(owner, name, patched)
 
 
@@ -128,7 +128,7 @@ def test_a_failure_at_any_stage_leaks_nothing(make_engine, tiny, monkeypatch, se
         if other.finish_reason == "abort":  # the error struck as it took a token
             assert fail is out_of_memory and name in (
                 "decode",
-                "commonprefix",
+                "common_length",
                 "commit",
                 "finish",
                 "release",

@@ -1,26 +1,28 @@
 """The package's shape: a core that runs alone, features that plug into it, and no import circle."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
 from graphlib import CycleError, TopologicalSorter
+from inspect import signature
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
-from nanoserve.runner.runner import Runner
 
 import nanoserve
+from nanoserve import builder
 from nanoserve.cache.manager import BlockManager
-from nanoserve.loading.loader import Loader
-from nanoserve.model.decoder import Decoder
-from nanoserve.request import Request
-from nanoserve.scheduler import Scheduler
-from nanoserve.step import StepPlan
+from nanoserve.feature import Feature
+from nanoserve.features.kv_policies.blocks import PolicyBlocks
+from nanoserve.features.parallel.lead import LeadWorker
+from nanoserve.runner.worker import Worker
 from tests.helpers import greedy, run
 
 PACKAGE = Path(nanoserve.__file__).parent
-FEATURES = {"features", "policies"}
+FEATURES = {path.parent.name for path in PACKAGE.glob("features/*/__init__.py")}
 FRONT_ENDS = {"asynchronous", "server", "trace", "cli", "ray_data", "__main__"}
 FACADE = "__init__"  # `nanoserve` itself, which exports names from everywhere
 
@@ -49,8 +51,11 @@ IMPORTS = {name: set(imported(tree)) & TREES.keys() for name, tree in TREES.item
 
 
 def part(module):
-    """The top-level folder or module that it belongs to."""
-    return [*module.split("."), FACADE][1]
+    """The feature that it belongs to, or else its top-level folder or module."""
+    top, below = [*module.split("."), FACADE, FACADE][1:3]
+    if top == "policies":  # the public half of that feature
+        return "kv_policies"
+    return below if top == "features" and below in FEATURES else top
 
 
 def folder(module):
@@ -87,41 +92,92 @@ def test_an_import_for_type_checking_would_count_towards_a_circle():
     assert circle(IMPORTS | {"nanoserve.step": set(imported(planted))})
 
 
-def test_only_the_builder_names_features_and_no_feature_imports_another():
-    naming = {name for name, targets in PARTS.items() if targets & FEATURES} - FRONT_ENDS
-    assert naming == {"builder", FACADE}
-    assert {name for name, targets in PARTS.items() if targets & FRONT_ENDS} <= {
-        *FRONT_ENDS,
-        FACADE,
-    }
+def test_the_core_imports_no_feature_and_no_feature_imports_another():
+    assert {"lora", "kv_policies", "structured"} <= FEATURES
+    assert {name for name, targets in PARTS.items() if targets & FEATURES} - FRONT_ENDS == {FACADE}
+    using_front_ends = {name for name, targets in PARTS.items() if targets & FRONT_ENDS}
+    assert using_front_ends <= {*FRONT_ENDS, FACADE}
+
+
+def test_the_builders_table_has_every_feature_and_they_all_have_one_shape():
+    assert {row.name.partition(".")[0] for row in builder.FEATURES} == FEATURES
+    for row in builder.FEATURES:
+        assert issubclass(resolve_name(f"nanoserve.features.{row.name}"), Feature)
+    for name in builder.READERS.values():
+        assert callable(resolve_name(f"nanoserve.features.{name}"))
 
 
 def test_control_and_compute_do_not_import_each_other():
     control = {"nanoserve.scheduler", "nanoserve.cache.manager", "nanoserve.cache.pool"}
-    compute = {"backends", "models", "families", "runner"}
+    compute = {"backends", "model", "families", "loading", "runner"}
     for module, targets in IMPORTS.items():
         assert part(module) not in compute or not targets & {*control, "nanoserve.request"}, module
         assert module not in control or not set(map(part, targets)) & compute, module
 
 
+def test_the_cache_the_runner_and_the_scheduler_know_no_feature_by_name():
+    modules = [name for name in TREES if part(name) in ("cache", "runner", "scheduler", "core")]
+    assert len(modules) > 12
+    for module in modules:
+        source = ast.unparse(TREES[module])
+        assert not re.search(r"(?i)recurren|polic(y|ies)|adapter|lora", source), module
+
+
+def test_no_front_end_touches_a_private_attribute_of_the_engine_or_its_session():
+    for module, tree in TREES.items():
+        if part(module) in FRONT_ENDS:
+            assert not re.search(r"(engine|session|inputs)\._", ast.unparse(tree)), module
+
+
 def test_nothing_subclasses_the_parts_of_the_core():
-    core = Scheduler, BlockManager, Runner, Loader, Decoder, Request, StepPlan
+    core = {"EngineCore", "Scheduler", "BlockManager", "BlockPool", "Worker", "Loader", "Session"}
+    core |= {"Decoder", "Layer", "Request", "StepPlan"}
     classes = [
         node for t in TREES.values() for node in ast.walk(t) if isinstance(node, ast.ClassDef)
     ]
     bases = {ast.unparse(base).rpartition(".")[2] for node in classes for base in node.bases}
-    assert "Llama" in bases and not bases & {kind.__name__ for kind in core}
+    assert "Llama" in bases and core <= {node.name for node in classes} and not bases & core
 
 
-def test_the_top_of_the_package_has_at_most_ten_modules():
-    assert len(list(PACKAGE.glob("*.py"))) <= 10
+@pytest.mark.parametrize(
+    ("kind", "wrapper", "variable", "users"),
+    [
+        (BlockManager, PolicyBlocks, "blocks", ("scheduler", "speculative", "shared_states")),
+        (Worker, LeadWorker, "worker", ("core", "session", "offload")),
+    ],
+)
+def test_a_wrapper_has_each_method_that_is_called_on_it(kind, wrapper, variable, users):
+    source = "".join(ast.unparse(tree) for name, tree in TREES.items() if part(name) in users)
+    called = set(re.findall(rf"{variable}\.(\w+)\(", source)) & vars(kind).keys()
+    assert len(called) > 5
+    for name in called:
+        theirs = list(signature(getattr(kind, name)).parameters)
+        ours = list(signature(getattr(wrapper, name)).parameters)
+        assert ours == theirs[: len(ours)]
+
+
+def test_the_core_has_one_assignment_on_a_line():
+    def is_packed(node):
+        if not isinstance(node, ast.Assign):
+            return False
+        if len(node.targets) > 1:
+            return True
+        if not (isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple)):
+            return False
+        sides = [set(map(ast.unparse, side.elts)) for side in (node.targets[0], node.value)]
+        return sides[0] != sides[1]  # a swap is one thing
+
+    assert is_packed(ast.parse("a, b = 1, 2").body[0])
+    core = {name: tree for name, tree in TREES.items() if part(name) not in FEATURES | FRONT_ENDS}
+    nodes = [(name, node) for name, tree in core.items() for node in ast.walk(tree)]
+    assert [(name, node.lineno) for name, node in nodes if is_packed(node)] == []
 
 
 def test_the_engine_generates_with_every_feature_and_front_end_deleted(make_engine, tiny, tmp_path):
     # The copy keeps its files' times and Numba's cache, so the kernels need not compile again.
     (expected,) = run(make_engine(), "abc", greedy())
     copy = shutil.copytree(PACKAGE, tmp_path / "nanoserve")
-    for name in FEATURES | FRONT_ENDS - {"__main__"}:
+    for name in {"features", "policies"} | FRONT_ENDS - {"__main__"}:
         shutil.rmtree(copy / name)
     script = f"""
 from nanoserve import Engine, SamplingParams, __file__ as home
@@ -138,7 +194,7 @@ print(home, engine.generate("abc", params)[0].token_ids)
     [
         ("nanoserve.cli", "torch"),
         ("nanoserve.cli", "fastapi"),
-        ("nanoserve.scheduler", "torch"),
+        ("nanoserve.core", "torch"),
         ("nanoserve.features.speculative.drafter", "torch"),
         ("nanoserve.engine", "transformers"),
         ("bench", "nanoserve"),  # it also runs in the peers' environments

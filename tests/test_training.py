@@ -217,7 +217,7 @@ def test_an_update_that_fails_half_way_keeps_the_old_weights(
     engine = make_engine()
     before = scored(engine)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("nanoserve.loading.decoder.load_layer", None)
+        patch.setattr("nanoserve.loading.decoder.layer_weights", None)
         engine.update_weights(trained(tiny, tmp_path).named_parameters())
     assert scored(engine) == before
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nanoserve.backends.paged_attention import PagedAttention
-from nanoserve.cache.layout import CacheLayout
+from nanoserve.loading.geometry import group_layers
 from nanoserve.policies.kernels.select import pages_for
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, worker_of
@@ -23,17 +23,17 @@ def windowed(tmp_path):
 
 
 def test_layers_group_evenly_and_the_last_group_is_padded():
-    layout = CacheLayout.of([8, 8, None] * 2 + [8] * 5, 4)
+    layout = group_layers([8, 8, None] * 2 + [8] * 5, 4)
     assert (layout.windows, layout.layers_per_block) == ((8, 8, 8, 8, 8, None), 2)
     assert layout.places[:7] == ((0, 0), (0, 1), (5, 0), (1, 0), (1, 1), (5, 1), (2, 0))
-    assert CacheLayout.of([None] * 3, 4).windows == (None,)
+    assert group_layers([None] * 3, 4).windows == (None,)
 
 
 @pytest.mark.parametrize(
     ("sliding", "full", "size"), [(13, 15, 15), (22, 4, 4), (29, 5, 5), (52, 10, 5)]
 )
 def test_groups_are_as_large_as_little_padding_allows(sliding, full, size):
-    assert CacheLayout.of([8] * sliding + [None] * full, 4).layers_per_block == size
+    assert group_layers([8] * sliding + [None] * full, 4).layers_per_block == size
 
 
 @pytest.mark.parametrize(("prompt_length", "budget"), [(6, 512), (20, 3)])

@@ -84,7 +84,7 @@ class Layer:
         return self.mlp(normed, residual=x)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Decoder:
     config: ModelConfig
     embedding: Linear

@@ -115,14 +115,18 @@ class Worker:
         self.caches = resolved.geometry.caches(self.kv, self.backend)  # a view for each layer
         self.hooks = self._make_hooks(self.model, self.kv) if self._make_hooks else []
         self.planner = self.backend.planner(self.model.config.layers, self.caches)
+        self.sampler = Sampler(self.model, self.backend, resolved.config.logprobs_mode, None)
         self.tables: DeviceTables | None = None
         self.graphs: Graphs | None = None
         if resolved.gpu and not self._profiling:
-            self.tables = DeviceTables(zero_tables(resolved, self.limits))
-            if resolved.uses_graphs:
-                self.graphs = Graphs(resolved, self.limits, self.model, self.caches, self.planner)
-        head_graphs = self.graphs.head if self.graphs else None
-        self.sampler = Sampler(self.model, self.backend, resolved.config.logprobs_mode, head_graphs)
+            self._prepare_for_gpu()
+
+    def _prepare_for_gpu(self) -> None:
+        """Keep the block tables on the device, and record graphs."""
+        self.tables = DeviceTables(zero_tables(self.resolved, self.limits))
+        if self.resolved.uses_graphs:
+            self.graphs = Graphs(self.resolved, self.limits, self.model, self.caches, self.planner)
+            self.sampler = replace(self.sampler, graphs=self.graphs.head)
 
     def sleep(self) -> None:
         """Free the KV pool, by letting go of all that `wake` has built."""

@@ -74,7 +74,7 @@ def test_linear_layers_with_norm_bias_gate_and_residual(backend, dtype, rows, in
     original = x.clone()
     close(backend.linear(value)(x, residual.clone()), apply(value, x) + residual)
     expected = F.silu(apply(gate, normed(x, norm))) * apply(value, normed(x, norm))
-    close(backend.linear(value, gate=gate, norm=norm, activation="silu")(x), expected)
+    close(backend.linear(value, gate=gate, activation="silu")(backend.norm(norm)(x)), expected)
     assert x.equal(original)
     ids = torch.randint(outputs, (rows,), dtype=torch.int32)
     assert backend.linear(value).rows(ids).equal(value.weight[ids].float())
@@ -108,7 +108,7 @@ def test_layer_norm_gelu_and_soft_cap(backend, size):
     close(backend.norm(norm)(x, residual.clone()), centred + residual)
     close(backend.norm(Norm(norm.weight, 0.1))(x), normed(x, Norm(norm.weight, 0.1)))
     gelu = F.gelu(apply(layer, centred), approximate="tanh")
-    close(backend.linear(layer, norm=norm, activation="gelu_tanh")(x), gelu)
+    close(backend.linear(layer, activation="gelu_tanh")(backend.norm(norm)(x)), gelu)
     close(backend.soft_cap(residual * 200, 30.0), 30 * torch.tanh(residual * 200 / 30))
 
 

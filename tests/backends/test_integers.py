@@ -40,7 +40,8 @@ def test_linear_layers_with_norm_bias_gate_and_residual(integers, rows, inputs, 
     x, residual = torch.randn(rows, inputs) * 3, torch.randn(rows, outputs)
     plain = integers.linear(given[0])
     assert error(plain(x, residual), apply(exact[0], x) + residual) < 5e-4
-    gated = integers.linear(given[0], gate=given[1], norm=norm, activation="silu")
+    gated = integers.linear(given[0], gate=given[1], activation="silu")
+    gated = gated.after_norm(integers.norm(norm))
     expected = F.silu(apply(exact[1], normed(x, norm))) * apply(exact[0], normed(x, norm))
     assert error(gated(x), expected) < 5e-4
     assert gated(x[-1:]).equal(gated(x)[-1:])

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from nanoserve.runner.runner import Runner
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from nanoserve.backends import select
 from nanoserve.loading.checkpoint import DummyWeights
+from nanoserve.runner.worker import Worker
 
 META = torch.device("meta")
 GB = 10**9
@@ -83,7 +83,7 @@ class FakeGpu(TorchFunctionMode):
     @contextmanager
     def installed(self, kernel_class, run_kernel=None):
         """`run_kernel` replaces `kernel_class.run`; by default kernels are only checked."""
-        launch = Runner.launch
+        launch = Worker.launch
 
         def launch_step(*args):
             self.log.append("launch")
@@ -120,7 +120,7 @@ class FakeGpu(TorchFunctionMode):
                 mock.patch.object(torch.Tensor, "record_stream"),
                 mock.patch.object(select, "select_device", lambda *_, **__: META),
                 mock.patch.object(DummyWeights, "tensor", weight),
-                mock.patch.object(Runner, "launch", launch_step),
+                mock.patch.object(Worker, "launch", launch_step),
                 mock.patch.object(kernel_class, "run", run_kernel or self._launch_kernel),
                 self,
             ):

@@ -160,8 +160,8 @@ def test_what_a_version_cannot_do_is_refused_by_name(install, build, version, op
 def test_a_batch_padded_for_a_graph_keeps_the_rules(install, build, version):
     install(version)
     runner = worker_of(build())
-    chunks, _ = shuffled_chunks([(0, 1)] * 3, runner.layout.block_size)
-    batch = build_batch(chunks, runner.layout.block_size, runner.backend.device)
+    chunks, _ = shuffled_chunks([(0, 1)] * 3, runner.limits.layout.block_size)
+    batch = build_batch(chunks, runner.limits.layout.block_size, runner.backend.device)
     padded = replace(
         batch,
         token_ids=pad(batch.token_ids, (0, 1)),

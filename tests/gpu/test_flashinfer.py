@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
-from nanoserve.loading import runners
 from nanoserve.model.config import AttentionSpec
 from nanoserve.runner.batch import build_batch
+from nanoserve.runner.worker import Worker
 from tests import checkpoints
 from tests.gpu import fake_flashinfer
 from tests.gpu.cases import MIXED, check_attention, close, shuffled_chunks
@@ -46,15 +46,14 @@ def backend():
 @pytest.fixture
 def build(make_engine, monkeypatch):
     """Engines record graphs, also on a CPU, unless they are told not to."""
-    start = runners._start_runner
+    wake = Worker.wake
 
-    def start_with_graphs(loader, blocks):
-        runner, limits = start(loader, blocks)
-        if not loader.resolved.gpu and loader.resolved.uses_graphs:
-            runners.prepare_for_gpu(runner, loader.resolved, limits.max_model_len)
-        return runner, limits
+    def wake_with_graphs(worker):
+        wake(worker)
+        if not worker.resolved.gpu and worker.resolved.uses_graphs:
+            worker._prepare_for_gpu()
 
-    monkeypatch.setattr(runners, "_start_runner", start_with_graphs)
+    monkeypatch.setattr(Worker, "wake", wake_with_graphs)
     usual = {"backend": "flashinfer", "device": triton_device(), "dtype": "float16"}
     usual |= {"kv_cache_dtype": "auto", "num_blocks": 16, "max_model_len": 24}
     usual |= {"max_num_seqs": 2, "max_num_batched_tokens": 8}
@@ -148,7 +147,7 @@ def test_graphs_replay_mixed_and_padded_steps_with_windows(build, make_engine, t
     model = checkpoints.save(tmp_path, "gemma2", attn_logit_softcapping=2.0, **shape)
     engine, steps = build(model, async_scheduling=True), []
     runner = worker_of(engine)
-    graphs, runner.planner = runner.layer_graphs, None
+    graphs, runner.planner = runner.graphs.layers, None
 
     def replay(batch):
         steps.append(batch.host_starts)
@@ -156,14 +155,14 @@ def test_graphs_replay_mixed_and_padded_steps_with_windows(build, make_engine, t
         assert hidden is not None, "a step ran eagerly"
         return hidden
 
-    replay.discard, runner.layer_graphs = graphs.discard, replay
+    replay.discard, runner.graphs.layers = graphs.discard, replay
     prompts, params = [[5], random_ids(12)], [greedy(3, logprobs=0), greedy(3, logprobs=0)]
     reference = make_engine(model, backend="reference")
     for ours, theirs in zip(*(run(e, prompts, params) for e in (engine, reference)), strict=True):
         assert ours.token_ids == theirs.token_ids
         expected = theirs.outputs[0].cumulative_logprob
         assert ours.outputs[0].cumulative_logprob == pytest.approx(expected, abs=0.02)
-    assert runner.layout.windows == (4, None)
+    assert runner.limits.layout.windows == (4, None)
     assert steps == [[0, 1, 8], [0, 1, 6], [0, 1, 2], [0, 1]]  # the second has padding rows
 
 

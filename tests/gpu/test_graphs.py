@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from nanoserve.families.llama import Llama
 from nanoserve.families.registry import FAMILIES
-from nanoserve.loading import runners as setup
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.graphs import LayerGraphs, buckets
+from nanoserve.runner.worker import Worker
 from tests import checkpoints
 from tests.gpu.cases import assert_same_as_reference, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, skip_unless_the_card_has, stands_in_for_gpu, triton_device
@@ -32,20 +32,19 @@ def device():
 def graphed_engine(make_engine, device):
     """Its runners fail if they run the layers or the head in any way but by a graph."""
 
-    def start_with_graphs(loader, blocks):
-        runner, limits = start(loader, blocks)
+    def wake_with_graphs(worker):
+        wake(worker)
         if not ON_GPU:
-            setup.prepare_for_gpu(runner, loader.resolved, limits.max_model_len)
-        runner.model.forward = runner.model.logits = None
-        return runner, limits
+            worker._prepare_for_gpu()
+        worker.model.forward = worker.model.logits = None
 
     def make(*model, **options):
         usual = {"num_blocks": 64, "max_num_seqs": 4, "max_model_len": 24}
         options = usual | {"max_num_batched_tokens": 8, "async_scheduling": True} | options
-        with mock.patch.object(setup, "_start_runner", start_with_graphs):
+        with mock.patch.object(Worker, "wake", wake_with_graphs):
             return make_engine(*model, backend="triton", device=device, **options)
 
-    start = setup._start_runner
+    wake = Worker.wake
     return make
 
 
@@ -243,7 +242,7 @@ def test_a_llama_layer_is_eight_kernels(graphed_engine, tmp_path, batch_invarian
     def kernels(layers):
         model = checkpoints.save_family(tmp_path / str(layers), Llama, layers=layers)
         engine = graphed_engine(model, max_num_batched_tokens=2, batch_invariant=batch_invariant)
-        graphs = worker_of(engine).layer_graphs._graphs.values()
+        graphs = worker_of(engine).graphs.layers._graphs.values()
         return [sum("empty" not in str(step[0]) for step in graph.steps) for graph in graphs]
 
     assert [two - one for one, two in zip(kernels(1), kernels(2), strict=True)] == [8, 8, 8]

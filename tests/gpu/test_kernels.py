@@ -182,9 +182,11 @@ def test_norm_gate_and_residual(backend, dtype, inputs, width):
     value, norm = replace(gate, weight=gate.weight.flip(0)), Norm(torch.rand(inputs), 0.1)
     x, residual = (torch.randn(3, n).to(backend.device, dtype) for n in (inputs, width))
     original = x.clone()
-    expected = reference.linear(value, gate=gate, norm=norm, activation="silu")(x.float())
-    gated = backend.linear(value, gate=gate, norm=norm, activation="silu")
-    close(gated(x), expected, roundings=4)  # the norm, the gate, the value and their product
+    expected = reference.linear(value, gate=gate, activation="silu")(norm(x.float()))
+    gated = backend.linear(value, gate=gate, activation="silu")
+    close(
+        gated(backend.norm(norm)(x)), expected, roundings=4
+    )  # the norm, the gate, the value and their product
     expected = reference.linear(gate)(x.float(), residual.float())
     close(backend.linear(gate)(x, residual), expected, roundings=2)
     assert x.equal(original)

@@ -50,7 +50,7 @@ def bytes_in(kv):
 
 
 def written(engine):
-    engine.session.scheduler.blocks.pool.tiers._disk._writer.submit(int).result()
+    engine.session.scheduler.blocks.pool.hooks[0]._disk._writer.submit(int).result()
 
 
 def test_a_prefix_survives_a_restart_in_private_safetensors_files(ask, kv, caplog):
@@ -200,7 +200,7 @@ def test_a_stuck_writer_or_a_slow_disk_holds_up_no_request(make_engine, kv, monk
     monkeypatch.setattr(folder, "LOCK_SECONDS", 0.01)
     monkeypatch.setattr(disk, "QUEUE_BYTES", 8000)
     engine, go_on = make_engine(kv_cache_dir=kv, num_blocks=64), threading.Event()
-    tier = engine.session.scheduler.blocks.pool.tiers._disk
+    tier = engine.session.scheduler.blocks.pool.hooks[0]._disk
     written(engine)
     with FileLock(kv / folder.SUBFOLDER / "lock"), engine:
         tier._writer.submit(go_on.wait)

@@ -136,7 +136,7 @@ def test_the_pools_memory_goes_with_the_engine(make_engine, tier, closed):
     engine = make_engine(**SMALL, **tier[0])
     run(engine, [PROMPT, OTHER], PARAMS)
     tiers, runner = (
-        weakref.ref(engine.session.scheduler.blocks.pool.tiers),
+        weakref.ref(engine.session.scheduler.blocks.pool.hooks[0]),
         weakref.ref(worker_of(engine)),
     )
     gc.disable()

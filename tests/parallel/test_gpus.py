@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from nanoserve.features.parallel.executor import LeadExecutor
 
 from nanoserve.config import EngineConfig
 from nanoserve.features.parallel.feature import TensorParallel
+from nanoserve.features.parallel.lead import LeadWorker
 from nanoserve.features.parallel.ranks import Rank, Ranks
 from nanoserve.runner.worker import Launched
 from nanoserve.step import StepPlan
@@ -47,8 +47,8 @@ def lead(monkeypatch):
     hanging = Launched(
         StepPlan(()), None, torch.empty(0), [], [], lambda: group.kernels_ended.wait(20)
     )
-    own = SimpleNamespace(launch=lambda *_: hanging)
-    return LeadExecutor(own, ranks, lambda: None), group, dead
+    own = SimpleNamespace(launch=lambda *_: hanging, resolved=None, backend=None, limits=None)
+    return LeadWorker(own, ranks, lambda: None), group, dead
 
 
 def test_closing_discards_the_graphs_that_an_abort_waits_for(lead):

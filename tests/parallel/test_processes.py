@@ -112,7 +112,7 @@ def test_health_fails_when_a_rank_of_an_idle_server_dies(make_engine, caplog):
     engine = make_engine(tensor_parallel_size=2, backend="reference")
     (worker,) = workers()
     with serve(engine) as served:
-        with held_up(engine, "_check_ranks") as checks:
+        with held_up(engine.session, "check_health") as checks:
             wait_for(lambda: checks)
         assert served.ask(TEXT, SHORT)[0] == served.ask("/health")[0] == 200  # asking does no harm
         worker.kill()

@@ -115,7 +115,9 @@ def test_a_rank_holds_half_and_a_cold_batch_computes_its_prefix_once(in_threads)
         model = worker_of(engine).model
         parts = [model.embedding, model.head]
         parts += [
-            part for x in model.layers for part in (x.mixer.qkv, x.mixer.out, x.mlp.up, x.mlp.down)
+            part
+            for x in model.layers
+            for part in (x.attention.qkv, x.attention.out, x.mlp.gate_up, x.mlp.down)
         ]
         weights = sum(getattr(part, "part", part).layer.weight.numel() for part in parts)
         return weights, engine.session.limits.block_bytes

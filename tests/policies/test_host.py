@@ -12,7 +12,7 @@ RETRIEVERS = [cases.INDEX, cases.INF_LLM, cases.SHADOW]
 
 def kept_on_host(engine):
     """The bytes of the tensors that the runner really holds."""
-    contexts = engine.session.scheduler.blocks.hooks._memory.kept.values()
+    contexts = engine.session.scheduler.blocks._memory.kept.values()
     archives = (own for c in contexts for own in c.values() if isinstance(own, list))
     return sum(tensor.untyped_storage().nbytes() for own in archives for tensor in own)
 

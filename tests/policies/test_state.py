@@ -50,7 +50,7 @@ def test_state_goes_back_with_a_rejected_draft(make_engine, kind, cached):
     assert 0 < engine.stats.accepted_tokens < engine.stats.draft_tokens
     assert list(map(answer, outputs)) == [answer(plain)] * 2
     assert outputs[1].num_cached_tokens == cached
-    assert not engine.session.scheduler.blocks.hooks._memory.kept
+    assert not engine.session.scheduler.blocks._memory.kept
 
 
 def test_evicting_while_decoding_bounds_the_cache(make_engine):

@@ -5,12 +5,12 @@ import json
 
 import pytest
 from filelock import FileLock
-from nanoserve.asynchronous.tracker import RequestTracker
 
 import nanoserve
 from nanoserve import SamplingParams, cli
 from nanoserve.server import batch_input
 from nanoserve.server.batch_output import describe_origin
+from nanoserve.session.session import Session
 from tests.helpers import run
 from tests.models.test_nothing_passed_over import with_a_stale_shard
 from tests.server.serving import HELLO
@@ -127,13 +127,13 @@ def test_it_resumes_from_wherever_a_kill_cut_the_output(command, target):
 
 
 def test_results_are_written_as_lines_are_read(command, target, monkeypatch):
-    add, ahead = RequestTracker.add, []
+    add, ahead = Session.submit, []
 
     def counting(*request):
         ahead.append(len(ahead) - len(results(target)))
         return add(*request)
 
-    monkeypatch.setattr(RequestTracker, "add", counting)
+    monkeypatch.setattr(Session, "submit", counting)
     command(jsonl(*[TEXT] * 30), "--max-num-seqs=2")
     assert len(ahead) == 30 and max(ahead) == 3
 

@@ -91,7 +91,7 @@ def test_waiting_for_the_engine_or_between_requests_has_no_deadline(impatient):
 
 
 def test_health_fails_while_a_step_is_stuck(impatient):
-    with within(), held_up(impatient.engine, "step"):
+    with within(), held_up(impatient.engine.session, "step_jobs"):
         wait_for(lambda: impatient.ask("/health")[0] == 503)
         assert "the engine has made no progress" in refusal(impatient, "/health")[1]
     wait_for(lambda: impatient.ask("/health")[0] == 200)

@@ -8,7 +8,6 @@ from contextlib import closing
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nanoserve.asynchronous.tracker import RequestTracker
 
 from nanoserve import Engine, SamplingParams
 from nanoserve.server import intake, protocol
@@ -17,6 +16,7 @@ from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Rows, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BODY, MAX_JSON_PARTS, MAX_LOGPROBS, MAX_TOKENS, fit_reply
 from nanoserve.server.logprobs import LogprobFormat
+from nanoserve.session.session import Session
 from nanoserve.text import sandbox
 from tests.checkpoints import edit_json
 from tests.helpers import assert_idle, random_ids
@@ -148,7 +148,7 @@ def test_the_engines_thread_neither_checks_prompts_nor_names_tokens(served, monk
 
 def test_255_long_prompts_and_then_a_bad_one_never_reach_the_engine(served):
     body = {"prompt": [[7] * 1000] * 255 + [[259]], "logit_bias": dict.fromkeys(range(259), 1)}
-    with within(), held_up(RequestTracker, "add") as added:
+    with within(), held_up(Session, "submit") as added:
         status, message = refusal(served, TEXT, body)
     assert status == 400 and message.startswith("prompt 255") and not added
 

@@ -130,7 +130,7 @@ def test_when_the_engine_dies_open_requests_and_health_fail(tiny, caplog):
             stream = served.client.completions.create(model=MODEL, prompt="a", stream=True)
             wait_for(lambda: served.metric("open_choices") == 2)
             assert served.ask("/health")[0] == 200
-            engine.step = die
+            engine.session.step_jobs = die
             with pytest.raises(openai.APIError, match="engine has failed"):
                 list(stream)
             assert whole.getresponse().status == 503

@@ -21,14 +21,14 @@ SMALL_DRAFT = Costs(free_rows=6, draft_step=0.1)
 
 
 def with_small_draft(engine):
-    engine.session.scheduler.drafter.costs = SMALL_DRAFT
-    engine.session.scheduler.drafter.proposer._least_chance = SMALL_DRAFT.least_chance
+    engine.session.scheduler.drafters[-1].costs = SMALL_DRAFT
+    engine.session.scheduler.drafters[-1].proposer._least_chance = SMALL_DRAFT.least_chance
     return engine
 
 
 def draft_rows(engine):
     """A list that gains the rows of each step of the draft model."""
-    draft, rows = engine.session.scheduler.drafter.proposer, []
+    draft, rows = engine.session.scheduler.drafters[-1].proposer, []
     compute = draft._compute
     draft._compute = lambda plan: rows.append(plan.num_tokens) or compute(plan)
     return rows
@@ -95,7 +95,7 @@ def test_an_engine_lets_its_draft_go_further_and_the_draft_learns_from_misses(
 ):
     target, small = deep_and_shallow
     engine = make_engine(target, speculative_model=small)
-    speculation, asked = engine.session.scheduler.drafter, []
+    speculation, asked = engine.session.scheduler.drafters[-1], []
     draft, propose = speculation.proposer, speculation.proposer.propose
     draft.propose = lambda requests: asked.extend(requests) or propose(requests)
     engine.add_request([1], greedy(99))
@@ -121,7 +121,7 @@ def test_only_a_small_draft_on_the_cpu_back_end_is_held_in_int8(
 
     def start(draft, **options):
         engine = make_engine(target, speculative_model=draft, num_speculative_tokens=3, **options)
-        runners = worker_of(engine), engine.session.scheduler.drafter.proposer._compute.args[0]
+        runners = worker_of(engine), engine.session.scheduler.drafters[-1].proposer._compute.args[0]
         return engine, [is_int8(runner.model.head) for runner in runners]
 
     assert start(small)[1] == [False, False]  # it fits in a cache
@@ -246,4 +246,4 @@ def test_a_faulty_proposer_is_named_once_and_the_request_goes_on(make_engine, re
 def test_ngram_keeps_nothing_of_a_finished_request(make_engine):
     engine = make_engine(speculative_model="ngram")
     run(engine, [1, 2] * 4, greedy(allowed_token_ids=[1]))
-    assert engine.stats.draft_tokens and not engine.session.scheduler.drafter.proposer._indexes
+    assert engine.stats.draft_tokens and not engine.session.scheduler.drafters[-1].proposer._indexes

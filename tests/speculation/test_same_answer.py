@@ -210,7 +210,7 @@ def test_bad_options_are_refused(make_engine, tiny_copy, tmp_path):
 def test_a_draft_model_shares_the_memory_budget_and_is_freed(make_engine, tiny):
     engine = make_engine(speculative_model=tiny, kv_cache_memory_bytes=40 * 4 * 512)
     assert engine.max_model_len == 80
-    proposer = weakref.ref(engine.session.scheduler.drafter.proposer)
+    proposer = weakref.ref(engine.session.scheduler.drafters[-1].proposer)
     engine.close()
     gc.collect()
     assert proposer() is None
@@ -219,7 +219,7 @@ def test_a_draft_model_shares_the_memory_budget_and_is_freed(make_engine, tiny):
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_a_failure_while_drafting_leaks_nothing(make_engine, tiny, monkeypatch, error):
     engine = make_engine(speculative_model=tiny, num_speculative_tokens=3)
-    draft = engine.session.scheduler.drafter.proposer
+    draft = engine.session.scheduler.drafters[-1].proposer
     with monkeypatch.context() as patch, pytest.raises(error):
         fail = signal.raise_signal if error is KeyboardInterrupt else lambda _: 1 / 0
         patch.setattr(draft, "_compute", lambda plan: fail(signal.SIGINT))

@@ -18,7 +18,7 @@ def first_values(engine, table, block_id):
     """In the first layer, [slots, numbers]. These depend on nothing but the slot's token."""
     if table.packed is None:
         return worker_of(engine).caches[0][block_id, 1].flatten(1).float()
-    layer = worker_of(engine).hook.layers[0]
+    layer = worker_of(engine).hooks[0].layers[0]
     pages = layer.packed[block_id]
     copy = layer.cache.new_zeros(len(pages), *layer.cache.shape[1:])
     blocks = torch.arange(len(pages))
@@ -47,7 +47,7 @@ def test_a_slot_holds_the_token_that_is_shown(name, tokens_in):
         seen.update(event.kind for event in engine.step().events)
         snapshot = engine.snapshot()
         refs = Counter(i for request in snapshot.running for t in request.tables for i in t)
-        for run in getattr(engine.session.scheduler.blocks.hooks, "_runs", {}).values():
+        for run in getattr(engine.session.scheduler.blocks, "_runs", {}).values():
             documents = run.blending._documents if run.blending else []  # held between its passes
             refs.update(i for document in documents for t in document.tables for i in t)
         assert all(block.refs == refs[block.id] for block in snapshot.blocks)
