@@ -94,14 +94,24 @@ def _mend_interpreter():
 
     builder.cast_impl = cast_to_nearest
 
-    # It patches the whole language again at each call within a kernel: a third of its time.
+    # It patches the whole language again at each call within a kernel, which takes most of its
+    # time. A launch patches what our functions need, and each module of Triton's needs it once.
+    launch = interpreter.GridExecutor.__call__
     call = interpreter.InterpretedFunction.__call__
+    patched_modules = set()
+
+    def launch_unpatched(self, *args, **keywords):
+        patched_modules.clear()
+        return launch(self, *args, **keywords)
 
     def call_as_patched(self, *args, **keywords):
-        if self.fn.__module__.startswith("nanoserve"):
+        module = self.fn.__module__
+        if module.startswith("nanoserve") or module in patched_modules:
             return self.rewrite()(*args, **keywords)
+        patched_modules.add(module)
         return call(self, *args, **keywords)
 
+    interpreter.GridExecutor.__call__ = launch_unpatched
     interpreter.InterpretedFunction.__call__ = call_as_patched
 
     # It works out whether each integer sum overflows, and outside debug mode ignores the result.
