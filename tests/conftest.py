@@ -108,6 +108,8 @@ def pytest_runtest_protocol(item):
         # An engine with no seed draws one. Here the draws are 0, 1, 2 and so on in every test.
         draws = itertools.count()
         patch.setattr("secrets.randbits", lambda _: next(draws))
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(0)  # or random tensors depend on the earlier tests
         if not item.get_closest_marker("hub"):
             cut_off_the_hub(patch)
         return (yield)

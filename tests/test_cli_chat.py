@@ -244,7 +244,7 @@ def test_on_a_terminal_a_paste_or_a_block_is_one_turn(marked):
 
     screen = pyte.Screen(100, 80)
     stream = pyte.Stream(screen)
-    flags = ["--backend=reference", "--device=cpu", "--choice=ok"]
+    flags = ["--backend=reference", "--device=cpu", "--choice=ok", "--seed=0"]
     template = "{% for message in messages %}|{{ message.content }}{% endfor %}"
     args = ["-c", SPY, "chat", str(marked), *flags, f"--chat-template={template}"]
     env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}

@@ -46,7 +46,7 @@ def save_model(folder):
 @pytest.fixture(scope="module")
 def child(tmp_path_factory):
     command = [sys.executable, "-m", "nanoserve", "serve", save_model(tmp_path_factory.mktemp("m"))]
-    command += ["--port=0", f"--api-key={KEY}", "--device=cpu", "--backend=reference"]
+    command += ["--port=0", f"--api-key={KEY}", "--device=cpu", "--backend=reference", "--seed=0"]
     command += ["--num-threads=1", "--block-size=16", f"--num-blocks={CONTEXT // 16 + 1}"]
     command += [f"--chat-template={INDENTING}{checkpoints.TEMPLATE}", "--allowed-hosts=llm.example"]
     command += ['--default-chat-template-kwargs={"documents": []}']

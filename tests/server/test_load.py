@@ -153,6 +153,7 @@ def test_the_command_serves_on_loopback_logs_no_prompt_and_drains_on_sigterm(tin
     command = [sys.executable, "-m", "nanoserve", "serve", tiny, "--port=0", "--device=cpu"]
     command += ["--block-size=4", "--num-threads=1"]  # as in the other tests: nothing to compile
     command += ["--served-model-name=other", "--max-model-len=700", "--kv-cache-dtype=float32"]
+    command += ["--seed=0"]
     env = os.environ | {"NANOSERVE_API_KEY": KEY}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=env, **pipes) as child:

@@ -109,6 +109,7 @@ def test_an_engine_lets_its_draft_go_further_and_the_draft_learns_from_misses(
     assert draft._states["0"].estimator.misses == MissEstimator().misses + 1
 
 
+@pytest.mark.kernels
 def test_only_a_small_draft_on_the_cpu_back_end_is_held_in_int8(
     make_engine, deep_and_shallow, monkeypatch
 ):

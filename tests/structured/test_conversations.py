@@ -377,6 +377,7 @@ def test_a_template_that_passes_a_limit_is_not_tried_again(engine, renders):
     assert len(renders) == 1
 
 
+@pytest.mark.processes
 def test_a_plain_chat_is_repaired_without_the_feature(tiny):
     script = f"""
 import sys

@@ -67,6 +67,7 @@ def test_a_call_that_was_cut_can_be_sent_back(engine):
         assert cut.tool_calls[0].arguments in chat(engine, [*ASK, cut.message], **options).prompt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schema", "spelt"),
     [

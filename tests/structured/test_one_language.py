@@ -108,6 +108,7 @@ def parse(parser, pieces):
     return [(kind, "".join(part.text for part in run)) for (kind, _), run in runs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("name", "reasons", "has_tokens"), MODELS)
 def test_whatever_a_grammar_lets_end_parses_into_valid_calls(

@@ -76,6 +76,7 @@ def test_a_completion_that_is_cut_says_so(engine, caplog):
     assert run(engine, "Hi", asking({"choice": ["abc"]}, max_tokens=3))[0].finish_reason == "stop"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

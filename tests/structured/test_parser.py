@@ -85,6 +85,7 @@ def test_a_reply_that_is_cut_leaks_no_markup_and_invents_nothing(form):
         assert whole[len(done)][1].startswith(last.rstrip())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
 def test_damaged_replies_do_not_depend_on_the_cuts(form):
     rng, text = random.Random(0), f"<think>a</think>{written(form)} b"

@@ -52,6 +52,7 @@ def test_a_format_is_recognised_and_a_turn_with_its_call_reaches_the_model(engin
     assert (second.outputs[0].content, second.outputs[0].tool_calls) == ("Done.", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize(
     "choice", ["required", {"type": "function", "function": {"name": "weather"}}]

@@ -11,6 +11,8 @@ import pytest
 from nanoserve.features.structured import remote, walker
 from tests.structured.walks import accepts, allowed, matchers
 
+pytestmark = pytest.mark.slow
+
 # It writes up to 40 tokens of each form, and the system kills it if that takes too much.
 CAPPED = """
 import json, resource, sys, time

@@ -145,6 +145,7 @@ print(workers())
 """
 
 
+@pytest.mark.processes
 def test_many_threads_share_a_few_workers_that_end_with_the_last_engine(tiny):
     command = [sys.executable, "-c", CROWD, str(tiny)]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
