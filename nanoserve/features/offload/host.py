@@ -2,11 +2,13 @@
 
 import weakref
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nanoserve.cache.pool import Key
-from nanoserve.features.offload.copies import HostCopy
 from nanoserve.support.host_budget import HostMemory
+
+if TYPE_CHECKING:  # it imports torch, which nothing else here needs
+    from nanoserve.features.offload.copies import HostCopy
 
 
 class Content(NamedTuple):
@@ -31,12 +33,12 @@ class HostTier:
     def __contains__(self, content: Content) -> bool:
         return content in self._copies
 
-    def put(self, content: Content, copy: HostCopy) -> None:
+    def put(self, content: Content, copy: "HostCopy") -> None:
         self._copies[content] = copy
         self._copies.move_to_end(content)
         self._fit()
 
-    def take(self, content: Content) -> HostCopy:
+    def take(self, content: Content) -> "HostCopy":
         """A block that returns to the pool leaves this tier, so that their capacities add up."""
         copy = self._copies.pop(content)
         self._fit()

@@ -11,18 +11,20 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from nanoserve.cache.manager import live_blocks
 from nanoserve.cache.pool import BlockPool, Key
-from nanoserve.features.offload.copies import Copier, HostCopy
-from nanoserve.features.offload.disk import DiskTier
 from nanoserve.features.offload.host import Content, HostTier
 from nanoserve.hooks import CacheHook
 from nanoserve.outputs import Stats
 from nanoserve.request import Request
 from nanoserve.step import NULL_BLOCK, Event, Tables, counted, eviction, named
+
+if TYPE_CHECKING:  # they import torch, which the decisions here do not need
+    from nanoserve.features.offload.copies import Copier, HostCopy
+    from nanoserve.features.offload.disk import DiskTier
 
 TierHit = Literal["host_hit", "disk_hit"]
 _PLACES: dict[TierHit, str] = {"host_hit": "host memory", "disk_hit": "disk"}
@@ -40,9 +42,9 @@ class LowerTiers(CacheHook):
     def __init__(
         self,
         pool: BlockPool,
-        copier: Copier,
+        copier: "Copier",
         host: HostTier | None,
-        disk: DiskTier | None,
+        disk: "DiskTier | None",
         stats: Stats,
         events: list[Event],
     ) -> None:
@@ -185,7 +187,7 @@ class LowerTiers(CacheHook):
             pool.release(block_id)
         return complete
 
-    def _write(self, copies: dict[_Below, HostCopy]) -> list[int]:
+    def _write(self, copies: dict[_Below, "HostCopy"]) -> list[int]:
         """Put the copies into new blocks, which are then cached and held."""
         pool = self._pool
         blocks = [pool.take() for _ in copies]
