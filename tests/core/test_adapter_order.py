@@ -9,11 +9,12 @@ from nanoserve.cache.eviction import ORDERS
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
-from nanoserve.features.lora.scheduling import BATCHES_AHEAD
+from nanoserve.features.lora.scheduling import BATCHES_AHEAD, AdapterScheduling
+from nanoserve.prompts import Adapter
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import ChunkResult
-from tests.core.fake_adapters import FakeAdapter, adapter_seams
+from tests.core.history import FakeAdapter
 
 PARAMS = SamplingParams()
 
@@ -25,8 +26,8 @@ class Queue:
             BlockManager(pool, CacheLayout(4, (None,)), caching=False),
             token_budget=2048,
             max_running=max_running,
-            **adapter_seams(slots, max_running),
         )
+        self.scheduler.hooks.append(AdapterScheduling(slots, max_running, self.scheduler.stats))
         self.ids = count()
 
     def add(self, adapter, outputs=16):
@@ -35,7 +36,7 @@ class Queue:
             params=PARAMS,
             tokens=[1, 2],
             max_length=2 + outputs,
-            adapter=adapter,
+            attachments={Adapter: adapter},
         )
         self.scheduler.add(request)
         return request

@@ -1,18 +1,11 @@
-"""Random histories of the scheduler under policies, on a model that hashes what it reads."""
+"""Random histories of the real core under policies, on a model that hashes what it reads."""
 
-from collections import Counter
 from dataclasses import replace
-from itertools import count
 from types import SimpleNamespace
 
-from hypothesis import settings
+import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    initialize,
-    invariant,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import initialize, rule
 
 from nanoserve import SamplingParams
 from nanoserve.cache.layout import CacheLayout
@@ -23,17 +16,22 @@ from nanoserve.features.kv_policies.chunks import PolicyChunks
 from nanoserve.features.kv_policies.memory import Memory
 from nanoserve.features.kv_policies.policy_set import PolicySet
 from nanoserve.features.kv_policies.rules import check_prompt
-from nanoserve.features.kv_policies.schedule import NEVER, PackedLayout, PolicySchedule, PolicyWork
+from nanoserve.features.kv_policies.schedule import (
+    NEVER,
+    PackedLayout,
+    PolicySchedule,
+    PolicyStep,
+    PolicyWork,
+)
 from nanoserve.features.speculative.drafter import SpeculativeDrafter
 from nanoserve.features.speculative.lengths import Costs
 from nanoserve.features.speculative.ngram import NgramProposer
-from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import NULL_BLOCK, ChunkResult
 from nanoserve.support.host_budget import HostMemory
-from tests.core.fake_model import VOCABULARY, oldest
-from tests.core.history import SchedulerHistory
-from tests.core.test_state_machines import BLOCK, prompts
+from tests.core.fake_model import VOCABULARY, input_tokens, oldest
+from tests.core.history import BLOCK, CoreHistory, assert_all_blocks_can_be_taken, prompts
+from tests.core.properties import checked, explore
 
 PACKED = PackedLayout(group_size=2, residual=1, per_block=6)
 SNAP, SPANS = "snapkv:budget=3,window=2,pool=1", "minference:span=4,tile=1"
@@ -70,11 +68,9 @@ def with_work(plan, layout):
     nothing = PolicySchedule(
         layout=layout, boundary=NEVER, tail=NEVER, shared=NEVER, dropped=(0, 0)
     )
-    all_work = (
-        plan.attachment.work
-        if plan.attachment
-        else [PolicyWork(nothing, (), ())] * len(plan.chunks)
-    )
+    all_work = [PolicyWork(nothing, (), ())] * len(plan.chunks)
+    if PolicyStep in plan.attachments:
+        all_work = plan.attachments[PolicyStep].work
     return [
         SimpleNamespace(
             **chunk._replace(tables=work.schedule.by_slot(chunk.tables, chunk.start))._asdict(),
@@ -88,7 +84,9 @@ class Model:
     """As in `tests/core/fake_model.py`, but a token reads what its request's schedule says."""
 
     def __init__(self, layout, dense_tail):
-        self.layout, self.dense_tail, self.memory, self.sampled = layout, dense_tail, {}, {}
+        self.layout = layout
+        self.dense_tail = dense_tail
+        self.memory = {}
 
     def seen(self, schedule, layer, position, read):
         """`read(slot, packed)` is what the cache holds."""
@@ -173,7 +171,7 @@ class Model:
             home = self.address(chunk.work.packed[layer], slot, PACKED.per_block)
             self.memory[home] = self.memory[self.address(table, slot)]
 
-    def run(self, plan):
+    def run(self, plan, in_flight):
         chunks = with_work(plan, self.layout)
         for source, target in (pair for chunk in chunks for pair in chunk.work.copies):
             for offset in range(max(BLOCK, PACKED.per_block)):
@@ -183,8 +181,7 @@ class Model:
             if chunk.work.blending:
                 self.blend(chunk)
         for chunk in chunks:
-            tokens = (*chunk.token_ids, self.sampled.get(chunk.request_id))[: chunk.size]
-            for i, token in enumerate(tokens, chunk.start):
+            for i, token in enumerate(input_tokens(chunk, in_flight), chunk.start):
                 self.store(chunk, 0, i, (i, token))
         for chunk in chunks:
             for i in range(chunk.start, chunk.start + chunk.size):
@@ -200,13 +197,15 @@ class Model:
             results.append(ChunkResult(tuple(hash(s) % 1009 % VOCABULARY for s in seen)))
             self.compress(chunk, 0)
             self.compress(chunk, 1)
-        pairs = zip(chunks, results, strict=True)
-        self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.samples}
         return tuple(ChunkResult() if c.work.blending else results.pop(0) for c in planned)
 
+    def crash(self, plan, in_flight):
+        """The machine spoils the blocks afterwards, since it knows which are still cached."""
+        self.run(plan, in_flight)
 
-class Machine(SchedulerHistory):
-    seen = Counter()
+
+class Machine(CoreHistory):
+    moves = 20
 
     @initialize(
         setting=st.sampled_from(SETTINGS),
@@ -219,25 +218,26 @@ class Machine(SchedulerHistory):
         self.layout = CacheLayout(BLOCK, setting[1], ((0, 0), (1, 0)))
         if self.policies.rolling:  # it is a window with sinks, and needs no hooks
             self.layout = replace(self.layout, sinks=(1, 1))
-        pool, budget = BlockPool(blocks, LeastRecentlyUsed()), self.policies.least_budget
-        manager, limits, events = BlockManager(pool, self.layout, caching=True), None, []
-        self.hooks = PolicyBlocks(manager, HostMemory(0), Memory(), events)
+        pool = BlockPool(blocks, LeastRecentlyUsed())
+        budget = self.policies.least_budget + spare_budget
+        manager = BlockManager(pool, self.layout)
+        hooks = []
+        events = []
         if not self.policies.rolling:
-            limits = PolicyChunks(self.hooks, manager, budget + spare_budget, events)
-            manager = BlockManager(pool, self.layout, caching=True, hooks=self.hooks)
-        self.scheduler = Scheduler(
-            manager, token_budget=budget + spare_budget, max_running=4, hooks=limits, events=events
-        )
+            manager = PolicyBlocks(manager, HostMemory(0), Memory(), events)
+            pool.hooks.append(manager)
+            hooks.append(PolicyChunks(manager, budget, events))
+        scheduler = Scheduler(manager, budget, max_running=4, hooks=hooks, events=events)
         if drafts:
-            self.scheduler.drafter = SpeculativeDrafter(
+            drafter = SpeculativeDrafter(
                 proposer=NgramProposer(),
                 vocab_size=VOCABULARY,
                 fixed_length=drafts,
                 costs=Costs(free_rows=4, draft_step=0),
                 room=manager.room,
             )
-        self.model = Model(self.layout, self.policies.dense_tail)
-        self.ids = count()
+            scheduler.drafters.append(drafter)
+        self.start_core(scheduler, Model(self.layout, self.policies.dense_tail))
 
     @rule(
         parts=st.tuples(prompts, prompts | st.just([])),
@@ -255,7 +255,7 @@ class Machine(SchedulerHistory):
         if question and schedule.shared != NEVER:
             name = repr((prompt[: schedule.boundary], schedule.documents)).encode()
             schedule = replace(schedule, context=name)
-        blocks = self.scheduler.blocks.pool.size
+        blocks = self.pool.size
         most = self.layout.longest_request(blocks, 24) if self.policies.rolling else 24
         limits = SimpleNamespace(max_model_len=most, num_blocks=blocks)
         try:
@@ -263,77 +263,97 @@ class Machine(SchedulerHistory):
         except ValueError:  # the pool is too small for it
             return
         for _ in range(copies):
-            request = Request(
-                id=str(next(self.ids)),
+            self.submit(
                 params=SamplingParams(),
                 tokens=list(prompt),
                 max_length=min(len(prompt) + outputs, longest),
+                attachments={PolicySchedule: schedule},
             )
-            self.hooks.schedules[request] = schedule
-            self.submit(request)
 
-    def plan(self):
-        scheduler = self.scheduler
-        decoding = {
-            r.id
-            for r in scheduler.running.values()
-            if r.num_uncomputed_tokens == 1 and r.output_length
-        }
-        plan, events = scheduler.schedule(), scheduler.take_events()
-        self.seen.update(event.kind for event in events)
-        self.seen["packed reads"] += any(
-            any(c.work.schedule.packed_at(c.start)) for c in with_work(plan, self.layout)
-        )
-        self.seen["shared contexts"] += any(c.work.copies for c in with_work(plan, self.layout))
-        self.seen["tokens in flight"] += any(len(c.token_ids) < c.size for c in plan.chunks)
-        preempted = {event.request_id for event in events if event.kind == "preempted"}
-        assert plan.num_tokens <= scheduler.token_budget
-        assert not (preempted and self.in_flight)
-        assert self.in_flight or bool(plan.chunks) == bool(self.unfinished)
-        assert decoding - preempted <= {chunk.request_id for chunk in plan.chunks}
-        return plan
-
-    @rule()
-    def failed_step(self):
-        if not self.in_flight:
-            self.launch()
-        self.in_flight.clear()
-        self.scheduler.roll_back()
+    def roll_back(self):
+        super().roll_back()
         for block, offset in self.model.memory:
-            if not self.scheduler.blocks.pool.blocks[block].key:
+            if not self.pool.blocks[block].key:
                 self.model.memory[block, offset] = "half written"
 
-    @invariant()
+    def is_decoding(self, request):
+        return super().is_decoding(request) and request.output_length > 0
+
+    def steps_to_finish(self):
+        return 2 + sum(2 * request.max_length for request in self.requests)
+
+    def count_situations(self, planning):
+        super().count_situations(planning)
+        chunks = with_work(planning.plan, self.layout)
+        self.seen["packed reads"] += any(any(c.work.schedule.packed_at(c.start)) for c in chunks)
+        self.seen["shared contexts"] += any(chunk.work.copies for chunk in chunks)
+
+    @checked("after every move")
+    def requests_are_served_in_order_of_arrival(self):
+        assert [*self.running, *self.scheduler.waiting.values()] == self.unfinished
+
+    @checked("on every plan")
+    def a_plan_keeps_to_the_token_budget(self, planning):
+        assert planning.plan.num_tokens <= self.scheduler.token_budget
+
+    @checked("on every plan")
+    def a_plan_that_is_made_ahead_preempts_nobody(self, planning):
+        assert not (planning.is_ahead and planning.ids("preempted"))
+
+    @checked("on every plan")
+    def no_step_is_idle_and_no_decode_is_skipped(self, planning):
+        planned = {chunk.request_id for chunk in planning.plan.chunks}
+        assert planning.is_ahead or bool(planned) == bool(self.unfinished)
+        assert planning.decoding - planning.ids("preempted") <= planned
+
+    @checked("after every move")
     def blocks_add_up(self):
-        pool, running = self.scheduler.blocks.pool, self.scheduler.running.values()
-        assert [*running, *self.scheduler.waiting.values()] == self.unfinished
-        assert sum(block.refs for block in pool.blocks) == sum(r.held_blocks for r in running)
-        assert pool.num_free == pool.size - sum(block.refs > 0 for block in pool.blocks)
+        refs = [block.refs for block in self.pool.blocks if block.refs]
+        assert sum(refs) == sum(request.held_blocks for request in self.running)
+        assert self.pool.num_free == self.pool.size - len(refs)
 
-    def teardown(self):
-        if not self.scheduler:
-            return
-        self.finish_within(2 + sum(2 * request.max_length for request in self.requests))
+    @checked("at the end")
+    def every_block_can_be_taken_again(self):
+        assert_all_blocks_can_be_taken(self.pool)
+
+    @checked("at the end")
+    def every_request_reaches_its_length_in_bounded_time(self):
+        assert not self.unfinished
         for request in self.requests:
-            tokens, length = request.tokens, request.prompt_length
-            predicted = [
-                self.model.predict(self.hooks.schedules[request], tokens[:i])
-                for i in range(length, len(tokens))
-            ]
-            assert tokens[length:] == predicted
-            assert request.finish_reason == "abort" or len(tokens) == request.max_length
+            assert request.finish_reason == "abort" or len(request.tokens) == request.max_length
+
+    @checked("at the end")
+    def outputs_are_those_of_a_model_with_no_cache(self):
+        for request in self.requests:
+            schedule = request.attachments[PolicySchedule]
+            tokens = request.tokens
+            positions = range(request.prompt_length, len(tokens))
+            expected = [self.model.predict(schedule, tokens[:i]) for i in positions]
+            assert tokens[request.prompt_length :] == expected
 
 
-def test_no_history_of_compaction_packing_or_blending_breaks_an_invariant():
-    run_state_machine_as_test(Machine, settings=settings(max_examples=200, stateful_step_count=20))
-    situations = [
-        "compressed",
-        "cache_hit",
-        "preempted",
-        "drafted",
-        "blended",
-        "packed reads",
-        "shared contexts",
-        "tokens in flight",
-    ]
-    assert all(Machine.seen[situation] >= 20 for situation in situations), Machine.seen
+SITUATIONS = [
+    "compressed",
+    "cache_hit",
+    "preempted",
+    "drafted",
+    "blended",
+    "packed reads",
+    "shared contexts",
+    "tokens in flight",
+]
+
+
+@pytest.fixture(scope="module")
+def findings():
+    return explore(Machine, histories=200)
+
+
+@pytest.mark.parametrize("name", Machine.properties())
+def test_property_under_compaction_packing_and_blending(findings, name):
+    findings.assert_holds(name)
+
+
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_the_histories_often_include(findings, situation):
+    findings.assert_often(situation)
