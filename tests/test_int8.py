@@ -1,6 +1,7 @@
 """int8 weights: near the exact answer, half the size, and the same bits however they are served."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from benchmarks.contestants import bytes_in
 from tests import checkpoints
@@ -22,6 +23,23 @@ def test_the_bits_do_not_depend_on_the_batch(make_engine):
     together = run(make_engine(quantization="int8"), PROMPTS, PARAMS)
     singly = run(make_engine(quantization="int8", max_num_batched_tokens=1), PROMPTS, PARAMS)
     assert list(map(answer, together)) == list(map(answer, singly))
+
+
+def test_rows_that_are_full_of_outliers_do_not_spill_into_each_other(make_engine, tmp_path):
+    """The norms leave a quarter of the inputs, which is as many outliers as a row has room for."""
+    model = checkpoints.save(tmp_path, hidden_size=1024, head_dim=16)
+    tensors = load_file(model / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith("layernorm.weight"):
+            tensor[256:] = 0
+    save_file(tensors, model / "model.safetensors")
+    prompt = random_ids(20)
+    params = greedy(2, prompt_logprobs=0)
+    together = make_engine(model, quantization="int8", kv_cache_dtype="auto")
+    singly = make_engine(
+        model, quantization="int8", kv_cache_dtype="auto", max_num_batched_tokens=1
+    )
+    assert answer(run(together, prompt, params)[0]) == answer(run(singly, prompt, params)[0])
 
 
 def test_weights_take_little_over_half_of_bfloat16(make_engine, tmp_path):

@@ -1,12 +1,12 @@
 """The formats in which a linear layer's weights are stored.
 
 A format slices and stacks itself, so tensor parallelism can cut a layer without knowing which it
-has. The back ends know the two formats here. Any other brings its own kernels.
+has. The back ends know only `FloatMatrix`. Any other format brings its kernels with it.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,8 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.support.log import logger
-
-INT8_GROUP_SIZE = 32  # consecutive inputs of one output that share a scale
 
 Rows = slice | Tensor  # a range of outputs, or their indices
 
@@ -52,99 +50,43 @@ class Matrix(ABC):
 
     def stack(self, *others: "Matrix") -> "Matrix":
         """This matrix's outputs, and then those of the others. Floats can hold any mixture."""
-        warn_of_unpacking()
-        return FloatMatrix(torch.cat([matrix.dense() for matrix in (self, *others)]))
+        matrices = (self, *others)
+        if not all(isinstance(matrix, FloatMatrix) for matrix in matrices):
+            warn_of_unpacking()
+        return FloatMatrix(torch.cat([matrix.dense() for matrix in matrices]))
 
     def without_order(self) -> tuple["Matrix", Tensor | None]:
-        """If its columns are shuffled: them as they are stored, and the input of each."""
+        """The matrix with its columns as stored and, if they are shuffled, the input of each."""
         return self, None
 
     def kernel_for(self, backend: str) -> Any:
-        """What multiplies by it on that back end, in the back end's terms; None if that knows."""
+        """The kernel for this format, or None if the back end has one built in."""
         return None
 
 
 @dataclass(frozen=True)
-class BuiltInMatrix(Matrix):
-    """Each of its tensors has a row for each output."""
-
+class FloatMatrix(Matrix):
     values: Tensor  # [outputs, inputs]
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
 
-    def map(self, function: Callable[..., Any], *others: Matrix) -> "BuiltInMatrix":
-        """`function` also gets the same tensor of each of the `others`."""
-        names = [name for name, value in vars(self).items() if isinstance(value, Tensor)]
-        return replace(self, **{n: function(*(vars(m)[n] for m in (self, *others))) for n in names})
+    def map(self, function: Callable[[Tensor], Any]) -> Matrix:
+        return FloatMatrix(function(self.values))
 
     def take_outputs(self, rows: Rows) -> Matrix:
         if isinstance(rows, slice):
-            return self.map(lambda tensor: tensor[rows])
-        own = rows.to(self.values.device) if rows.is_cpu else rows  # random weights start on a GPU
-        return self.map(lambda tensor: F.embedding(own, tensor))
+            return FloatMatrix(self.values[rows])
+        if rows.is_cpu:  # random weights start on a GPU
+            rows = rows.to(self.values.device)
+        return FloatMatrix(F.embedding(rows, self.values))
 
-    def stack(self, *others: Matrix) -> Matrix:
-        if any(type(other) is not type(self) for other in others):
-            return super().stack(*others)
-        return self.map(lambda *tensors: torch.cat(tensors), *others)
-
-    @abstractmethod
-    def pack(self, arrange: Callable[..., Tensor], *others: Any) -> tuple[Tensor, Tensor, int]:
-        """Values and scales, each laid out with those of `others`; and the inputs to a scale."""
-
-
-class FloatMatrix(BuiltInMatrix):
     def take_inputs(self, span: slice) -> Matrix:
         return FloatMatrix(self.values[:, span].contiguous())
 
     def dense(self) -> Tensor:
         return self.values
-
-    def pack(self, arrange: Callable[..., Tensor], *others: Any) -> tuple[Tensor, Tensor, int]:
-        ones = [torch.ones(len(matrix.values), 1).half() for matrix in (self, *others)]
-        return self.map(arrange, *others).values, arrange(*ones), self.values.shape[1]
-
-
-@dataclass(frozen=True)
-class Int8Matrix(BuiltInMatrix):
-    """8-bit codes. Each group of them has a scale, which maps its largest weight to 127."""
-
-    scales: Tensor  # [outputs, groups] float16
-    dtype: torch.dtype = torch.float32  # of `dense`, and so of the model's activations on a GPU
-
-    @classmethod
-    def quantize(cls, weight: Tensor, device: torch.device) -> "Int8Matrix":
-        (outputs, inputs) = weight.shape
-        on_cpu = device.type == "cpu"
-        groups = -(-inputs // INT8_GROUP_SIZE)
-        codes = torch.empty((outputs, inputs), dtype=torch.int8, device=device)
-        scales = torch.empty((outputs, groups), dtype=torch.float16, device=device)
-        # A few rows at a time, because large temporary copies would fragment the host's heap.
-        step = max((1 << 16 if on_cpu else 1 << 24) // inputs, 1)
-        for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-            part = F.pad(weight[rows].to(device).float(), (0, -inputs % INT8_GROUP_SIZE))
-            part = part.view(-1, groups, INT8_GROUP_SIZE)
-            steps = part.abs().amax(2) / 127
-            scales[rows] = steps.clamp(2**-24, 65504).where(steps.isfinite(), torch.nan)
-            rounded = (part / scales[rows, :, None]).round().clamp(-127, 127)
-            codes[rows] = rounded.flatten(1)[:, :inputs]
-        return cls(codes, scales, torch.float32 if on_cpu else weight.dtype)
-
-    def take_inputs(self, span: slice) -> Matrix:
-        if span.start % INT8_GROUP_SIZE:  # the cut goes through a group, so round again
-            return self.quantize(self.dense()[:, span], self.values.device)
-        scales = self.scales[:, span.start // INT8_GROUP_SIZE : -(-span.stop // INT8_GROUP_SIZE)]
-        return replace(self, values=self.values[:, span].contiguous(), scales=scales.contiguous())
-
-    def dense(self) -> Tensor:
-        scales = self.scales.float().repeat_interleave(INT8_GROUP_SIZE, 1)
-        return (self.values * scales[:, : self.values.shape[1]]).to(self.dtype)
-
-    def pack(self, arrange: Callable[..., Tensor], *others: Any) -> tuple[Tensor, Tensor, int]:
-        scales = arrange(*(matrix.scales for matrix in (self, *others)))
-        return arrange(*(matrix.values for matrix in (self, *others))), scales, INT8_GROUP_SIZE
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,7 +117,8 @@ class Affine:
         """One layer that has this layer's outputs, and then those of the others."""
         layers = (self, *others)
         weight = _unwrapped(self.matrix.stack(*(o.matrix for o in others)))
-        if (like := next((x.bias for x in layers if x.bias is not None), None)) is None:
+        like = next((x.bias for x in layers if x.bias is not None), None)
+        if like is None:
             return Affine(weight)
         biases = [like.new_zeros(x.matrix.shape[0]) if x.bias is None else x.bias for x in layers]
         return Affine(weight, torch.cat(biases))

@@ -10,8 +10,9 @@ from nanoserve.backends.base import SamplingBatch
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import BACKENDS, select_backend
 from nanoserve.config import EngineConfig
+from nanoserve.features.quantized.rounding import round_to_int8
 from nanoserve.model.config import AttentionSpec
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Norm
 from nanoserve.policies.kernels.select import pages_for
 from nanoserve.runner.batch import build_batch
@@ -87,7 +88,7 @@ def test_int8_layers_compute_with_weights_rounded_to_their_groups_step(
     layers = [affine(outputs, inputs, torch.float32) for _ in range(2)]
     layers[0].weight[0], layers[0].weight[1, 0] = 0, 50  # a group of zeros, and an outlier
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
-    int8 = [Affine(Int8Matrix.quantize(x.weight, backend.device), x.bias) for x in layers]
+    int8 = [Affine(round_to_int8(x.weight, backend.device), x.bias) for x in layers]
     ids = torch.arange(outputs, dtype=torch.int32)
     value, gate = (Affine(backend.linear(layer).rows(ids), layer.bias) for layer in int8)
     for exact, rounded in zip(

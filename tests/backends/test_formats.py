@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.features.quantized.rounding import round_to_int8
+from nanoserve.model.formats import Affine
 
 CPU = torch.device("cpu")
 
@@ -12,7 +13,7 @@ CPU = torch.device("cpu")
 def layer(request):
     torch.manual_seed(0)
     weight, bias = torch.randn(6, 100), torch.randn(6)
-    int8 = Int8Matrix.quantize(weight, CPU)
+    int8 = round_to_int8(weight, CPU)
     return {
         "float": Affine(weight, bias),
         "int8": Affine(int8, bias),
@@ -26,12 +27,8 @@ def test_outputs_are_taken_and_stacked_with_their_bias(layer):
     assert swapped.bias.tolist() == [*layer.bias[4:].tolist(), 0, 0]
 
 
-@pytest.mark.parametrize("span", [slice(0, 50), slice(32, 100), slice(64, 96)])
-def test_inputs_are_taken_exactly_from_the_start_of_a_group(layer, span):
-    assert layer.matrix.take_inputs(span).dense().equal(layer.matrix.dense()[:, span])
-
-
-def test_a_cut_through_a_group_rounds_again(layer):
-    whole, part = layer.matrix.dense()[:, 50:], layer.matrix.take_inputs(slice(50, 100))
+@pytest.mark.parametrize("span", [slice(0, 50), slice(32, 100), slice(64, 96), slice(50, 100)])
+def test_inputs_are_taken_exactly(layer, span):
+    part = layer.matrix.take_inputs(span)
     assert type(part) is type(layer.matrix)
-    assert (part.dense() - whole).abs().max() <= whole.abs().max() / 253
+    assert part.dense().equal(layer.matrix.dense()[:, span])

@@ -10,8 +10,9 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from nanoserve import Engine
+from nanoserve.features.quantized.rounding import round_to_int8
 from nanoserve.model.config import AttentionSpec
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Norm
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
@@ -34,7 +35,7 @@ def error(actual, expected):
 def test_linear_layers_with_norm_bias_gate_and_residual(integers, rows, inputs, outputs, int8):
     given = exact = [affine(outputs, inputs, torch.bfloat16) for _ in range(2)]
     if int8:
-        given = [Affine(Int8Matrix.quantize(x.weight, integers.device), x.bias) for x in given]
+        given = [Affine(round_to_int8(x.weight, integers.device), x.bias) for x in given]
         exact = [Affine(x.matrix.dense(), x.bias) for x in given]
     norm = Norm(torch.randn(inputs), 1e-2)
     x, residual = torch.randn(rows, inputs) * 3, torch.randn(rows, outputs)

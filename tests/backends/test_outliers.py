@@ -6,7 +6,8 @@ import transformers
 
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.features.quantized.rounding import round_to_int8
+from nanoserve.model.formats import Affine
 from tests import checkpoints
 from tests.backends.test_contract import SWITCHES, PagedAttention
 from tests.backends.test_integers import error, errors
@@ -43,7 +44,7 @@ def test_so_is_one_with_int8_weights_that_pass_over_the_outliers(integers, input
     places = [0, 7, inputs - 1]
     weight[::2, places] = 0
     x[:, places] = size * torch.tensor([1, -0.1, 3])
-    matrix = Int8Matrix.quantize(weight, integers.device)
+    matrix = round_to_int8(weight, integers.device)
     ours = integers.linear(Affine(matrix))(x)
     exact = x.double() @ matrix.dense().double().T
     assert error(ours[:, ::2], exact[:, ::2]) < BFLOAT16

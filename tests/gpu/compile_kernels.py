@@ -24,8 +24,9 @@ from bench import SHAPES
 from nanoserve import Engine
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
+from nanoserve.features.quantized.rounding import round_to_int8
 from nanoserve.model.config import AttentionSpec
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Norm
 from nanoserve.policies.kernels.reference import SelectedPages
 from nanoserve.policies.kernels.select import pages_for
@@ -86,7 +87,7 @@ def exercise_variants():
     x = backend.empty((3, 768), torch.float16)
     layer_norm = Norm(torch.ones(768), 1e-5, torch.ones(768))
     backend.norm(layer_norm)(x, x)
-    int8 = backend.linear(Affine(Int8Matrix.quantize(x.new_empty((4096, 768)), META)))
+    int8 = backend.linear(Affine(round_to_int8(x.new_empty((4096, 768)), META)))
     int8(x), int8(x.new_empty((99, 768)))
     for name in ("Q4_K", "Q6_K", "IQ4_NL", "fp8"):
         quantized = backend.linear(Affine(forms.matrix(name, 32, 768)))

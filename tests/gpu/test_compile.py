@@ -50,6 +50,6 @@ def test_default_kernels_spill_nothing_and_fetch_ahead_for_tensor_cores(capabili
 
 def test_all_other_kernels_compile_for_the_card_with_least_room():
     kernels = compiled(89, "variants", "families", "invariant")
-    others = {"_activate", "_product", "_widen", "_quantized_product", "_recur", "_log_softmax"}
+    others = {"_activate", "_grouped_product", "_quantized_product", "_recur", "_log_softmax"}
     assert {kernel["name"] for kernel in kernels} == DEFAULT | others
     assert max(k["spilled"] for k in kernels if k["name"] == "_attend") <= 256  # float32 included

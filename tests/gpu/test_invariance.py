@@ -6,8 +6,9 @@ import torch
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
 from nanoserve.families.registry import FAMILIES
+from nanoserve.features.quantized.rounding import round_to_int8
 from nanoserve.model.config import AttentionSpec
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.formats import Affine
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
 from tests import checkpoints
@@ -107,7 +108,7 @@ def test_without_the_option_the_same_check_finds_a_difference(options):
 def test_a_row_of_a_product_is_the_same_in_a_batch_of_any_height(options, form):
     backend = select_backend(EngineConfig(**options))
     weight = torch.randn(32, 256)
-    matrices = {"float": weight, "int8": Int8Matrix.quantize(weight, backend.device)}
+    matrices = {"float": weight, "int8": round_to_int8(weight, backend.device)}
     linear = backend.linear(
         Affine(matrices[form] if form in matrices else forms.matrix(form, 32, 256))
     )

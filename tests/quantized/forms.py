@@ -9,6 +9,7 @@ import torch
 from nanoserve.features.quantized.codes import from_groups
 from nanoserve.features.quantized.gguf.blocks import TYPES
 from nanoserve.features.quantized.matrix import QuantizedMatrix
+from nanoserve.features.quantized.rounding import round_to_int8
 
 # Where a block has its float16 scale; and its offset, with the size that centres the weights.
 FLOATS_AT = {
@@ -17,7 +18,7 @@ FLOATS_AT = {
     **{"Q2_K": (80, 82, 1.5), "Q3_K": (108, None, 0), "Q6_K": (208, None, 0)},
 }
 GGUF = [*FLOATS_AT, "MXFP4"]
-OTHERS = ["zeros", "zeros of 8 bits", "fp8", "shuffled"]
+OTHERS = ["zeros", "zeros of 8 bits", "fp8", "shuffled", "int8"]
 
 
 def blocks(name, outputs, inputs, seed=0):
@@ -50,6 +51,9 @@ def matrix(name, outputs, inputs, seed=0):
         kind = TYPES[gguf.GGMLQuantizationType[name]]
         codes = kind.decode(torch.from_numpy(blocks(name, outputs, inputs, seed)))
         return QuantizedMatrix((codes,), inputs, torch.float32)
+    if name == "int8":
+        weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed))
+        return round_to_int8(weight / inputs**0.5, weight.device)
     rng, bits = torch.Generator().manual_seed(seed), 8 if "8" in name else 4
     codes = torch.randint(2**bits, (outputs, inputs), generator=rng).byte()
     scales = (torch.rand(outputs, -(-inputs // 64), generator=rng) + 0.5) / inputs**0.5 / 2**bits

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from nanoserve.features.quantized.matrix import QuantizedMatrix
 from nanoserve.features.speculative import feature
 from nanoserve.features.speculative.lengths import (
     PRIOR_ACCEPTANCE,
@@ -12,7 +13,6 @@ from nanoserve.features.speculative.lengths import (
     allow_lengths,
     choose_lengths,
 )
-from nanoserve.model.formats import Int8Matrix
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, worker_of
 from tests.speculation.test_same_answer import Scripted, wrong_at
@@ -117,8 +117,8 @@ def test_only_a_small_draft_on_the_cpu_back_end_is_held_in_int8(
 
     def is_int8(head):
         if hasattr(head, "packed"):  # the cpu back end's
-            return head.packed.weights.panels.dtype == "int8"
-        return isinstance(head.layer.matrix, Int8Matrix)
+            return head.packed.weights.quantized.multiply != 0
+        return isinstance(head.layer.matrix, QuantizedMatrix)
 
     def start(draft, **options):
         engine = make_engine(target, speculative_model=draft, num_speculative_tokens=3, **options)

@@ -5,8 +5,8 @@ fill a 32-bit word, and one instruction multiplies two pairs and adds both produ
 dot product is at most the product of the two rows' lengths, so the sum cannot overflow. It is exact
 too, and so has the same bits in any order.
 
-An int32 array holds pairs of int16, and an int64 array pairs of int8. Scratch arrays are float32,
-and may hold pairs all the same. Offsets into all of them count pairs.
+An int32 array holds pairs of int16. Scratch arrays are float32, and may hold pairs all the same.
+Offsets into both count pairs. Only `load_numbers` also reads an int64 array, as pairs of int8.
 """
 
 from typing import Any
@@ -31,6 +31,7 @@ Offsets = tuple[int, ...]  # one for each vector across a tile
 tiled = simd.tiled(ROWS, WIDTH, SUMS)
 
 _I16 = ir.IntType(16)
+_PAIRS = ir.VectorType(_I16, 2 * LANES)
 _WORD = cgutils.intp_t
 _OFFSETS = types.UniTuple(types.intp, WIDTH)
 
@@ -39,7 +40,7 @@ def either(integer: Any, floating: Any) -> Any:
     """One of two helpers: `integer`, if the first argument is an array of pairs."""
 
     def emit(e: Emitter, *args: Any) -> None:
-        holds_pairs = e.kinds[0].dtype in (types.int32, types.int64)
+        holds_pairs = e.kinds[0].dtype == types.int32
         e.call_compiled((integer if holds_pairs else floating).translate(e.kinds), *args)
 
     return operation(types.void)(emit)
@@ -67,17 +68,12 @@ def dot(e: Emitter, total: Any, pair: Any, pairs: Any) -> Any:
     return b.add(total, b.add(*(e.shuffle(products, products, lanes) for lanes in halves)))
 
 
-@operation(lambda tile, *_: tile)
-def add_dots(e: Emitter, tile: Any, x: Any, column: Any, array: Any, at: Any, offset: Any) -> Any:
-    """tile[i, j] + the pair x[i, column] times the sixteen pairs from `at[j] + offset` on."""
+def add_outer(e: Emitter, tile: Any, x: Any, column: Any, operands: list[Any]) -> Any:
+    """tile[i, j] + the pair x[i, column] times the sixteen pairs `operands[j]`.
+
+    The tile and x must be the first two arguments of the operation that is being written.
+    """
     b = e.builder
-    shorts = ir.VectorType(_I16, 2 * LANES)
-    narrow = e.kinds[3].dtype == types.int64
-    operands = []
-    unit, stored = (_I16, ir.VectorType(ir.IntType(8), 2 * LANES)) if narrow else (I32, shorts)
-    for start in cgutils.unpack_tuple(b, at):
-        loaded = b.load(_at(e, 3, array, b.add(start, offset), unit, stored), align=1)
-        operands.append(b.sext(loaded, shorts) if narrow else loaded)
     for row in range(len(e.kinds[0]) // WIDTH):
         pair = b.load(e.address(e.kinds[1], x, [_WORD(row), column], I32))
         for i, pairs in enumerate(operands, row * WIDTH):
@@ -86,17 +82,27 @@ def add_dots(e: Emitter, tile: Any, x: Any, column: Any, array: Any, at: Any, of
     return tile
 
 
-@operation(types.void)
-def add_tile(e: Emitter, tile: Any, scales: Any, sums: Any, onto_old: Any) -> None:
-    """sums[j, i] = tile[i, j] * the j-th vector of `scales`, plus the old sum if asked."""
+@operation(lambda tile, *_: tile)
+def add_dots(e: Emitter, tile: Any, x: Any, column: Any, array: Any, at: Any, offset: Any) -> Any:
+    """tile[i, j] + the pair x[i, column] times the sixteen pairs from `at[j] + offset` on."""
     b = e.builder
-    for j in range(WIDTH):
-        scale = e.widen(e.kinds[1], scales, [_WORD(j * LANES)])
+    operands = []
+    for start in cgutils.unpack_tuple(b, at):
+        operands.append(b.load(_at(e, 3, array, b.add(start, offset), I32, _PAIRS), align=1))
+    return add_outer(e, tile, x, column, operands)
+
+
+@operation(types.void)
+def add_tile(e: Emitter, tile: Any, scales: Any, at: Any, sums: Any, onto_old: Any) -> None:
+    """sums[j, i] = tile[i, j] * scales[at[j]:], plus the old sum if asked."""
+    b = e.builder
+    for j, column in enumerate(cgutils.unpack_tuple(b, at)):
+        scale = e.widen(e.kinds[1], scales, [column])
         for i in range(len(e.kinds[0]) // WIDTH):
-            at = e.address(e.kinds[2], sums, [_WORD(j), _WORD(i), _WORD(0)], FLOATS)
+            place = e.address(e.kinds[3], sums, [_WORD(j), _WORD(i), _WORD(0)], FLOATS)
             value = b.sitofp(b.extract_value(tile, i * WIDTH + j), FLOATS)
-            old = b.select(onto_old, b.load(at, align=4), FLOATS(0.0))
-            b.store(e.fma(value, scale, old), at, align=4)
+            old = b.select(onto_old, b.load(place, align=4), FLOATS(0.0))
+            b.store(e.fma(value, scale, old), place, align=4)
 
 
 @operation(types.void)
@@ -106,10 +112,9 @@ def store_tile(e: Emitter, tile: Any, by_row: Any, by_column: Any, out: Any, at:
     for j, column in enumerate(cgutils.unpack_tuple(b, at)):
         scale = e.widen(e.kinds[2], by_column, [column])
         for i in range(len(e.kinds[0]) // WIDTH):
-            own = e.splat(b.load(e.address(e.kinds[1], by_row, [_WORD(i)], FLOATS.element)))
-            value = b.fmul(
-                b.fmul(b.sitofp(b.extract_value(tile, i * WIDTH + j), FLOATS), scale), own
-            )
+            row_scale = e.splat(b.load(e.address(e.kinds[1], by_row, [_WORD(i)], FLOATS.element)))
+            total = b.sitofp(b.extract_value(tile, i * WIDTH + j), FLOATS)
+            value = b.fmul(b.fmul(total, scale), row_scale)
             b.store(value, e.address(e.kinds[3], out, [_WORD(i), column], FLOATS), align=4)
 
 
@@ -132,10 +137,9 @@ def look_up(e: Emitter, table: Any, indices: Any) -> Any:
 @operation(types.void)
 def prefetch(e: Emitter, array: Any, at: Any, offset: Any) -> None:
     """Start to fetch what `add_dots` would read with these arguments, into the L2 cache."""
-    narrow = e.kinds[0].dtype == types.int64
-    for start in cgutils.unpack_tuple(e.builder, at)[:: 1 + narrow]:
+    for start in cgutils.unpack_tuple(e.builder, at):
         place = e.builder.add(start, offset)
-        e.prefetch(_at(e, 0, array, place, _I16 if narrow else I32, ir.IntType(8)), cache_level=2)
+        e.prefetch(_at(e, 0, array, place, I32, ir.IntType(8)), cache_level=2)
 
 
 def _rounded(e: Emitter, value: Any, factor: Any) -> Any:
@@ -163,8 +167,7 @@ def copy(e: Emitter, source: Any, old: Any, target: Any, new: Any, count: Any) -
 @operation(types.float32)
 def read(e: Emitter, array: Any, index: Any) -> Any:
     """One number of an array of pairs."""
-    kind = ir.IntType(8) if e.kinds[0].dtype == types.int64 else _I16
-    return e.builder.sitofp(e.builder.load(_at(e, 0, array, index, kind, kind)), FLOATS.element)
+    return e.builder.sitofp(e.builder.load(_at(e, 0, array, index, _I16, _I16)), FLOATS.element)
 
 
 @operation(simd.VECTOR)

@@ -220,6 +220,17 @@ def _work(
             call_mlp(layer.experts.function, layer.experts.record, thread, step.x, step.x, jobs[3])
 
 
+@helper
+def _quantized_depth(first: Layer, table: Array) -> int:
+    """The most floats that a quantised product needs in an input row."""
+    depth = 0
+    for row in table:
+        layer = callbacks.get(first, row)
+        depth = max(depth, layer.qkv.weights.quantized.depth, layer.out.weights.quantized.depth)
+        depth = max(depth, layer.up.weights.quantized.depth, layer.down.weights.quantized.depth)
+    return depth
+
+
 @kernel
 def forward(
     first: PackedLayer, table: Array, step: StepArrays, mlp_size: int, threads: int
@@ -241,7 +252,8 @@ def forward(
         matrix(rows, mlp_size),
         matrix(rows, hidden),
     )
-    room = linear.scratch(rows, max(hidden, mlp_size, heads * size), threads)
+    depth = max(hidden, mlp_size, heads * size, _quantized_depth(first, table))
+    room = linear.scratch(rows, depth, threads)
     tables = step.tables[0]
     plan = attention.plan(
         step.queries, first.cache, tables, step.starts, step.lengths, threads, first.rule.block_size

@@ -13,7 +13,7 @@ from numba import types
 
 from nanoserve.backends.cpu import callbacks, products, simd, team
 from nanoserve.backends.cpu.jit import allocating, helper, kernel
-from nanoserve.backends.cpu.products import MAX_PANELS, Weights
+from nanoserve.backends.cpu.products import MAX_PANELS, PanelWeights
 from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize, sigmoid
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
 
@@ -42,7 +42,7 @@ NO_ADDEND = LoraKernel(0, 0, np.empty(0, np.uint8))
 class Packed(NamedTuple):
     """A linear layer, with all that is fused into it, in the form that kernels read."""
 
-    weights: Weights
+    weights: PanelWeights
     gated: bool
     norm: Array  # as `normalize` takes it, or empty
     eps: float
@@ -141,7 +141,7 @@ def stage(
 
     # A job is a band of rows times a run of units: memory is faster in long runs. With enough rows,
     # two jobs may each take half the rows of a unit, so that all jobs have the same size.
-    size = units * MAX_PANELS * LANES * weights.own.depth + panels.size * panels.itemsize
+    size = units * MAX_PANELS * LANES * weights.quantized.depth + panels.size * panels.itemsize
     runs = size // (threads * RUN)
     slices = 2 if len(x) >= 2 * TILE_ROWS else 1
     shares = min(units * slices, threads * min(max(runs, 1), 9))
@@ -174,12 +174,12 @@ _together = team.together(stage)
 def linear(x: Array, layer: Packed, residual: Array, y: Array, threads: int) -> None:
     """y = layer(x) + residual. An empty `residual` is skipped."""
     counters = np.zeros((2, team.COUNTER_WORDS), np.intp)
-    room = scratch(len(x), max(x.shape[1], layer.weights.own.depth), threads)
+    room = scratch(len(x), max(x.shape[1], layer.weights.quantized.depth), threads)
     _together(threads, x, layer, residual, y, room, counters)
 
 
 @kernel
-def weight_rows(weights: Weights, ids: Array, out: Array) -> None:
+def weight_rows(weights: PanelWeights, ids: Array, out: Array) -> None:
     """out = weight[ids], read from the panels so that a tied embedding is stored once."""
     lanes = np.empty((1, 1, LANES), np.float32)
     for row in range(len(ids)):

@@ -1,8 +1,7 @@
 """Takes a linear layer's weights into the panels that `products.py` reads."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,21 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.cpu.integer import WIDTH
-from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, QuantizedKernel, Weights
+from nanoserve.backends.cpu.products import MAX_PANELS, PanelWeights, QuantizedKernel
 from nanoserve.backends.cpu.rounding import round_weights
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.model.formats import (
-    Affine,
-    BuiltInMatrix,
-    FloatMatrix,
-    Int8Matrix,
-    warn_of_unpacking,
-)
+from nanoserve.model.formats import Affine, FloatMatrix, warn_of_unpacking
 from nanoserve.model.ops import Norm
 
 NOTHING = np.empty((0, 0), np.float32)
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+_NO_SCALES = np.empty((0, 0, 0, 0), np.float32)
+_NO_BALANCE = np.empty(0, np.float32)
 _NO_REMAINDERS = np.empty((0, 0, 0, 0), np.int64)
 _NO_PRODUCT = QuantizedKernel(0, 0, np.empty(0, np.uint8), 0)
 
@@ -60,57 +55,61 @@ def _fill(panels: Tensor, weight: Tensor) -> None:
     panels.unflatten(-1, (-1, pairs)).copy_(source.transpose(-1, -3))
 
 
+def _in_panels(parts: Sequence[Tensor], per_unit: int, across: int, allocate: Allocate) -> Tensor:
+    """From [outputs, n] to [unit, strip, n, 16 * across], with the parts' panels in turn."""
+    outputs, depth = parts[0].shape
+    count = len(parts)
+    units = math.ceil(outputs * count / (per_unit * LANES))
+    dtype = parts[0].dtype if parts[0].dtype == parts[-1].dtype else torch.float32
+    out = allocate((units, per_unit // across, depth, across, LANES), dtype)
+    panels = out.transpose(2, 3)  # [unit, strip, panel in the strip, n, 16]
+    for i, part in enumerate(parts):
+        _fill(panels[:, :, i::count] if across > 1 else panels[:, i::count], part.to(dtype))
+    return out.flatten(3)
+
+
+def _pack_bias(layers: list[Affine], per_unit: int, allocate: Allocate) -> Array:
+    """[unit, panel, 16], with zeros for a layer that has no bias."""
+    zeros = torch.zeros(layers[0].matrix.shape[0])
+    biases = [zeros if layer.bias is None else layer.bias.float() for layer in layers]
+    columns = [bias[:, None] for bias in biases]
+    return _in_panels(columns, per_unit, 1, allocate)[:, :, 0].numpy()
+
+
+def _pack_floats(layers: list[Affine], allocate: Allocate) -> PanelWeights:
+    bias = _pack_bias(layers, 2, allocate)
+    panels = _in_panels([layer.matrix.dense() for layer in layers], 2, 1, allocate)
+    stored = raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels)
+    return PanelWeights(stored, _NO_SCALES, bias, _NO_BALANCE, _NO_REMAINDERS, _NO_PRODUCT)
+
+
+def _pack_integers(layers: list[Affine], allocate: Allocate) -> PanelWeights:
+    def in_strips(parts: Tensor) -> Tensor:
+        return _in_panels(parts.unbind(), MAX_PANELS, WIDTH, allocate)
+
+    bias = _pack_bias(layers, MAX_PANELS, allocate)
+    rounded = round_weights([layer.matrix.dense() for layer in layers])
+    panels = in_strips(rounded.pairs).numpy()
+    scales = in_strips(rounded.scales).numpy()
+    remainders = _NO_REMAINDERS
+    if rounded.remainders is not None:
+        remainders = in_strips(rounded.remainders).view(torch.int64).numpy()
+    return PanelWeights(panels, scales, bias, rounded.balance, remainders, _NO_PRODUCT)
+
+
 def pack(
     layers: list[Affine], integers: bool, allocate: Allocate
-) -> tuple[Weights, PackedCodes | None]:
-    """One layer, or a gate and its layer. The kernel, if there is one, must be kept alive."""
-    given = [layer.matrix for layer in layers]
-    make_kernel = layers[0].matrix.kernel_for("cpu")
-    own: PackedCodes | None = make_kernel(given, integers, allocate) if make_kernel else None
-    (outputs, inputs) = given[0].shape
-    per_unit = MAX_PANELS if integers or own else 2
-
-    def in_panels(*parts: Tensor, across: int = WIDTH if integers else 1) -> Tensor:
-        """From [outputs, n] to [unit, strip, n, 16 * across], with the parts' panels in turn."""
-        units = math.ceil(outputs * len(parts) / (per_unit * LANES))
-        count = len(parts)
-        dtype = parts[0].dtype if parts[0].dtype == parts[-1].dtype else torch.float32
-        out = allocate((units, per_unit // across, parts[0].shape[1], across, LANES), dtype)
-        panels = out.transpose(2, 3)  # [unit, strip, panel in the strip, n, 16]
-        for i, part in enumerate(parts):
-            _fill(panels[:, :, i::count] if across > 1 else panels[:, i::count], part.to(dtype))
-        return out.flatten(3)
-
-    biases = [(torch.zeros(outputs) if x.bias is None else x.bias.float())[:, None] for x in layers]
-    bias = in_panels(*biases, across=1)[:, :, 0].numpy()
-    if own:  # these have the usual types, so that the kernels need not be compiled again
-        empty = np.empty((len(bias), 0, 0, 0), np.float32)
-        no_panels = empty.view(np.int32) if integers else empty
-        no_scales = empty if integers else empty.astype(np.int16)
-        return Weights(
-            no_panels, no_scales, 0, bias, empty.ravel(), _NO_REMAINDERS, own.product
-        ), own
-    if not all(isinstance(matrix, BuiltInMatrix) for matrix in given):
-        warn_of_unpacking()
-    matrices = [m if isinstance(m, BuiltInMatrix) else FloatMatrix(m.dense()) for m in given]
-    balance = np.ones(inputs if integers else 0, np.float32)
-    remainders = _NO_REMAINDERS
-    if not integers:
-        panels, scales, group_size = matrices[0].pack(in_panels, *matrices[1:])
-    elif all(isinstance(matrix, Int8Matrix) for matrix in matrices):
-        paired = [
-            replace(m, values=F.pad(m.values, (0, inputs % 2)).view(torch.int16)) for m in matrices
-        ]
-        panels, scales, group_size = paired[0].pack(in_panels, *paired[1:])
-        panels = panels.view(torch.int64)
-        group_size = group_size // 2
-    else:
-        rounded = round_weights([matrix.dense() for matrix in matrices])
-        panels = in_panels(*rounded.pairs)
-        scales = in_panels(*rounded.scales)
-        group_size = DEPTH_BLOCK
-        balance = rounded.balance
-        if rounded.remainders is not None:
-            remainders = in_panels(*rounded.remainders).view(torch.int64).numpy()
-    stored = raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels)
-    return Weights(stored, raw(scales), group_size, bias, balance, remainders, _NO_PRODUCT), None
+) -> tuple[PanelWeights, PackedCodes | None]:
+    """One layer, or a gate and its layer. The codes, if there are any, must be kept alive."""
+    matrices = [layer.matrix for layer in layers]
+    pack_codes = matrices[0].kernel_for("cpu")
+    codes: PackedCodes | None = pack_codes(matrices, integers, allocate) if pack_codes else None
+    if codes is None:
+        if not all(isinstance(matrix, FloatMatrix) for matrix in matrices):
+            warn_of_unpacking()
+        pack_panels = _pack_integers if integers else _pack_floats
+        return pack_panels(layers, allocate), None
+    bias = _pack_bias(layers, MAX_PANELS, allocate)
+    # The empty panels have the type of unquantised ones, so that no kernel is compiled again.
+    panels = np.empty((len(bias), 0, 0, 0), np.int32 if integers else np.float32)
+    return PanelWeights(panels, _NO_SCALES, bias, _NO_BALANCE, _NO_REMAINDERS, codes.product), codes

@@ -1,9 +1,9 @@
 """The matrix products of linear layers: some rows times one unit of panels (see `linear.py`).
 
 In float32, weights keep their stored width, are widened in registers, and are summed in input
-order. In integers (see `integer.py`), weights are int16 or int8, and each input row is rounded.
+order. In integers (see `integer.py`), weights are int16, and each input row is rounded.
 A rounded row holds its pairs, then the outliers that were taken out of it, and ends with their
-number and its scale. A format that is not built in brings an `QuantizedKernel`.
+number and its scale. A format that is not built in brings a `QuantizedKernel`.
 """
 
 from typing import Any, NamedTuple
@@ -19,12 +19,12 @@ from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
 
 MAX_PANELS = max(WIDTH, 2)  # in a unit. Floats have two
 PREFETCH = 4096  # bytes ahead, in each panel
-# So few sums leave the core waiting, unless two panels run at once.
-FEW_ROWS = max(TILE_ROWS // 4, 2)
 STREAM_AHEAD = 256  # pairs to prefetch ahead, for each row of a single integer tile
-DEPTH_BLOCK = 512  # pairs of inputs whose weights stay in the L2 cache while all rows pass them
+# Pairs of inputs whose weights share a scale, and stay in the L2 cache while all rows pass them.
+DEPTH_BLOCK = 512
 REMAINDER_STEPS = 254  # in one step of an int16 weight
-OUTLIER_COUNT, SCALE = -2, -1  # their places in a rounded row
+OUTLIER_COUNT = -2  # its place in a rounded row
+SCALE = -1  # likewise
 
 
 bind_prepare, _call_prepare = callback(types.float32[::1], types.float32[::1])
@@ -42,91 +42,83 @@ class QuantizedKernel(NamedTuple):
     depth: int  # floats that it needs in each of those rows
 
 
-class Weights(NamedTuple):
+class PanelWeights(NamedTuple):
     """A strip is one panel of floats, or the WIDTH panels that an integer tile reads at once."""
 
     panels: Array  # [unit, strip, input or pair of inputs, its outputs]
-    scales: Array  # [unit, strip, group of inputs, its outputs]
-    group_size: int  # inputs, or pairs, that share a scale
+    scales: Array  # [unit, strip, block of the depth, its outputs], for integers only
     bias: Array  # [unit, panel, 16]
     balance: Array  # [input]: integer weights were divided by this, so inputs are multiplied by it
-    remainders: Array  # like int8 panels: what rounding left of float32 weights, for outliers
-    own: QuantizedKernel  # if there is one, the panels, scales and balance are empty
+    remainders: Array  # like panels, in int8: what rounding left of float32 weights, for outliers
+    quantized: QuantizedKernel  # if there is one, the panels, scales and balance are empty
 
 
 @simd.tiled(TILE_ROWS)
 @helper
-def _one_panel(zeros: Tile, x: Array, panel: Array, scales: Array, size: int, sums: Array) -> None:
+def _one_panel(tile: Tile, x: Array, panel: Array, sums: Array) -> None:
     ahead = 2 * PREFETCH // panel.strides[0]
-    for g in range(len(scales)):
-        tile = zeros
-        for k in range(g * size, min((g + 1) * size, len(panel))):
-            simd.prefetch_far(panel, k + ahead, 0)
-            tile = simd.add_outer(tile, x, k, simd.load(panel, k, 0))
-        simd.add_tile(tile, simd.load(scales, g, 0), sums)
+    for k in range(len(panel)):
+        simd.prefetch_far(panel, k + ahead, 0)
+        tile = simd.add_outer(tile, x, k, simd.load(panel, k, 0))
+    simd.add_tile(tile, simd.splat(1), sums)
 
 
-@simd.tiled(FEW_ROWS)
+@simd.tiled(1)
 @helper
-def _two_panels(zeros: Tile, x: Array, unit: Array, scales: Array, size: int, sums: Array) -> None:
+def _two_panels(zeros: Tile, x: Array, unit: Array, sums: Array) -> None:
     """The same sums as `_one_panel` gives."""
     depth = unit.shape[1]
     ahead = PREFETCH // unit.strides[1]
-    for g in range(scales.shape[1]):
-        first = second = zeros
-        for k in range(g * size, min((g + 1) * size, depth)):
-            first = simd.add_outer(first, x, k, simd.load(unit, 0, k, 0))
-            second = simd.add_outer(second, x, k, simd.load(unit, 1, k, 0))
-            upcoming = k + ahead if k + ahead < depth else k + ahead + depth  # in the next unit
-            simd.prefetch_far(unit, 0, upcoming, 0)
-            simd.prefetch_far(unit, 1, upcoming, 0)
-        simd.add_tile(first, simd.load(scales, 0, g, 0), sums[0])
-        simd.add_tile(second, simd.load(scales, 1, g, 0), sums[1])
+    first = second = zeros
+    for k in range(depth):
+        first = simd.add_outer(first, x, k, simd.load(unit, 0, k, 0))
+        second = simd.add_outer(second, x, k, simd.load(unit, 1, k, 0))
+        upcoming = k + ahead if k + ahead < depth else k + ahead + depth  # in the next unit
+        simd.prefetch_far(unit, 0, upcoming, 0)
+        simd.prefetch_far(unit, 1, upcoming, 0)
+    simd.add_tile(first, simd.splat(1), sums[0])
+    simd.add_tile(second, simd.splat(1), sums[1])
 
 
 @helper
-def _start_with_bias(weights: Weights, unit: int, rows: int, sums: Array) -> None:
+def _start_with_bias(weights: PanelWeights, unit: int, rows: int, sums: Array) -> None:
     for panel in range(weights.bias.shape[1]):
         for row in range(rows):
             simd.store(simd.load(weights.bias, unit, panel, 0), sums, panel, row, 0)
 
 
 @helper
-def _multiply_floats(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
+def _multiply_floats(_: Array, weights: PanelWeights, unit: int, x: Array, sums: Array) -> None:
     panels = weights.panels[unit]
-    scales = weights.scales[unit]
-    size = weights.group_size
     _start_with_bias(weights, unit, len(x), sums)
-    if len(x) <= (FEW_ROWS if panels.itemsize == 1 else 1):  # wider weights stream better singly
-        _two_panels(len(x), x, panels, scales, size, sums)
+    if len(x) == 1:  # one row's sums would leave the core waiting, unless two panels run at once
+        _two_panels(1, x, panels, sums)
         return
     for part in range(2):
         top = 0  # rows are shared out evenly, since a low tile leaves the core idle
         for tiles_left in range(ceil_div(len(x), TILE_ROWS), 0, -1):
             rows = ceil_div(len(x) - top, tiles_left)
-            _one_panel(rows, x[top:], panels[part], scales[part], size, sums[part, top:])
+            _one_panel(rows, x[top:], panels[part], sums[part, top:])
             top += rows
 
 
 @integer.tiled
 @helper
 def _strip(
-    zeros: Tile, x: Array, strip: Array, scales: Array, size: int, first: int, fetch: int,
-    pace: int, sums: Array,
+    tile: Tile, x: Array, strip: Array, scales: Array, first: int, fetch: int, pace: int,
+    sums: Array,
 ) -> None:  # fmt: skip
     """One block of the depth. Meanwhile it prefetches from the offset `fetch` on, at this pace."""
     across = integer.spaced(0, LANES, WIDTH * LANES)
-    for g in range(first // size, ceil_div(min(first + DEPTH_BLOCK, len(strip)), size)):
-        tile = zeros
-        for k in range(g * size, min((g + 1) * size, len(strip))):
-            integer.prefetch(strip, across, fetch)
-            tile = integer.add_dots(tile, x, k, strip, across, k * WIDTH * LANES)
-            fetch += pace
-        integer.add_tile(tile, scales[g], sums, g > 0)
+    for k in range(first, min(first + DEPTH_BLOCK, len(strip))):
+        integer.prefetch(strip, across, fetch)
+        tile = integer.add_dots(tile, x, k, strip, across, k * WIDTH * LANES)
+        fetch += pace
+    integer.add_tile(tile, scales[first // DEPTH_BLOCK], across, sums, first > 0)
 
 
 @helper
-def _add_outliers(weights: Weights, unit: int, row: Array, sums: Array, place: int) -> None:
+def _add_outliers(weights: PanelWeights, unit: int, row: Array, sums: Array, place: int) -> None:
     """Add the products of a row's outliers to sums[panel, place], in the units of those sums."""
     found = row[padded(len(weights.balance)) // 2 :]
     for outlier in range(int(row[OUTLIER_COUNT])):
@@ -139,14 +131,14 @@ def _add_outliers(weights: Weights, unit: int, row: Array, sums: Array, place: i
             if weights.remainders.size:
                 left = integer.load_numbers(weights.remainders[unit, strip], offset, second)
                 numbers = simd.fma(left, simd.splat(1 / REMAINDER_STEPS), numbers)
-            group = pair // weights.group_size
-            scales = simd.load(weights.scales, unit, strip, group, across * LANES)
+            block = pair // DEPTH_BLOCK
+            scales = simd.load(weights.scales, unit, strip, block, across * LANES)
             total = simd.fma(numbers * scales, value, simd.load(sums, panel, place, 0))
             simd.store(total, sums, panel, place, 0)
 
 
 @helper
-def _multiply_integers(_: Array, weights: Weights, unit: int, x: Array, sums: Array) -> None:
+def _multiply_integers(_: Array, weights: PanelWeights, unit: int, x: Array, sums: Array) -> None:
     strips = weights.panels[unit]
     tiles = ceil_div(len(x), integer.ROWS)
     line = WIDTH * LANES
@@ -160,18 +152,18 @@ def _multiply_integers(_: Array, weights: Weights, unit: int, x: Array, sums: Ar
                 rows = ceil_div(len(x) - top, tiles_left)
                 pace = ceil_div(line, tiles)
                 _strip(
-                    rows, x[top:], strips[s], weights.scales[unit, s], weights.group_size, first,
-                    fetch, pace, sums[s * WIDTH :, top:],
+                    rows, x[top:], strips[s], weights.scales[unit, s], first, fetch, pace,
+                    sums[s * WIDTH :, top:],
                 )  # fmt: skip
-                top = top + rows
-                fetch = fetch + depth * pace
+                top += rows
+                fetch += depth * pace
     for row in range(len(x)):
         if x[row, OUTLIER_COUNT]:
             _add_outliers(weights, unit, x[row], sums, row)
 
 
 @helper
-def result(sums: Array, weights: Weights, unit: int, panel: int, x: Array, row: int) -> Any:
+def result(sums: Array, weights: PanelWeights, unit: int, panel: int, x: Array, row: int) -> Any:
     """Sixteen outputs. Sums of integers still lack their row's scale and the bias."""
     value = simd.load(sums, panel, row, 0)
     if len(weights.balance):
@@ -180,7 +172,7 @@ def result(sums: Array, weights: Weights, unit: int, panel: int, x: Array, row: 
 
 
 @helper
-def _round_input(_: Array, weights: Weights, row: Array, spare: Array) -> None:
+def _round_input(_: Array, weights: PanelWeights, row: Array, spare: Array) -> None:
     inputs = row[: len(weights.balance)]
     pairs = padded(len(inputs)) // 2  # rounding frees as many floats, two for each outlier
     count, sizes = outliers.take_out(inputs, weights.balance, outliers.LIMIT, spare, pairs // 2)
@@ -191,32 +183,31 @@ def _round_input(_: Array, weights: Weights, row: Array, spare: Array) -> None:
 
 
 @helper
-def _keep_input(_: Array, weights: Weights, row: Array, spare: Array) -> None:
+def _keep_input(_: Array, weights: PanelWeights, row: Array, spare: Array) -> None:
     pass
 
 
 @helper
-def _read_floats(panels: Array, weights: Weights, output: int, lanes: Array, out: Array) -> None:
+def _read_floats(
+    panels: Array, weights: PanelWeights, output: int, lanes: Array, out: Array
+) -> None:
     unit, column = divmod(output, 2 * LANES)
     panel = panels[unit, column // LANES]
-    scales = weights.scales[unit, column // LANES]
-    for g in range(len(scales)):
-        for k in range(g * weights.group_size, min((g + 1) * weights.group_size, len(panel))):
-            simd.store(simd.load(panel, k, 0) * simd.load(scales, g, 0), lanes, 0, 0, 0)
-            out[k] = lanes[0, 0, column % LANES]
+    for k in range(len(panel)):
+        simd.store(simd.load(panel, k, 0), lanes, 0, 0, 0)
+        out[k] = lanes[0, 0, column % LANES]
 
 
 @helper
-def _read_integers(panels: Array, weights: Weights, output: int, lanes: Array, out: Array) -> None:
+def _read_integers(
+    panels: Array, weights: PanelWeights, output: int, lanes: Array, out: Array
+) -> None:
     unit, column = divmod(output, MAX_PANELS * LANES)
     s, column = divmod(column, WIDTH * LANES)
     for k in range(len(out)):
-        if k % (2 * weights.group_size) == 0:
-            group = k // (2 * weights.group_size)
-            scales = simd.load(weights.scales, unit, s, group, column - column % LANES)
-            simd.store(scales, lanes, 0, 0, 0)
         number = integer.read(panels[unit, s, k // 2], 2 * column + k % 2)
-        out[k] = number * lanes[0, 0, column % LANES] * weights.balance[k]
+        scale = weights.scales[unit, s, k // (2 * DEPTH_BLOCK), column]
+        out[k] = number * scale * weights.balance[k]
 
 
 _prepare = integer.either(_round_input, _keep_input)
@@ -225,19 +216,19 @@ read_row = integer.either(_read_integers, _read_floats)  # one output's weights
 
 
 @helper
-def prepare(weights: Weights, row: Array, spare: Array) -> None:
+def prepare(weights: PanelWeights, row: Array, spare: Array) -> None:
     """Get an input row ready, in place."""
-    if weights.own.prepare:
-        _call_prepare(weights.own.prepare, weights.own.record, row, spare)
+    if weights.quantized.prepare:
+        _call_prepare(weights.quantized.prepare, weights.quantized.record, row, spare)
     else:
         _prepare(weights.panels, weights, row, spare)
 
 
 @helper
-def multiply(weights: Weights, unit: int, x: Array, sums: Array) -> None:
+def multiply(weights: PanelWeights, unit: int, x: Array, sums: Array) -> None:
     """x @ unit, for `result`."""
-    if weights.own.multiply:
+    if weights.quantized.multiply:
         _start_with_bias(weights, unit, len(x), sums)
-        _call_multiply(weights.own.multiply, weights.own.record, unit, x, sums)
+        _call_multiply(weights.quantized.multiply, weights.quantized.record, unit, x, sums)
     else:
         _multiply(weights.panels, weights, unit, x, sums)

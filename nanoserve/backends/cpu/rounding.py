@@ -82,7 +82,7 @@ class Rounded(NamedTuple):
 
 
 def round_weights(weights: Sequence[Tensor]) -> Rounded:
-    (outputs, inputs) = weights[0].shape
+    outputs, inputs = weights[0].shape
     width = padded(weights[0].shape[1])
     step = max(AT_A_TIME // inputs, 1)
     parts = [
@@ -122,7 +122,7 @@ def attention_balance(
     size = spec.head_size
     pairs = source.rope_pairs
     bias = source.qkv.bias
-    (outputs, inputs) = source.qkv.matrix.shape
+    outputs, inputs = source.qkv.matrix.shape
     gains = source.norm.weight.float().numpy() ** 2
     squares = np.full(outputs, 1e-20)
     offset = np.zeros(outputs)

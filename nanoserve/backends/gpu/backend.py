@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends import base
-from nanoserve.backends.gpu import attention, dense, elementwise, int8, sampling
+from nanoserve.backends.gpu import attention, dense, elementwise, sampling
 from nanoserve.backends.gpu.device import Gpu, open_gpu
 from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.backends.reference import ReferenceBackend, embed
 from nanoserve.model.config import AttentionSpec
-from nanoserve.model.formats import Affine, FloatMatrix, Int8Matrix
+from nanoserve.model.formats import Affine, FloatMatrix
 from nanoserve.model.ops import (
     Activation,
     Addend,
@@ -36,9 +36,7 @@ class TritonLinear:
         matrix = self.layer.matrix
         bias = self.layer.bias
         added = self.addend(x) if self.addend else None
-        if isinstance(matrix, Int8Matrix):
-            y = int8.product(self.gpu, x, matrix, bias)
-        elif not isinstance(matrix, FloatMatrix):
+        if not isinstance(matrix, FloatMatrix):
             y = matrix.kernel_for("triton")(self.gpu, x, matrix, bias)
         elif self.activation or self.gpu.invariant:
             fused = bias, residual, self.activation, self.gated, added

@@ -80,7 +80,7 @@ class CpuExperts:
         for packed, row in zip(ups + downs, table.reshape(2 * spec.count, -1), strict=True):
             callbacks.put(packed, row)
         self.hidden = w.router.matrix.shape[1]
-        self.depth = max(self.hidden, spec.size, *(x.weights.own.depth for x in ups + downs))
+        self.depth = max(self.hidden, spec.size, *(x.weights.quantized.depth for x in ups + downs))
         padding = 0, padded(self.hidden) - self.hidden, 0, -spec.count % ROUTER_ROWS
         (router,) = floats(F.pad(w.router.matrix.dense(), padding))
         bias = torch.zeros(spec.count) if w.router.bias is None else w.router.bias

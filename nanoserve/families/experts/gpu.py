@@ -1,6 +1,6 @@
 """Experts in Triton. A *pair* is a token and one of its experts.
 
-The pairs are sorted by expert and cut into tiles, and one launch multiplies each tile by its own
+The pairs are sorted by expert and cut into tiles, and one launch multiplies each tile by its
 expert's matrix. All sizes follow from the number of tokens, and the host reads nothing from the
 device, so a CUDA graph can record it.
 """
@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.gpu import dense, elementwise, int8
+from nanoserve.backends.gpu import dense, elementwise, grouped
 from nanoserve.backends.gpu.backend import TritonBackend
-from nanoserve.backends.gpu.int8 import ROWS
+from nanoserve.backends.gpu.grouped import ROWS
 from nanoserve.families.experts import AttachToExperts
 from nanoserve.families.experts.reference import Router, combined
 from nanoserve.model.config import ExpertSpec
@@ -28,17 +28,17 @@ class _Stack:
     """The same layer of every expert."""
 
     def __init__(self, layers: Sequence[Affine]) -> None:
-        # With GPTQ's desc_act, each expert reads its inputs in an order of its own.
+        # With GPTQ's desc_act, each expert reads its inputs in a different order.
         matrices, orders = zip(*(layer.matrix.without_order() for layer in layers), strict=True)
         self._orders: Tensor | None = None
         if all(order is not None and order.shape == orders[0].shape for order in orders):
             self._orders = torch.stack(orders).long()
-            layers = [Affine(own, x.bias) for own, x in zip(matrices, layers, strict=True)]
+            layers = [Affine(matrix, x.bias) for matrix, x in zip(matrices, layers, strict=True)]
         self._width = layers[0].matrix.shape[0]
         stacked = layers[0].stack(*layers[1:])
         self._matrix = stacked.matrix.map(Tensor.contiguous)
         self._bias = None if stacked.bias is None else stacked.bias.view(len(layers), -1)
-        self._product: Any = self._matrix.kernel_for("triton, grouped") or int8.grouped_product
+        self._product: Any = self._matrix.kernel_for("triton, grouped") or grouped.product
 
     def __call__(self, x: Tensor, experts: Tensor, tiles: Tensor) -> Tensor:
         if self._orders is not None:  # an order may also name the column after the last
@@ -77,7 +77,7 @@ class TritonExperts:
         return combined(outputs.view(*chosen.shape, -1), weights, residual, self._invariant)
 
     def _tiles(self, experts: Tensor) -> Tensor:
-        """[tiles, 3], as `int8.tile_of` reads them. Those that are not needed have no rows."""
+        """[tiles, 3], as `grouped.tile_of` reads them. Those that are not needed have no rows."""
         pairs = len(experts)
         device = experts.device
         starts = torch.searchsorted(experts, torch.arange(self._count + 1, device=device))

@@ -2,7 +2,7 @@
 
 A weight is stored as a *code* of 2 to 8 bits, which stands for a level. Consecutive inputs of one
 output form a *block*, which has a float scale and may have a float offset. A block may be divided
-into *groups*, each of which multiplies those two by small integers of its own.
+into *groups*, each of which multiplies those two by small integers.
 
 The codes of 32 inputs fill as many 32-bit words as a code has bits. A code is split into *planes*
 of 8, 4, 2 or 1 bits, lowest first. Byte j of a plane's words holds inputs j, j + 4, j + 8 and so
@@ -19,7 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 RUN = 32  # inputs whose codes share words
-MIN_GROUP, MAX_BLOCK = 16, 256  # both sizes are powers of two in this range
+# The sizes of groups and blocks are powers of two in this range.
+MIN_GROUP = 16
+MAX_BLOCK = 256
 AT_A_TIME = 1 << 20  # weights that are unpacked while a checkpoint loads
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1's values, doubled
 
@@ -63,7 +65,7 @@ def unpack(words: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Codes:
-    """A code is its own level if there are offsets. If not, the middle code stands for zero."""
+    """With offsets, a level equals its code. Without them, the middle code stands for zero."""
 
     words: Tensor  # [outputs, runs, bits] int32
     block: int

@@ -7,10 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends.gpu.device import Gpu
-from nanoserve.backends.gpu.int8 import MOST_ROWS, ROWS, tile_of
+from nanoserve.backends.gpu.grouped import ROWS, tile_of
 from nanoserve.features.quantized.codes import Codes
 from nanoserve.features.quantized.matrix import QuantizedMatrix
 
+MOST_ROWS = 64  # beyond this arithmetic counts, so cuBLAS gets a widened copy of the layer
 COLUMNS = 32
 STEP = 128
 
@@ -101,7 +102,7 @@ def _as_stored(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
 
 
 def grouped_product(x: Tensor, matrix: QuantizedMatrix, width: int, tiles: Tensor) -> Tensor:
-    """As the back end's own."""
+    """As `grouped.product` is for floats."""
     if len(matrix.parts) > 1:
         raise ValueError(
             "the experts of one layer are stored in different types; use backend='reference'"
@@ -117,10 +118,10 @@ def product(gpu: Gpu, x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None) -
     sizes = list(map(len, matrix.parts))
     if len(x) > MOST_ROWS and not gpu.invariant:
         weight = x.new_empty((outputs, matrix.depth))
-        for codes, own in zip(matrix.parts, weight.split(sizes), strict=True):
-            _launch(None, codes, own)
+        for codes, rows in zip(matrix.parts, weight.split(sizes), strict=True):
+            _launch(None, codes, rows)
         return F.linear(x, weight, bias)
     y: Tensor = x.new_empty((len(x), outputs))
-    for codes, own in zip(matrix.parts, y.split(sizes, 1), strict=True):
-        _launch(x.contiguous(), codes, own)
+    for codes, columns in zip(matrix.parts, y.split(sizes, 1), strict=True):
+        _launch(x.contiguous(), codes, columns)
     return y if bias is None else torch.add(y, bias, out=y)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -27,6 +28,9 @@ class QuantizedMatrix(Matrix):
     # [depth] int32: the input that each stored column multiplies, or `inputs` for none. Without
     # it, they are in order.
     order: Tensor | None = None
+    # Whether a CPU rounds each input row as a whole, to int16. The parts must then be 8-bit codes
+    # with a float16 scale for each run and no offsets, as `round_to_int8` makes them.
+    int16_inputs: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,13 +52,13 @@ class QuantizedMatrix(Matrix):
             (part,) = self.parts  # only layers straight from a checkpoint are read by index
             taken = part.map_rows(lambda x: F.embedding(rows, x.flatten(1)).view(-1, *x.shape[1:]))
             return replace(self, parts=(taken,))
-        (start, stop, _) = rows.indices(self.shape[0])
+        start, stop, _ = rows.indices(self.shape[0])
         parts = []
         for part in self.parts:
-            own = slice(max(start, 0), max(stop, 0))
-            parts.append(part.map_rows(lambda x, own=own: x[own]))
-            start = start - len(part)
-            stop = stop - len(part)
+            in_part = slice(max(start, 0), max(stop, 0))
+            parts.append(part.map_rows(itemgetter(in_part)))
+            start -= len(part)
+            stop -= len(part)
         return replace(self, parts=tuple(filter(len, parts)) or (parts[0],))
 
     def take_inputs(self, span: slice) -> "QuantizedMatrix":
@@ -76,7 +80,7 @@ class QuantizedMatrix(Matrix):
 
     def reads_like(self, other: Matrix) -> bool:
         """Whether one prepared input serves both."""
-        if not isinstance(other, QuantizedMatrix):
+        if not isinstance(other, QuantizedMatrix) or self.int16_inputs != other.int16_inputs:
             return False
         if self.order is None or other.order is None:
             return self.order is other.order
@@ -87,7 +91,10 @@ class QuantizedMatrix(Matrix):
             return super().stack(*others)
         runs = [[part] for part in self.parts]  # of parts that have one form
         for part in filter(len, (part for other in others for part in other.parts)):
-            runs.append([*runs.pop(), part] if part.has_form_of(runs[-1][0]) else [part])
+            if part.has_form_of(runs[-1][0]):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
         parts = (
             a.map_rows(lambda *tensors: torch.cat(tensors), *rest) if rest else a
             for a, *rest in runs

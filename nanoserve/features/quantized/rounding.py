@@ -9,7 +9,7 @@ from torch import Tensor
 from nanoserve.features.quantized.codes import MAX_BLOCK, RUN, Codes, in_pieces, pack
 from nanoserve.features.quantized.matrix import QuantizedMatrix
 from nanoserve.loading.linears import Site, WeightTransform
-from nanoserve.model.formats import Affine, Int8Matrix
+from nanoserve.model.formats import Affine
 
 INT8_BYTES_PER_WEIGHT = 1 + 2 / RUN
 INT4_BYTES_PER_WEIGHT = 0.62
@@ -21,7 +21,7 @@ class QuantizeInt8(WeightTransform):
     rounds = True
 
     def transform(self, layer: Affine, site: Site) -> Affine:
-        return Affine(Int8Matrix.quantize(layer.matrix.dense(), self.device), layer.bias)
+        return Affine(round_to_int8(layer.matrix.dense(), self.device), layer.bias)
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,23 @@ class QuantizeInt4(WeightTransform):
             *layer.matrix.shape, lambda rows: round_to(weight[rows].to(self.device), bits)
         )
         return Affine(QuantizedMatrix((codes,), weight.shape[1], weight.dtype), layer.bias)
+
+
+def round_to_int8(weight: Tensor, device: torch.device) -> QuantizedMatrix:
+    outputs, inputs = weight.shape
+    codes = in_pieces(outputs, inputs, lambda rows: _round_to_bytes(weight[rows].to(device)))
+    return QuantizedMatrix((codes,), inputs, weight.dtype, int16_inputs=True)
+
+
+def _round_to_bytes(weight: Tensor) -> Codes:
+    """Each run of inputs has a scale, which maps its largest weight to the level 127."""
+    runs = F.pad(weight.float(), (0, -weight.shape[1] % RUN)).unflatten(1, (-1, RUN))
+    steps = runs.abs().amax(2) / 127
+    # A scale must be a float16 other than zero. A run that is not finite gets a NaN.
+    scales = steps.clamp(2**-24, 65504).where(steps.isfinite(), torch.nan).half()
+    levels = (runs / scales[..., None]).nan_to_num_().round_().clamp_(-127, 127)
+    codes = levels.add_(128).flatten(1).byte()
+    return Codes(words=pack(codes, 8), block=RUN, group=RUN, scales=scales)
 
 
 def round_to(weight: Tensor, bits: int) -> Codes:

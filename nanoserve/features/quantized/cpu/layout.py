@@ -2,7 +2,7 @@
 
 Memory is a series of *chunks*, each with MAX_BLOCK inputs of one panel of 16 outputs: first the
 scales and offsets, and then the words. Every number stands beside those of the other 15 outputs.
-Each panel has its own form, so layers that were stored in different types share one pass.
+Each panel has its starts form, so layers that were stored in different types share one pass.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from nanoserve.backends.cpu.products import MAX_PANELS, QuantizedKernel
 from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.features.quantized.codes import MAX_BLOCK, MIN_GROUP, RUN, Codes
-from nanoserve.features.quantized.cpu import product, vectors
+from nanoserve.features.quantized.cpu import int8, product, vectors
 from nanoserve.features.quantized.cpu.vectors import BYTE_LIMIT, VECTOR_BYTES
 from nanoserve.features.quantized.matrix import QuantizedMatrix
 
@@ -31,19 +31,24 @@ _AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _FLOATS = np.empty(0, np.float32)
 
 
-class Kernel:
-    def __init__(self, layer: product.Layer) -> None:
+class CpuCodes:
+    """A layer's codes, bound to the loops that multiply by them."""
+
+    def __init__(self, layer: product.ChunkedCodes, int16_inputs: bool) -> None:
         self.layer = layer
+        loops = int8 if int16_inputs else product
+        bind = loops.bind_floats if layer.like is _FLOATS else loops.bind_integers
+        row_size = int8.row_size(layer.depth) if int16_inputs else layer.depth
         record = np.empty(RECORD_BYTES, np.uint8)
-        bind = product.bind_floats if layer.like is _FLOATS else product.bind_integers
-        self.product = QuantizedKernel(*bind(layer, record), record, layer.depth)
+        prepare, multiply = bind(layer, record)
+        self.product = QuantizedKernel(prepare, multiply, record, row_size)
         self._as_floats = layer._replace(like=_FLOATS)
 
     def read_rows(self, ids: Array, out: Array) -> None:
         product.read_rows(self._as_floats, ids, out)
 
 
-def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel | None:
+def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCodes | None:
     """A layer, or a gate and its layer, whose panels then take turns."""
     first: QuantizedMatrix = matrices[0]
     if not all(map(first.reads_like, matrices)):
@@ -60,7 +65,7 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel 
     form_of = np.zeros(MAX_PANELS * (panels_of[-1][-1] // MAX_PANELS + 1), np.intp)
     for number, panels in enumerate(panels_of):
         form_of[panels] = number
-    like, group, centre = _arithmetic(parts, integers)
+    like, group, centre = _arithmetic(parts, integers, first.int16_inputs)
     forms = np.array([_form(part, centre) for part in parts])
     form_of = form_of.reshape(-1, MAX_PANELS)
 
@@ -69,40 +74,41 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> Kernel 
     chunks = sizes.cumsum().reshape(sizes.shape) - sizes
     memory = allocate((int(sizes.sum()),), torch.int8).zero_().numpy()
     for part, panels, form in zip(parts, panels_of, forms, strict=True):
-        own = chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
+        starts = chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
         for name, tensor in part.by_row().items():
             values = tensor.flatten(1).contiguous().view(_AS_INTEGERS[tensor.itemsize]).numpy()
-            places = np.ascontiguousarray((own + form[name]) // tensor.itemsize)
+            places = np.ascontiguousarray((starts + form[name]) // tensor.itemsize)
             _spread(values, _per_chunk(part, name), places, memory.view(values.dtype))
 
     tables = [torch.zeros(16).char() if part.table is None else part.table for part in parts]
-    return Kernel(
-        product.Layer(
-            product.Memory(memory, *map(memory.view, (np.int16, np.uint16, np.float32))),
-            chunks,
-            form_of,
-            forms,
-            np.array([_form(part, 0) for part in parts]),
-            np.ones(first.depth, np.float32),
-            torch.stack(tables).repeat(1, 4).numpy(),
-            np.empty(0, np.int32) if first.order is None else first.order.numpy(),
-            first.inputs,
-            first.depth,
-            like,
-            group,
-            centre,
-            len(memory) * RUN // (len(form_of) * first.depth),
-        )
+    layer = product.ChunkedCodes(
+        memory=product.TypedViews(memory, *map(memory.view, (np.int16, np.uint16, np.float32))),
+        chunks=chunks,
+        form_of=form_of,
+        forms=forms,
+        float_forms=np.array([_form(part, 0) for part in parts]),
+        ones=np.ones(first.depth, np.float32),
+        tables=torch.stack(tables).repeat(1, 4).numpy(),
+        order=np.empty(0, np.int32) if first.order is None else first.order.numpy(),
+        inputs=first.inputs,
+        depth=first.depth,
+        like=like,
+        group=group,
+        centre=centre,
+        run_bytes=len(memory) * RUN // (len(form_of) * first.depth),
     )
+    return CpuCodes(layer, first.int16_inputs)
 
 
-def _arithmetic(parts: Sequence[Codes], integers: bool) -> tuple[Array, int, int]:
+def _arithmetic(
+    parts: Sequence[Codes], integers: bool, int16_inputs: bool
+) -> tuple[Array, int, int]:
     """The type of unpacked levels, the size of a group of inputs, and the centre."""
     group = min(RUN, *(part.group for part in parts))
     if not integers or any(part.fp8 for part in parts):
         return _FLOATS, group, 0
     largest = max(1 << p.bits - 1 if p.table is None else int(p.table.abs().max()) for p in parts)
-    if largest * MIN_GROUP <= BYTE_LIMIT:
+    if largest * MIN_GROUP <= BYTE_LIMIT and not int16_inputs:
         # llama.cpp rounds inputs in the weights' blocks. Smaller groups make ours more accurate.
         halved = largest * group > BYTE_LIMIT or any(part.block <= RUN for part in parts)
         return np.empty(0, np.uint8), MIN_GROUP if halved else group, largest
@@ -126,7 +132,8 @@ def _form(part: Codes, centre: int) -> Array:
     form["words"] = size + -size % VECTOR_BYTES
     form["bits"] = part.bits
     form["float_type"] = _FLOAT_TYPES[part.scales.dtype]
-    form["block_log"], form["group_log"] = part.block.bit_length() - 1, part.group.bit_length() - 1
+    form["block_log"] = part.block.bit_length() - 1
+    form["group_log"] = part.group.bit_length() - 1
     form["kind"] = vectors.FP8 if part.fp8 else part.bits if part.table is None else vectors.TABLE
     middle = 1 << part.bits - 1 if form["kind"] == part.bits else 0
     form["shift"] = centre - middle

@@ -2,7 +2,7 @@
 
 A slice of the unit is unpacked into the L1 cache, and then all rows pass over it. Only unpacking
 knows the weights' form, so one product serves them all. In integers, each group's sum is exact, and
-the groups are added in order: an output's bits depend on its own row alone.
+the groups are added in order: an output's bits depend on its in_group row alone.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from nanoserve.features.quantized.cpu.vectors import FOOTER, STEPS, VECTOR_BYTES
 HALF, BFLOAT, FLOAT = range(3)  # the types of scales and offsets
 ABSENT = -1
 FEW_ROWS = 4
-# An outlier costs only its own group of inputs their precision, and its weights are slow to
+# An outlier costs only its in_group group of inputs their precision, and its weights are slow to
 # unpack. So the limit is higher than for 16-bit weights, and real rows seldom pass it.
 OUTLIER_LIMIT = 250
 # How one panel's chunk of MAX_BLOCK inputs is stored. Places count bytes from the chunk's start.
@@ -39,7 +39,7 @@ FORM = np.dtype(
 )
 
 
-class Memory(NamedTuple):
+class TypedViews(NamedTuple):
     """The same bytes, under each type that `simd.load` reads."""
 
     integers: Array
@@ -48,8 +48,10 @@ class Memory(NamedTuple):
     floats: Array
 
 
-class Layer(NamedTuple):
-    memory: Memory
+class ChunkedCodes(NamedTuple):
+    """A layer as `layout.py` has arranged it. The kernels get it as their record."""
+
+    memory: TypedViews
     chunks: Array  # [unit, chunk of inputs, panel]: where each starts, in bytes
     form_of: Array  # [unit, panel]
     forms: Array
@@ -66,7 +68,7 @@ class Layer(NamedTuple):
 
 
 @helper
-def _floats_at(memory: Memory, float_type: int, at: int, index: int) -> Any:
+def _floats_at(memory: TypedViews, float_type: int, at: int, index: int) -> Any:
     if float_type == HALF:
         return simd.load(memory.halves, (at >> 1) + index * LANES)
     if float_type == BFLOAT:
@@ -76,7 +78,7 @@ def _floats_at(memory: Memory, float_type: int, at: int, index: int) -> Any:
 
 @helper
 def _read_factors(
-    memory: Memory, form: Any, chunk: int, first: int, count: int, group: int, out: Array
+    memory: TypedViews, form: Any, chunk: int, first: int, count: int, group: int, out: Array
 ) -> None:
     """out[group, 0, scale or offset], for some of the inputs of a panel's chunk."""
     scales = form.scales
@@ -99,20 +101,20 @@ def _read_factors(
                 block_offset = _floats_at(memory, float_type, chunk + offsets, block)
         scale = block_scale
         offset = block_offset
-        own = chunk + (k >> group_log) * LANES
+        in_group = chunk + (k >> group_log) * LANES
         if group_scales != ABSENT:
-            scale = scale * simd.load(memory.integers, own + group_scales)
+            scale = scale * simd.load(memory.integers, in_group + group_scales)
         if group_offsets != ABSENT:
-            offset = offset * simd.load(memory.integers, own + group_offsets)
+            offset = offset * simd.load(memory.integers, in_group + group_offsets)
         simd.store(scale, out, at)
         simd.store(simd.fma(scale, bias, offset), out, at + LANES)
-        at = at + 2 * MAX_PANELS * LANES
-        k = k + group
+        at += 2 * MAX_PANELS * LANES
+        k += group
 
 
 @helper
 def _unpack(
-    layer: Layer, forms: Array, unit: int, panel: int, first: int, count: int, levels: Array,
+    layer: ChunkedCodes, forms: Array, unit: int, panel: int, first: int, count: int, levels: Array,
     factors: Array,
 ) -> None:  # fmt: skip
     """levels[step, panel] and factors[group, panel, scale or offset], for some of the inputs."""
@@ -129,7 +131,7 @@ def _unpack(
 
 
 @helper
-def _float_weight(layer: Layer, panel: int, k: int, levels: Array, factors: Array) -> Any:
+def _float_weight(layer: ChunkedCodes, panel: int, k: int, levels: Array, factors: Array) -> Any:
     """The weights of input k, among those that were unpacked as floats."""
     at = (k // layer.group * MAX_PANELS + panel) * 2 * LANES
     level = simd.load(levels, (k * MAX_PANELS + panel) * LANES)
@@ -138,7 +140,13 @@ def _float_weight(layer: Layer, panel: int, k: int, levels: Array, factors: Arra
 
 @helper
 def _unpack_floats(
-    layer: Layer, unit: int, panel: int, first: int, count: int, weights: Array, factors: Array
+    layer: ChunkedCodes,
+    unit: int,
+    panel: int,
+    first: int,
+    count: int,
+    weights: Array,
+    factors: Array,
 ) -> None:
     _unpack(layer, layer.float_forms, unit, panel, first, count, weights, factors)
     for k in range(count):
@@ -147,7 +155,7 @@ def _unpack_floats(
 
 
 @helper
-def _prefetch(memory: Array, start: int, size: int) -> None:
+def prefetch(memory: Array, start: int, size: int) -> None:
     for at in range(start, start + size, VECTOR_BYTES):
         simd.prefetch_far(memory, at)
 
@@ -161,7 +169,7 @@ def _integer_tile(
     """Meanwhile it prefetches `pace` bytes for each group, from the byte `fetch` on."""
     at = panel
     for g in range(groups):
-        _prefetch(memory, fetch + g * pace, pace)
+        prefetch(memory, fetch + g * pace, pace)
         tile = vectors.start_sums(zeros, x, column + steps, levels)
         for word in range(column, column + steps):
             tile = vectors.add_products(tile, x, word, levels, at)
@@ -172,7 +180,7 @@ def _integer_tile(
 
 
 @helper
-def _stream(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     """For so few rows that unpacking for each is quicker than keeping the levels."""
     factors = vectors.stack_array(layer.memory.floats)
     memory = layer.memory
@@ -184,7 +192,7 @@ def _stream(layer: Layer, unit: int, x: Array, sums: Array) -> None:
             number = layer.form_of[unit, panel]
             chunk = layer.chunks[unit, index, panel]
             form = layer.forms[number]
-            _prefetch(memory.integers, chunk + vectors.STREAM_AHEAD * VECTOR_BYTES, form.words)
+            prefetch(memory.integers, chunk + vectors.STREAM_AHEAD * VECTOR_BYTES, form.words)
             _read_factors(memory, form, chunk, 0, count, layer.group, factors)
             for row in range(len(x)):
                 total = vectors.add_runs(
@@ -196,7 +204,7 @@ def _stream(layer: Layer, unit: int, x: Array, sums: Array) -> None:
 
 
 @helper
-def _multiply_integers(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+def _multiply_integers(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     if len(x) <= FEW_ROWS:
         _stream(layer, unit, x, sums)
     else:
@@ -207,13 +215,13 @@ def _multiply_integers(layer: Layer, unit: int, x: Array, sums: Array) -> None:
 
 
 @helper
-def _outliers_start(layer: Layer) -> int:
+def _outliers_start(layer: ChunkedCodes) -> int:
     """A rounded row's last quarter has its outliers' indices and values, and then their count."""
     return layer.depth - layer.depth // 4
 
 
 @helper
-def _add_outliers(layer: Layer, unit: int, row: Array, sums: Array, place: int) -> None:
+def _add_outliers(layer: ChunkedCodes, unit: int, row: Array, sums: Array, place: int) -> None:
     """Add the products of a row's outliers to sums[panel, place], in floats."""
     weights = vectors.stack_array(layer.memory.floats)
     factors = vectors.stack_array(layer.memory.floats)
@@ -229,7 +237,7 @@ def _add_outliers(layer: Layer, unit: int, row: Array, sums: Array, place: int) 
 
 
 @helper
-def _multiply_tiles(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+def _multiply_tiles(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     levels = vectors.stack_array(layer.like)
     factors = vectors.stack_array(layer.memory.floats)
     per_step = 4 if levels.itemsize == 1 else 2
@@ -253,8 +261,8 @@ def _multiply_tiles(layer: Layer, unit: int, x: Array, sums: Array) -> None:
                     rows, x[top:], column, levels, factors, panel, groups, steps,
                     layer.memory.integers, fetch, pace, sums[panel:, top:],
                 )  # fmt: skip
-                top = top + rows
-                fetch = fetch + groups * pace
+                top += rows
+                fetch += groups * pace
         column += groups * (steps + FOOTER)
 
 
@@ -267,7 +275,7 @@ def _float_tile(tile: Tile, x: Array, first: int, count: int, weights: Array, su
 
 
 @helper
-def _multiply_floats(layer: Layer, unit: int, x: Array, sums: Array) -> None:
+def _multiply_floats(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     weights = vectors.stack_array(layer.like)
     factors = vectors.stack_array(layer.like)
     ahead = layer.chunks[unit, 0, 0] + MAX_BLOCK // RUN * layer.run_bytes
@@ -275,9 +283,9 @@ def _multiply_floats(layer: Layer, unit: int, x: Array, sums: Array) -> None:
     for first in range(0, layer.depth, STEPS):
         count = min(STEPS, layer.depth - first)
         for panel in range(MAX_PANELS):
-            _prefetch(layer.memory.integers, ahead, share)
+            prefetch(layer.memory.integers, ahead, share)
             _unpack_floats(layer, unit, panel, first, count, weights, factors)
-            ahead = ahead + share
+            ahead += share
             top = 0
             for tiles_left in range(ceil_div(len(x), TILE_ROWS), 0, -1):
                 rows = ceil_div(len(x) - top, tiles_left)
@@ -288,7 +296,7 @@ def _multiply_floats(layer: Layer, unit: int, x: Array, sums: Array) -> None:
 
 
 @helper
-def _gather(layer: Layer, row: Array, out: Array) -> None:
+def gather(layer: ChunkedCodes, row: Array, out: Array) -> None:
     """The inputs in the order of the stored columns, with zeros for idle ones."""
     for i in range(len(layer.order)):
         out[i] = row[layer.order[i]] if layer.order[i] < layer.inputs else 0
@@ -297,17 +305,19 @@ def _gather(layer: Layer, row: Array, out: Array) -> None:
 
 
 @helper
-def _prepare_floats(layer: Layer, row: Array, spare: Array) -> None:
-    _gather(layer, row, spare)
+def _prepare_floats(layer: ChunkedCodes, row: Array, spare: Array) -> None:
+    gather(layer, row, spare)
     for i in range(0, layer.depth, LANES):
         simd.store(simd.load(spare, i), row, i)
 
 
 @helper
-def _prepare_integers(layer: Layer, row: Array, spare: Array) -> None:
+def _prepare_integers(layer: ChunkedCodes, row: Array, spare: Array) -> None:
     """Each group is scaled so that its largest input becomes the largest integer."""
-    _gather(layer, row, spare)
-    words, largest = (4, np.float32(127.4)) if layer.like.itemsize == 1 else (8, np.float32(32767))
+    gather(layer, row, spare)
+    as_bytes = layer.like.itemsize == 1
+    words = 4 if as_bytes else 8  # that sixteen inputs fill
+    largest = np.float32(127.4 if as_bytes else 32767)
     found = row[_outliers_start(layer) : layer.depth]
     room = (len(found) - 1) // 2
     found[-1], _ = outliers.take_out(spare[: layer.depth], layer.ones, OUTLIER_LIMIT, found, room)
@@ -328,22 +338,22 @@ def _prepare_integers(layer: Layer, row: Array, spare: Array) -> None:
 
 _bind_rounding = products.bind_prepare(_prepare_integers)
 _bind_integer_product = products.bind_multiply(_multiply_integers)
-_bind_gather = products.bind_prepare(_prepare_floats)
+bind_gather = products.bind_prepare(_prepare_floats)
 _bind_float_product = products.bind_multiply(_multiply_floats)
 
 
 @kernel
-def bind_integers(layer: Layer, record: Array) -> tuple[int, int]:
+def bind_integers(layer: ChunkedCodes, record: Array) -> tuple[int, int]:
     return _bind_rounding(layer, record), _bind_integer_product(layer, record)
 
 
 @kernel
-def bind_floats(layer: Layer, record: Array) -> tuple[int, int]:
-    return _bind_gather(layer, record), _bind_float_product(layer, record)
+def bind_floats(layer: ChunkedCodes, record: Array) -> tuple[int, int]:
+    return bind_gather(layer, record), _bind_float_product(layer, record)
 
 
 @kernel
-def read_rows(layer: Layer, ids: Array, out: Array) -> None:
+def read_rows(layer: ChunkedCodes, ids: Array, out: Array) -> None:
     """out = weight[ids]. The layer must be set up for floats."""
     weights = vectors.stack_array(layer.like)
     factors = vectors.stack_array(layer.like)

@@ -41,7 +41,9 @@ VECTOR_BYTES = 4 * LANES
 FOOTER = 3
 STEPS = 64  # vectors of each panel that are unpacked at a time, which fill half of an L1 cache
 STREAM_AHEAD = 64  # vectors that `add_runs` prefetches ahead
-TABLE, FP8 = 9, 10  # kinds of code. The others are numbered by their bits
+# Two kinds of code. The others are numbered by their bits.
+TABLE = 9
+FP8 = 10
 
 _I8 = ir.IntType(8)
 _I16 = ir.IntType(16)
@@ -79,8 +81,10 @@ def _native(e: Emitter, name: str | None, result: ir.VectorType, *operands: Any)
     pieces = []
     kind = ir.VectorType(result.element, result.count // count)
     for i in range(count):
-        own = (lanes(x, x, i * x.type.count // count, x.type.count // count) for x in operands)
-        pieces.append(e.call(f"llvm.{name}", kind, *own))
+        registers = (
+            lanes(x, x, i * x.type.count // count, x.type.count // count) for x in operands
+        )
+        pieces.append(e.call(f"llvm.{name}", kind, *registers))
     while len(pieces) > 1:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
         pieces = [lanes(a, b, 0, 2 * a.type.count) for a, b in pairs]
@@ -163,8 +167,8 @@ def _each_run(
     cases |= {FP8: 8} if dtype == types.float32 else {}
     shifts = e.splat(b.mul(b.and_(b.trunc(shift, I32), I32(255)), I32(0x01010101)))
 
-    def levels(own: Any, case: int) -> Iterator[Any]:
-        for codes in _codes(e, own, cases[case]):
+    def levels(run_words: Any, case: int) -> Iterator[Any]:
+        for codes in _codes(e, run_words, cases[case]):
             codes = _look_up(e, b.load(table, align=1), codes) if case == TABLE else codes
             if case == TABLE or not (PLAIN_CODES and dtype == types.uint8):
                 codes = b.add(codes, b.bitcast(shifts, _BYTES))
@@ -173,8 +177,8 @@ def _each_run(
     for case, bits in cases.items():
         chosen = b.icmp_signed("==", kind, kind.type(case))
         with b.if_then(chosen), cgutils.for_range(b, runs) as loop:
-            own = b.gep(words, [b.mul(loop.index, _WORD(bits))])
-            yield loop.index, own, bits, levels(own, case)
+            run_words = b.gep(words, [b.mul(loop.index, _WORD(bits))])
+            yield loop.index, run_words, bits, levels(run_words, case)
 
 
 @operation(types.void)
@@ -197,10 +201,8 @@ def unpack(
 @operation(VECTOR)
 def round_into(e: Emitter, value: Any, like: Any, row: Any, column: Any) -> Any:
     """Write sixteen inputs as integers from the word `column` on, and return them as floats."""
-    b, magic = (
-        e.builder,
-        FLOATS(1.5 * 2**23),
-    )  # adding it leaves the nearest integer in the low bits
+    b = e.builder
+    magic = FLOATS(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
     shifted = b.fadd(value, magic)
     whole = b.bitcast(shifted, INTS)
     narrow = e.kinds[1].dtype == types.uint8
@@ -229,11 +231,19 @@ def _has_start(e: Emitter) -> bool:
     return bool(e.kinds[3].dtype == types.uint8 and not PLAIN_CODES)
 
 
+def _splat_starts(e: Emitter, tile: Any, x: Any, column: Any) -> Any:
+    """tile[i, j] = the integer at x[i, column]."""
+    for i in range(len(e.kinds[0])):
+        tile = e.builder.insert_value(tile, _word_at(e, x, i // WIDTH, column, 0, I32), i)
+    return tile
+
+
+splat_starts = operation(lambda tile, *_: tile)(_splat_starts)
+
+
 @operation(lambda tile, *_: tile)
 def start_sums(e: Emitter, tile: Any, x: Any, footer: Any, levels: Any) -> Any:
-    for i in range(len(e.kinds[0]) if _has_start(e) else 0):
-        tile = e.builder.insert_value(tile, _word_at(e, x, i // WIDTH, footer, 0, I32), i)
-    return tile
+    return _splat_starts(e, tile, x, footer) if _has_start(e) else tile
 
 
 def _add_products(e: Emitter, total: Any, word: Any, levels: Any) -> Any:
@@ -256,7 +266,7 @@ def _add_scaled(
 ) -> None:
     """at += (total * scale + sum of inputs * offset) * the inputs' scale."""
     b = e.builder
-    (scale, offset) = factors
+    scale, offset = factors
     if e.kinds[3].dtype == types.uint8 and not _DOT:
         total = integer.dot(e, INTS(0), I32(0x10001), b.bitcast(total, _SHORTS))
     count, step = (_word_at(e, x, row, footer, n, FLOATS.element) for n in (1, 2))
@@ -291,10 +301,11 @@ def add_group(
 ) -> None:
     """Add tile[i, j] to sums[j, i], with the factors from the vector `first + 2 * j` on."""
     for j in range(WIDTH):
-        own = _factors_at(e, factors, e.builder.add(first, _WORD(2 * j)))
+        scale_and_offset = _factors_at(e, factors, e.builder.add(first, _WORD(2 * j)))
         for i in range(len(e.kinds[0]) // WIDTH):
             at = e.address(e.kinds[6], sums, [_WORD(j), _WORD(i), _WORD(0)], FLOATS)
-            _add_scaled(e, at, e.builder.extract_value(tile, i * WIDTH + j), x, i, footer, own)
+            total = e.builder.extract_value(tile, i * WIDTH + j)
+            _add_scaled(e, at, total, x, i, footer, scale_and_offset)
         e.barrier()
 
 
@@ -312,15 +323,16 @@ def add_runs(
     for size in (MIN_GROUP, RUN):
         with b.if_then(b.icmp_signed("==", group, group.type(size))):
             steps = size // _PER_LANE[dtype]
-            for run, own, bits, levels in _each_run(e, dtype, words, runs, kind, table, shift):
+            for run, codes, bits, levels in _each_run(e, dtype, words, runs, kind, table, shift):
                 for line in range(bits):
-                    e.prefetch(b.gep(own, [_WORD(STREAM_AHEAD + line)]), 2)
+                    e.prefetch(b.gep(codes, [_WORD(STREAM_AHEAD + line)]), 2)
                 for half in range(RUN // size):
                     number = b.add(b.mul(run, _WORD(RUN // size)), _WORD(half))
                     start = b.add(column, b.mul(number, _WORD(steps + FOOTER)))
                     footer = b.add(start, _WORD(steps))
                     totals = [_word_at(e, x, 0, footer, 0, I32) if _has_start(e) else INTS(0)]
-                    totals += [INTS(0)] * PLAIN_CODES  # two short chains of dependent instructions
+                    if PLAIN_CODES:  # two short chains of dependent instructions
+                        totals.append(INTS(0))
                     for step in range(steps):
                         word = e.address(e.kinds[1], x, [_WORD(0), b.add(start, _WORD(step))], I32)
                         totals.append(_add_products(e, totals.pop(0), b.load(word), next(levels)))

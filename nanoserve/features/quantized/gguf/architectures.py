@@ -1,6 +1,6 @@
 """What each of GGUF's architectures adds to the config that all share, or changes in it.
 
-Each function gets the architecture's own keys. A key that none reads is refused: see keys.py.
+Each function gets the architecture's keys. A key that none reads is refused: see keys.py.
 """
 
 from collections.abc import Callable
@@ -27,13 +27,13 @@ _FIRST_MISTRAL = {
 }
 
 
-def _window(own: Keys, unless_stated: int | None = None) -> Json:
-    changes = {"sliding_window": own.get("attention.sliding_window", unless_stated) or None}
-    if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
+def _window(keys: Keys, unless_stated: int | None = None) -> Json:
+    changes = {"sliding_window": keys.get("attention.sliding_window", unless_stated) or None}
+    if isinstance(pattern := keys.get("attention.sliding_window_pattern"), list):
         changes["layer_types"] = [f"{'sliding' if s else 'full'}_attention" for s in pattern]
     elif pattern:
-        layers = range(1, own.size("block_count", most=10_000) + 1)
-        period = own.size("attention.sliding_window_pattern")
+        layers = range(1, keys.size("block_count", most=10_000) + 1)
+        period = keys.size("attention.sliding_window_pattern")
         changes["layer_types"] = [
             f"{'sliding' if i % period else 'full'}_attention" for i in layers
         ]
@@ -45,112 +45,112 @@ def _two_ropes(full: float, sliding: float) -> Json:
     return {"rope_parameters": ropes}
 
 
-def _llama(own: Keys, config: Json) -> Json:
+def _llama(keys: Keys, config: Json) -> Json:
     """GGUF calls Mistral and Mixtral Llamas too. Its converter leaves the window out."""
-    if own.get("expert_count"):
-        own.require("expert_weights_norm", True)
-        return {"model_type": "mixtral", **_window(own)}
+    if keys.get("expert_count"):
+        keys.require("expert_weights_norm", True)
+        return {"model_type": "mixtral", **_window(keys)}
     is_first_mistral = all(config.get(key) == value for key, value in _FIRST_MISTRAL.items())
-    window = _window(own, 4096 if is_first_mistral else None)
+    window = _window(keys, 4096 if is_first_mistral else None)
     return {"model_type": "mistral", **window} if window["sliding_window"] else {}
 
 
-def _mistral3(own: Keys, config: Json) -> Json:
-    trained = own.get("rope.scaling.original_context_length") or own.get("context_length")
+def _mistral3(keys: Keys, config: Json) -> Json:
+    trained = keys.get("rope.scaling.original_context_length") or keys.get("context_length")
     scaling = config["rope_scaling"] | {
-        "llama_4_scaling_beta": own.get("attention.temperature_scale", 0),
+        "llama_4_scaling_beta": keys.get("attention.temperature_scale", 0),
         "original_max_position_embeddings": trained,
     }
-    return {"model_type": "ministral3", "rope_scaling": scaling, **_window(own)}
+    return {"model_type": "ministral3", "rope_scaling": scaling, **_window(keys)}
 
 
-def _granite(own: Keys, config: Json) -> Json:
-    own.require("rope.scaling.finetuned", True)  # here it says whether there is a RoPE at all
-    scales = {key: own.get(stored, 0) or None for key, stored in _GRANITE.items()}
+def _granite(keys: Keys, config: Json) -> Json:
+    keys.require("rope.scaling.finetuned", True)  # here it says whether there is a RoPE at all
+    scales = {key: keys.get(stored, 0) or None for key, stored in _GRANITE.items()}
     scales["attention_multiplier"] = scales["attention_multiplier"] or config["head_dim"] ** -0.5
-    return {"model_type": "granitemoe" if own.get("expert_count") else "granite", **scales}
+    return {"model_type": "granitemoe" if keys.get("expert_count") else "granite", **scales}
 
 
-def _olmo2(own: Keys, config: Json) -> Json:
+def _olmo2(keys: Keys, config: Json) -> Json:
     """OLMo 3 is the one with a window."""
-    if not own.get("attention.sliding_window"):
+    if not keys.get("attention.sliding_window"):
         return {}
-    base = own.number("rope.freq_base")
-    ropes = _two_ropes(base, own.get("rope.freq_base_swa", base))
-    return {"model_type": "olmo3", **_window(own), **ropes}
+    base = keys.number("rope.freq_base")
+    ropes = _two_ropes(base, keys.get("rope.freq_base_swa", base))
+    return {"model_type": "olmo3", **_window(keys), **ropes}
 
 
-def _gpt_oss(own: Keys, config: Json) -> Json:
+def _gpt_oss(keys: Keys, config: Json) -> Json:
     """Older files do not say that its YaRN is not truncated."""
     scaling = config["rope_scaling"]
-    usual = {"truncate": False} if scaling["rope_type"] == "yarn" else {}
-    return {"model_type": "gpt_oss", "rope_scaling": usual | scaling, **_window(own)}
+    defaults = {"truncate": False} if scaling["rope_type"] == "yarn" else {}
+    return {"model_type": "gpt_oss", "rope_scaling": defaults | scaling, **_window(keys)}
 
 
-def _qwen35(own: Keys, config: Json) -> Json:
-    own.require("ssm.v_head_reordered", True)
-    drafting = checks.integer("nextn_predict_layers", own.get("nextn_predict_layers", 0), 0)
-    layers = own.size("block_count") - drafting
-    heads = own.size("ssm.time_step_rank")
+def _qwen35(keys: Keys, config: Json) -> Json:
+    keys.require("ssm.v_head_reordered", True)
+    drafting = checks.integer("nextn_predict_layers", keys.get("nextn_predict_layers", 0), 0)
+    layers = keys.size("block_count") - drafting
+    heads = keys.size("ssm.time_step_rank")
     changes = {
-        "model_type": "qwen3_5_moe_text" if own.get("expert_count") else "qwen3_5_text",
+        "model_type": "qwen3_5_moe_text" if keys.get("expert_count") else "qwen3_5_text",
         "num_hidden_layers": layers,
         "mtp_num_hidden_layers": drafting,
-        "full_attention_interval": own.get("full_attention_interval"),
-        "shared_expert_intermediate_size": own.get("expert_shared_feed_forward_length"),
-        "linear_conv_kernel_dim": own.size("ssm.conv_kernel"),
-        "linear_num_key_heads": own.size("ssm.group_count"),
-        "linear_key_head_dim": own.size("ssm.state_size"),
+        "full_attention_interval": keys.get("full_attention_interval"),
+        "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length"),
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
         "linear_num_value_heads": heads,
-        "linear_value_head_dim": own.size("ssm.inner_size") // heads,
+        "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
     }
-    if (key := "attention.recurrent_layers") in own:
-        stated = checks.listed(key, own[key])[:layers]
+    if (key := "attention.recurrent_layers") in keys:
+        stated = checks.listed(key, keys[key])[:layers]
         changes["layer_types"] = [f"{'linear' if s else 'full'}_attention" for s in stated]
     return changes
 
 
-def _gemma(own: Keys, config: Json, layers_of_27b: int) -> Json:
-    """The file lacks the attention scale, which is the usual one in all sizes but the largest."""
+def _gemma(keys: Keys, config: Json, layers_of_27b: int) -> Json:
+    """The file lacks the attention scale, which is the default in all sizes but the largest."""
     scalar = config.get("head_dim")
-    if own.size("block_count") == layers_of_27b:
-        scalar = own.size("embedding_length") / own.size("attention.head_count")
+    if keys.size("block_count") == layers_of_27b:
+        scalar = keys.size("embedding_length") / keys.size("attention.head_count")
     return {"query_pre_attn_scalar": scalar}
 
 
-def _gemma2(own: Keys, config: Json) -> Json:
+def _gemma2(keys: Keys, config: Json) -> Json:
     """The earliest files lack the caps and the window, which all sizes share."""
     return {
-        **_gemma(own, config, 46),
-        **_window(own, 4096),
-        "attn_logit_softcapping": own.get("attn_logit_softcapping", 50.0) or None,
-        "final_logit_softcapping": own.get("final_logit_softcapping", 30.0) or None,
+        **_gemma(keys, config, 46),
+        **_window(keys, 4096),
+        "attn_logit_softcapping": keys.get("attn_logit_softcapping", 50.0) or None,
+        "final_logit_softcapping": keys.get("final_logit_softcapping", 30.0) or None,
     }
 
 
-def _gemma3(own: Keys, config: Json) -> Json:
-    own.get("attn_logit_softcapping")  # Gemma 3 applies none, in transformers or in llama.cpp
+def _gemma3(keys: Keys, config: Json) -> Json:
+    keys.get("attn_logit_softcapping")  # Gemma 3 applies none, in transformers or in llama.cpp
     return {
         "model_type": "gemma3_text",
-        **_gemma(own, config, 62),
-        **_window(own),
-        "rope_local_base_freq": own.get("rope.freq_base_swa", 10_000),
-        "final_logit_softcapping": own.get("final_logit_softcapping") or None,
+        **_gemma(keys, config, 62),
+        **_window(keys),
+        "rope_local_base_freq": keys.get("rope.freq_base_swa", 10_000),
+        "final_logit_softcapping": keys.get("final_logit_softcapping") or None,
     }
 
 
-def _gemma4(own: Keys, config: Json) -> Json:
+def _gemma4(keys: Keys, config: Json) -> Json:
     """The plain keys are those of the full layers. Two may have a value for each layer."""
-    slides = checks.listed("sliding_window_pattern", own["attention.sliding_window_pattern"])
+    slides = checks.listed("sliding_window_pattern", keys["attention.sliding_window_pattern"])
     kv_heads, widths = (
         x if isinstance(x := config.get(key), list) else [x] * len(slides)
         for key in ("num_key_value_heads", "intermediate_size")
     )
-    if not own.size("block_count") == len(slides) == len(kv_heads) == len(widths):
+    if not keys.size("block_count") == len(slides) == len(kv_heads) == len(widths):
         raise ValueError("its lists do not have one entry for each layer")
-    size = own.size("attention.key_length_swa")
-    own.require("attention.value_length_swa", size)
-    own.require("rope.dimension_count_swa", size)
+    size = keys.size("attention.key_length_swa")
+    keys.require("attention.value_length_swa", size)
+    keys.require("rope.dimension_count_swa", size)
     if config["rope_scaling"]["rope_type"] != "factors":
         raise ValueError("it lacks rope_freqs.weight, which says which of RoPE's waves turn")
     return {
@@ -162,32 +162,32 @@ def _gemma4(own: Keys, config: Json) -> Json:
         },
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
-        "num_kv_shared_layers": own.get("attention.shared_kv_layers", 0),
-        "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input", 0),
-        "enable_moe_block": bool(own.get("expert_count")),
-        "top_k_experts": own.get("expert_used_count"),
-        "final_logit_softcapping": own.get("final_logit_softcapping") or None,
-        **_window(own),
-        **_two_ropes(own.get("rope.freq_base", 1e6), own.get("rope.freq_base_swa", 10_000)),
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
+        "enable_moe_block": bool(keys.get("expert_count")),
+        "top_k_experts": keys.get("expert_used_count"),
+        "final_logit_softcapping": keys.get("final_logit_softcapping") or None,
+        **_window(keys),
+        **_two_ropes(keys.get("rope.freq_base", 1e6), keys.get("rope.freq_base_swa", 10_000)),
     }
 
 
-def _phi3(own: Keys, config: Json) -> Json:
+def _phi3(keys: Keys, config: Json) -> Json:
     """Early files of Phi-3 mini and medium with 4,096 positions lack their window."""
-    length = own.get("context_length")
-    trained = own.get("rope.scaling.original_context_length", length)
-    is_4k = length == 4096 and own.size("block_count") in (32, 40)
-    window = own.get("attention.sliding_window", 2047 if is_4k else None)
+    length = keys.get("context_length")
+    trained = keys.get("rope.scaling.original_context_length", length)
+    is_4k = length == 4096 and keys.size("block_count") in (32, 40)
+    window = keys.get("attention.sliding_window", 2047 if is_4k else None)
     return {"original_max_position_embeddings": trained, "sliding_window": window or None}
 
 
-def _bloom(own: Keys, config: Json) -> Json:
-    own.require("attention.max_alibi_bias", 8)
+def _bloom(keys: Keys, config: Json) -> Json:
+    keys.require("attention.max_alibi_bias", 8)
     return {}
 
 
-def _gpt2(own: Keys, config: Json) -> Json:
-    return {"n_inner": own.get("feed_forward_length")}
+def _gpt2(keys: Keys, config: Json) -> Json:
+    return {"n_inner": keys.get("feed_forward_length")}
 
 
 ARCHITECTURES: dict[str, Callable[[Keys, Json], Json]] = {
@@ -195,9 +195,9 @@ ARCHITECTURES: dict[str, Callable[[Keys, Json], Json]] = {
     "mistral3": _mistral3,
     "qwen2": lambda *_: {},
     "qwen3": lambda *_: {},
-    "qwen3moe": lambda own, _: {
+    "qwen3moe": lambda keys, _: {
         "model_type": "qwen3_moe",
-        "norm_topk_prob": own.get("expert_weights_norm", True),
+        "norm_topk_prob": keys.get("expert_weights_norm", True),
     },
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
@@ -207,10 +207,10 @@ ARCHITECTURES: dict[str, Callable[[Keys, Json], Json]] = {
     "granite": _granite,
     "granitemoe": _granite,
     "gpt-oss": _gpt_oss,
-    "smollm3": lambda own, _: {"no_rope_layers": own.get("attention.rope_pattern", None)},
+    "smollm3": lambda keys, _: {"no_rope_layers": keys.get("attention.rope_pattern", None)},
     "olmo2": _olmo2,
-    "olmoe": lambda own, _: {"norm_topk_prob": own.get("expert_weights_norm", False)},
-    "baichuan": lambda own, _: {"model_max_length": own.get("context_length")},
+    "olmoe": lambda keys, _: {"norm_topk_prob": keys.get("expert_weights_norm", False)},
+    "baichuan": lambda keys, _: {"model_max_length": keys.get("context_length")},
     "phi3": _phi3,
     "gpt2": _gpt2,
     "bloom": _bloom,

@@ -36,21 +36,20 @@ def read_config(header: Header) -> Json:
     if metadata.get("general.type", "model") != "model":
         raise ValueError(f"it holds no model, but a {checks.brief(metadata['general.type'])}")
     name = checks.one_of("the architecture", metadata.get("general.architecture"), ARCHITECTURES)
-    own = Keys(metadata, name)
+    keys = Keys(metadata, name)
     if not any("_exps." in tensor for tensor in tensors):
-        own.require("expert_count", 0)
+        keys.require("expert_count", 0)
     if rotated := [key for key in metadata if ".hadamard." in key]:
         raise ValueError(f"{checks.brief(rotated[0])} is not supported")
     if "token_embd.weight" not in tensors:
         raise ValueError("it has no token_embd.weight, and so is no whole model")
-    heads = own.size("attention.head_count")
-    config = {key: own[stored] for key, stored in _KEYS.items() if stored in own}
-    size = config["head_dim"] = own.size(
-        "attention.key_length", own.size("embedding_length") // heads
-    )
-    own.require("attention.value_length", size)
-    _check_sizes(own, heads * size, header)
-    kv_heads = own.get("attention.head_count_kv", heads)
+    heads = keys.size("attention.head_count")
+    config = {key: keys[stored] for key, stored in _KEYS.items() if stored in keys}
+    size = keys.size("attention.key_length", keys.size("embedding_length") // heads)
+    config["head_dim"] = size
+    keys.require("attention.value_length", size)
+    _check_sizes(keys, heads * size, header)
+    kv_heads = keys.get("attention.head_count_kv", heads)
     if isinstance(kv_heads, list) and len(set(kv_heads)) == 1:  # Granite 4 states each layer's
         kv_heads = kv_heads[0]
     config |= {
@@ -61,11 +60,11 @@ def read_config(header: Header) -> Json:
         "attention_bias": any(t.endswith(".attn_output.bias") for t in tensors),
         "attention_k_eq_v": any(t.replace(".attn_k.", ".attn_v.") not in tensors for t in tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
-        "partial_rotary_factor": own.size("rope.dimension_count", size) / size,
-        "rope_scaling": read_rope_scaling(own, header),
+        "partial_rotary_factor": keys.size("rope.dimension_count", size) / size,
+        "rope_scaling": read_rope_scaling(keys, header),
     }
-    config |= ARCHITECTURES[name](own, config)
-    own.check_all_read(
+    config |= ARCHITECTURES[name](keys, config)
+    keys.check_all_read(
         {
             "embedding_length_out": config["hidden_size"],
             "rope.freq_base_swa": config.get("rope_theta"),
@@ -74,22 +73,22 @@ def read_config(header: Header) -> Json:
     return config
 
 
-def _check_sizes(own: Keys, attended: int, header: Header) -> None:
+def _check_sizes(keys: Keys, attended: int, header: Header) -> None:
     """Tables are built from these before any tensor is read, so absurd ones must stop here."""
-    own.require("embedding_length", header.tensors["token_embd.weight"].shape[-1])
+    keys.require("embedding_length", header.tensors["token_embd.weight"].shape[-1])
     if attended > (most := max(max(tensor.shape) for tensor in header.tensors.values())):
         raise ValueError(f"its heads have {attended} channels, and no tensor has more than {most}")
 
 
 def sampling_defaults(metadata: Json) -> Json:
     """Floats are stored in 32 bits, so they are rounded back to what their author wrote."""
-    own = under(metadata, "general.sampling.")
+    sampling = under(metadata, "general.sampling.")
     for sampler in ("mirostat", "xtc_probability"):
-        if own.get(sampler):
+        if sampling.get(sampler):
             raise ValueError(f"general.sampling.{sampler} is not supported")
-    if own.get("penalty_last_n") == 0:  # the penalty then covers no token
-        own.pop("penalty_repeat", None)
-    found = {key: own[stored] for key, stored in _SAMPLING.items() if stored in own}
+    if sampling.get("penalty_last_n") == 0:  # the penalty then covers no token
+        sampling.pop("penalty_repeat", None)
+    found = {key: sampling[stored] for key, stored in _SAMPLING.items() if stored in sampling}
     if suppressed := metadata.get("tokenizer.ggml.suppress_tokens"):
         found["suppress_tokens"] = suppressed
     return {key: round(x, 6) if isinstance(x, float) else x for key, x in found.items()}

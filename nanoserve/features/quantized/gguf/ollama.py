@@ -63,11 +63,11 @@ def from_ollama(header: Header) -> Header:
 
 
 def _renamed_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    for ollamas, usual in _KEYS.items():
-        if ollamas in keys:
-            value = keys.pop(ollamas)
-            if keys.setdefault(usual, value) != value:
-                raise ValueError(f"{ollamas} and {usual} disagree")
+    for ollama_key, standard_key in _KEYS.items():
+        if ollama_key in keys:
+            value = keys.pop(ollama_key)
+            if keys.setdefault(standard_key, value) != value:
+                raise ValueError(f"{ollama_key} and {standard_key} disagree")
     # Where config.json lacks a setting, the converter writes an empty value.
     if keys.get("rope.scaling.type") in ("", "default"):
         keys["rope.scaling.type"] = "none"

@@ -80,13 +80,13 @@ def _yarn(keys: Keys, header: Header, stated: dict[str, Any]) -> dict[str, Any]:
 def _meaning_of(factor: float, keys: Keys) -> str:
     """The converter writes either of YaRN's two settings under the key yarn_attn_factor.
 
-    Published models restate the usual scale with one, or cancel it with the other. And only
+    Published models restate the default scale with one, or cancel it with the other. And only
     configs in the words of YaRN's authors have an extrapolation factor beside it.
     """
-    usual = 1 + 0.1 * math.log(max(keys.number("rope.scaling.factor", 1), 1))
-    if "rope.scaling.yarn_ext_factor" in keys or math.isclose(factor * usual, 1, rel_tol=1e-3):
+    default = 1 + 0.1 * math.log(max(keys.number("rope.scaling.factor", 1), 1))
+    if "rope.scaling.yarn_ext_factor" in keys or math.isclose(factor * default, 1, rel_tol=1e-3):
         return "attn_factor"
-    if math.isclose(factor, usual, rel_tol=1e-3):
+    if math.isclose(factor, default, rel_tol=1e-3):
         return "attention_factor"
     raise ValueError(
         f"rope.scaling.yarn_attn_factor={factor:.6g} is not supported: the file does not say "

@@ -52,10 +52,9 @@ def read_bytes(
         codes = weight[rows].view(torch.uint8)
         if fp8 and (codes & 127 == 127).any():  # the kernels would read it as 480
             raise ValueError("weight holds a NaN")
-        own = None if zeros is None else zeros[rows]
-        return replace(
-            from_groups(codes if fp8 else codes ^ 128, 8, scales[rows], size, own), fp8=fp8
-        )
+        unsigned = codes if fp8 else codes ^ 128
+        row_zeros = None if zeros is None else zeros[rows]
+        return replace(from_groups(unsigned, 8, scales[rows], size, row_zeros), fp8=fp8)
 
     return layer.matrix(decode)
 

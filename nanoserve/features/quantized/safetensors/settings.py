@@ -90,7 +90,7 @@ def overrides(settings: Settings) -> list[Settings]:
 
 
 def group_sizes(settings: Settings) -> list[int]:
-    """All that some layer may have. The shape of a layer's scales shows which is its own."""
+    """All that some layer may have. The shape of a layer's scales shows which it has."""
     scopes = (settings, *overrides(settings))
     return [checks.integer("group_size", scope.get("group_size", -1)) for scope in scopes]
 
