@@ -12,6 +12,7 @@ import sys
 import pytest
 from huggingface_hub import constants as hub_settings
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile(
     "seeded",
@@ -21,6 +22,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis draws some values from the constants of whichever of our modules are imported. Its
+# examples would then depend on which tests ran earlier in the process, whatever the seed.
+providers.is_local_module_file = lambda path: False
 
 # pyproject.toml describes these marks. Each of them implies the mark `slow`.
 SLOW_TIERS = {"kernels", "gpu_sim", "hub", "browser", "processes", "combinations"}

@@ -85,12 +85,14 @@ def test_a_step_does_no_more_for_a_long_queue(build):
 
 
 def test_a_late_token_with_stop_strings_costs_what_an_early_one_does(build, monkeypatch):
-    decode, decoded = Tokenizer.decode, []
-    monkeypatch.setattr(
-        Tokenizer,
-        "decode",
-        lambda self, ids, *skip: decoded.append(np.size(ids)) or decode(self, ids, *skip),
-    )
+    decode = Tokenizer.decode
+    decoded = []
+
+    def counting(self, ids, *args, **keywords):
+        decoded.append(np.size(ids))
+        return decode(self, ids, *args, **keywords)
+
+    monkeypatch.setattr(Tokenizer, "decode", counting)
     params = SamplingParams(max_tokens=None, stop=["aa!", "b!"], allowed_token_ids=[64], seed=0)
     stream = build(num_blocks=64).stream("a", params)
 

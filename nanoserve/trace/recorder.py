@@ -45,7 +45,7 @@ class Recorder:
     """Records every step that `engine` runs inside a `with` block, whichever call runs it."""
 
     def __init__(self, engine: "Engine", *, title: str = "Trace", about: str = "") -> None:
-        if not hasattr(engine, "_loop"):
+        if not hasattr(engine, "session"):
             raise TypeError(f"a Recorder takes an Engine, not {checks.brief(engine)}")
         self._engine: Engine | None = engine
         self._spell = Speller(engine)

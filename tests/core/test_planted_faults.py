@@ -152,7 +152,7 @@ class BothFiles(SchedulerProperties, UnderTheEngine):
 )
 def test_a_fault_in_the_order_of_service_breaks_no_other_property(monkeypatch, plant):
     plant(monkeypatch)
-    assert set(explore(BothFiles, histories=20).broken) == {ORDER}
+    assert set(explore(BothFiles, histories=40).broken) == {ORDER}
 
 
 @pytest.mark.parametrize(

@@ -182,12 +182,17 @@ def check_each_linear_layer(engine, reference):
 
         return call
 
-    ours, theirs = worker_of(engine).model, worker_of(reference).model
-    ours.head = checked(ours.head, theirs.head)
+    def check_part(part, reference_part, *names):
+        for name in names:  # the parts are frozen
+            linear = checked(getattr(part, name), getattr(reference_part, name))
+            object.__setattr__(part, name, linear)
+
+    ours = worker_of(engine).model
+    theirs = worker_of(reference).model
+    check_part(ours, theirs, "head")
     for layer, other in zip(ours.layers, theirs.layers, strict=True):
-        for part, theirs, names in zip(layer, other, [("qkv", "out"), ("up", "down")], strict=True):
-            for name in names:  # the parts are frozen
-                object.__setattr__(part, name, checked(getattr(part, name), getattr(theirs, name)))
+        check_part(layer.attention, other.attention, "qkv", "out")
+        check_part(layer.mlp, other.mlp, "gate_up", "down")
 
 
 @pytest.fixture

@@ -260,7 +260,8 @@ def test_rays_actors_answer_with_an_adapter(tiny, folder, modules, expected, mon
             return tuple(actor(*fn_constructor_args)(table)["generated_text"].to_pylist())
 
     monkeypatch.setattr(ray_data, "start_ray", lambda: None)
-    named = ray_data.generate(Rows(), tiny, PARAMS, lora_request=modules[0], **OPTIONS)
-    assert named == ray_data.generate(Rows(), folder, PARAMS, **OPTIONS) == expected["sql"]
+    options = {name: value for name, value in OPTIONS.items() if name != "seed"}
+    named = ray_data.generate(Rows(), tiny, PARAMS, lora_request=modules[0], **options)
+    assert named == ray_data.generate(Rows(), folder, PARAMS, **options) == expected["sql"]
     with pytest.raises(TypeError, match="must be a LoRARequest"):
         ray_data.generate(Rows(), tiny, lora_request=str(folder))

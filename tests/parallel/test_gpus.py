@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nanoserve.config import EngineConfig
-from nanoserve.features.parallel.feature import TensorParallel
+from nanoserve.features.parallel.feature import config_of_rank
 from nanoserve.features.parallel.lead import LeadWorker
 from nanoserve.features.parallel.ranks import Rank, Ranks
 from nanoserve.runner.worker import Launched
@@ -72,8 +72,7 @@ def test_a_step_that_waits_for_a_lost_rank_is_aborted(lead, monkeypatch, news, s
 
 def test_ranks_take_consecutive_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr("nanoserve.features.parallel.feature.logger.setLevel", lambda _: None)
-    parallel = TensorParallel(Rank(index=3, size=4, local_index=1, local_size=2), None)
-    assert parallel.own_config(EngineConfig(device="cuda:2")).device == "cuda:3"
+    rank = Rank(index=3, size=4, local_index=1, local_size=2)
+    assert config_of_rank(EngineConfig(device="cuda:2"), rank).device == "cuda:3"
     with pytest.raises(ValueError, match=r"needs 2 GPUs .* from cuda:3 on"):
-        parallel.own_config(EngineConfig(device="cuda:3"))
+        config_of_rank(EngineConfig(device="cuda:3"), rank)

@@ -170,14 +170,17 @@ def held_up(owner, name, when=lambda *_: True):
 @contextmanager
 def stepping_only_until(engine, steps):
     """The engine takes this many steps and then only does its chores, so that no test races it."""
-    last, unfinished = engine.stats.steps + steps, engine.has_unfinished_requests
+    session = engine.session
+    last = engine.stats.steps + steps
+    step_jobs = session.step_jobs
+    has_work = session.has_work
+
+    def step_if_allowed(**options):
+        return step_jobs(**options) if engine.stats.steps < last else {}
+
     with pytest.MonkeyPatch.context() as patch:
-        step = engine.step
-        idle = step()
-        patch.setattr(engine, "step", lambda: step() if engine.stats.steps < last else idle)
-        patch.setattr(
-            engine, "has_unfinished_requests", lambda: engine.stats.steps < last and unfinished()
-        )
+        patch.setattr(session, "step_jobs", step_if_allowed)
+        patch.setattr(session, "has_work", lambda: engine.stats.steps < last and has_work())
         yield
 
 

@@ -123,25 +123,25 @@ def test_a_reply_of_many_blocks_arrives_whole(served):
 
 
 def test_the_engines_thread_neither_checks_prompts_nor_names_tokens(served, monkeypatch):
-    threads = {"step": [], "decode": [], "_check_params": []}
+    threads = {"step_jobs": [], "decode": [], "_check_params": []}
 
     def record(owner, name):
         function = getattr(owner, name)
 
-        def recorded(*args):
+        def recorded(*args, **keywords):
             threads[name].append(threading.get_ident())
-            return function(*args)
+            return function(*args, **keywords)
 
         monkeypatch.setattr(owner, name, recorded)
 
     engine = served.engine
     for owner, name in zip(
-        (engine, engine.get_tokenizer(), engine.session.inputs), threads, strict=True
+        (engine.session, engine.get_tokenizer(), engine.session.inputs), threads, strict=True
     ):
         record(owner, name)
     served.answer(TEXT, SCORED | {"prompt": [[64] * 50] * 2, "max_tokens": 0})
     assert all(threads.values())
-    (stepping,) = set(threads["step"])
+    (stepping,) = set(threads["step_jobs"])
     assert stepping not in threads["_check_params"]
     assert threads["decode"].count(stepping) == 2  # it ends each choice's text, and no more
 

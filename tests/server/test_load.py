@@ -121,7 +121,7 @@ def test_a_full_queue_gets_429_until_there_is_room(tiny):
 
 
 def test_when_the_engine_dies_open_requests_and_health_fail(tiny, caplog):
-    def die():
+    def die(**_):
         raise MemoryError("the card fell out")
 
     engine = Engine(tiny, **OPTIONS)

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
+from nanoserve.features.structured.feature import Structured
+from nanoserve.prompts import TokenizedPrompt
 from nanoserve.request import Request
 from nanoserve.step import TokenMask
 from tests import checkpoints
@@ -138,3 +140,10 @@ def saying(engine, text):
 
 def calls_of(completion):
     return [(call.name, json.loads(call.arguments)) for call in completion.tool_calls]
+
+
+def grammars_for(engine, params, reply, stop_ids=()):
+    """What makes the grammar of each completion, for a chat whose reply has this format."""
+    (feature,) = [x for x in engine.session.inputs._features if isinstance(x, Structured)]
+    prompt = TokenizedPrompt(None, [], reply=reply, stop_ids=frozenset(stop_ids))
+    return feature.prepare(prompt, params).new_grammar

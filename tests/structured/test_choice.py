@@ -5,7 +5,16 @@ import json
 import pytest
 
 from nanoserve import SamplingParams
-from tests.structured.models import ASK, OPENED, REASONS, TEMPLATES, calls_of, saying, tools
+from tests.structured.models import (
+    ASK,
+    OPENED,
+    REASONS,
+    TEMPLATES,
+    calls_of,
+    grammars_for,
+    saying,
+    tools,
+)
 from tests.structured.test_tools import LAMP, REPLIES, chat
 
 SAY = {"type": "object", "properties": {"say": {"type": "string"}}, "required": ["say"]}
@@ -106,7 +115,7 @@ def test_either_order_is_possible_with_the_most_tools(engine):
     reply = inputs.chats.render(
         ASK, tools=many, tool_choice="required", chat_template=template
     ).reply
-    grammar = inputs.structure().grammars(SamplingParams(), reply, frozenset())()
+    grammar = grammars_for(engine, SamplingParams(), reply)()
     text = '<|tool_call|>[{"arguments": {"p511": null}, "name": "f511"}]'
     *first, last = engine.get_tokenizer().encode(text, False)
     for each in first:
@@ -176,7 +185,7 @@ def test_the_rule_holds_only_where_the_choice_is_made(make_engine, template, rea
     params = SamplingParams(structured_outputs={"choice": ["age <18", "age adult"]})
     inputs = engine.session.inputs
     reply = inputs.chats.render(ASK, tools=tools("lamp"), chat_template=template).reply
-    grammar = inputs.structure().grammars(params, reply, frozenset())()
+    grammar = grammars_for(engine, params, reply)()
     tokens = [token(engine, letter) for letter in reasoning + "\nage <1"]
     drafted = [bool(grammar.mask(tokens[:at], None).only_if_drawn) for at in range(len(tokens))]
     stepped = []
@@ -193,7 +202,7 @@ def test_after_a_call_a_model_that_wants_words_is_not_pushed_into_another(engine
     params = SamplingParams(structured_outputs={"json": SAY})
     inputs, eos = engine.session.inputs, engine.get_tokenizer().eos_token_id
     reply = inputs.chats.render(ASK, tools=tools("lamp"), chat_template=TEMPLATES[name]).reply
-    grammar = inputs.structure().grammars(params, reply, frozenset([eos]))()
+    grammar = grammars_for(engine, params, reply, [eos])()
     for each in engine.get_tokenizer().encode(REPLIES[name] + "\n", False):
         grammar.advance(each)
     mask = grammar.mask((), None)

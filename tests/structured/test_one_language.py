@@ -16,7 +16,7 @@ from nanoserve import Engine, SamplingParams
 from nanoserve.features.structured import formats
 from tests.checkpoints import END_OF_TURN
 from tests.server.serving import OPTIONS
-from tests.structured.models import ASK, MARKERS, REASONS, SPECIAL, TEMPLATES, WEATHER
+from tests.structured.models import ASK, MARKERS, REASONS, SPECIAL, TEMPLATES, WEATHER, grammars_for
 
 WALKS = 12  # for each case; more are made until some have calls
 TEXT = {"type": "string"}
@@ -130,7 +130,7 @@ def test_whatever_a_grammar_lets_end_parses_into_valid_calls(
         tool_choice=choice,
         chat_template=template,
     )
-    new_grammar = inputs.structure().grammars(params, prompt.reply, frozenset([END_OF_TURN]))
+    new_grammar = grammars_for(engine, params, prompt.reply, [END_OF_TURN])
     tokenizer = engine.get_tokenizer()
     phrases = phrases_of(tokenizer, prompt.reply.layout)
     rng = random.Random(f"{name} {reasons} {case}")

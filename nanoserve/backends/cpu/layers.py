@@ -221,7 +221,7 @@ def _work(
 
 
 @helper
-def _quantized_depth(first: Layer, table: Array) -> int:
+def _quantized_depth(first: PackedLayer, table: Array) -> int:
     """The most floats that a quantised product needs in an input row."""
     depth = 0
     for row in table:

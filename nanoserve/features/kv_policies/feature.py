@@ -26,7 +26,7 @@ from nanoserve.model.config import ModelConfig
 from nanoserve.model.decoder import Decoder
 from nanoserve.policies import Page, PageReader, Quest
 from nanoserve.policies.kernels.select import pages_for
-from nanoserve.policies.stored import CacheLayer, BlockFormat
+from nanoserve.policies.stored import BlockFormat, CacheLayer
 from nanoserve.prompts import TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.support.host import readable

@@ -22,7 +22,7 @@ from nanoserve.features.kv_policies.schedule import PolicyStep, PolicyWork, part
 from nanoserve.hooks import Forward, RunnerHook
 from nanoserve.model.decoder import Decoder, SelfAttention
 from nanoserve.model.ops import Attention, AttentionContext, Batch
-from nanoserve.policies.stored import CacheLayer, BlockFormat
+from nanoserve.policies.stored import BlockFormat, CacheLayer
 from nanoserve.runner.batch import build_batch
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan

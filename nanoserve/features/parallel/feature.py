@@ -25,6 +25,7 @@ from nanoserve.features.parallel.launch import (
     own_rank,
     pickle_for_worker,
     start_workers,
+    under_torchrun,
 )
 from nanoserve.features.parallel.lead import LeadWorker, follow
 from nanoserve.features.parallel.ranks import LOOPBACK, Rank, Ranks
@@ -37,9 +38,9 @@ from nanoserve.support.host import usable_cores
 from nanoserve.support.log import logger
 
 
-def _rules(r: Resolved) -> Iterator[Rule]:
-    model = r.model
-    size = r.config.tensor_parallel_size
+def _rules(resolved: Resolved) -> Iterator[Rule]:
+    model = resolved.model
+    size = resolved.config.tensor_parallel_size
     heads = " and ".join(map(str, sorted({spec.heads for spec in model.layers})))
     kv_heads = " and ".join(map(str, sorted({spec.kv_heads for spec in model.layers})))
     width = (
@@ -67,7 +68,7 @@ class TensorParallel(Feature):
     def start_workers(self, features: Sequence[Feature]) -> list[Worker]:
         """Only rank 0 returns. The others exit when its engine closes."""
         rank = self._rank
-        config = self._config_of_rank()
+        config = config_of_rank(self.setup.config, rank)
         if rank.index:
             logger.setLevel(logging.ERROR)  # rank 0 logs the same messages
             features = self.setup.make_features(self.setup.changed(scope="rank"), *features)
@@ -104,24 +105,6 @@ class TensorParallel(Feature):
         self._ranks.ordered_sums = resolved.config.batch_invariant
         return Sharding(resolved.model, self._ranks)
 
-    def _config_of_rank(self) -> EngineConfig:
-        """The options with this rank's GPU, or its share of the cores."""
-        config = self.setup.config
-        rank = self._rank
-        device = select_device(config)
-        if self._ranks and device.type == "cuda" and ":" not in config.device:
-            device = torch.device("cuda", 0)  # a torchrun script may have set its own rank's GPU
-        if device.type == "cuda":
-            gpus = torch.cuda.device_count()
-            if gpus < device.index + rank.local_size:
-                raise ValueError(
-                    f"tensor_parallel_size={rank.size} needs {rank.local_size} GPUs on this "
-                    f"machine, from {device} on, and PyTorch sees {gpus}"
-                )
-            device = torch.device("cuda", device.index + rank.local_index)
-        threads = config.num_threads or max(usable_cores() // rank.local_size, 1)
-        return replace(config, device=str(device), num_threads=threads)
-
     def _start_processes(self, resolved: Resolved) -> tuple[Ranks, Stop]:
         # A user's proposer and eviction order are for rank 0, and need not be picklable. The others
         # must only know how many drafts there can be, to prepare for the same shapes of batches.
@@ -146,6 +129,23 @@ class TensorParallel(Feature):
         self._ranks.disconnect()
         if theirs and isinstance(error, Exception):
             raise RuntimeError(theirs) from error
+
+
+def config_of_rank(config: EngineConfig, rank: Rank) -> EngineConfig:
+    """The options with this rank's GPU, or its share of the cores."""
+    device = select_device(config)
+    if under_torchrun() and device.type == "cuda" and ":" not in config.device:
+        device = torch.device("cuda", 0)  # the script may have made its own rank's GPU current
+    if device.type == "cuda":
+        gpus = torch.cuda.device_count()
+        if gpus < device.index + rank.local_size:
+            raise ValueError(
+                f"tensor_parallel_size={rank.size} needs {rank.local_size} GPUs on this "
+                f"machine, from {device} on, and PyTorch sees {gpus}"
+            )
+        device = torch.device("cuda", device.index + rank.local_index)
+    threads = config.num_threads or max(usable_cores() // rank.local_size, 1)
+    return replace(config, device=str(device), num_threads=threads)
 
 
 def work(port: int, index: int, size: int, startup_args: bytes) -> None:
