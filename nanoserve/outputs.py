@@ -50,7 +50,8 @@ class CompletionOutput:
         """The assistant's message, in OpenAI's form, to continue the conversation with."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
         if self.reasoning is not None:
-            message["reasoning"] = message["reasoning_content"] = self.reasoning
+            message["reasoning"] = self.reasoning
+            message["reasoning_content"] = self.reasoning
         if self.tool_calls:
             message["tool_calls"] = [
                 {

@@ -31,8 +31,8 @@ class Grammar(Protocol):
     def error(self) -> str | None:
         """Why no token can come next, if none can."""
 
-    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
-        """For the token that follows the output and these drafts. It includes the `usual` mask."""
+    def mask(self, drafts: Sequence[int], base_mask: TokenMask | None) -> TokenMask | None:
+        """For the token that follows the output and these drafts. It includes `base_mask`."""
 
     def advance(self, token: int) -> bool:
         """Add a token to the output. Returns True if nothing can follow it."""

@@ -156,7 +156,7 @@ def test_a_wrapper_has_each_method_that_is_called_on_it(kind, wrapper, variable,
         assert ours == theirs[: len(ours)]
 
 
-def test_the_core_has_one_assignment_on_a_line():
+def test_the_package_has_one_assignment_on_a_line():
     def is_packed(node):
         if not isinstance(node, ast.Assign):
             return False
@@ -168,8 +168,7 @@ def test_the_core_has_one_assignment_on_a_line():
         return sides[0] != sides[1]  # a swap is one thing
 
     assert is_packed(ast.parse("a, b = 1, 2").body[0])
-    core = {name: tree for name, tree in TREES.items() if part(name) not in FEATURES | FRONT_ENDS}
-    nodes = [(name, node) for name, tree in core.items() for node in ast.walk(tree)]
+    nodes = [(name, node) for name, tree in TREES.items() for node in ast.walk(tree)]
     assert [(name, node.lineno) for name, node in nodes if is_packed(node)] == []
 
 

@@ -99,7 +99,8 @@ class Driver:
             self.release(job)
 
     def _enqueue(self, job: Job, command: Callable[[Job], None]) -> Updates:
-        self._open[job] = updates = Updates()  # before the check, so that no `stop` can miss it
+        updates = Updates()
+        self._open[job] = updates  # before the check, so that no `stop` can miss it
         if self._refusal:
             del self._open[job]
             self.check_alive()
@@ -173,6 +174,6 @@ class Driver:
         for job, update in updates.items():
             if reader := self._open.get(job):
                 by_loop[reader.loop][job] = update
-        for loop, own in by_loop.items():
+        for loop, loop_updates in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._deliver, own)
+                loop.call_soon_threadsafe(self._deliver, loop_updates)

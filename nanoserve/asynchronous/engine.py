@@ -74,9 +74,9 @@ class AsyncEngine:
     ) -> list[RequestOutput]:
         """The `options` are those of `Engine.chat`."""
         inputs = self._engine.session.inputs
-        own = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
+        chat_options = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
         vllm_keywords.check_call(self._engine.chat, options)
-        read = partial(inputs.chat_groups, messages, sampling_params, lora_request, **own)
+        read = partial(inputs.chat_groups, messages, sampling_params, lora_request, **chat_options)
         return await self._complete(await asyncio.to_thread(read))
 
     def stream(

@@ -22,22 +22,22 @@ FP16 = torch.float16
 BF16 = torch.bfloat16
 
 
-def rules(r: Resolved) -> list[Rule]:
+def rules(resolved: Resolved) -> list[Rule]:
     """The table of what combines. Each feature in use adds its own rows to these."""
-    config = r.config
-    model = r.model
-    gpu = r.gpu
-    traits = r.backend.traits
+    config = resolved.config
+    model = resolved.model
+    gpu = resolved.gpu
+    traits = resolved.backend.traits
     length = config.max_model_len or 0
-    size = r.layout.block_size
+    size = resolved.layout.block_size
     head_size = max(spec.head_size for spec in model.layers)
-    backend = f"backend={r.backend.name!r}"
+    backend = f"backend={resolved.backend.name!r}"
     use_triton = "use backend='triton'"
     return [
         Rule(
-            length > r.checkpoint_model.max_length,
-            f"max_model_len={length} is more than the {r.checkpoint_model.max_length} tokens "
-            "that the model supports; lower it",
+            length > resolved.checkpoint_model.max_length,
+            f"max_model_len={length} is more than the {resolved.checkpoint_model.max_length} "
+            "tokens that the model supports; lower it",
         ),
         Rule(
             length > model.max_length,
@@ -49,20 +49,20 @@ def rules(r: Resolved) -> list[Rule]:
             f"{backend} needs compute capability {traits.capability}, not {gpu}; use 'triton'",
         ),
         Rule(
-            gpu and gpu < (8, 0) and BF16 in (r.dtype, r.kv_dtype),
+            gpu and gpu < (8, 0) and BF16 in (resolved.dtype, resolved.kv_dtype),
             f"a GPU of compute capability {gpu} has no bfloat16; use the type 'auto'",
         ),
         Rule(
-            gpu and r.dtype == FP16 and model.overflows_float16,
+            gpu and resolved.dtype == FP16 and model.overflows_float16,
             "this model's activations overflow float16; use dtype='bfloat16' or 'float32'",
         ),
         Rule(
-            gpu and config.compute_dtype == "float32" and r.dtype != torch.float32,
+            gpu and config.compute_dtype == "float32" and resolved.dtype != torch.float32,
             f"a GPU computes in the weights' type, so compute_dtype='float32' cannot go with "
             f"dtype={config.dtype!r}; leave dtype out",
         ),
         Rule(
-            gpu and gpu < (8, 9) and r.kv_dtype == FP8,
+            gpu and gpu < (8, 9) and resolved.kv_dtype == FP8,
             f"kv_cache_dtype='fp8' needs compute capability (8, 9), not {gpu}; leave it out",
         ),
         Rule(
@@ -71,12 +71,12 @@ def rules(r: Resolved) -> list[Rule]:
             f"leave block_size out, or {use_triton}",
         ),
         Rule(
-            traits.half_only and r.dtype not in (FP16, BF16),
-            f"{backend} has no {r.dtype}; use dtype='bfloat16' or backend='triton'",
+            traits.half_only and resolved.dtype not in (FP16, BF16),
+            f"{backend} has no {resolved.dtype}; use dtype='bfloat16' or backend='triton'",
         ),
         Rule(
-            traits.half_only and r.kv_dtype != r.dtype,
-            f"{backend} needs the cache in the model's {r.dtype}, not {r.kv_dtype}; "
+            traits.half_only and resolved.kv_dtype != resolved.dtype,
+            f"{backend} needs the cache in the model's {resolved.dtype}, not {resolved.kv_dtype}; "
             f"leave kv_cache_dtype out, or {use_triton}",
         ),
         Rule(
@@ -98,8 +98,9 @@ def rules(r: Resolved) -> list[Rule]:
             "use backend='auto'",
         ),
         Rule(
-            config.dtype == config.compute_dtype == "auto" and r.dtype != r.stored_dtype,
-            f"This GPU has no bfloat16, so the model runs in {r.dtype}.",
+            config.dtype == config.compute_dtype == "auto"
+            and resolved.dtype != resolved.stored_dtype,
+            f"This GPU has no bfloat16, so the model runs in {resolved.dtype}.",
             WARNING,
         ),
         Rule(
@@ -109,11 +110,13 @@ def rules(r: Resolved) -> list[Rule]:
             WARNING,
         ),
         Rule(
-            model.layers != r.checkpoint_model.layers,
+            model.layers != resolved.checkpoint_model.layers,
             f"The sliding window is disabled, and max_model_len is {model.max_length}.",
             INFO,
         ),
-        Rule(model.ropes != r.checkpoint_model.ropes, "LongRoPE uses its long factors.", INFO),
+        Rule(
+            model.ropes != resolved.checkpoint_model.ropes, "LongRoPE uses its long factors.", INFO
+        ),
         Rule(any(rope.beyond for rope in model.ropes), "LongRoPE uses its short factors.", INFO),
     ]
 
@@ -194,7 +197,9 @@ def _choose_length(config: EngineConfig, model: ModelConfig) -> ModelConfig:
     # LongRoPE's factors are chosen once. Switching later would make the cached keys wrong.
     short = [rope.beyond[0] for rope in model.ropes if rope.beyond]
     length = config.max_model_len or min([model.default_length or model.max_length, *short])
-    ropes = tuple(r.beyond[1] if r.beyond and length > r.beyond[0] else r for r in model.ropes)
+    ropes = tuple(
+        rope.beyond[1] if rope.beyond and length > rope.beyond[0] else rope for rope in model.ropes
+    )
     if config.disable_sliding_window:
         length = min([length, *(spec.window for spec in model.layers if spec.window)])
         model = replace(model, layers=tuple(replace(spec, window=None) for spec in model.layers))

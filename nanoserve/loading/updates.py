@@ -43,14 +43,14 @@ class UpdatedWeights(Weights):
         self._stored: Weights = earlier._stored if earlier else current
         self.stored_dtype = current.stored_dtype
         self.dtype = current.dtype
-        self._unread = {own: name for name in given if (own := family.rename(name))}
+        self._unread = {renamed: name for name in given if (renamed := family.rename(name))}
         self._tensors: dict[str, Tensor] = dict(earlier._tensors) if earlier else {}
         self._hidden: set[str] = set(earlier._hidden) if earlier else set()
-        for own, name in self._unread.items():
-            self._tensors.pop(find_name(own, self._tensors) or own, None)
-            self._tensors[own] = given[name]
-        for own, name in self._unread.items():
-            layer, _, part = own.rpartition(".experts.")
+        for renamed, name in self._unread.items():
+            self._tensors.pop(find_name(renamed, self._tensors) or renamed, None)
+            self._tensors[renamed] = given[name]
+        for renamed, name in self._unread.items():
+            layer, _, part = renamed.rpartition(".experts.")
             other = {"gate_up_proj": "down_proj", "down_proj": "gate_up_proj"}.get(part)
             if other and not (
                 self._find(pair := f"{layer}.experts.{other}") or pair in self._stored
@@ -91,7 +91,7 @@ class UpdatedWeights(Weights):
     def embedding_and_head(self, name: str, *shape: int, tied: bool) -> tuple[Affine, Affine]:
         """If they are tied and only one is new, any old copy of the other no longer counts."""
         both = {f"{name}.weight", "lm_head.weight"}
-        if tied and (new := {own for own in both if self._find(own) in self._unread}):
+        if tied and (new := {each for each in both if self._find(each) in self._unread}):
             self._hidden = both - new
         return super().embedding_and_head(name, *shape, tied=tied)
 

@@ -38,8 +38,8 @@ class Weights(ABC):
 
     def embedding_and_head(self, name: str, *shape: int, tied: bool) -> tuple[Affine, Affine]:
         """If they are tied, a checkpoint may store either, or both."""
-        names = [own for own in (name, "lm_head") if not tied or f"{own}.weight" in self]
-        embedding, *rest = (self.affine(own, *shape) for own in names or [name])
+        names = [each for each in (name, "lm_head") if not tied or f"{each}.weight" in self]
+        embedding, *rest = (self.affine(each, *shape) for each in names or [name])
         if not rest or (tied and rest[0].matrix.dense().equal(embedding.matrix.dense())):
             return embedding, embedding
         return embedding, rest[0]

@@ -64,11 +64,14 @@ def generate(
     on_gpu = config.device.startswith("cuda") or config.backend in ("triton", "flash", "flashinfer")
     resources = {"num_cpus": ranks * threads, "num_gpus": ranks * on_gpu, **(actor_options or {})}
     # An actor that has reserved no GPU may still see all of them, so tell it to use the CPU.
-    own = {"num_threads": threads, "device": config.device if resources["num_gpus"] else "cpu"}
+    placement = {
+        "num_threads": threads,
+        "device": config.device if resources["num_gpus"] else "cpu",
+    }
     start_ray()  # or running the job could start Ray with its default settings
     return dataset.map_batches(
         _Actor,
-        fn_constructor_args=(model, sampling_params, lora_request, engine_options | own),
+        fn_constructor_args=(model, sampling_params, lora_request, engine_options | placement),
         batch_format="pyarrow",
         batch_size=checks.integer("batch_size", batch_size, 1),
         compute=ActorPoolStrategy(size=checks.integer("actors", actors, 1)),

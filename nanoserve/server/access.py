@@ -65,7 +65,9 @@ class AccessCheck:
         listening_address, _ = request.scope["server"]
         if name == listening_address or name in self._hosts or _is_local_address(name):
             return True
-        return any(name.endswith(own[1:]) for own in self._hosts if own.startswith("*."))
+        return any(
+            name.endswith(allowed[1:]) for allowed in self._hosts if allowed.startswith("*.")
+        )
 
 
 def _plain_name(name: str) -> str:

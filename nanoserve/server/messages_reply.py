@@ -25,8 +25,8 @@ _DELTAS = {
 
 
 def error_body(error: ApiError) -> Json:
-    usual = "invalid_request_error" if error.status < 500 else "api_error"
-    cause = {"type": _ERROR_TYPES.get(error.status, usual), "message": str(error)}
+    default = "invalid_request_error" if error.status < 500 else "api_error"
+    cause = {"type": _ERROR_TYPES.get(error.status, default), "message": str(error)}
     return {"type": "error", "error": cause, "request_id": None}
 
 

@@ -54,7 +54,8 @@ class DecodedOffsets:
         # The detokenizer has the true length, but holds text back while it ends in a broken
         # character. Until it catches up, characters are counted from the bytes.
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._released = self._counted = start
+        self._released = start
+        self._counted = start
 
     def of(self, tokens: Iterable[int]) -> Iterator[int]:
         return map(self._add, tokens)

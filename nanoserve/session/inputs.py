@@ -58,11 +58,11 @@ class InputProcessor:
         self._ids = count()
         self._max_logprobs = min(config.max_logprobs or limits.vocab_size, limits.vocab_size)
         self._has_warned = config.skip_tokenizer_init  # that there is no tokenizer
-        if tokenizer:  # cached, because all the prompts of a call have the same words
+        if tokenizer is not None:  # cached, because all the prompts of a call have the same words
             self._read_words = lru_cache(8)(partial(BadWords, tokenizer, limits.vocab_size))
         self._generation = read_generation_config(
             checkpoint,
-            tokenizer.eos_token_id if tokenizer else None,
+            None if tokenizer is None else tokenizer.eos_token_id,
             limits.vocab_size,
             only_eos=config.generation_config == "vllm",
         )
@@ -119,7 +119,7 @@ class InputProcessor:
 
     def warm_up(self) -> None:
         """Do now what the first requests would wait for, since it would stall running streams."""
-        if self._tokenizer:
+        if self._tokenizer is not None:
             self._add_on_demand()
         for feature in self._features:
             with suppress(ValueError):  # only a request that needs this feature has to know
@@ -238,7 +238,9 @@ class InputProcessor:
         markers = prompt.reply.markers if prompt.reply else ()
         completions = []
         for index in range(params.n):
-            detokenizer = Detokenizer(tokenizer, prompt.ids, params, markers) if tokenizer else None
+            detokenizer = None
+            if tokenizer is not None:
+                detokenizer = Detokenizer(tokenizer, prompt.ids, params, markers)
             request = Request(
                 id=f"{group_id}.{index}" if index else group_id,
                 params=params,

@@ -69,7 +69,8 @@ class PromptTokenizer:
         add_special_tokens: bool,
         tokenizer: Tokenizer | None = None,
     ) -> list[int]:
-        tokenizer = tokenizer or self.tokenizer
+        if tokenizer is None:
+            tokenizer = self.tokenizer
         if keep:
             return encode_end(tokenizer, text, keep, add_special_tokens=add_special_tokens)
         most = self._max_model_len

@@ -93,14 +93,14 @@ ENGINE_KEYWORDS = (*_RENAMED, *_IGNORED, *_FIXED, *_FIXED_SWITCHES, "speculative
 
 def translate(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The same settings, in nanoserve's own keywords."""
-    own: dict[str, Any] = {}
+    translated: dict[str, Any] = {}
     for name, value in without_fixed(keywords, _FIXED | _FIXED_SWITCHES).items():
-        for own_name, own_value in _translate_one(name, value).items():
-            if own.get(own_name) is None:
-                own[own_name] = own_value
-            elif own_value is not None and own[own_name] != own_value:
-                raise ValueError(f"{own_name} is given twice, once under another name")
-    return own
+        for our_name, our_value in _translate_one(name, value).items():
+            if translated.get(our_name) is None:
+                translated[our_name] = our_value
+            elif our_value is not None and translated[our_name] != our_value:
+                raise ValueError(f"{our_name} is given twice, once under another name")
+    return translated
 
 
 def without_fixed(keywords: Mapping[str, Any], fixed: Fixed) -> dict[str, Any]:

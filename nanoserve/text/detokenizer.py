@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, and watches for stop strings.
+"""Turns tokens into text as they come.
 
 A token's text depends on its neighbours: a character may span tokens, and a leading space is
 dropped at the start of a text. So a short window of recent tokens is decoded, and what it gained is
@@ -10,11 +10,11 @@ from itertools import islice
 from os.path import commonprefix
 
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.text.codec import BROKEN, Codec, is_shown, special_tokens_in, standalone_text
+from nanoserve.text.codec import BROKEN, Codec, is_shown, standalone_text
+from nanoserve.text.stop_strings import StopStrings
 
 _CONTEXT = 8  # this many tokens are sure to include the start of a character
 _LONGEST_WINDOW = 64
-_FIRST_MARK = 0xD800  # the first surrogate; see `_mark_special_tokens`
 
 
 class Detokenizer:
@@ -29,14 +29,7 @@ class Detokenizer:
         self.pieces: list[str] = []  # the released text
         self._tokenizer = tokenizer
         self._skip = params.skip_special_tokens
-        self._keep_stop = params.include_stop_str_in_output
-        # From each string to search for, to the stop string as the user gave it.
-        self._stops = {stop: stop for stop in params.stop or ()}
-        self._marks: dict[int, str] = {}
-        if self._skip and self._stops:
-            self._mark_special_tokens()
-        self._held = ""  # the end of the text, while it could be the start of a stop string
-        self._starts: dict[str, int] = {}  # for each stop, where in `_held` it could first start
+        self._stops = StopStrings(tokenizer, params, kept) if params.stop else None
         self._window: list[int] = []  # the latest tokens
         self._seen = ""  # the window's text, as far as it has been passed on
         self._settled = 0  # how many of the window's first tokens have had all their text passed on
@@ -54,7 +47,7 @@ class Detokenizer:
             self._settled = 1
             return self._release(piece, may_stop=may_stop)
         if not self._is_shown(token):
-            mark = self._marks.get(token)
+            mark = self._stops.marks.get(token) if self._stops else None
             return self._release(mark, may_stop=may_stop) if mark else None
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
@@ -74,32 +67,14 @@ class Detokenizer:
         """No token follows: release what was held back."""
         if not self._stopped:
             rest = self._gain(self._final_text(self._tokenizer.decode(self._window)))
-            self._append(self._held + rest)
+            held = self._stops.held_text() if self._stops else ""
+            self.pieces.append(held + rest)
             self._stopped = True
 
     @property
     def _is_whole(self) -> bool:
         """Whether all the text so far has been passed on, and ends with a whole character."""
         return self._settled == len(self._window) and self._seen[-1:] != BROKEN
-
-    def _mark_special_tokens(self) -> None:
-        """A stop string may spell a special token, which the text leaves out.
-
-        A mark stands for that token while stops are searched for. Marks are lone surrogates, which
-        no real text holds.
-        """
-        for given in list(self._stops):
-            marked = given
-            for token, spelling in special_tokens_in(self._tokenizer, given):
-                if token not in self._kept:
-                    mark = self._marks.setdefault(token, chr(_FIRST_MARK + len(self._marks)))
-                    marked = marked.replace(spelling, mark)
-            self._stops[marked] = given
-
-    def _append(self, text: str) -> None:
-        for mark in self._marks.values():
-            text = text.replace(mark, "")
-        self.pieces.append(text)
 
     def _final_text(self, text: str) -> str:
         """The window's text, corrected so that it starts with what was already passed on.
@@ -132,28 +107,10 @@ class Detokenizer:
 
     def _release(self, new: str, *, may_stop: bool) -> str | None:
         """Release the text that cannot belong to a stop string. Return any stop that is found."""
-        if not self._stops:
-            self.pieces.append(new)
-            return None
-        text = self._held + new
-        found = [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]
-        if found and may_stop:
-            start, length, stop = min(found)
-            end = start + length if self._keep_stop else start
-            self._append(text[:end])
+        stop = None
+        if self._stops:
+            new, stop = self._stops.add(new, may_stop=may_stop)
+        self.pieces.append(new)
+        if stop is not None:
             self._stopped = True
-            return self._stops[stop]
-        starts = [unfinished_match(text, stop, self._starts.get(stop, 0)) for stop in self._stops]
-        end = min(starts)
-        self._starts = {stop: start - end for stop, start in zip(self._stops, starts, strict=True)}
-        self._append(text[:end])
-        self._held = text[end:]
-        return None
-
-
-def unfinished_match(text: str, stop: str, since: int = 0) -> int:
-    """Where the longest end of `text` begins that more text could complete to `stop`."""
-    at = text.find(stop[0], max(since, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+        return stop

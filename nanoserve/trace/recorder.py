@@ -72,7 +72,8 @@ class Recorder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        engine, self._engine = self._engine, None  # a trace must not keep the weights alive
+        engine = self._engine
+        self._engine = None  # a trace must not keep the weights alive
         if engine is not None:
             engine.session.between_steps(lambda: engine.session.watchers.remove(self._watch))
 

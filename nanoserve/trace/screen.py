@@ -125,10 +125,10 @@ def _block(snapshot: Snapshot, block_id: int) -> BlockState:
     return BlockState(id=block_id, refs=0, cached=False, token_ids=(), hits=0)
 
 
-Place = tuple[RequestState, Table, int]  # a request, one of its tables, and an index into that
+Holder = tuple[RequestState, Table, int]  # a request, one of its tables, and an index into that
 
 
-def _holders(snapshot: Snapshot) -> dict[int, list[Place]]:
+def _holders(snapshot: Snapshot) -> dict[int, list[Holder]]:
     holders = defaultdict(list)
     for request in snapshot.running:
         for table in tables_of(request, snapshot):
@@ -137,7 +137,7 @@ def _holders(snapshot: Snapshot) -> dict[int, list[Place]]:
     return holders
 
 
-def _cell(block: BlockState, holders: list[Place]) -> str:
+def _cell(block: BlockState, holders: list[Holder]) -> str:
     names = "req " + ",".join(request.id for request, _, _ in holders)
     fits = len(f"[{block.id} {names}]") <= _CELL
     label = block.status if not holders else names if fits else counted(block.refs, "ref")

@@ -77,7 +77,9 @@ class Speller:
         if self._tokenizer is None:
             return [f"<{token}>" for token in tokens], set()
         text = Detokenizer(self._tokenizer, (), SamplingParams(skip_special_tokens=False))
-        pieces, unfinished, whole = [], set(), 0  # the first `whole` tokens end with a code point
+        pieces = []
+        unfinished = set()
+        whole = 0  # the first `whole` tokens end with a code point
         for end, token in enumerate(tokens, 1):
             text.add(token, may_stop=False)
             pieces.append(text.pieces.pop() if text.pieces else f"<{token}>")

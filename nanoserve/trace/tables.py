@@ -34,19 +34,21 @@ class Table(NamedTuple):
 
 def tables_of(request: RequestState, snapshot: Snapshot) -> list[Table]:
     tables = []
-    for blocks, own in zip(request.tables, request.contents, strict=True):
-        window = snapshot.windows[own.layer_group]
-        packed = own.packed is not None
+    for blocks, contents in zip(request.tables, request.contents, strict=True):
+        window = snapshot.windows[contents.layer_group]
+        packed = contents.packed is not None
         name = "Packed table" if packed else PLAIN_TITLE
         notes = [
-            f"{name} of layer group {own.layer_group}" if len(snapshot.windows) > 1 else name,
-            f"{own.per_block} tokens to a block, in fewer bits" if packed else "",
+            f"{name} of layer group {contents.layer_group}" if len(snapshot.windows) > 1 else name,
+            f"{contents.per_block} tokens to a block, in fewer bits" if packed else "",
             f"window of {counted(window, 'token')}" if window else "",
-            f"{counted(own.sinks, 'block')} of sinks kept" if own.sinks else "",
-            f"{counted(own.dropped, 'token')} dropped by compression" if own.dropped else "",
+            f"{counted(contents.sinks, 'block')} of sinks kept" if contents.sinks else "",
+            f"{counted(contents.dropped, 'token')} dropped by compression"
+            if contents.dropped
+            else "",
         ]
         title = ", ".join(filter(None, notes))
         null_reason = "released behind the window" if window else "moved to the packed table"
-        sizes = own.per_block, own.survivors, own.dropped, own.packed
+        sizes = contents.per_block, contents.survivors, contents.dropped, contents.packed
         tables.append(Table(title, null_reason, blocks, *sizes))
     return tables

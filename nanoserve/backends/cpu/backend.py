@@ -67,7 +67,7 @@ class CpuBackend:
     def linear(
         self, layer: Affine, *, gate: Affine | None = None, activation: Activation | None = None
     ) -> CpuLinear:
-        weights, own = pack([gate, layer] if gate else [layer], self.traits.integers, self.empty)
+        weights, codes = pack([gate, layer] if gate else [layer], self.traits.integers, self.empty)
         packed = linear.Packed(
             weights,
             gate is not None,
@@ -77,7 +77,7 @@ class CpuBackend:
             SWIGLU_LIMITS.get(activation, 0.0),
             linear.NO_ADDEND,
         )
-        return CpuLinear(packed, own, layer.matrix.shape, self.threads)
+        return CpuLinear(packed, codes, layer.matrix.shape, self.threads)
 
     def fuse(self, layers: Sequence[Layer]) -> CpuLayers | None:
         return fuse(layers, self.threads)

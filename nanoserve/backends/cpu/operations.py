@@ -32,10 +32,10 @@ def new_floats(*shape: int) -> Array:
 
 class CpuLinear:
     def __init__(
-        self, packed: linear.Packed, own: PackedCodes | None, shape: tuple[int, int], threads: int
+        self, packed: linear.Packed, codes: PackedCodes | None, shape: tuple[int, int], threads: int
     ) -> None:
         self.packed = packed
-        self.own = own
+        self.codes = codes
         self.width, self.depth = shape
         self.threads = threads
 
@@ -53,8 +53,8 @@ class CpuLinear:
 
     def rows(self, ids: Tensor) -> Tensor:
         out = new_floats(len(ids), self.depth)
-        if self.own:
-            self.own.read_rows(ids.numpy(), out)
+        if self.codes:
+            self.codes.read_rows(ids.numpy(), out)
         else:
             linear.weight_rows(self.packed.weights, ids.numpy(), out)
         return torch.from_numpy(out)

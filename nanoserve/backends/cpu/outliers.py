@@ -41,7 +41,10 @@ def _eighth_root(e: Emitter, x: Any) -> Any:
 @helper
 def measure(row: Array, factors: Array) -> Sizes:
     """The sizes of row * factors. An infinity or NaN in the row shows in its length."""
-    zero = total = largest = roots = simd.splat(0)
+    zero = simd.splat(0)
+    total = simd.splat(0)
+    largest = simd.splat(0)
+    roots = simd.splat(0)
     for i in range(0, len(row), LANES):
         x = simd.load_within(row, i, len(row), zero) * simd.load_within(factors, i, len(row), zero)
         square = x * x

@@ -69,7 +69,8 @@ def _two_panels(zeros: Tile, x: Array, unit: Array, sums: Array) -> None:
     """The same sums as `_one_panel` gives."""
     depth = unit.shape[1]
     ahead = PREFETCH // unit.strides[1]
-    first = second = zeros
+    first = zeros
+    second = zeros
     for k in range(depth):
         first = simd.add_outer(first, x, k, simd.load(unit, 0, k, 0))
         second = simd.add_outer(second, x, k, simd.load(unit, 1, k, 0))

@@ -53,7 +53,8 @@ def _round(weights: Array, factors: Array, pairs: Array, scales: Array, left: Ar
         for block in range(scales.shape[1]):
             first = 2 * DEPTH_BLOCK * block
             inputs = range(first, min(first + 2 * DEPTH_BLOCK, len(factors)), LANES)
-            squares = peak = simd.splat(0)
+            squares = simd.splat(0)
+            peak = simd.splat(0)
             for i in inputs:
                 w = simd.load(weights, row, i) * simd.load(factors, i)
                 squares = squares + w * w
@@ -138,6 +139,8 @@ def attention_balance(
         x *= (norm.weight.double().numpy() ** 2 + 1e-20) / x.mean(1, keepdims=True)
     q = q.reshape(kv_heads, -1, size).mean(1)
     for x in (q, k):  # RoPE mixes the two channels of a pair
-        x[:, :pairs] = x[:, pairs : 2 * pairs] = (x[:, :pairs] + x[:, pairs : 2 * pairs]) / 2
+        mean = (x[:, :pairs] + x[:, pairs : 2 * pairs]) / 2
+    x[:, :pairs] = mean
+    x[:, pairs : 2 * pairs] = mean
     factors = np.stack([(k / q) ** 0.25, (q / k) ** 0.25, v**-0.5, v**0.5]).astype(np.float32)
     return np.pad(factors, [(0, 0), (0, 0), (0, padded(size) - size)], constant_values=1)

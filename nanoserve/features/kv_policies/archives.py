@@ -24,16 +24,16 @@ def _shapes(
     )
 
 
-def plan(retriever: Retriever, schedule: PolicySchedule, r: Resolved) -> PolicySchedule:
+def plan(retriever: Retriever, schedule: PolicySchedule, resolved: Resolved) -> PolicySchedule:
     """The schedule, with the memory that its archives will take."""
     if not any(schedule.dropped):
         return schedule
-    layers = [spec for spec in r.local_model.layers if not spec.window]
-    shapes = _shapes(retriever, schedule, layers[0], r.kv_dtype)
+    layers = [spec for spec in resolved.local_model.layers if not spec.window]
+    shapes = _shapes(retriever, schedule, layers[0], resolved.kv_dtype)
     device = sum(s.aligned_bytes for s in shapes.device)
     host = sum(s.bytes for s in shapes.host)
-    host *= len(layers) * r.config.tensor_parallel_size
-    return replace(schedule, archive_blocks=-(-device // r.layer_bytes), host_bytes=host)
+    host *= len(layers) * resolved.config.tensor_parallel_size
+    return replace(schedule, archive_blocks=-(-device // resolved.layer_bytes), host_bytes=host)
 
 
 def store(

@@ -69,7 +69,8 @@ class BlendPasses:
         for document in self._documents if stage == "documents" else ():
             self._plain.commit(document, document.scheduled)
         del self.left[0]
-        request.scheduled = request.computed = 0 if self.left else self._schedule.blended
+        request.computed = 0 if self.left else self._schedule.blended
+        request.scheduled = request.computed
         if not self.left:
             self.release()
 

@@ -121,13 +121,13 @@ class _Documents:
     def __init__(self, blender: Blender, chunk: Chunk) -> None:
         size = blender.geometry.block_size
         documents = blender.blending.documents
-        own = np.arange(chunk.start, chunk.start + chunk.size)
+        computed = np.arange(chunk.start, chunk.start + chunk.size)
         # For each position: how far its document has moved, and its slot in the documents' blocks
         # when those are laid end to end.
         lengths = np.array([document.start + document.size for document in documents])
         padded = -(-lengths // size) * size
-        moves = np.repeat(lengths.cumsum() - lengths, lengths)[own]
-        slots = np.repeat(padded.cumsum() - padded, lengths)[own] + own - moves
+        moves = np.repeat(lengths.cumsum() - lengths, lengths)[computed]
+        slots = np.repeat(padded.cumsum() - padded, lengths)[computed] + computed - moves
         first = slots[0] // size
         end = slots[-1] // size + 1
         tables = (sum(t, ())[first:end] for t in zip(*(d.tables for d in documents), strict=True))

@@ -175,7 +175,8 @@ class PolicyBlocks(CacheHook):
         shared = self._shared_context(request)
         cached = 0
         context = shared or Context(next(self._ids), schedule.host_bytes)
-        run = self._runs[request] = _Run(next(self._ids), context, self._empty, self._empty)
+        run = _Run(next(self._ids), context, self._empty, self._empty)
+        self._runs[request] = run
         if shared:
             self._start_from_context(request, run)
             cached = schedule.boundary
@@ -312,13 +313,15 @@ class PolicyBlocks(CacheHook):
         self._contexts.by_name.move_to_end(schedule.context)
         for block in context.blocks:
             pool.share(block)
-        own = {block: pool.take() for table in _unfinished(context, schedule) for block in table}
+        copies = {block: pool.take() for table in _unfinished(context, schedule) for block in table}
         request.tables, run.packed = (
-            tuple(tuple(own.get(block, block) for block in table) for table in tables)
+            tuple(tuple(copies.get(block, block) for block in table) for table in tables)
             for tables in (context.tables, context.packed)
         )
-        run.copies, request.held_blocks = tuple(own.items()), len(context.blocks) + len(own)
-        request.scheduled = request.computed = schedule.boundary
+        run.copies = tuple(copies.items())
+        request.held_blocks = len(context.blocks) + len(copies)
+        request.scheduled = schedule.boundary
+        request.computed = schedule.boundary
 
     def _release_sources(self, request: Request, run: _Run) -> None:
         while run.copies:

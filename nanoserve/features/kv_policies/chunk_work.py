@@ -165,8 +165,8 @@ class ChunkWork:
         if isinstance(evictor, Retriever):
             archives.store(evictor, evictor.archive(view, far), target, self.work, self.memory)
         for observer in _acting(self.policies.observers, layer):
-            own = self._view(observer, layer, last, view.first_position)
-            observer.after_eviction(replace(own, kept=kept))
+            observed = self._view(observer, layer, last, view.first_position)
+            observer.after_eviction(replace(observed, kept=kept))
 
     def _views(
         self, policy: Policy, layer: CacheLayer, queries: Tensor, count: int
@@ -180,10 +180,10 @@ class ChunkWork:
         for position in range(self.chunk.start, self.end, count):
             if history and position >= first_draft:
                 history.note_draft(position)
-            own = (
+            policy_rows = (
                 queries if len(queries) <= count else queries[position - self.chunk.start :][:count]
             )
-            yield (view := self._view(policy, layer, own, position))
+            yield (view := self._view(policy, layer, policy_rows, position))
             if isinstance(policy, Observer):
                 policy.observe(view)
 

@@ -45,7 +45,8 @@ class Contexts:
         for layer_group, table in (*enumerate(tables), *enumerate(packed)):
             for depth, block_id in enumerate(table):
                 if block_id != NULL_BLOCK:
-                    block = context.blocks[block_id] = pool.blocks[block_id]
+                    block = pool.blocks[block_id]
+                    context.blocks[block_id] = block
                     if block.key is None:  # any key will do, which no prefix can have
                         key = b"context %d, block %d" % (context.id, block_id), layer_group
                         pool.cache(block_id, key, (), depth)

@@ -32,25 +32,25 @@ class CpuStages:
     def __init__(
         self,
         policies: PolicySet,
-        r: Resolved,
+        resolved: Resolved,
         layers: Sequence[CacheLayer | None],
         kv: Tensor,
         summaries: Tensor | None,
     ) -> None:
-        assert isinstance(r.backend, CpuBackend)
+        assert isinstance(resolved.backend, CpuBackend)
         reader = policies.decode
         self._packing = policies.packing
-        self._threads = r.backend.threads
+        self._threads = resolved.backend.threads
         self._numbers = [number for number, layer in enumerate(layers) if layer]
-        self._spec = r.local_model.layers[self._numbers[0]]
-        self._pool = raw(kv), np.array(r.layout.places, np.intp), score_rule(self._spec)
+        self._spec = resolved.local_model.layers[self._numbers[0]]
+        self._pool = raw(kv), np.array(resolved.layout.places, np.intp), score_rule(self._spec)
         self._quest = None
         self._acts = np.array([bool(layer) for layer in layers], np.intp)
         # Whether a stage can stand for all that the policies do to a decode's attention.
         self.covers_decodes = bool(self._packing and not reader)
         if isinstance(reader, Quest) and type(reader).select is Quest.select and not self._packing:
             self._quest = reader
-            self.covers_decodes = reader.page == r.layout.block_size
+            self.covers_decodes = reader.page == resolved.layout.block_size
             self._acts[self._numbers[: reader.dense_layers]] = 0
         self._kv = kv
         self._summaries = kv[:0] if summaries is None else summaries.flatten(1, 2)
@@ -65,14 +65,15 @@ class CpuStages:
             tokens = self._tokens(
                 batch, -(-min(self._quest.budget, batch.longest_context) // SEGMENT)
             )
-            own = cpu_quest.record(tokens, self._bounds, self._quest.budget // self._quest.page - 1)
-            return Bound(stages.Stage(self._acts * cpu_quest.bind(own, room), room), own)
+            pages = self._quest.budget // self._quest.page - 1
+            quest = cpu_quest.record(tokens, self._bounds, pages)
+            return Bound(stages.Stage(self._acts * cpu_quest.bind(quest, room), room), quest)
         assert self._packing
         tables, packed = zip(*chunks, strict=True)
-        width = max(len(table) for own_tables in tables for table in own_tables) + 1
+        width = max(len(table) for chunk_tables in tables for table in chunk_tables) + 1
         blocks = np.zeros((len(tables[0]), len(tables), width), np.int32)
-        for chunk, own_tables in enumerate(tables):
-            for group, table in enumerate(own_tables):
+        for chunk, chunk_tables in enumerate(tables):
+            for group, table in enumerate(chunk_tables):
                 blocks[group, chunk, : len(table)] = table
         tokens = self._tokens(batch, batch.longest_context // SEGMENT + 2)
         counts = np.array(packed, np.intp).T.copy()

@@ -49,8 +49,8 @@ class KVPolicies(Feature):
             uses_host_memory=p.retriever is not None,
             changes_kv=p.prefill_label,
             adapt_model=self._with_rolling_window,
-            extra_bytes=lambda r: (
-                math.prod(self._summary_shape(r)) * self._summary_dtype(r).itemsize
+            extra_bytes=lambda resolved: (
+                math.prod(self._summary_shape(resolved)) * self._summary_dtype(resolved).itemsize
             ),
         )
 
@@ -108,31 +108,37 @@ class KVPolicies(Feature):
         )
         return replace(model, layers=layers)
 
-    def _summary_shape(self, r: Resolved) -> tuple[int, int, int]:
+    def _summary_shape(self, resolved: Resolved) -> tuple[int, int, int]:
         """The shape of the summaries in one block's layer: [pages, KV heads, numbers]."""
         p = self.policies
-        spec = r.local_model.layers[0]
-        pages = p.summary_page and p.packed_per_block(r) // p.summary_page
+        spec = resolved.local_model.layers[0]
+        pages = p.summary_page and p.packed_per_block(resolved) // p.summary_page
         if isinstance(p.decode, PageReader):
             return pages, spec.kv_heads, p.decode.vectors * spec.head_size
         return pages, spec.kv_heads, -(-spec.head_size // 8) * 16  # Quest's maxima and minima
 
-    def _summary_dtype(self, r: Resolved) -> torch.dtype:
-        return torch.float32 if isinstance(self.policies.decode, PageReader) else r.kv_dtype
+    def _summary_dtype(self, resolved: Resolved) -> torch.dtype:
+        return torch.float32 if isinstance(self.policies.decode, PageReader) else resolved.kv_dtype
 
     def runner_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> PolicyForward | None:
         return None if self.policies.rolling else self._forward_hook(resolved, model, kv)
 
-    def _forward_hook(self, r: Resolved, model: Decoder, kv: Tensor) -> PolicyForward:
+    def _forward_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> PolicyForward:
         p = self.policies
-        backend = r.backend
-        shape = self._summary_shape(r)
+        backend = resolved.backend
+        shape = self._summary_shape(resolved)
         summaries = (
-            backend.empty((*kv.shape[:2], *shape), self._summary_dtype(r)) if shape[0] else None
+            backend.empty((*kv.shape[:2], *shape), self._summary_dtype(resolved))
+            if shape[0]
+            else None
         )
         layers: list[CacheLayer | None] = []
         for spec, rope, model_layer, (layer_group, place) in zip(
-            r.local_model.layers, model.config.ropes, model.layers, r.layout.places, strict=True
+            resolved.local_model.layers,
+            model.config.ropes,
+            model.layers,
+            resolved.layout.places,
+            strict=True,
         ):
             index = sum(map(bool, layers))
             reader = p.decode
@@ -154,22 +160,22 @@ class KVPolicies(Feature):
             layers.append(None if spec.window else layer)
         geometry = BlockFormat(
             device=backend.device,
-            block_size=r.layout.block_size,
-            packed_per_block=p.packed_per_block(r),
+            block_size=resolved.layout.block_size,
+            packed_per_block=p.packed_per_block(resolved),
             summary_page=p.summary_page,
         )
-        caches = [kv[place] for _, place in r.layout.places]
+        caches = [kv[place] for _, place in resolved.layout.places]
         contents = [x.flatten(2).view(torch.uint8) for x in (kv, summaries) if x is not None]
         stages = None
         if backend.name == "cpu" and (p.packer or isinstance(p.decode, Quest)):
             from nanoserve.features.kv_policies.cpu_stages import CpuStages
 
-            stages = CpuStages(p, r, layers, kv, summaries)
+            stages = CpuStages(p, resolved, layers, kv, summaries)
         hook = PolicyForward(
             p, backend, model, caches, layers, geometry, self._memory, contents, stages
         )
         if backend.name == "cpu":
-            warm_up(hook, len(r.layout.windows))
+            warm_up(hook, len(resolved.layout.windows))
         return hook
 
 

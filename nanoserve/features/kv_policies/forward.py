@@ -118,10 +118,10 @@ class PolicyForward(RunnerHook):
                 blender.run(work.schedule.recomputed, self.memory.kept[work.run])
         if not (others := [part for part in parts if not part.work.blending]):
             return batch.token_ids.new_empty(0)
-        rows, own = _sub_batch(others, self.geometry)
-        own.token_ids.copy_(batch.token_ids[rows])  # with those that were in flight
+        rows, sub_batch = _sub_batch(others, self.geometry)
+        sub_batch.token_ids.copy_(batch.token_ids[rows])  # with those that were in flight
         _, chunks, their_work = zip(*others, strict=True)
-        hidden = self._forward(_parts(chunks, their_work), own, forward)
+        hidden = self._forward(_parts(chunks, their_work), sub_batch, forward)
         return hidden.new_empty((len(batch.token_ids), hidden.shape[1])).index_copy_(
             0, rows, hidden
         )
@@ -136,7 +136,8 @@ class _Step:
         self.layers = hook.layers
         self.stages = hook.stages
         self.all_work = list[ChunkWork]()
-        dense, shaped = list[_Part](), list[_Part]()  # the latter have A-shape's mask
+        dense: list[_Part] = []
+        shaped: list[_Part] = []  # these have A-shape's mask
         self.special: list[tuple[slice, ChunkWork]] = []  # chunks that need more, with their rows
         for row, chunk, given in parts:
             work = ChunkWork(policies, geometry, hook.memory, chunk, given)
@@ -157,7 +158,7 @@ class _Step:
         self.only_decodes = all(work.is_plain_decode for work in self.all_work)
         self._geometry = geometry
         self._bound = dict[ChunkWork, "Bound"]()
-        self._kinds = [kind for kind, own in ((False, dense), (True, shaped)) if own]
+        self._kinds = [kind for kind, of_kind in ((False, dense), (True, shaped)) if of_kind]
         self._batch = cache(lambda is_shaped: _sub_batch(shaped if is_shaped else dense, geometry))
 
     def decoder(self, model: Decoder) -> Decoder:
@@ -176,16 +177,16 @@ class _Step:
         for is_shaped in self._kinds:
             (rows, batch) = self._batch(is_shaped)
             attention = (is_shaped and layer.shaped) or dense
-            own = queries if len(rows) == len(queries) else queries[rows]
+            part_queries = queries if len(rows) == len(queries) else queries[rows]
             context = batch.context(layer.layer_group)
-            outputs.append((rows, attention.attend(own, layer.cache, context)))
+            outputs.append((rows, attention.attend(part_queries, layer.cache, context)))
         for span, work in self.special:
-            own = queries[span]
+            part_queries = queries[span]
             if work.attends_alone:
-                outputs.append((span, self._attend_alone(work, layer, dense, own)))
-            work.observe(layer, own)
+                outputs.append((span, self._attend_alone(work, layer, dense, part_queries)))
+            work.observe(layer, part_queries)
             if work.compresses:
-                work.compress(layer, own)
+                work.compress(layer, part_queries)
             work.share_states(layer)
         if len(outputs) == 1:
             return outputs[0][1]

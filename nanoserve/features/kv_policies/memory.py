@@ -40,10 +40,12 @@ class Memory:
 
     def history(self, work: PolicyWork, layer: int, task: str) -> History:
         """A run that starts from a shared context starts from that context's state."""
-        own = self.kept[work.run]
-        if (layer, task) not in own:
-            own[layer, task] = History(deepcopy(self.kept[work.context].get((layer, task), {})))
-        history: History = own[layer, task]
+        histories = self.kept[work.run]
+        if (layer, task) not in histories:
+            histories[layer, task] = History(
+                deepcopy(self.kept[work.context].get((layer, task), {}))
+            )
+        history: History = histories[layer, task]
         return history
 
     def share_state(self, work: PolicyWork, layer: int, task: str) -> None:

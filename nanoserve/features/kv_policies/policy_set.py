@@ -174,11 +174,15 @@ class PolicySet:
     def packing(self) -> Packing | None:
         return Packing(self.packer.bits, self.packer.group) if self.packer else None
 
-    def packed_per_block(self, r: Resolved) -> int:
+    def packed_per_block(self, resolved: Resolved) -> int:
         """How many tokens a block holds once they are packed."""
         if (packing := self.packing) is None:
-            return r.layout.block_size
-        return r.layer_bytes // packing.page_bytes(r.local_model.layers[0]) * packing.group
+            return resolved.layout.block_size
+        return (
+            resolved.layer_bytes
+            // packing.page_bytes(resolved.local_model.layers[0])
+            * packing.group
+        )
 
     def schedule(
         self,

@@ -23,69 +23,77 @@ from nanoserve.sampling_params import SamplingParams
 _NO_WINDOWS = "use disable_sliding_window=True"
 
 
-def policy_rules(p: PolicySet, r: Resolved) -> list[Rule]:
-    rules = *_with_ranks(p, r), *_with_each_other(p), *_with_model(p, r), *_with_sizes(p, r)
-    rules += (*_with_tiers(p, r), _with_invariance(p, r))
+def policy_rules(policies: PolicySet, resolved: Resolved) -> list[Rule]:
+    rules = (
+        *_with_ranks(policies, resolved),
+        *_with_each_other(policies),
+        *_with_model(policies, resolved),
+        *_with_sizes(policies, resolved),
+    )
+    rules += (*_with_tiers(policies, resolved), _with_invariance(policies, resolved))
     return [
         rule._replace(message=f"kv_policy: {rule.message}") if rule.level > WARNING else rule
         for rule in rules
     ]
 
 
-def _with_invariance(p: PolicySet, r: Resolved) -> Rule:
+def _with_invariance(policies: PolicySet, resolved: Resolved) -> Rule:
     return Rule(
-        r.config.batch_invariant and r.backend.name != "cpu" and not p.rolling,
+        resolved.config.batch_invariant and resolved.backend.name != "cpu" and not policies.rolling,
         "on a GPU, policies use PyTorch's own kernels, which batch_invariant=True cannot govern; "
         "leave one of them out, or use rolling streamingllm",
     )
 
 
-def _with_each_other(p: PolicySet) -> Iterator[Rule]:
-    for other in filter(None, (p.blend, p.shape, p.prefill, p.packer, p.decode)):
+def _with_each_other(policies: PolicySet) -> Iterator[Rule]:
+    for other in filter(
+        None, (policies.blend, policies.shape, policies.prefill, policies.packer, policies.decode)
+    ):
         yield Rule(
-            p.rolling,
+            policies.rolling,
             f"rolling streamingllm frees the blocks that {name_of(other)} would work on; "
             "use streamingllm:rolling=false",
         )
-    if p.rolling:
+    if policies.rolling:
         yield Rule(
-            type(p.rolling).score is not StreamingLLM.score,
-            f"rolling is a plain window, and would never call {name_of(p.rolling)}.score()",
+            type(policies.rolling).score is not StreamingLLM.score,
+            f"rolling is a plain window, and would never call {name_of(policies.rolling)}.score()",
         )
-    if sparse := p.shape or p.prefill:
+    if sparse := policies.shape or policies.prefill:
         yield Rule(
-            p.blend,
+            policies.blend,
             f"blend and {name_of(sparse)} are two ways to compute the same prompt; choose one",
         )
-    for observer in p.prompt_observers:
+    for observer in policies.prompt_observers:
         yield Rule(
-            p.blend,
+            policies.blend,
             f"{name_of(observer)} must see every query of the prompt, and blend skips most of them",
         )
     yield Rule(
-        p.packer and (p.retriever or isinstance(p.evictor, DecodeEvictor)),
-        f"{name_of(p.evictor)} does not work on packed KV; leave kivi out, or use an fp8 cache",
+        policies.packer and (policies.retriever or isinstance(policies.evictor, DecodeEvictor)),
+        f"{name_of(policies.evictor)} does not work on packed KV; "
+        "leave kivi out, or use an fp8 cache",
     )
-    if p.summary_page and p.packer:
+    if policies.summary_page and policies.packer:
         yield Rule(
-            p.packer.group % p.summary_page,
-            f"{name_of(p.decode)}'s page={p.summary_page} "
-            f"must divide kivi's group={p.packer.group}",
+            policies.packer.group % policies.summary_page,
+            f"{name_of(policies.decode)}'s page={policies.summary_page} "
+            f"must divide kivi's group={policies.packer.group}",
         )
-    if isinstance(p.decode, Quest) and isinstance(p.evictor, SnapKV):
+    if isinstance(policies.decode, Quest) and isinstance(policies.evictor, SnapKV):
         yield Rule(
-            p.decode.budget >= p.evictor.budget,
-            f"quest's budget covers all that {name_of(p.evictor)} keeps of a prompt.",
+            policies.decode.budget >= policies.evictor.budget,
+            f"quest's budget covers all that {name_of(policies.evictor)} keeps of a prompt.",
             WARNING,
         )
 
 
-def _with_model(p: PolicySet, r: Resolved) -> Iterator[Rule]:
-    windows = [spec.window for spec in r.model.layers]
-    first = r.model.layers[0]
+def _with_model(policies: PolicySet, resolved: Resolved) -> Iterator[Rule]:
+    windows = [spec.window for spec in resolved.model.layers]
+    first = resolved.model.layers[0]
     yield Rule(
-        r.model.attention_extras,
-        f"policies need ordinary attention, and this model has {r.model.attention_extras}; "
+        resolved.model.attention_extras,
+        f"policies need ordinary attention, and this model has {resolved.model.attention_extras}; "
         "leave kv_policy out",
     )
     yield Rule(
@@ -93,31 +101,32 @@ def _with_model(p: PolicySet, r: Resolved) -> Iterator[Rule]:
         f"it acts on layers with full attention, and this model has none; {_NO_WINDOWS}",
     )
     yield Rule(
-        p.blend and (r.config.enable_lora or r.checkpoint.adapter),
+        policies.blend and (resolved.config.enable_lora or resolved.checkpoint.adapter),
         "blend recomputes tokens outside the step's batch, where they have no adapter; "
         "leave blend or enable_lora out",
     )
     yield Rule(
-        p.blend and any(windows),
+        policies.blend and any(windows),
         f"blend needs documents whole, and this model's windows free them; {_NO_WINDOWS}",
     )
     yield Rule(
-        p.blend and not first.alibi_slopes and not len(r.model.ropes[0].frequencies),
+        policies.blend and not first.alibi_slopes and not len(resolved.model.ropes[0].frequencies),
         "blend cannot move KV that has learned positions in it; use a model with RoPE",
     )
-    if other := p.prefill or p.evictor or p.decode:
+    if other := policies.prefill or policies.evictor or policies.decode:
         yield Rule(
             first.alibi_slopes,
             f"{name_of(other)} moves keys together, which would change this model's ALiBi; "
             "use a_shape, tri_shape, rolling streamingllm, kivi or blend",
         )
-    if p.packer:
+    if policies.packer:
         yield Rule(
-            first.head_size % p.packer.group,
-            f"kivi's group={p.packer.group} must divide the model's head size, {first.head_size}",
+            first.head_size % policies.packer.group,
+            f"kivi's group={policies.packer.group} must divide the model's head size, "
+            f"{first.head_size}",
         )
     full = windows.count(None)
-    for reader in filter(None, (p.prefill, p.decode)):
+    for reader in filter(None, (policies.prefill, policies.decode)):
         yield Rule(
             reader.dense_layers >= full,
             f"{name_of(reader)} does nothing: dense_layers covers all {full} layers.",
@@ -125,58 +134,62 @@ def _with_model(p: PolicySet, r: Resolved) -> Iterator[Rule]:
         )
 
 
-def _with_sizes(p: PolicySet, r: Resolved) -> Iterator[Rule]:
-    size = r.layout.block_size
+def _with_sizes(policies: PolicySet, resolved: Resolved) -> Iterator[Rule]:
+    size = resolved.layout.block_size
     yield Rule(
-        r.token_budget < p.least_budget,
-        f"it computes up to {p.least_budget} tokens together, so max_num_batched_tokens must be "
-        f"at least that, not {r.token_budget}",
+        resolved.token_budget < policies.least_budget,
+        f"it computes up to {policies.least_budget} tokens together, so max_num_batched_tokens "
+        f"must be at least that, not {resolved.token_budget}",
     )
     yield Rule(
-        p.prefill_span > 1 and p.prefill_span % size,
-        f"span={p.prefill_span} must be a multiple of block_size={size}",
+        policies.prefill_span > 1 and policies.prefill_span % size,
+        f"span={policies.prefill_span} must be a multiple of block_size={size}",
     )
     yield Rule(
-        p.summary_page and size % p.summary_page,
+        policies.summary_page and size % policies.summary_page,
         f"block_size={size} must be a whole number of pages: "
-        f"a multiple of {name_of(p.decode)}'s page={p.summary_page}",
+        f"a multiple of {name_of(policies.decode)}'s page={policies.summary_page}",
     )
-    if p.packer:
+    if policies.packer:
         yield Rule(
-            size % p.packer.group,
-            f"block_size={size} must be a multiple of kivi's group={p.packer.group}",
+            size % policies.packer.group,
+            f"block_size={size} must be a multiple of kivi's group={policies.packer.group}",
         )
         yield Rule(
-            p.packed_per_block(r) <= size,
+            policies.packed_per_block(resolved) <= size,
             "with these types and sizes kivi fits no more tokens in a block; "
             "use bits=2, a wider kv_cache_dtype or a larger block_size",
         )
 
 
-def _with_tiers(p: PolicySet, r: Resolved) -> Iterator[Rule]:
-    for observer in p.prompt_observers:
+def _with_tiers(policies: PolicySet, resolved: Resolved) -> Iterator[Rule]:
+    for observer in policies.prompt_observers:
         yield Rule(
-            r.config.kv_cache_dir,
+            resolved.config.kv_cache_dir,
             f"kv_cache_dir stores no prompt that {name_of(observer)} acts on.",
             WARNING,
         )
     yield Rule(
-        r.config.kv_cache_dir and p.prefill and type(p.prefill) is not MInference,
+        resolved.config.kv_cache_dir
+        and policies.prefill
+        and type(policies.prefill) is not MInference,
         "kv_cache_dir cannot tell when the code of your own prefill reader changes, and would then "
         "restore the wrong KV; use kv_offloading_size",
     )
 
 
-def _with_ranks(p: PolicySet, r: Resolved) -> Iterator[Rule]:
-    ranks = r.config.tensor_parallel_size
-    for policy in filter(None, (p.blend, p.prefill, p.evictor, p.decode)):
+def _with_ranks(policies: PolicySet, resolved: Resolved) -> Iterator[Rule]:
+    ranks = resolved.config.tensor_parallel_size
+    for policy in filter(
+        None, (policies.blend, policies.prefill, policies.evictor, policies.decode)
+    ):
         yield Rule(
             ranks > 1 and not _chooses_by_kv_head(policy),
             f"{name_of(policy)} may choose by all heads, and a rank has only some; "
             "use tensor_parallel_size=1, or a policy whose by_kv_head is True",
         )
         yield Rule(
-            ranks > r.model.layers[0].kv_heads,
+            ranks > resolved.model.layers[0].kv_heads,
             f"{name_of(policy)} needs all the heads of a KV head on one rank; "
             "lower tensor_parallel_size to the number of KV heads",
         )

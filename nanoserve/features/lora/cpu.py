@@ -37,12 +37,15 @@ class _Record(NamedTuple):
 
 
 @helper
-def _read(own: _Record, token: int, x: Array) -> None:
-    slot = own.slot_of_token[token]
-    inputs = own.a.shape[2]
-    for block in range(own.blocks[slot] if slot >= 0 else 0):
-        a = own.a[slot, block]
-        s0 = s1 = s2 = s3 = simd.splat(0)  # four sums, so that none waits for the last
+def _read(lora: _Record, token: int, x: Array) -> None:
+    slot = lora.slot_of_token[token]
+    inputs = lora.a.shape[2]
+    for block in range(lora.blocks[slot] if slot >= 0 else 0):
+        a = lora.a[slot, block]
+        s0 = simd.splat(0)  # four sums, so that none waits for the last
+        s1 = simd.splat(0)
+        s2 = simd.splat(0)
+        s3 = simd.splat(0)
         for k in range(0, inputs - 3, 4):
             simd.prefetch_far(a, k + AHEAD, 0)
             simd.prefetch_far(a, k + AHEAD + 2, 0)
@@ -53,24 +56,27 @@ def _read(own: _Record, token: int, x: Array) -> None:
         for k in range(inputs - inputs % 4, inputs):
             s0 = simd.fma(simd.splat(x[k]), simd.load(a, k, 0), s0)
         total = (s0 + s1) + (s2 + s3)
-        simd.store(total * simd.splat(own.scales[slot]), own.low, token, block * LANES)
+        simd.store(total * simd.splat(lora.scales[slot]), lora.low, token, block * LANES)
 
 
 @inlined
-def _write_four(own: _Record, unit: int, tokens: Array, rows: Any, out: Array) -> None:
+def _write_four(lora: _Record, unit: int, tokens: Array, rows: Any, out: Array) -> None:
     """Rows with one adapter, which share each load of b. A row may be named several times."""
     (r0, r1, r2, r3) = rows
-    low = own.low
+    low = lora.low
     t0 = tokens[r0]
     t1 = tokens[r1]
     t2 = tokens[r2]
     t3 = tokens[r3]
-    slot = own.slot_of_token[t0]
-    for panel in range(own.spans.shape[2]):
-        s0 = s1 = s2 = s3 = simd.splat(0)
+    slot = lora.slot_of_token[t0]
+    for panel in range(lora.spans.shape[2]):
+        s0 = simd.splat(0)
+        s1 = simd.splat(0)
+        s2 = simd.splat(0)
+        s3 = simd.splat(0)
         if slot >= 0:
-            span = own.spans[slot, unit, panel]
-            b = own.b[slot]
+            span = lora.spans[slot, unit, panel]
+            b = lora.b[slot]
             for k in range(span[1]):
                 simd.prefetch_far(b, span[2] + k + AHEAD, 0)
                 rank = np.uintp(span[0] + k)
@@ -86,26 +92,27 @@ def _write_four(own: _Record, unit: int, tokens: Array, rows: Any, out: Array) -
 
 
 @inlined
-def _next_alike(own: _Record, tokens: Array, row: int) -> int:
+def _next_alike(lora: _Record, tokens: Array, row: int) -> int:
     """The next row with the same adapter, or this one if it is the last."""
-    slot = own.slot_of_token[np.uintp(tokens[row])]
+    slot = lora.slot_of_token[np.uintp(tokens[row])]
     for other in range(row + 1, len(tokens)):
-        if own.slot_of_token[np.uintp(tokens[np.uintp(other)])] == slot:
+        if lora.slot_of_token[np.uintp(tokens[np.uintp(other)])] == slot:
             return other
     return row
 
 
 @helper
-def _write(own: _Record, unit: int, tokens: Array, out: Array) -> None:
+def _write(lora: _Record, unit: int, tokens: Array, out: Array) -> None:
     for top in range(0, len(tokens), WINDOW):
-        window, done = tokens[: top + WINDOW], 0  # `done` has a bit for each of its rows
+        window = tokens[: top + WINDOW]
+        done = 0  # a bit for each row of the window
         for r0 in range(top, len(window)):
             if not done >> (r0 - top) & 1:
-                r1 = _next_alike(own, window, r0)
-                r2 = _next_alike(own, window, r1)
-                r3 = _next_alike(own, window, r2)
+                r1 = _next_alike(lora, window, r0)
+                r2 = _next_alike(lora, window, r1)
+                r3 = _next_alike(lora, window, r2)
                 done |= 1 << (r1 - top) | 1 << (r2 - top) | 1 << (r3 - top)
-                _write_four(own, unit, tokens, (r0, r1, r2, r3), out)
+                _write_four(lora, unit, tokens, (r0, r1, r2, r3), out)
 
 
 _bind_read = linear.bind_read(_read)
@@ -113,8 +120,8 @@ _bind_write = linear.bind_write(_write)
 
 
 @kernel
-def _bind(own: _Record, record: Array) -> tuple[int, int]:
-    return _bind_read(own, record), _bind_write(own, record)
+def _bind(lora: _Record, record: Array) -> tuple[int, int]:
+    return _bind_read(lora, record), _bind_write(lora, record)
 
 
 class CpuSite:
@@ -126,17 +133,17 @@ class CpuSite:
         self._shared = (slot_of_token.numpy(), low)
         self._rank = padded(rank)
         self._dtype = torch.float16 if half else torch.float32
-        self._own: _Record | None = None
+        self._lora: _Record | None = None
         self._addends: dict[int, linear.LoraKernel] = {}  # by the number of panels in a unit
 
     def attach(self, layer: Any) -> Linear:
         """New weights may come in another format, with the same panels in other units."""
         units, panels, _ = layer.packed.weights.bias.shape
-        if self._own is None:
+        if self._lora is None:
             self._parts = 2 if layer.packed.gated else 1
             all_panels = math.ceil(units * panels / MAX_PANELS) * MAX_PANELS
             kind = raw(torch.empty(0, dtype=self._dtype)).dtype
-            self._own = _Record(
+            self._lora = _Record(
                 *self._shared,
                 np.zeros((self._slots, 0, layer.depth, LANES), kind),
                 np.zeros((self._slots, 0, LANES), kind),
@@ -153,42 +160,42 @@ class CpuSite:
         return result
 
     def _bound(self, panels: int, record: Array) -> linear.LoraKernel:
-        assert self._own
-        by_unit = self._own.spans.reshape(self._slots, -1, panels, 3)
-        return linear.LoraKernel(*_bind(self._own._replace(spans=by_unit), record), record)
+        assert self._lora
+        by_unit = self._lora.spans.reshape(self._slots, -1, panels, 3)
+        return linear.LoraKernel(*_bind(self._lora._replace(spans=by_unit), record), record)
 
     def _allocate(self) -> None:
         """Not before an adapter changes this layer, since room for all experts is large."""
-        assert self._own
-        old = self._own
+        assert self._lora
+        old = self._lora
         a = np.zeros((self._slots, self._rank // LANES, *old.a.shape[2:]), old.a.dtype)
         b = np.zeros((self._slots, old.spans.shape[1] * self._rank, LANES), old.b.dtype)
-        self._own = old._replace(a=a, b=b)
+        self._lora = old._replace(a=a, b=b)
         try:
             for panels, addend in self._addends.items():
                 self._bound(panels, addend.record)
         except BaseException:  # after Ctrl-C, the next load must bind them all again
-            self._own = old
+            self._lora = old
             raise
 
     def load(self, slot: int, factors: Factors) -> None:
         rank = padded(len(factors.a))
-        if rank and self._own and not self._own.a.size:
+        if rank and self._lora and not self._lora.a.size:
             self._allocate()
-        own = self._own
-        assert own
-        own.blocks[slot] = rank // LANES
-        own.spans[slot] = 0
+        lora = self._lora
+        assert lora
+        lora.blocks[slot] = rank // LANES
+        lora.spans[slot] = 0
         if not rank:
             return
         peaks = [max(float(factor.abs().max()), 1e-15) / PEAK for factor in factors]
         a, b = ((x / peak).to(self._dtype) for x, peak in zip(factors, peaks, strict=True))
-        own.scales[slot] = peaks[0] * peaks[1]
+        lora.scales[slot] = peaks[0] * peaks[1]
         a = F.pad(a, (0, 0, 0, rank - len(a))).view(-1, LANES, a.shape[1])
-        own.a[slot, : len(a)] = raw(a.transpose(1, 2))
+        lora.a[slot, : len(a)] = raw(a.transpose(1, 2))
 
         # As in the layer itself, a gate's panels and the layer's take turns.
-        panels = own.spans[slot].size // 3
+        panels = lora.spans[slot].size // 3
         b = b.unflatten(0, (self._parts, -1))
         b = F.pad(b, (0, rank - b.shape[2], 0, panels // self._parts * LANES - b.shape[1]))
         b = b.view(self._parts, -1, LANES, rank).permute(1, 0, 3, 2).reshape(panels, -1, 2, LANES)
@@ -197,5 +204,5 @@ class CpuSite:
         kept = begun & (used.flip(1).cumsum(1) > 0).flip(1)
         counts = kept.sum(1)
         spans = torch.stack([(~begun).sum(1), counts, counts.cumsum(0) - counts], 1) * 2
-        own.spans[slot] = spans.view(own.spans.shape[1:]).numpy()
-        own.b[slot, : 2 * int(counts.sum())] = raw(b[kept].flatten(0, 1))
+        lora.spans[slot] = spans.view(lora.spans.shape[1:]).numpy()
+        lora.b[slot, : 2 * int(counts.sum())] = raw(b[kept].flatten(0, 1))

@@ -125,11 +125,11 @@ def with_base_model(files: ModelFiles, open_model: Callable[..., Checkpoint]) ->
 
 
 def _tokenizer(files: ModelFiles, base: Checkpoint) -> Tokenizer | None:
-    if (own := load_tokenizer(files, base.config)) is None:
+    if (tokenizer := load_tokenizer(files, base.config)) is None:
         return base.read_tokenizer()
-    if own.chat_template is None and (usual := base.read_tokenizer()):
-        own.chat_template = usual.chat_template
-    return own
+    if tokenizer.chat_template is None and (base_tokenizer := base.read_tokenizer()):
+        tokenizer.chat_template = base_tokenizer.chat_template
+    return tokenizer
 
 
 def _stored_factors(path: Path) -> dict[str, Factors]:

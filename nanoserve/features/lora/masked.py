@@ -23,24 +23,24 @@ STEP = 16  # ranks that a tensor core sums at once. Every slot starts at a multi
 
 class MaskedSite:
     def __init__(
-        self, r: Resolved, slot_of_token: Tensor, shape: tuple[int, int], rank: int
+        self, resolved: Resolved, slot_of_token: Tensor, shape: tuple[int, int], rank: int
     ) -> None:
-        dtype = r.dtype if r.gpu else torch.float32
+        dtype = resolved.dtype if resolved.gpu else torch.float32
         self._rank = -(-rank // STEP) * STEP
-        ranks = r.config.max_loras * self._rank
+        ranks = resolved.config.max_loras * self._rank
         self._slot_of_token = slot_of_token
         self._a = slot_of_token.new_zeros((ranks, shape[1]), dtype=dtype)
         self._b = slot_of_token.new_zeros((shape[0], ranks), dtype=dtype)
         self._slot_of_rank = torch.arange(ranks, device=slot_of_token.device) // self._rank
         self._product: Any = F.linear
-        if r.config.batch_invariant:
+        if resolved.config.batch_invariant:
             from nanoserve.backends.gpu import dense
 
-            self._product = partial(dense.product, vars(r.backend)["gpu"])
+            self._product = partial(dense.product, vars(resolved.backend)["gpu"])
 
     def attach(self, linear: Any) -> Linear:
-        own: Linear = replace(linear, addend=self._add)
-        return own
+        adapted: Linear = replace(linear, addend=self._add)
+        return adapted
 
     def load(self, slot: int, factors: Factors) -> None:
         first = slot * self._rank

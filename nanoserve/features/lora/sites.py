@@ -49,7 +49,9 @@ class LowRank(Matrix):
         return len(b), a.shape[1]
 
     def map(self, function: Callable[[Tensor], Any]) -> Matrix:
-        return LowRank({name: Factors(*map(function, own)) for name, own in self.terms.items()})
+        return LowRank(
+            {name: Factors(*map(function, factors)) for name, factors in self.terms.items()}
+        )
 
     def take_outputs(self, rows: Rows) -> Matrix:
         return LowRank({name: Factors(a, b[rows]) for name, (a, b) in self.terms.items()})
@@ -71,7 +73,9 @@ class LowRank(Matrix):
     def stack(self, *others: Any) -> Matrix:
         parts = [self, *others]
         terms = {}
-        for name, (a, _) in {name: own for x in parts for name, own in x.terms.items()}.items():
+        for name, (a, _) in {
+            name: factors for x in parts for name, factors in x.terms.items()
+        }.items():
             bs = (x.terms[name].b if name in x.terms else _zeros(x.shape[0], len(a)) for x in parts)
             terms[name] = Factors(a, torch.cat(list(bs)))
         return LowRank(terms)

@@ -35,24 +35,28 @@ class Slots(WeightTransform, RunnerHook):
 
     wraps_each_expert = True
 
-    def __init__(self, r: Resolved, max_rank: int, find_sites: FindSites) -> None:
+    def __init__(self, resolved: Resolved, max_rank: int, find_sites: FindSites) -> None:
         self._find_sites = find_sites
-        config = r.config
-        device = r.backend.device
-        tokens = r.token_budget + config.max_num_seqs  # a warm-up step may round the budget up
+        config = resolved.config
+        device = resolved.backend.device
+        tokens = (
+            resolved.token_budget + config.max_num_seqs
+        )  # a warm-up step may round the budget up
         sites = {site: matrices[0] for site, matrices in find_sites(None).items()}
         ranks = {site: max_rank * len(matrix.terms) for site, matrix in sites.items()}
         has_experts = any(map(_is_of_experts, sites))
-        self._experts = r.model.experts.count if r.model.experts and has_experts else 0
+        self._experts = (
+            resolved.model.experts.count if resolved.model.experts and has_experts else 0
+        )
         self._slot_of_token = torch.full([tokens], NO_ADAPTER, device=device)
         self._slot_of_pair = torch.full([tokens * self._experts], NO_ADAPTER, device=device)
         self._kernels: dict[Site, _Kernel] = {}
-        if r.backend.name == "cpu":
+        if resolved.backend.name == "cpu":
             from nanoserve.features.lora.cpu import CpuSite
 
             rows = max(tokens, len(self._slot_of_pair))
             low = np.zeros((rows, max(ranks.values()) + 16), np.float32)
-            half = r.backend.traits.integers
+            half = resolved.backend.traits.integers
             for site, rank in ranks.items():
                 slots = config.max_loras * (self._experts if _is_of_experts(site) else 1)
                 slot_of_row = self._slot_of_pair if _is_of_experts(site) else self._slot_of_token
@@ -62,7 +66,9 @@ class Slots(WeightTransform, RunnerHook):
             if _is_of_experts(site):
                 self._kernels[site] = PairSite(self._slot_of_pair, matrix.shape[0])
             else:
-                self._kernels[site] = MaskedSite(r, self._slot_of_token, matrix.shape, ranks[site])
+                self._kernels[site] = MaskedSite(
+                    resolved, self._slot_of_token, matrix.shape, ranks[site]
+                )
 
     def wrap(self, operation: Any, site: Site) -> Any:
         """The same linear layer, but it adds each token's LoRA update to its product."""

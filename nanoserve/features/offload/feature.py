@@ -24,9 +24,13 @@ GIB = 2**30
 DEFAULT_DIR_SIZE = 10
 
 
-def _block_bytes(r: Resolved) -> int:
+def _block_bytes(resolved: Resolved) -> int:
     """Of one block's KV on all ranks."""
-    return r.layout.layers_per_block * r.layer_bytes * r.config.tensor_parallel_size
+    return (
+        resolved.layout.layers_per_block
+        * resolved.layer_bytes
+        * resolved.config.tensor_parallel_size
+    )
 
 
 class Offload(Feature):
@@ -92,10 +96,10 @@ def _disk_cap(config: EngineConfig) -> int:
 
 def _rules(resolved: Resolved) -> Iterator[Rule]:
     config = resolved.config
-    is_only_a_cap = not config.enable_prefix_caching and any(
+    limits_policies_only = not config.enable_prefix_caching and any(
         needs.uses_host_memory for needs in resolved.needs
     )
-    has_host_tier = config.kv_offloading_size and not is_only_a_cap
+    has_host_tier = config.kv_offloading_size and not limits_policies_only
     least = host_bytes(_block_bytes(resolved), pinned=bool(resolved.gpu))
     yield Rule(
         has_host_tier and _host_cap(config) < least,

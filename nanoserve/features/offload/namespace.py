@@ -72,22 +72,24 @@ def _digest(tensor: Tensor) -> str:
     return f"{tensor.shape} {tensor.dtype} {xxhash.xxh3_128_hexdigest(data)}"
 
 
-def namespace(r: Resolved, weights: HashingWeights) -> bytes:
-    config = r.config
+def namespace(resolved: Resolved, weights: HashingWeights) -> bytes:
+    config = resolved.config
     rounding = config.quantization if config.quantization in ROUNDINGS else None
     facts = [
         FORMAT,
         weights.hashed.checksum.hexdigest(),
-        replace(r.local_model, ropes=(), max_length=0),  # a prefix's KV is the same at any limit
+        replace(
+            resolved.local_model, ropes=(), max_length=0
+        ),  # a prefix's KV is the same at any limit
         [
             (rope.frequencies.tolist(), rope.scale, rope.query_span, _listed(rope.query_scales))
-            for rope in r.local_model.ropes
+            for rope in resolved.local_model.ropes
         ],
-        (r.dtype, r.kv_dtype, r.layout, rounding, config.tensor_parallel_size),
-        config.batch_invariant and r.backend.name != "cpu",
-        (r.backend.name, r.backend.traits, _processor(r)),
-        [needs.changes_kv for needs in r.needs if needs.changes_kv],
-        _code(type(r.family)),
+        (resolved.dtype, resolved.kv_dtype, resolved.layout, rounding, config.tensor_parallel_size),
+        config.batch_invariant and resolved.backend.name != "cpu",
+        (resolved.backend.name, resolved.backend.traits, _processor(resolved)),
+        [needs.changes_kv for needs in resolved.needs if needs.changes_kv],
+        _code(type(resolved.family)),
     ]
     return hashlib.sha256(repr(facts).encode()).digest()
 
@@ -96,9 +98,9 @@ def _listed(tensor: Tensor | None) -> object:
     return None if tensor is None else tensor.tolist()
 
 
-def _processor(r: Resolved) -> object:
-    if r.gpu:
-        return torch.cuda.get_device_name(r.backend.device), torch.version.cuda
+def _processor(resolved: Resolved) -> object:
+    if resolved.gpu:
+        return torch.cuda.get_device_name(resolved.backend.device), torch.version.cuda
     from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
     from numba import config
 

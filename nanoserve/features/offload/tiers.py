@@ -61,7 +61,8 @@ class LowerTiers(CacheHook):
         )
 
     def restore(self, request: Request, hit: Tables, find_prefix: Callable[..., Tables]) -> Tables:
-        self._admitted_at[request], before = time.time_ns(), len(hit[0])
+        self._admitted_at[request] = time.time_ns()
+        before = len(hit[0])
         restored: dict[int, TierHit] = {}
         self._pool.evicted.clear()
         self.copy_evicted()

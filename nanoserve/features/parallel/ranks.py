@@ -179,4 +179,5 @@ class Ranks:
             self.discard_graphs()
             if self._aborting:
                 self._aborting.join(10)
-        self._control = self._data = None
+        self._control = None
+        self._data = None

@@ -56,7 +56,8 @@ class SpeculativeDrafter(Drafter):
         for question, guess in zip(asked, self._guesses(asked) if asked else (), strict=True):
             history = self._histories[question.request_id]
             history.empty_guesses = 0 if guess else history.empty_guesses + 1
-            drafts[question.request_id], spare = guess[:spare], max(spare - len(guess), 0)
+            drafts[question.request_id] = guess[:spare]
+            spare = max(spare - len(guess), 0)
         return drafts
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:

@@ -105,7 +105,7 @@ class BudgetedGrammar(Forcing):
         grammar = self._grammar(self._progress)
         return grammar.error if grammar else None
 
-    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
+    def mask(self, drafts: Sequence[int], base_mask: TokenMask | None) -> TokenMask | None:
         progress = self._progress
         first = 0  # of the drafts that the grammar in charge has to see
         for count, token in enumerate(drafts, 1):
@@ -116,7 +116,7 @@ class BudgetedGrammar(Forcing):
             token = progress.forced[0]
             return TokenMask((), (), (1 << token).to_bytes(token // 8 + 1, "little"))
         grammar = self._grammar(progress)
-        return grammar.mask(drafts[first:], usual) if grammar else usual
+        return grammar.mask(drafts[first:], base_mask) if grammar else base_mask
 
     def advance(self, token: int) -> bool:
         grammar = self._grammar(self._progress)

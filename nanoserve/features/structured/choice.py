@@ -103,8 +103,8 @@ class CallOrAnswer(Forcing):
     def error(self) -> str | None:
         return self._grammar.error
 
-    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
-        mask = self._grammar.mask(drafts, usual)
+    def mask(self, drafts: Sequence[int], base_mask: TokenMask | None) -> TokenMask | None:
+        mask = self._grammar.mask(drafts, base_mask)
         choice = self._choice
         stage = reduce(choice.after, drafts, self._stage)
         if mask is None:
@@ -117,7 +117,9 @@ class CallOrAnswer(Forcing):
         optional = allowed & (choice.openers | choice.line_breaks)
         if not allowed & choice.openers or optional == allowed:
             return mask
-        banned = usual.banned if usual else ()  # these hold for the draw without the mask too
+        banned = (
+            base_mask.banned if base_mask else ()
+        )  # these hold for the draw without the mask too
         return mask._replace(banned=banned, only_if_drawn=_tokens(optional))
 
     def advance(self, token: int) -> bool:

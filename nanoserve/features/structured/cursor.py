@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from nanoserve.text.detokenizer import unfinished_match
+from nanoserve.text.stop_strings import unfinished_match
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]

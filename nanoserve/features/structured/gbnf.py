@@ -140,7 +140,8 @@ class _Reader:
         is_inverted = self._skip("^")
         ranges = []
         while not self._skip("]"):
-            first = last = self._character()
+            first = self._character()
+            last = first
             if not self._text.startswith("-]", self._at) and self._skip("-"):
                 last = self._character()
             ranges.append((first, last))

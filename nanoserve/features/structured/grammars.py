@@ -265,7 +265,8 @@ class GrammarWriter:
 
     def _bare_object(self, schema: Schema) -> str:
         """The keys are sorted, as Gemma 4's template shows them. The rules start from the last."""
-        first = later = '""'  # the pairs from this key on: if none came before, and if some did
+        first = '""'  # the pairs from this key on: if none came before, and if some did
+        later = '""'
         for key in sorted(schema["properties"], key=str.lower, reverse=True):
             pair = self._rule(f"{to_json(key + ':')} {self._bare_value(schema['properties'][key])}")
             if key in schema.get("required", []):

@@ -102,7 +102,8 @@ def _for_llguidance(tokenizer: Tokenizer) -> tuple[str, int]:
     for token in stated["added_tokens"]:
         text = token["content"]
         if token["special"] or (text.startswith("<") and text.endswith(">")):
-            token["content"] = names[text] = f"<\U0010fffd{token['id']}>"
+            names[text] = f"<\U0010fffd{token['id']}>"
+            token["content"] = names[text]
     model = stated["model"]
     if isinstance(model["vocab"], dict):
         model["vocab"] = {names.get(text, text): i for text, i in model["vocab"].items()}
@@ -142,7 +143,7 @@ class Allowance:
             self._seconds = min(self._seconds + SECONDS_PER_MASK - seconds, sandbox.MAX_SECONDS)
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """What the grammar allows after some tokens. It depends on those tokens alone."""
 
     scan: Scan
@@ -177,19 +178,19 @@ class Matcher:
         failure = self._failure or self._places[0].error
         return failure or (_NO_TOKEN_LEFT if () in self._dead_ends else None)
 
-    def mask(self, drafts: Sequence[int], usual: TokenMask | None) -> TokenMask | None:
+    def mask(self, drafts: Sequence[int], base_mask: TokenMask | None) -> TokenMask | None:
         place = self._seek(drafts)
-        allowed = usual.allowed if usual else ()
+        allowed = base_mask.allowed if base_mask else ()
         if self._failure or self._places[0].error:
             return TokenMask(allowed, (), bytes(self._mask_bytes))
         if place is None:
-            return usual  # that draft will be rejected, and this sample with it
+            return base_mask  # that draft will be rejected, and this sample with it
         bits = bytearray(place.bits or self._mask_bytes)
         for token in place.forced[:1]:
             _put(bits, token, True)
         for token in self._stop_ids:
             _put(bits, token, place.may_end)
-        for token in usual.banned if usual else ():
+        for token in base_mask.banned if base_mask else ():
             _put(bits, token, False)
         if bits.count(0) == len(bits) or (allowed and not any(_has(bits, t) for t in allowed)):
             self._dead_ends.add(tuple(drafts))
@@ -220,7 +221,7 @@ class Matcher:
         """It holds a copy of the grammar's lexer, which a request that waits should not."""
         return self._form.new_walker()
 
-    def _seek(self, drafts: Sequence[int]) -> Place | None:
+    def _seek(self, drafts: Sequence[int]) -> Position | None:
         """The place after these drafts. None if the grammar does not allow them, or has failed."""
         kept = len(commonprefix([self._ahead, list(drafts)]))
         if kept < len(drafts):
@@ -235,27 +236,27 @@ class Matcher:
             self._places.append(self._after(place, token))
         return None if self._failure else self._places[len(drafts)]
 
-    def _after(self, place: Place, token: int) -> Place:
+    def _after(self, place: Position, token: int) -> Position:
         """The token is the last of those ahead."""
         distinct = self._form.distinct
         scan = distinct.after(place.scan, token) if distinct else place.scan
         if place.forced[1:]:
-            return Place(scan, forced=place.forced[1:])
+            return Position(scan, forced=place.forced[1:])
         look = self._allowance.look(lambda: self._walker, self._output + path_of(self._ahead))
         if look.error:
-            return Place(scan, error=_TOO_COMPLEX + look.error, seconds=look.seconds)
+            return Position(scan, error=_TOO_COMPLEX + look.error, seconds=look.seconds)
         return self._place(look, token, scan)._replace(seconds=look.seconds)
 
-    def _place(self, look: Look, previous: int | None, scan: Scan) -> Place:
+    def _place(self, look: Look, previous: int | None, scan: Scan) -> Position:
         if forced := self._forced_tokens(look, previous):
-            return Place(scan, forced=tuple(forced))
+            return Position(scan, forced=tuple(forced))
         allowed = int.from_bytes(look.bits, "little") & ~(1 << self._end)
         if self._form.distinct:
             scan = self._form.distinct.at(scan, allowed)
             allowed &= ~self._form.distinct.banned(scan)
         if allowed.bit_count() == 1 and not look.may_end:  # such as a special token
-            return Place(scan, forced=(allowed.bit_length() - 1,))
-        return Place(scan, allowed.to_bytes(self._mask_bytes, "little"), look.may_end)
+            return Position(scan, forced=(allowed.bit_length() - 1,))
+        return Position(scan, allowed.to_bytes(self._mask_bytes, "little"), look.may_end)
 
     def _forced_tokens(self, look: Look, previous: int | None) -> list[int]:
         """The forced text is cut as the tokenizer would cut it, since the model knows that best."""

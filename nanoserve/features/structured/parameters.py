@@ -116,19 +116,19 @@ def inlined(schema: dict[str, Any]) -> dict[str, Any]:
     def copy(part: dict[str, Any], around: tuple[int, ...]) -> dict[str, Any]:
         nonlocal room, has_references
         around = (*around, id(part))
-        own = _with_inner(part, lambda inner: copy(inner, around))
+        inlined = _with_inner(part, lambda inner: copy(inner, around))
         if not isinstance(part.get("$ref"), str):
-            return own
+            return inlined
         target = _target(document, part)
         if target is None or id(target) in around or len(around) > MAX_DEPTH or room < 0:
             has_references = True
-            return own
+            return inlined
         room -= len(json.dumps(target, default=str))
-        del own["$ref"]
+        del inlined["$ref"]
         whole = copy(target, around)
-        if (own.keys() & whole.keys() & KEYWORDS) - {"type"}:  # neither may replace the other
-            return own | {"allOf": [whole, *own.get("allOf", ())]}
-        return whole | own
+        if (inlined.keys() & whole.keys() & KEYWORDS) - {"type"}:  # neither may replace the other
+            return inlined | {"allOf": [whole, *inlined.get("allOf", ())]}
+        return whole | inlined
 
     whole = copy(schema, ())
     kept = {key: schema[key] for key in _DEFINITIONS if key in schema and has_references}
@@ -147,8 +147,8 @@ def _with_inner(
     part: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> dict[str, Any]:
     """A copy without definitions, in which the schemas directly inside it are changed."""
-    own = {key: value for key, value in part.items() if key not in _DEFINITIONS}
-    inner = set(map(id, inner_schemas(own)))
+    without_definitions = {key: value for key, value in part.items() if key not in _DEFINITIONS}
+    inner = set(map(id, inner_schemas(without_definitions)))
 
     def changed(value: Any) -> Any:
         if id(value) in inner:
@@ -159,4 +159,4 @@ def _with_inner(
             return [change(x) if id(x) in inner else x for x in value]
         return value
 
-    return {key: changed(value) for key, value in own.items()}
+    return {key: changed(value) for key, value in without_definitions.items()}

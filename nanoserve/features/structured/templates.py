@@ -78,12 +78,12 @@ def _probed_traits(probe: Probe, override: str | None) -> Traits:
         return _NAME in render(QUESTION, tools=[tool])
 
     formats = TOOL_FORMATS[override] if override else tuple(chain(*TOOL_FORMATS.values()))
-    usual = formats[0] if override else HERMES
+    default = formats[0] if override else HERMES
     offer = render(QUESTION)
     if not offer and not probe.render([QUESTION]):
         # It needs something that these conversations lack, such as a variable of the caller's.
         # The check of the real conversation will find what it loses.
-        return Traits(format=usual, is_known=bool(override))
+        return Traits(format=default, is_known=bool(override))
     talk = render(QUESTION, CALLING, RESULT)
     shows_tools = _NAME in offer and _KEY in offer
     shows_calls = _VALUE in talk
@@ -105,7 +105,7 @@ def _probed_traits(probe: Probe, override: str | None) -> Traits:
     reasoned_text = render(QUESTION, ANSWER | REASONED, CALLING, RESULT)
     nulls = {"name": _NAME, "description": None, "parameters": None}
     return Traits(
-        format=found or usual,
+        format=found or default,
         is_known=bool(found or override),
         tools=shows_tools,
         calls=shows_calls,

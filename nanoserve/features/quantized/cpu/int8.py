@@ -243,7 +243,8 @@ def _two_panels(
     product.prefetch(memory, chunk + FLOATS_AHEAD, SCALE_BYTES)
     product.prefetch(memory, chunk + size + FLOATS_AHEAD, SCALE_BYTES)
     for run in range(size // RUN_BYTES):
-        left = right = zeros
+        left = zeros
+        right = zeros
         for k in range(first + run * RUN, first + (run + 1) * RUN, 4):
             simd.prefetch_far(memory, at + FLOATS_AHEAD)
             simd.prefetch_far(memory, at + size + FLOATS_AHEAD)

@@ -92,7 +92,8 @@ def _read_factors(
     block = -1
     at = 0
     k = first
-    block_scale = block_offset = simd.splat(0)
+    block_scale = simd.splat(0)
+    block_offset = simd.splat(0)
     while k < first + count:
         if k >> block_log != block:
             block = k >> block_log
@@ -324,7 +325,8 @@ def _prepare_integers(layer: ChunkedCodes, row: Array, spare: Array) -> None:
     column = 0
     zero = simd.splat(0)
     for first in range(0, layer.depth, layer.group):
-        peak = rounded = zero
+        peak = zero
+        rounded = zero
         for i in range(first, first + layer.group, LANES):
             peak = simd.maximum(simd.maximum(simd.load(spare, i), zero - simd.load(spare, i)), peak)
         inverse = largest / (simd.lane_max(peak) + np.float32(1e-30))

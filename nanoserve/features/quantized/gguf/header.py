@@ -128,7 +128,8 @@ class _Reader:
         for name, shape, tensor_type, offset in entries:
             if name in found:
                 raise self.damaged(f"it has two tensors named {brief(name)}")
-            found[name] = tensor = StoredTensor(self.path, base + offset, shape, tensor_type)
+            tensor = StoredTensor(self.path, base + offset, shape, tensor_type)
+            found[name] = tensor
             if tensor.start + tensor.bytes > self.size:
                 raise self.damaged(f"the tensor {brief(name)} goes past the end of the file")
         return Header(metadata, found)

@@ -268,10 +268,10 @@ def _values_spelt_out(schema: Keywords) -> Keywords:
 
 def _with_unevaluated(branch: Branch, start: int, schema: Keywords) -> Branch:
     """The parts from `start` on are those that the schema has brought."""
-    own = Branch(tuple(part for part in branch.parts[start:] if DERIVED not in part))
+    written = Branch(tuple(part for part in branch.parts[start:] if DERIVED not in part))
     part = {"additionalProperties": schema["unevaluatedProperties"]}
     for keyword in ("properties", "patternProperties"):
-        if own.given(keyword):
-            part[keyword] = {key: True for listed in own.given(keyword) for key in listed}
-    covered = own.given("additionalProperties")
+        if written.given(keyword):
+            part[keyword] = {key: True for listed in written.given(keyword) for key in listed}
+    covered = written.given("additionalProperties")
     return Branch((*branch.parts, {} if covered else part), branch.unwanted)

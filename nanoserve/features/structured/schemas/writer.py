@@ -309,9 +309,9 @@ class Writer:
                 continue
             schemas = []
             for part in branch.parts:
-                own = part.get("patternProperties", {})
-                schemas += [schema for other, schema in own.items() if other in met]
-                schemas.append(pattern in own or part.get("additionalProperties", True))
+                part_patterns = part.get("patternProperties", {})
+                schemas += [schema for other, schema in part_patterns.items() if other in met]
+                schemas.append(pattern in part_patterns or part.get("additionalProperties", True))
             kept[pattern] = self._schema(schemas)
         return {"patternProperties": kept, "additionalProperties": others}
 
