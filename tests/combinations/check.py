@@ -78,11 +78,13 @@ def layers_for(case):
 
 
 def _normalize(x, norm, residual=None):
-    return reference.normalize(x, norm) + (0 if residual is None else residual)
+    return norm(x, residual)
 
 
 def _activate(x, activation, *, gated):
-    return reference._activate(activation, *(x.chunk(2, 1) if gated else (x, None)))
+    if gated:
+        return reference._gated(activation, *x.chunk(2, 1))
+    return reference._activate(activation, x)
 
 
 @contextmanager

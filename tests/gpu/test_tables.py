@@ -19,7 +19,7 @@ def chunks(batch):
 
 @given(st.lists(BATCH, max_size=12))
 def test_each_chunk_gets_its_own_tables(batches):
-    kept = tables.DeviceTables(CPU, 2, 3, 4)
+    kept = tables.DeviceTables(torch.zeros(2, 3, 4, dtype=torch.int32))
     for batch in batches:
         for rows, own in zip(kept.select(chunks(batch)).unbind(1), batch.values(), strict=True):
             for row, table in zip(rows.tolist(), own, strict=True):
@@ -27,7 +27,11 @@ def test_each_chunk_gets_its_own_tables(batches):
 
 
 def test_only_new_blocks_are_sent_even_if_a_neighbour_leaves(monkeypatch):
-    kept, sent, upload = tables.DeviceTables(CPU, 1, 2, 9), [], tables.upload
+    kept, sent, upload = (
+        tables.DeviceTables(torch.zeros(1, 2, 9, dtype=torch.int32)),
+        [],
+        tables.upload,
+    )
     monkeypatch.setattr(tables, "upload", lambda *given: sent.append(given[-1]) or upload(*given))
     for batch in [
         {"a": ((1, 2),), "b": ((3, 4, 5),)},
@@ -40,7 +44,10 @@ def test_only_new_blocks_are_sent_even_if_a_neighbour_leaves(monkeypatch):
 
 
 def test_a_failed_copy_is_made_again(monkeypatch):
-    kept, batch = tables.DeviceTables(CPU, 1, 1, 2), chunks({"a": ((1, 2),)})
+    kept, batch = (
+        tables.DeviceTables(torch.zeros(1, 1, 2, dtype=torch.int32)),
+        chunks({"a": ((1, 2),)}),
+    )
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(tables, "upload", None)
         kept.select(batch)

@@ -30,6 +30,8 @@ from nanoserve.features.parallel.launch import (
 from nanoserve.features.parallel.lead import LeadWorker, follow
 from nanoserve.features.parallel.ranks import LOOPBACK, Rank, Ranks
 from nanoserve.features.parallel.shard import Sharding, divides, shard_shape
+from nanoserve.loading.checkpoint import Checkpoint
+from nanoserve.loading.files import ModelFiles
 from nanoserve.loading.linears import WeightTransform
 from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.runner.memory import MemoryBudget
@@ -113,9 +115,15 @@ class TensorParallel(Feature):
             speculative_model="ngram" if resolved.config.num_speculative_tokens else None,
             prefix_cache_eviction="lru",
         )
-        builder = (self.setup.open_checkpoint, self.setup.make_features)
-        path = resolved.checkpoint.path
-        startup_args = pickle_for_worker(path, config, type(resolved.family), *builder)
+        checkpoint = resolved.checkpoint
+        startup_args = pickle_for_worker(
+            checkpoint.path,
+            checkpoint.adapter.folder.absolute() if checkpoint.adapter else None,
+            config,
+            type(resolved.family),
+            self.setup.open_checkpoint,
+            self.setup.make_features,
+        )
         return start_workers(self._rank, startup_args)
 
     def _tell_others_of_failure(self, _: object, error: BaseException | None, __: object) -> None:
@@ -153,12 +161,17 @@ def work(port: int, index: int, size: int, startup_args: bytes) -> None:
     rank = Rank(index=index, size=size, local_index=index, local_size=size)
     ranks = Ranks(rank, dist.TCPStore(LOOPBACK, port, use_libuv=False))
     try:
-        path, config, family, open_checkpoint, make_features = pickle.loads(startup_args)
+        path, adapter, config, family, open_checkpoint, make_features = pickle.loads(startup_args)
         FAMILIES.append(family)
+
+        def read_checkpoint() -> Checkpoint:
+            checkpoint: Checkpoint = open_checkpoint(path, None, config.download_dir)
+            return replace(checkpoint, adapter=ModelFiles(adapter) if adapter else None)
+
         with ExitStack() as cleanup, explaining_out_of_memory():
             setup = Setup(
                 config=config,
-                read_checkpoint=partial(open_checkpoint, path, None, config.download_dir),
+                read_checkpoint=read_checkpoint,
                 scope="rank",
                 cleanup=cleanup,
                 open_checkpoint=open_checkpoint,
