@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from nanoserve.runner import tables
 from nanoserve.step import NULL_BLOCK, Chunk
 
-CPU = torch.device("cpu")
 TABLE = st.lists(st.integers(NULL_BLOCK, 3), min_size=1, max_size=4).map(tuple)
 BATCH = st.dictionaries(st.sampled_from("abcde"), st.tuples(TABLE, TABLE), min_size=1, max_size=3)
 

@@ -140,7 +140,7 @@ def attention_balance(
     q = q.reshape(kv_heads, -1, size).mean(1)
     for x in (q, k):  # RoPE mixes the two channels of a pair
         mean = (x[:, :pairs] + x[:, pairs : 2 * pairs]) / 2
-    x[:, :pairs] = mean
-    x[:, pairs : 2 * pairs] = mean
+        x[:, :pairs] = mean
+        x[:, pairs : 2 * pairs] = mean
     factors = np.stack([(k / q) ** 0.25, (q / k) ** 0.25, v**-0.5, v**0.5]).astype(np.float32)
     return np.pad(factors, [(0, 0), (0, 0), (0, padded(size) - size)], constant_values=1)

@@ -2,7 +2,7 @@
 
 Memory is a series of *chunks*, each with MAX_BLOCK inputs of one panel of 16 outputs: first the
 scales and offsets, and then the words. Every number stands beside those of the other 15 outputs.
-Each panel has its starts form, so layers that were stored in different types share one pass.
+Each panel has its own form, so layers that were stored in different types share one pass.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 A slice of the unit is unpacked into the L1 cache, and then all rows pass over it. Only unpacking
 knows the weights' form, so one product serves them all. In integers, each group's sum is exact, and
-the groups are added in order: an output's bits depend on its in_group row alone.
+the groups are added in order: an output's bits depend on its own row alone.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from nanoserve.features.quantized.cpu.vectors import FOOTER, STEPS, VECTOR_BYTES
 HALF, BFLOAT, FLOAT = range(3)  # the types of scales and offsets
 ABSENT = -1
 FEW_ROWS = 4
-# An outlier costs only its in_group group of inputs their precision, and its weights are slow to
+# An outlier costs only its own group of inputs their precision, and its weights are slow to
 # unpack. So the limit is higher than for 16-bit weights, and real rows seldom pass it.
 OUTLIER_LIMIT = 250
 # How one panel's chunk of MAX_BLOCK inputs is stored. Places count bytes from the chunk's start.
