@@ -23,10 +23,11 @@ loader = open_model(open_checkpoint(name), config, select_backend(config))
 worker = Worker(loader, loader.load(), num_blocks=16)
 
 blocks = BlockManager(BlockPool(worker.limits.num_blocks), worker.limits.layout)
-scheduler = Scheduler(blocks, token_budget=4, max_running=8)
+scheduler = Scheduler(blocks, token_budget=512, max_running=8)  # try a budget of 4
 core = EngineCore(scheduler, worker)
 
-prompt = [33, 28, 34, 28, 35, 28]  # "1,2,3," to the default model
+prompt = [33, 28, 34, 28, 35, 28, 36]  # "1,2,3,4" to the default model
+# An Engine would also set the request's seed and stop_ids, and turn max_tokens into max_length.
 request = Request(id="0", params=SamplingParams(temperature=0.3), tokens=prompt, max_length=10)
 scheduler.add(request)
 while request.finish_reason is None:

@@ -28,32 +28,52 @@ from nanoserve.support.startup import once
 from nanoserve.text import sandbox
 
 
-class Row(NamedTuple):
+class FeatureEntry(NamedTuple):
     name: str  # in `features/`. It is imported only if it is wanted
-    is_wanted: Callable[[Setup], object]
+    wanted_at_start: Callable[[Setup], object]
     scopes: tuple[Scope, ...] = ("engine",)
     on_demand: bool = False  # it is also added when the first request needs it
+    reads_model: bool = False  # it is made last, so that bad options are refused before a download
 
 
 _RANKS: tuple[Scope, ...] = ("engine", "rank")
 _MODELS: tuple[Scope, ...] = ("engine", "rank", "model")
 
-# Hooks and weight transforms are called in this order. So int4 rounds before the weights are cut
-# for the ranks, which then share one rounding.
+# Hooks and weight transforms are called in this order, except that a grammar's drafter goes first.
+# So `Quantization` rounds to int4 before the weights are cut for the ranks, and `Int8` after that.
 FEATURES = (
-    Row("quantized.feature:Quantization", lambda s: s.config.quantization, _MODELS),
-    Row("parallel.feature:TensorParallel", lambda s: s.config.tensor_parallel_size > 1, _RANKS),
-    Row("quantized.feature:Int8", lambda s: s.config.quantization == "int8", _MODELS),
-    Row("lora.feature:Lora", lambda s: s.config.enable_lora or s.checkpoint.adapter, _RANKS),
-    Row("kv_policies.feature:KVPolicies", lambda s: s.config.kv_policy is not None, _RANKS),
-    Row("offload.feature:Offload", lambda s: s.config.kv_offloading_size or s.config.kv_cache_dir),
-    Row("shared_states.feature:SharedStates", lambda s: s.model.is_recurrent),
-    Row(
+    FeatureEntry("quantized.feature:Quantization", lambda s: s.config.quantization, _MODELS),
+    FeatureEntry(
+        "parallel.feature:TensorParallel", lambda s: s.config.tensor_parallel_size > 1, _RANKS
+    ),
+    FeatureEntry("quantized.feature:Int8", lambda s: s.config.quantization == "int8", _MODELS),
+    FeatureEntry(
+        "lora.feature:Lora",
+        lambda s: s.config.enable_lora or s.checkpoint.adapter,
+        _RANKS,
+        reads_model=True,
+    ),
+    FeatureEntry(
+        "kv_policies.feature:KVPolicies", lambda s: s.config.kv_policy is not None, _RANKS
+    ),
+    FeatureEntry(
+        "offload.feature:Offload", lambda s: s.config.kv_offloading_size or s.config.kv_cache_dir
+    ),
+    FeatureEntry(
+        "shared_states.feature:SharedStates",
+        lambda s: s.model_config.is_recurrent,
+        reads_model=True,
+    ),
+    FeatureEntry(
         "structured.feature:Structured",
         lambda s: s.config.tool_call_parser or s.config.reasoning_parser,
         on_demand=True,
     ),
-    Row("speculative.feature:Speculation", lambda s: s.config.speculative_model is not None),
+    FeatureEntry(
+        "speculative.feature:Speculation",
+        lambda s: s.config.speculative_model is not None,
+        reads_model=True,
+    ),
 )
 
 # The features that read other kinds of checkpoint than a folder of floats.
@@ -106,6 +126,7 @@ def build(model: sources.ModelName, config: EngineConfig) -> Session:
             interruptible=parts.guard.interruptible,
         )
 
+        # It is called when a request first needs structured output or tools.
         add_on_demand = once(partial(_add_on_demand, setup, features, parts))
         inputs = InputProcessor(
             setup.checkpoint, tokenizer, limits, config, features, add_on_demand
@@ -119,12 +140,12 @@ def build(model: sources.ModelName, config: EngineConfig) -> Session:
 def make_features(setup: Setup, *given: Feature) -> list[Feature]:
     """Those that the setup wants. One that is `given` stands in for a new one of its class."""
     by_class = {type(feature): feature for feature in given}
-    features = []
-    for row in FEATURES:
-        if setup.scope in row.scopes and row.is_wanted(setup):
-            kind = _from_features(row.name)
-            features.append(by_class.get(kind) or kind(setup))
-    return features
+    features = {}
+    for entry in sorted(FEATURES, key=lambda entry: entry.reads_model):
+        if setup.scope in entry.scopes and entry.wanted_at_start(setup):
+            kind = _from_features(entry.name)
+            features[entry] = by_class.get(kind) or kind(setup)
+    return [features[entry] for entry in FEATURES if entry in features]
 
 
 def open_checkpoint(
@@ -151,9 +172,9 @@ def _start_workers(setup: Setup, features: list[Feature]) -> list[Worker]:
 
 def _add_on_demand(setup: Setup, features: list[Feature], parts: Parts) -> None:
     """Any thread may call it. The hooks are attached before the next step starts."""
-    for row in FEATURES:
-        if row.on_demand and not row.is_wanted(setup):
-            feature = _from_features(row.name)(setup)
+    for entry in FEATURES:
+        if entry.on_demand and not entry.wanted_at_start(setup):  # or it exists already
+            feature = _from_features(entry.name)(setup)
             parts.guard.run(partial(feature.attach, parts), wait=False)
             features.append(feature)
 

@@ -23,8 +23,9 @@ class EngineCore:
         worker: "Worker",
         *,
         overlap: bool = False,  # plan and launch the next step while a GPU is running this one
-        interruptible: Callable[[], AbstractContextManager[None]] = nullcontext,  # by Ctrl-C
+        interruptible: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        """`interruptible` gives a context in which Ctrl-C may stop the step."""
         self.scheduler = scheduler
         self.worker = worker
         self.overlap = overlap
@@ -33,19 +34,23 @@ class EngineCore:
         self.in_flight: deque[tuple[Launched, list[Event]]] = deque()
 
     def step(self) -> tuple[StepPlan, list[Event]]:
-        """Returns the plan that was committed, and what happened. After an error, `roll_back`."""
+        """Schedule a plan, launch it, wait for it, and commit it. Returns it, and what happened.
+
+        Without `overlap`, `in_flight` is empty between calls. If this raises, call `roll_back`.
+        """
         events = self.scheduler.take_events()  # from between two steps, such as aborts
-        while self.in_flight and not self.scheduler.running:  # nobody needs its results any more
+        # With overlap, all the requests of a step in flight may have ended. That step is dropped.
+        while self.in_flight and not self.scheduler.running:
             _, planning_events = self.in_flight.pop()
             events += planning_events
 
         if not self.in_flight:
-            self._launch(previous=None)
+            self._schedule_and_launch(previous=None)
         if not self.in_flight:  # there was nothing to compute
             return StepPlan(()), events + self.scheduler.take_events()
         launched, planning_events = self.in_flight[0]
         if self.overlap and len(self.in_flight) == 1 and self.scheduler.can_plan_ahead():
-            self._launch(previous=launched)
+            self._schedule_and_launch(previous=launched)
 
         self.in_flight.popleft()
         with self._interruptible():
@@ -58,7 +63,7 @@ class EngineCore:
         self.in_flight.clear()
         self.scheduler.roll_back()
 
-    def _launch(self, previous: "Launched | None") -> None:
+    def _schedule_and_launch(self, previous: "Launched | None") -> None:
         plan = self.scheduler.schedule()
         if not plan.chunks:
             return

@@ -39,7 +39,8 @@ class Setup:
     config: EngineConfig
     read_checkpoint: Callable[[], Checkpoint]
     scope: Scope = "engine"
-    cleanup: ExitStack  # is unwound if the start fails, or else when the engine closes
+    # What is added during the start is unwound if that fails, or else when the engine closes.
+    cleanup: ExitStack
     # These two are the builder's, for a feature that opens another model or starts another rank.
     open_checkpoint: OpenCheckpoint
     make_features: Callable[..., list["Feature"]]
@@ -63,14 +64,14 @@ class Setup:
         return choose_tokenizer(self.checkpoint, self.config, self.open_checkpoint)
 
     @cached_property
-    def model(self) -> ModelConfig:
+    def model_config(self) -> ModelConfig:
         """As its config.json describes it."""
         return family_for(self.checkpoint.name, self.checkpoint.config).config
 
 
 @dataclass(kw_only=True)
 class Parts:
-    """What the scheduler will be made of. Each feature's `attach` adds to it."""
+    """The engine's parts before the scheduler exists. A feature's `attach` adds its hooks."""
 
     workers: list[Worker]  # the model's, and then those of any extra models
     blocks: BlockManager  # a feature may put a wrapper with the same methods in its place
@@ -99,6 +100,9 @@ class Feature:
     def start_workers(self, features: Sequence["Feature"]) -> list[Worker] | None:
         """For a feature that has another kind of worker. By default, `startup.py` starts them."""
         return None
+
+    def check_machine(self) -> None:
+        """Refuse what this machine cannot provide, before any weights are downloaded."""
 
     def extra_models(self, resolved: Resolved) -> list[tuple[Checkpoint, EngineConfig]]:
         """Each gets a worker, whose pool holds as many tokens as the main model's."""

@@ -1,4 +1,4 @@
-"""The seams: the only places at which a feature changes what the core does.
+"""The seams: the interfaces through which a feature changes what the core does.
 
     Feature         feature.py   what the builder makes. It supplies all that follows
     SchedulerHook   here         who starts next, where a chunk ends, what a plan carries
@@ -8,8 +8,8 @@
     Grammar         request.py   which tokens one request may sample next
     WeightTransform loading/linears.py   changes linear layers as they load
 
-The core keeps a list of each kind of hook, and calls all its members in order. So a second user of
-a seam needs no wrapper, and overwrites nobody. Every method does nothing by default.
+Hooks, drafters and transforms are kept in lists, and called in order. So a second user of a seam
+needs no wrapper. A request has at most one grammar. Every method does nothing by default.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -28,7 +28,7 @@ class SchedulerHook:
     def next_to_admit(
         self, candidate: Request, waiting: Mapping[str, Request], running: Collection[Request]
     ) -> Request:
-        """The waiting request to try in place of `candidate`. Only finitely many may pass it."""
+        """`candidate`, or another waiting request to try first. Pass over none for ever."""
         return candidate
 
     def reason_to_wait(self, request: Request, running: Collection[Request]) -> str | None:
@@ -91,7 +91,7 @@ DescribedTables = list[tuple[Table, TableContents]]
 
 
 class CacheHook:
-    destination = ""  # if it keeps evicted KV: the end of an `evicted` event's sentence
+    eviction_note = ""  # if it keeps evicted KV: the end of an `evicted` event's sentence
 
     def block_hash(self, request: Request, depth: int, block_hash: bytes) -> bytes | None:
         """A hash of all that the block's KV depends on, or None if it must not be shared."""
@@ -119,7 +119,7 @@ class CacheHook:
         return tables
 
 
-Forward = Callable[["Batch"], "Tensor"]  # gives the last hidden state of every token
+Forward = Callable[["Batch"], "Tensor"]  # as `Decoder.forward`
 
 
 class RunnerHook:
@@ -130,5 +130,8 @@ class RunnerHook:
         return chunks
 
     def forward(self, plan: StepPlan, forward: Forward, batch: "Batch") -> "Tensor":
-        """Run the model. `forward` is how it would run without this hook."""
+        """Run the model. `forward` is how it would run without this hook.
+
+        A hook that runs the model in its own way does not call `forward`, so it must come first.
+        """
         return forward(batch)

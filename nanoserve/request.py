@@ -19,7 +19,7 @@ import xxhash
 
 from nanoserve.outputs import FinishReason, Logprobs
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import History, SampleRequest, Scoring, Tables, TokenMask
+from nanoserve.step import History, SampleSpec, Scoring, Tables, TokenMask
 from nanoserve.text.bad_words import BadWords
 from nanoserve.text.detokenizer import Detokenizer
 
@@ -59,7 +59,7 @@ class Request:
     token_array: "array[int]" = field(default_factory=lambda: array("i"))  # int32, for penalties
     scheduled: int = 0
     computed: int = 0
-    in_flight: int = 0  # tokens that are being sampled, and are not yet in `tokens`
+    num_in_flight: int = 0  # tokens that are being sampled, and are not yet in `tokens`
     tables: Tables = ()  # this and the next two are for the block manager
     held_blocks: int = 0
     block_hashes: list[bytes] = field(default_factory=list)
@@ -86,11 +86,11 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def num_uncomputed_tokens(self) -> int:
-        """Those that no step has been given yet. The very last needs no KV: nothing follows it."""
-        length = len(self.tokens) + self.in_flight
-        if self.in_flight and length >= self.max_length:
-            return 0
+    def num_unscheduled_tokens(self) -> int:
+        """Tokens that no step has been given yet, including any in flight."""
+        length = len(self.tokens) + self.num_in_flight
+        if self.num_in_flight and length >= self.max_length:
+            return 0  # the token in flight ends the request, so it needs no KV
         return length - self.scheduled
 
     @property
@@ -103,17 +103,17 @@ class Request:
         """The most tokens that it may take from the prefix cache, which stores no logits."""
         return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
 
-    def samples_after(self, end: int) -> tuple[SampleRequest, ...]:
+    def sample_specs_after(self, end: int) -> tuple[SampleSpec, ...]:
         """What a chunk that ends at `end` samples: one token, or none if it is mid-prompt."""
-        reaches_last_token = len(self.tokens) + self.in_flight <= end < self.max_length
-        return (self.sample_at(end),) if reaches_last_token else ()
+        reaches_last_token = len(self.tokens) + self.num_in_flight <= end < self.max_length
+        return (self.sample_spec_at(end),) if reaches_last_token else ()
 
-    def sample_at(self, position: int, drafts: Sequence[int] = ()) -> SampleRequest:
+    def sample_spec_at(self, position: int, drafts: Sequence[int] = ()) -> SampleSpec:
         """How to sample the token at this position, which may follow some drafts."""
         noise_key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
         mask = self._mask_at(position, drafts)
         history = self._history_at(position, drafts) if self.params.penalizes else None
-        return SampleRequest(self.params, noise_key, mask, history)
+        return SampleSpec(self.params, noise_key, mask, history)
 
     def scoring_within(self, start: int, end: int) -> Scoring | None:
         """The prompt log-probabilities that are still missing for these positions, if any."""

@@ -28,8 +28,8 @@ from nanoserve.step import (
     Table,
     common_length,
     counted,
-    eviction,
-    named,
+    eviction_event,
+    format_blocks,
 )
 
 NOT_FINITE = (
@@ -69,18 +69,25 @@ class Scheduler:
         preemptions_before = self.stats.preemptions
 
         for request in list(self.running.values()):
-            if budget == 0 or request.num_uncomputed_tokens == 0:
+            if budget == 0 or request.num_unscheduled_tokens == 0:
                 continue
             self._make_room(request)
             if request.id in self.running:  # it may have been preempted itself
-                budget -= self._add_chunk(chunks, request, budget)
+                chunk = self._schedule_chunk(request, budget)
+                if chunk is not None:
+                    chunks.append(chunk)
+                    budget -= chunk.size
 
         # After a preemption blocks are short, and a new request would only be preempted next.
-        while self.waiting and self.stats.preemptions == preemptions_before:
+        has_preempted = self.stats.preemptions > preemptions_before
+        while self.waiting and not has_preempted:
             newcomer = self._admit(budget)
             if newcomer is None:
                 break
-            budget -= self._add_chunk(chunks, newcomer, budget)
+            chunk = self._schedule_chunk(newcomer, budget)
+            if chunk is not None:
+                chunks.append(chunk)
+                budget -= chunk.size
 
         # Drafts get only the budget and blocks that are left, so they never cause a preemption.
         if self.drafters:
@@ -113,7 +120,7 @@ class Scheduler:
             victim.preemptions += 1
             self.stats.preemptions += 1
             needy = "it" if victim is request else f"request {request.id}"
-            why = f"no block is free for {needy}, so it gives up {named(lost)} and waits"
+            why = f"no block is free for {needy}, so it gives up {format_blocks(lost)} and waits"
             self._note("preempted", victim, why, lost)
 
     def _admit(self, budget: int) -> Request | None:
@@ -133,17 +140,17 @@ class Scheduler:
             self._note("waiting", request, need)
             return None
 
-        cached = self.blocks.admit(request, hit)
+        num_cached = self.blocks.admit(request, hit)
         self.running[request.id] = self.waiting.pop(request.id)
         self._note("admitted", request, need)
-        if cached:
-            why = f"{cached} of its {len(request.tokens)} tokens are cached"
+        if num_cached:
+            why = f"{num_cached} of its {len(request.tokens)} tokens are cached"
             self._note("cache_hit", request, why)
         if request.cached_tokens is None:  # it is new, and not coming back from a preemption
-            request.cached_tokens = cached
+            request.cached_tokens = num_cached
             if request.index == 0:  # the `n` completions of a prompt count it once
                 self.stats.prompt_tokens += request.prompt_length
-                self.stats.cached_tokens += cached
+                self.stats.cached_tokens += num_cached
         return request
 
     def _reason_to_wait(self, request: Request, budget: int) -> str | None:
@@ -156,16 +163,16 @@ class Scheduler:
                 return reason
         return None
 
-    def _add_chunk(self, chunks: list[Chunk], request: Request, budget: int) -> int:
-        """Schedule as many of the request's uncomputed tokens as fit, and return how many."""
-        wanted = request.num_uncomputed_tokens
+    def _schedule_chunk(self, request: Request, budget: int) -> Chunk | None:
+        """As many of the request's unscheduled tokens as fit, with blocks for them."""
+        wanted = request.num_unscheduled_tokens
         size = min(wanted, budget, self.blocks.room(request))
         cause = "the token budget" if size == budget else "the free blocks"
         for hook in self.hooks:
             size, cause = hook.shorten(request, size, cause)
         if size == 0:
             self._note("waiting", request, cause)
-            return 0
+            return None
         if size < wanted:
             self._note("chunked", request, f"{size} of {wanted} tokens fit {cause}")
 
@@ -173,16 +180,15 @@ class Scheduler:
         end = start + size
         self._take_blocks(request, size)
         token_ids = tuple(request.tokens[start:end])
-        samples = request.samples_after(end)
+        sample_specs = request.sample_specs_after(end)
         scoring = request.scoring_within(start, end)
-        request.in_flight += len(samples)
-        chunks.append(Chunk(request.id, start, size, token_ids, request.tables, samples, scoring))
-        return size
+        request.num_in_flight += len(sample_specs)
+        return Chunk(request.id, start, size, token_ids, request.tables, sample_specs, scoring)
 
     def _take_blocks(self, request: Request, num_tokens: int) -> None:
         evicted = self.blocks.extend(request, num_tokens)
         if evicted:
-            self.events.append(eviction(request.id, evicted, self.blocks.pool.destination))
+            self.events.append(eviction_event(request.id, evicted, self.blocks.pool.eviction_note))
 
     # ---- Committing a step -----------------------------------------------------------------------
 
@@ -205,42 +211,47 @@ class Scheduler:
                 raise
 
     def _commit_chunk(self, request: Request, chunk: Chunk, result: ChunkResult) -> None:
+        """Append the sampled tokens, mark their KV as computed, and finish the request if it ends.
+
+        Without drafts, there is at most one token.
+        """
         sampled = result.token_ids
         matched = 0
-        if chunk.drafts:  # a sample counts only if every draft before it was right
+        if chunk.num_drafts:  # a sample counts only if every draft before it was right
             matched = common_length(chunk.token_ids[1:], sampled)
             sampled = sampled[: matched + 1]
         failed = NO_TOKEN in sampled or (chunk.scoring is not None and result.has_bad_scores)
         if failed:
             sampled = sampled[:-1]
 
-        taken = 0
+        num_appended = 0
         stopped = False
         for token in sampled:
-            taken += 1
+            num_appended += 1
             stopped = request.append(token)
             if stopped:
                 break
-        if chunk.samples:
-            request.in_flight -= 1
-        request.logprobs += result.logprobs[:taken]
+        if chunk.sample_specs:
+            request.num_in_flight -= 1
+        request.logprobs += result.logprobs[:num_appended]
         request.prompt_logprobs += result.prompt_logprobs
-        self.stats.generated_tokens += taken
+        self.stats.generated_tokens += num_appended
         if failed and not stopped:
             grammar_error = request.grammar.error if request.grammar else None
             self.fail(request, grammar_error or NOT_FINITE)
             return
 
-        unused = len(chunk.samples) - taken  # positions that hold a rejected draft
-        released = self.blocks.commit(request, chunk.start + chunk.size - unused)
+        num_unused = len(chunk.sample_specs) - num_appended  # rejected drafts, or any after a stop
+        released = self.blocks.commit(request, chunk.start + chunk.size - num_unused)
         if released:
             self._note("released", request, f"{counted(released, 'block')} fell behind the window")
-        if unused:
+        if num_unused:
             self.blocks.rewind(request)
-        if chunk.drafts:
-            self._count_drafts(request, min(matched, taken), chunk.drafts)
+        if chunk.num_drafts:
+            self._count_drafts(request, min(matched, num_appended), chunk.num_drafts)
 
-        past_prompt = taken > 0 or request.computed == len(request.tokens)
+        # With max_tokens=0, a request gets no token, and ends once its prompt is computed.
+        past_prompt = num_appended > 0 or request.computed == len(request.tokens)
         if stopped:
             self.finish(request, "stop")
         elif past_prompt and len(request.tokens) >= request.max_length:
@@ -278,7 +289,7 @@ class Scheduler:
         """Put the request at the front of the queue. It keeps its tokens, and loses only its KV."""
         self.waiting[request.id] = self.running.pop(request.id)
         self.waiting.move_to_end(request.id, last=False)
-        request.in_flight = 0
+        request.num_in_flight = 0
         self._release(request)
 
     def _release(self, request: Request) -> None:
@@ -308,13 +319,13 @@ class Scheduler:
         drafts = drafts[: self.blocks.room(request)]
         self._take_blocks(request, len(drafts))
         length = len(request.tokens)
-        samples = [request.sample_at(length + n, drafts[:n]) for n in range(len(drafts) + 1)]
+        specs = [request.sample_spec_at(length + n, drafts[:n]) for n in range(len(drafts) + 1)]
         return chunk._replace(
             size=1 + len(drafts),
             token_ids=(*chunk.token_ids, *drafts),
             tables=request.tables,
-            samples=tuple(samples),
-            drafts=len(drafts),
+            sample_specs=tuple(specs),
+            num_drafts=len(drafts),
         )
 
     def _count_drafts(self, request: Request, accepted: int, drafts: int) -> None:

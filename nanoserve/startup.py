@@ -4,6 +4,7 @@ The first model is the engine's own, and any other is a feature's, such as a dra
 pools all hold the same number of tokens.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,9 +23,11 @@ from nanoserve.model.decoder import Decoder
 from nanoserve.runner.memory import MemoryBudget
 from nanoserve.runner.worker import Worker
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.step import Chunk, History, SampleRequest, StepPlan
+from nanoserve.step import Chunk, History, SampleSpec, StepPlan
 from nanoserve.support.host import readable
 from nanoserve.support.log import logger
+
+MANY_ROWS = 96  # a GPU has other kernels for a step of this size than for one row
 
 
 class CheckedModel(NamedTuple):
@@ -54,6 +57,8 @@ def check_models(
     setup: Setup, features: Sequence[Feature], backend: Backend, free_memory: int
 ) -> list[CheckedModel]:
     """Every refusal that needs no weights comes from here, before the slow part starts."""
+    for feature in features:
+        feature.check_machine()
     needs = [feature.needs for feature in features]
     loader = open_model(setup.checkpoint, setup.config, backend, needs, free_memory)
     models = [CheckedModel(loader, features)]
@@ -66,10 +71,12 @@ def check_models(
 
 
 def load_models(checked: Sequence[CheckedModel]) -> list[LoadedModel]:
-    given = checked[0].loader.resolved.config.kv_cache_memory_bytes
-    least = _bytes_per_block(checked)
-    if given and given < least:
-        raise ValueError(f"kv_cache_memory_bytes is less than one block, which takes {least}")
+    requested_bytes = checked[0].loader.resolved.config.kv_cache_memory_bytes
+    minimum_bytes = _bytes_per_block_of_tokens(checked)
+    if requested_bytes and requested_bytes < minimum_bytes:
+        raise ValueError(
+            f"kv_cache_memory_bytes is less than one block, which takes {minimum_bytes}"
+        )
     models = []
     for loader, features in checked:
         transforms: list[WeightTransform] = []
@@ -83,37 +90,41 @@ def load_models(checked: Sequence[CheckedModel]) -> list[LoadedModel]:
 
 def count_blocks(models: Sequence[LoadedModel], memory: MemoryBudget) -> int:
     """The size of the pools, in units of `block_size` tokens."""
-    every = [model.loader.resolved for model in models]
-    resolved = every[0]
+    resolved_models = [model.loader.resolved for model in models]
+    resolved = resolved_models[0]
 
     def run_largest_step() -> None:
-        chunks = resolved.max_chunks
-        size = min(-(-resolved.token_budget // chunks), resolved.local_model.max_length)
+        num_chunks = resolved.max_chunks
+        size = min(math.ceil(resolved.token_budget / num_chunks), resolved.local_model.max_length)
         worker = models[0].worker(1, profiling=True)
-        warm_up(worker, chunks, size, min(size, resolved.samples_per_chunk))
+        warm_up(worker, num_chunks, size, num_samples=min(size, resolved.samples_per_chunk))
 
-    weight_bytes = sum(each.weight_bytes for each in every)
+    weight_bytes = sum(each.weight_bytes for each in resolved_models)
     blocks = memory.count_blocks(
-        _bytes_per_block(models), weight_bytes, run_largest_step, resolved.uses_graphs
+        _bytes_per_block_of_tokens(models), weight_bytes, run_largest_step, resolved.uses_graphs
     )
-    slots_per_block = resolved.layout.block_size * max(len(each.layout.windows) for each in every)
+    slots_per_block = resolved.layout.block_size * max(
+        len(each.layout.windows) for each in resolved_models
+    )
     return min(blocks, (2**31 - 1) // slots_per_block)  # a slot mapping is int32
 
 
 def make_workers(models: Sequence[LoadedModel], num_blocks: int) -> list[Worker]:
     resolved = models[0].loader.resolved
     backend = resolved.backend
+    pool_bytes = num_blocks * _bytes_per_block_of_tokens(models)
     logger.info(
         f"{resolved.checkpoint.name} on {backend.device} with the {backend.name} back end; the "
         f"KV pool holds {num_blocks * resolved.layout.block_size:,} tokens in "
-        f"{readable(num_blocks * _bytes_per_block(models))}; the seed is {resolved.config.seed}."
+        f"{readable(pool_bytes)}; the seed is {resolved.config.seed}."
     )
     workers = []
     for model in models:
         worker = model.worker(num_blocks)
-        warm_up(worker, 1, 1)  # which compiles or loads the kernels
-        if resolved.gpu:  # it has other kernels for many rows
-            warm_up(worker, 1, min(96, worker.limits.max_model_len, worker.limits.token_budget))
+        warm_up(worker, num_chunks=1, chunk_size=1)  # which compiles or loads the kernels
+        if resolved.gpu:
+            size = min(MANY_ROWS, worker.limits.max_model_len, worker.limits.token_budget)
+            warm_up(worker, num_chunks=1, chunk_size=size)
         workers.append(worker)
     served = workers[0].limits.max_model_len
     if served < resolved.local_model.max_length:
@@ -125,20 +136,29 @@ def make_workers(models: Sequence[LoadedModel], num_blocks: int) -> list[Worker]
     return workers
 
 
-def warm_up(worker: Worker, chunks: int, size: int, samples: int = 1) -> None:
+def warm_up(worker: Worker, num_chunks: int, chunk_size: int, num_samples: int = 1) -> None:
     """Run a step with the sampling that takes most memory. It uses block 0, which is still free."""
     layout = worker.limits.layout
     params = SamplingParams(top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
-    sample = SampleRequest(params, 0, history=History(b"", b"", False))
-    tables = ((0,) * layout.blocks_for(size),) * len(layout.windows)
-    chunk = Chunk("", 0, size, (0,) * size, tables, (sample,) * samples, None)
-    worker.launch(StepPlan((chunk,) * chunks)).wait()
+    history = History(prompt=b"", output=b"", last_in_flight=False)
+    spec = SampleSpec(params, noise_key=0, history=history)
+    table = (0,) * layout.blocks_for(chunk_size)
+    chunk = Chunk(
+        request_id="",
+        start=0,
+        size=chunk_size,
+        token_ids=(0,) * chunk_size,
+        tables=(table,) * len(layout.windows),
+        sample_specs=(spec,) * num_samples,
+        scoring=None,
+    )
+    worker.launch(StepPlan((chunk,) * num_chunks)).wait()
 
 
-def _bytes_per_block(models: Sequence[CheckedModel] | Sequence[LoadedModel]) -> int:
+def _bytes_per_block_of_tokens(models: Sequence[CheckedModel] | Sequence[LoadedModel]) -> int:
     """Bytes for `block_size` tokens in all layers of all models."""
-    every = [model.loader.resolved for model in models]
-    return sum(len(each.layout.windows) * each.block_bytes for each in every)
+    resolved_models = [model.loader.resolved for model in models]
+    return sum(len(each.layout.windows) * each.block_bytes for each in resolved_models)
 
 
 def _runner_hooks(

@@ -22,7 +22,7 @@ class TokenMask(NamedTuple):
     allowed: Collection[int]  # if there are any, only these tokens may be sampled
     banned: Collection[int]
     bits: bytes = b""  # if there are any, a token whose bit is 0 is banned too
-    only_if_drawn: Collection[int] = ()  # each is banned, unless a draw without `bits` gives it
+    only_if_drawn: Collection[int] = ()  # banned, unless the same draw without `bits` picks it
 
 
 class History(NamedTuple):
@@ -33,7 +33,7 @@ class History(NamedTuple):
     last_in_flight: bool  # `output` lacks its last token, which is still being sampled
 
 
-class SampleRequest(NamedTuple):
+class SampleSpec(NamedTuple):
     """Everything that decides a sampled token, apart from the logits."""
 
     params: SamplingParams
@@ -56,21 +56,23 @@ class Chunk(NamedTuple):
     request_id: str
     start: int
     size: int
-    token_ids: tuple[int, ...]  # without the last, if the previous step is still sampling it
+    token_ids: tuple[int, ...]  # one short of `size`, if the last token is still being sampled
     tables: Tables
-    samples: tuple[SampleRequest, ...]  # one for each of its last len(samples) positions
+    # How to sample after each of its last positions. It is empty in the middle of a prompt.
+    sample_specs: tuple[SampleSpec, ...]
     scoring: Scoring | None
-    drafts: int = 0  # how many of the request's positions, up to its end, may yet be taken back
-    first_slots: tuple[int, ...] = ()  # in each table, if its first token's slot is not `start`
+    num_drafts: int = 0  # how many of the request's last positions are drafts that may be rejected
+    # For each layer group, the first token's slot. It is empty unless tokens have been dropped.
+    first_slots: tuple[int, ...] = ()
 
     @property
     def can_take_drafts(self) -> bool:
         """Whether it is a decode whose token is not in flight."""
-        return self.size == len(self.token_ids) == len(self.samples) == 1
+        return self.size == len(self.token_ids) == len(self.sample_specs) == 1
 
     def __repr__(self) -> str:
         span = f"positions {self.start}..{self.start + self.size - 1}"
-        return f"Chunk(request {self.request_id}, {span}{', samples' if self.samples else ''})"
+        return f"Chunk(request {self.request_id}, {span}{', samples' if self.sample_specs else ''})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +87,7 @@ class StepPlan:
 
 
 class ChunkResult(NamedTuple):
-    token_ids: tuple[int, ...] = ()  # one for each of the chunk's `samples`
+    token_ids: tuple[int, ...] = ()  # one for each of the chunk's `sample_specs`
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asked
     prompt_logprobs: tuple[Logprobs, ...] = ()  # one for each target of the chunk's `scoring`
 
@@ -129,11 +131,11 @@ class Event:
     kind: EventKind
     request_id: str
     reason: str
-    blocks: tuple[int, ...] = ()  # that the request took by eviction, lost or got back
+    blocks: tuple[int, ...] = ()  # that the request took by eviction_event, lost or got back
 
 
-def eviction(request_id: str, blocks: tuple[int, ...], destination: str) -> Event:
-    why = f"it takes {named(blocks)} from the prefix cache, {destination}"
+def eviction_event(request_id: str, blocks: tuple[int, ...], eviction_note: str) -> Event:
+    why = f"it takes {format_blocks(blocks)} from the prefix cache, {eviction_note}"
     return Event("evicted", request_id, why, blocks)
 
 
@@ -141,7 +143,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def named(blocks: Sequence[int]) -> str:
+def format_blocks(blocks: Sequence[int]) -> str:
     """As in "blocks 4, 5 and 9". Of a long list, only the first few are named."""
     names = [*map(str, blocks)]
     if len(names) > 8:

@@ -258,6 +258,30 @@ def test_closing_or_dropping_an_engine_frees_its_memory(make_engine):
         run(closed, "abc", None)
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.processes)])
+def test_a_closed_engine_keeps_no_weights_through_its_features(make_engine, tmp_path, ranks):
+    options = {"kv_cache_dir": tmp_path, "enable_lora": True, "tensor_parallel_size": ranks}
+    engine = make_engine(backend="reference", **options)
+    worker = worker_of(engine)
+    kept = [weakref.ref(worker.model), weakref.ref(worker.kv), weakref.ref(worker.loader.weights)]
+    del worker
+    engine.close()
+    gc.collect()
+    assert [reference() for reference in kept] == [None] * 3
+
+
+@pytest.mark.parametrize("option", ["kv_policy", "tool_call_parser"])
+def test_a_bad_option_of_a_feature_is_refused_before_the_model_is_opened(make_engine, option):
+    with pytest.raises(ValueError, match="nonsense"):
+        make_engine("/missing", **{option: "nonsense"})
+
+
+def test_an_unusable_kv_folder_is_refused_before_the_weights_are_read(make_engine, tiny_copy):
+    (tiny_copy / "model.safetensors").unlink()
+    with pytest.raises(OSError, match=r"kv_cache_dir .* is not a folder"):
+        make_engine(tiny_copy, kv_cache_dir=tiny_copy / "config.json")
+
+
 def test_reprs_say_what_a_debugger_should_show(make_engine, tiny):
     with make_engine(num_blocks=8, max_num_seqs=1) as engine:
         engine.add_request([1, 2, 3, 4, 5], greedy())

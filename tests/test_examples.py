@@ -9,7 +9,7 @@ TESTED_ELSEWHERE = {"compare_policies.py", "fading_hitters.py", "mean_pages.py",
 EXPECTED = {
     "batch.py": "'def is_prime(n):' -> ",
     "dilated.py": "dilated: ",
-    "one_step.py": "Chunk(request 0, positions 4..5, samples)",
+    "one_step.py": "Chunk(request 0, positions 0..6, samples)",
     "reinforce.py": "logprob gap: mean 0.00",
     "stream_chat.py": "\n",
     "tool_loop.py": 'get_price({"fruit": "',

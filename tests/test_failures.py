@@ -33,7 +33,7 @@ SETUPS = {
 STAGES = {
     "admit": (BlockPool, "share"),
     "allocate": (BlockPool, "take"),
-    "hash": (BlockPool, "cache"),
+    "hash": (BlockPool, "make_findable"),
     "prepare": (worker, "build_batch"),
     "forward": (Decoder, "embed"),  # its blocks are in the cache, and not yet written
     "sample": (sampler, "_settings"),

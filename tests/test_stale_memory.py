@@ -47,8 +47,8 @@ def fresh(make_engine, on):
     engine = make_engine(enable_prefix_caching=False, num_blocks=8, **on)
     reference = select_backend(EngineConfig(backend="reference", device=on["device"]))
     for layer in worker_of(engine).model.layers:
-        attention = reference.attention(layer.attention.paged.spec, None)
-        object.__setattr__(layer.attention, "paged", attention)  # it is frozen
+        attention = reference.attention(layer.attention.paged_attention.spec, None)
+        object.__setattr__(layer.attention, "paged_attention", attention)  # it is frozen
     return engine
 
 
@@ -68,7 +68,7 @@ def test_a_pool_full_of_nan_changes_no_logit(make_engine, on, fresh):
 @pytest.mark.parametrize("on", ["flash3"], indirect=True)
 def test_the_check_finds_a_small_leak_from_an_unused_slot(make_engine, on, fresh, monkeypatch):
     engine = make_engine(num_blocks=8, **on)
-    kind = type(worker_of(engine).model.layers[0].attention.paged)
+    kind = type(worker_of(engine).model.layers[0].attention.paged_attention)
     attend = kind.attend
 
     def leaking(attention, queries, cache, context):

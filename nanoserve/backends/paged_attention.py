@@ -22,23 +22,28 @@ class PagedAttention:
     q_norm: Norm | None  # over each head, as in Qwen3
     k_norm: Norm | None
     slopes: Tensor | None  # [heads] float32, for ALiBi
-    sink_scores: Tensor | None = field(default=None, kw_only=True)  # [heads] float32, in gpt-oss
+    # [heads] float32: gpt-oss adds one learned score to each softmax, which has no value vector.
+    sink_scores: Tensor | None = field(default=None, kw_only=True)
 
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, slot_mapping: Tensor
     ) -> Tensor:
         heads = qkv.unflatten(1, (-1, self.spec.head_size))  # [tokens, all heads, head size]
-        if self.spec.kv_from is None:  # or it reads another layer's KV, and has only queries
-            keys, values = heads[:, self.spec.heads :].chunk(2, dim=1)
+        key_cos_sin = cos_sin[:, :2]
+        query_cos_sin = cos_sin[:, -2:]  # the same, unless the model scales its queries
+        if self.spec.kv_from is None:  # a layer that reads another layer's KV stores nothing
+            kv_heads = heads[:, self.spec.heads :]
+            keys, values = kv_heads.chunk(2, dim=1)  # each [tokens, KV head, head size]
             keys = self.k_norm(keys) if self.k_norm else keys
-            kv = torch.stack([_rotate(keys, cos_sin[:, :2]), values], dim=1)
+            keys = _rotate(keys, key_cos_sin)
+            kv = torch.stack([keys, values], dim=1)  # [tokens, 2, KV head, head size]
             block_size = cache.shape[2]
             blocks = slot_mapping // block_size
             offsets = slot_mapping % block_size
             cache[blocks, :, offsets] = narrowed(kv, cache.dtype)
         queries = heads[:, : self.spec.heads]
         queries = self.q_norm(queries) if self.q_norm else queries
-        return _rotate(queries, cos_sin[:, -2:])
+        return _rotate(queries, query_cos_sin)
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
         """softmax(queries @ keys.T * scale) @ values, for one chunk after another."""
@@ -51,7 +56,7 @@ class PagedAttention:
         for chunk, length in enumerate(context.lengths.tolist()):
             start = starts[chunk]
             end = starts[chunk + 1]
-            first_query_slot = length - (end - start)
+            first_query_slot = length - (end - start)  # its queries have the request's last slots
             all_slots = torch.arange(length, device=cache.device)
 
             # Gather the request's keys and values through its block table.
@@ -65,7 +70,8 @@ class PagedAttention:
 
             for row in range(start, end, QUERY_TILE):
                 rows = slice(row, min(row + QUERY_TILE, end))
-                query_slots = all_slots[first_query_slot + row - start :][:QUERY_TILE]
+                tile_start = first_query_slot + row - start
+                query_slots = all_slots[tile_start : tile_start + QUERY_TILE]
                 # q is a query, k a key, h a KV head, g one of its query heads, and d a dimension.
                 scores = torch.einsum("qhgd,khd->hgqk", grouped[rows], keys) * spec.scale
                 scores = adjust_scores(scores, spec, self.slopes, query_slots, key_slots)
@@ -80,17 +86,21 @@ class PagedAttention:
 
 
 def adjust_scores(
-    scores: Tensor, spec: AttentionSpec, slopes: Tensor | None, query_slots: Tensor, slots: Tensor
+    scores: Tensor,
+    spec: AttentionSpec,
+    slopes: Tensor | None,
+    query_slots: Tensor,
+    key_slots: Tensor,
 ) -> Tensor:
-    """Hide the future from each query, and apply any cap, bias or window. `slots` are the keys'."""
-    distance = query_slots[:, None] - slots  # [queries, keys]
+    """Hide the future from each query, and apply any cap, bias or window."""
+    distance = query_slots[:, None] - key_slots  # [queries, keys]
     if spec.soft_cap is not None:
         scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
     if slopes is not None:
         scores = scores - slopes.view(spec.kv_heads, -1, 1, 1) * distance
     masked = distance < 0
     if spec.window is not None:
-        masked |= (distance >= spec.window) & (slots >= spec.sinks)
+        masked |= (distance >= spec.window) & (key_slots >= spec.sinks)
     return scores.masked_fill(masked, -torch.inf)
 
 

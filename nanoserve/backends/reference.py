@@ -30,15 +30,17 @@ class ReferenceLinear:
     layer: Affine
     gate: Affine | None
     activation: Activation | None
-    addend: ops.Addend | None = None
+    addend: ops.Addend | None = None  # computes each token's LoRA update
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = _project(x, self.layer)
         gate = _project(x, self.gate) if self.gate else None
         if self.addend:
             update = self.addend(x)
-            y = y + update[:, -y.shape[1] :]
-            gate = None if gate is None else gate + update[:, : y.shape[1]]
+            width = y.shape[1]
+            y = y + update[:, -width:]
+            if gate is not None:
+                gate = gate + update[:, :width]
         if self.activation:
             y = _activate(self.activation, y) if gate is None else _gated(self.activation, gate, y)
         return y if residual is None else y + residual
@@ -121,7 +123,7 @@ class ReferenceBackend:
         token_ids = torch.arange(logits.shape[1], device=logits.device)
         bits = noise.bits(token_ids, settings.keys[:, :1], settings.keys[:, 1:])
         uniform = (bits.double() + 0.5) / 2**32
-        gumbel = -torch.log(-torch.log1p(-uniform))
+        gumbel = -torch.log(-torch.log1p(-uniform))  # -log(-log(u)), with u = 1 - uniform
         drawn = (scores + gumbel).argmax(-1)
         tokens = torch.where(greedy, logits.argmax(-1), drawn)
         return tokens.where(largest[:, 0].isfinite(), NO_TOKEN)

@@ -1,1 +1,1 @@
-"""Which block holds whose KV. Only ids are handled here; the runner owns the memory."""
+"""Which block holds whose KV. Only ids are handled here; the worker owns the memory."""

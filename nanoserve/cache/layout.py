@@ -5,7 +5,7 @@ sliding window frees its blocks early. So layers with the same window form *laye
 size, and a block holds the KV of one layer group. All blocks are then alike, and one pool serves
 every layer group. With W for a window and F for full attention:
 
-    layers        W W W W W F  W W W W W F     2 layers to a group; 3 would leave places empty
+    layers        W W W W W F  W W W W W F     groups of 2 fill every block; 3 would not
     layer groups  0 0 1 1 2 5  2 3 3 4 4 5     a request has a block table for each
 
 `loading/geometry.py` chooses the groups.
@@ -25,7 +25,7 @@ class CacheLayout:
     places: Places = ()  # of each layer that stores KV
     sinks: tuple[int, ...] = ()  # of each layer group: leading blocks that its window keeps
     shares_unwritten_blocks: bool = True  # whether a step may read a block that it also writes
-    max_drafts: int = 2**31  # the most positions that the cache can take back
+    max_drafts: int = 2**31  # no limit, unless a layer can undo only its last few positions
 
     @property
     def layers_per_block(self) -> int:
@@ -37,7 +37,7 @@ class CacheLayout:
     def blocks_behind_window(self, position: int) -> list[range]:
         """For each layer group, the depths of the blocks that no token from here on will read."""
         return [
-            range(sinks, (position - window + 1) // self.block_size if window else 0)
+            range(sinks, (position - window + 1) // self.block_size) if window else range(0)
             for window, sinks in zip_longest(self.windows, self.sinks, fillvalue=0)
         ]
 
@@ -54,7 +54,8 @@ class CacheLayout:
         for window, behind in zip(self.windows, self.blocks_behind_window(start), strict=True):
             needed = self.blocks_for(tokens) - len(behind)
             if window:  # it needs its sinks, its own length, and a partly used block at each end
-                needed = min(needed, behind.start + window // self.block_size + 2)
+                sink_blocks = behind.start
+                needed = min(needed, sink_blocks + window // self.block_size + 2)
             total += needed
         return total
 

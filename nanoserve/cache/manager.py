@@ -35,13 +35,19 @@ class BlockManager:
     def find_prefix(
         self, request: Request, limit: int | None = None, find: Find | None = None
     ) -> Tables:
-        """The tables of the longest cached prefix, up to `limit` tokens. Nothing is taken yet."""
+        """The tables of the longest cached prefix, up to `limit` tokens. Nothing is taken yet.
+
+        Without windows: look up each full block's hash, and stop at the first miss. With a window,
+        a missing block does no harm if it lies behind that window.
+        """
+        if not self.caching:
+            return ((),) * self.layer_groups
         limit = request.max_cache_hit if limit is None else limit
         find = find or self.pool.find
         found: list[list[int]] = [[] for _ in range(self.layer_groups)]
         missing: list[list[int]] = [[] for _ in found]  # the depths that each layer group lacks
         hit_blocks = 0
-        for depth in range(limit // self.block_size if self.caching else 0):
+        for depth in range(limit // self.block_size):
             block_hash = self._block_hash(request, depth)
             if block_hash is None:
                 break
@@ -51,18 +57,20 @@ class BlockManager:
                 table.append(block)
                 if block == NULL_BLOCK:
                     missing[layer_group].append(depth)
-            # Without a window, the first missing block ends the search.
             length = (depth + 1) * self.block_size
-            if self.layout.are_behind_windows(missing, length):
+            if self.layout.are_behind_windows(missing, length):  # no block that is read is missing
                 if all(hook.can_resume_at(request, length) for hook in self.pool.hooks):
                     hit_blocks = depth + 1
             elif not self.layout.are_behind_windows(missing, limit):
-                break
+                break  # even the longest hit would read a missing block
+
+        tables = []
         behind = self.layout.blocks_behind_window(hit_blocks * self.block_size)
-        return tuple(
-            tuple(NULL_BLOCK if depth in unneeded else table[depth] for depth in range(hit_blocks))
-            for table, unneeded in zip(found, behind, strict=True)
-        )
+        for table, unneeded in zip(found, behind, strict=True):
+            for depth in unneeded:
+                table[depth] = NULL_BLOCK
+            tables.append(tuple(table[:hit_blocks]))
+        return tuple(tables)
 
     def blocks_needed(self, request: Request, hit: Tables) -> int:
         """Free blocks needed for its known tokens, counting blocks of the hit that are free."""
@@ -76,18 +84,19 @@ class BlockManager:
         blocks = live_blocks(hit)
         for block in blocks:
             self.pool.share(block)
-        cached = len(hit[0]) * self.block_size
+        num_cached = len(hit[0]) * self.block_size
         request.tables = hit
         request.held_blocks = len(blocks)
-        request.scheduled = cached
-        request.computed = cached
-        return cached
+        request.scheduled = num_cached
+        request.computed = num_cached
+        return num_cached
 
     def room(self, request: Request) -> int:
         """How many more tokens of the request fit in its own blocks and the free ones."""
         blocks = len(request.tables[0]) + self.pool.num_free // self.layer_groups
-        end = min(blocks * self.block_size, len(request.tokens) + self.layout.max_drafts)
-        return end - request.scheduled
+        capacity = blocks * self.block_size
+        longest = len(request.tokens) + self.layout.max_drafts
+        return min(capacity, longest) - request.scheduled
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Whether the free blocks let every request schedule at least one more token."""
@@ -95,7 +104,7 @@ class BlockManager:
         if spare >= len(running):
             return True
         at_block_end = [r for r in running if r.scheduled % self.block_size == 0]
-        return spare >= len([r for r in at_block_end if r.num_uncomputed_tokens > 0])
+        return spare >= len([r for r in at_block_end if r.num_unscheduled_tokens > 0])
 
     def extend(self, request: Request, count: int) -> tuple[int, ...]:
         """Schedule `count` more tokens, which `room` must allow. Returns the evicted blocks."""
@@ -112,7 +121,7 @@ class BlockManager:
         if has_filled_block and self.layout.shares_unwritten_blocks:
             known = min(end, len(request.tokens))  # which leaves out drafts, and a token in flight
             for depth in range(start // self.block_size, known // self.block_size):
-                self._cache_block(request, depth)
+                self._make_findable(request, depth)
         return tuple(self.pool.evicted)
 
     def commit(self, request: Request, end: int) -> int:
@@ -120,9 +129,10 @@ class BlockManager:
         start = request.computed
         filled = range(start // self.block_size, end // self.block_size)
         for depth in filled:
-            had_unknown_token = depth == len(request.block_hashes)  # so `extend` left it out
-            if had_unknown_token or not self.layout.shares_unwritten_blocks:
-                self._cache_block(request, depth)
+            # `extend` could not hash a block that held a draft, or a token in flight.
+            has_no_hash = depth == len(request.block_hashes)
+            if has_no_hash or not self.layout.shares_unwritten_blocks:
+                self._make_findable(request, depth)
             for table in request.tables:
                 self.pool.blocks[table[depth]].written = True
         for hook in self.pool.hooks:
@@ -188,12 +198,12 @@ class BlockManager:
     def _take(self, count: int) -> tuple[int, ...]:
         return tuple(self.pool.take() for _ in range(count))
 
-    def _cache_block(self, request: Request, depth: int) -> None:
+    def _make_findable(self, request: Request, depth: int) -> None:
         block_hash = self._block_hash(request, depth) if self.caching else None
         if block_hash is not None:
             tokens = self._block_tokens(request, depth)
             for group, table in enumerate(request.tables):
-                self.pool.cache(table[depth], (block_hash, group), tokens, depth)
+                self.pool.make_findable(table[depth], (block_hash, group), tokens, depth)
 
     def _block_hash(self, request: Request, depth: int) -> bytes | None:
         """None if a hook does not let the block be shared."""

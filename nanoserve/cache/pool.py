@@ -74,7 +74,7 @@ class BlockPool:
     def __init__(self, size: int, order: EvictionOrder | None = None) -> None:
         self.size = size
         self.num_free = size  # blank or cached
-        self.evicted: list[int] = []  # since the block manager last emptied this list
+        self.evicted: list[int] = []  # by the current `BlockManager.extend`, which reports them
         self.blocks: list[Block] = []  # grows on demand, so a large pool starts at once
         self.index: dict[Key, int] = {}
         self.hooks: list[CacheHook] = []
@@ -85,9 +85,9 @@ class BlockPool:
         return f"BlockPool({self.num_free} of {self.size} free, {len(self.index)} findable)"
 
     @property
-    def destination(self) -> str:
+    def eviction_note(self) -> str:
         """Words for what becomes of the KV of an evicted block."""
-        kept = [hook.destination for hook in self.hooks if hook.destination]
+        kept = [hook.eviction_note for hook in self.hooks if hook.eviction_note]
         return ", ".join(kept) or "which loses that KV"
 
     def count_held(self, block_ids: Iterable[int]) -> int:
@@ -102,7 +102,8 @@ class BlockPool:
             block_id = len(self.blocks)
             self.blocks.append(fresh)
         else:
-            self.evicted.append(NULL_BLOCK)  # the list grows before the order forgets its block
+            # The entry is reserved first, so that a MemoryError cannot lose the evicted block.
+            self.evicted.append(NULL_BLOCK)
             block_id = self._order.evict()
             self.evicted[-1] = block_id
             for hook in self.hooks:
@@ -139,8 +140,8 @@ class BlockPool:
             self.blocks[block_id].refs = 1
             self.release(block_id)
 
-    def cache(self, block_id: int, key: Key, tokens: tuple[int, ...], depth: int) -> None:
-        """Make a block findable, unless another block has the same key already."""
+    def make_findable(self, block_id: int, key: Key, tokens: tuple[int, ...], depth: int) -> None:
+        """Put a block in the index, unless another block has the same key already."""
         if key not in self.index:
             self.index[key] = block_id
             block = self.blocks[block_id]
@@ -150,8 +151,10 @@ class BlockPool:
 
     def find(self, key: Key, tokens: tuple[int, ...]) -> int:
         """The cached block, or NULL_BLOCK. Tokens are compared too, in case two hashes collide."""
-        block = self.index.get(key)
-        return block if block is not None and self.blocks[block].tokens == tokens else NULL_BLOCK
+        block_id = self.index.get(key)
+        if block_id is None or self.blocks[block_id].tokens != tokens:
+            return NULL_BLOCK
+        return block_id
 
     def forget_all(self) -> None:
         """Empty the index. Blocks in use stay with their requests."""

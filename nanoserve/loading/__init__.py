@@ -1,1 +1,1 @@
-"""From a model's files and the engine's options to a runner that is ready for its first step."""
+"""From a model's files and the engine's options to a decoder that is ready to run."""

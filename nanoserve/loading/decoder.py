@@ -128,7 +128,7 @@ class DecoderBuilder:
             attention=attention,
             mlp_norm=mlp_norm,
             mlp=mlp,
-            rope=self._ropes.index(self._config.ropes[index]),
+            rotary_index=self._ropes.index(self._config.ropes[index]),
             end=end,
         )
 
@@ -148,7 +148,7 @@ class DecoderBuilder:
             sinks = weights.sinks[heads.to(weights.sinks.device)]
         return SelfAttention(
             qkv=linears["whole_qkv" if weights.whole_qk_norms else "qkv"],
-            paged=self._backend.attention(spec, weights.qk_norms, source, sinks),
+            paged_attention=self._backend.attention(spec, weights.qk_norms, source, sinks),
             out=linears["out"],
             layer_group=spec.group,
             qkv_norm=self._qkv_norm(weights, index),

@@ -3,8 +3,8 @@
 It sees a flat batch of tokens, [tokens, hidden], and never needs to know which request a token is
 from. Only attention looks across tokens, and the batch tells it which KV each token may read.
 
-The operations come from a back end: `backends/reference.py` has them in plain PyTorch. Llama has
-none of the parts that are None by default, so a first reading can skip them.
+The operations come from a back end: `backends/reference.py` has them in plain PyTorch. There,
+Llama has none of the parts that are None by default, so a first reading can skip them.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ from nanoserve.model.variants import (
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention:
     qkv: TokenOp  # one product gives the queries, the keys and the values
-    paged: Attention
+    paged_attention: Attention
     out: TokenOp
     layer_group: int
     qkv_norm: QkvNorm | None = None
@@ -37,21 +37,25 @@ class SelfAttention:
     def __call__(
         self, x: Tensor, batch: Batch, cos_sin: Tensor, cache: Tensor, residual: Tensor
     ) -> Tensor:
-        queries = self.store_kv(x, batch, cos_sin, cache)  # [tokens, heads, head size]
-        attended = self.paged.attend(queries, cache, batch.context(self.layer_group))
+        # [tokens, heads, head size]
+        queries = self.project_and_store_kv(x, batch, cos_sin, cache)
+        context = batch.context(self.layer_group)
+        attended = self.paged_attention.attend(queries, cache, context)  # [tokens, heads * size]
         if self.gate:
             attended = attended * self.gate(x)
         if self.post_norm:
             return self.post_norm(self.out(attended), residual)
-        return self.out(attended, residual)
+        return self.out(attended, residual=residual)  # out(attended) + residual
 
-    def store_kv(self, x: Tensor, batch: Batch, cos_sin: Tensor, cache: Tensor) -> Tensor:
+    def project_and_store_kv(
+        self, x: Tensor, batch: Batch, cos_sin: Tensor, cache: Tensor
+    ) -> Tensor:
         """Write the tokens' keys and values to the cache, and return their queries."""
         qkv = self.qkv(x)  # [tokens, (heads + 2 * KV heads) * head size]
         if self.qkv_norm:
             qkv = self.qkv_norm(qkv)
-        slots = batch.slot_mapping[self.layer_group]
-        return self.paged.rotate_and_store(qkv, cos_sin, cache, slots)
+        slot_mapping = batch.slot_mapping[self.layer_group]
+        return self.paged_attention.rotate_and_store(qkv, cos_sin, cache, slot_mapping)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +68,7 @@ class Mlp:
         inner = self.gate_up(x)  # [tokens, MLP width]
         if self.post_norm:
             return self.post_norm(self.down(inner), residual)
-        return self.down(inner, residual)
+        return self.down(inner, residual=residual)  # down(inner) + residual
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +77,14 @@ class Layer:
     attention: SelfAttention | RecurrentMixer
     mlp_norm: TokenOp | None
     mlp: Mlp | MixtureOfExperts
-    rope: int  # which of the decoder's `rotaries` it uses
+    rotary_index: int  # which of the decoder's `rotaries` it uses
     end: EndOfLayer | None = None
 
     def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, cache: Tensor) -> Tensor:
-        """x += attention(norm(x)), and then x += mlp(norm(x)). A kernel does each addition."""
+        """x += attention(norm(x)), and then x += mlp(norm(x)).
+
+        Each half's last operation adds the residual, so that a back end can fuse the two.
+        """
         normed = self.attention_norm(x) if self.attention_norm else x
         x = self.attention(normed, batch, cos_sin, cache, residual=x)
         normed = self.mlp_norm(x) if self.mlp_norm else x
@@ -99,7 +106,7 @@ class Decoder:
     soft_cap: Callable[[Tensor], Tensor] | None = None  # of the logits
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The last hidden state of every token. Each layer has its own entry in `caches`."""
+        """The last layer's output, [tokens, hidden], before the final norm in `logits`."""
         x = self.embed(batch)  # [tokens, hidden]
         cos_sin = [rotary(batch.positions) for rotary in self.rotaries]
         if self.fused:
@@ -108,7 +115,7 @@ class Decoder:
         if self.per_layer_embedding:
             by_layer = self.per_layer_embedding(batch.token_ids, x)
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer.forward(x, batch, cos_sin[layer.rope], cache)
+            x = layer.forward(x, batch, cos_sin[layer.rotary_index], cache)
             if layer.end:
                 x = layer.end(x, by_layer)
         return x

@@ -35,14 +35,15 @@ class Batch:
     slot_mapping: Tensor  # [layer groups, tokens]: block * block size + offset, to store KV at
     starts: Tensor  # [chunks + 1]: see `AttentionContext`
     lengths: Tensor  # [layer groups, chunks]
-    drafts: Tensor  # [chunks]: see `Chunk.drafts`
+    drafts: Tensor  # [chunks]: see `Chunk.num_drafts`
     tables: Tensor  # [layer groups, chunks, blocks]
     longest_chunk: int
     longest_context: int
-    outputs: tuple[int, ...] = ()  # how many of each chunk's last rows are read, if not all are
+    # For each chunk, how many of its last rows become logits. If it is empty, any row may.
+    num_rows_needed: tuple[int, ...] = ()
     host_starts: Sequence[int] = ()  # `starts` and `lengths` again, as lists on the host
     host_lengths: Sequence[Sequence[int]] = ()
-    plans: Sequence[object] = ()  # from a back end's `Planner`, for each layer group
+    attention_plans: Sequence[object] = ()  # for each layer group, if a kernel needs such metadata
     stage: object = None  # an attention kernel for `Fused` to call in place of its usual one
 
     def context(self, layer_group: int) -> AttentionContext:
@@ -52,7 +53,7 @@ class Batch:
             self.tables[layer_group],
             self.longest_chunk,
             self.longest_context,
-            self.plans[layer_group] if self.plans else None,
+            self.attention_plans[layer_group] if self.attention_plans else None,
         )
 
 
@@ -127,7 +128,7 @@ class Fused(Protocol):
     def __call__(
         self, x: Tensor, cos_sin: Sequence[Tensor], caches: Sequence[Tensor], batch: Batch
     ) -> Tensor:
-        """What the layers give, in the rows of the batch's `outputs`. It may overwrite x."""
+        """What the layers give, in the rows that the batch needs. It may overwrite x."""
 
     def forget_caches(self) -> None:
         """Keep no reference to the caches of the last call."""

@@ -89,9 +89,8 @@ class _Actor:
     ) -> None:
         self.engine = nanoserve.Engine(model, **options)
         self.params = params
-        self.adapter = self.engine.session.inputs.open_adapter(
-            lora
-        )  # so a bad one fails the whole job
+        # It is opened now, so that a bad adapter fails the whole job.
+        self.adapter = self.engine.session.inputs.open_adapter(lora)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         inputs = [name for name in _INPUTS if name in batch.column_names]

@@ -39,19 +39,22 @@ def build_batch(
     slot_mapping = []  # [layer groups, tokens]
     lengths = []  # [layer groups, chunks]
     for group in range(len(chunks[0].tables)):
-        group_slots = []
+        pool_addresses = []
         group_lengths = []
         for chunk in chunks:
             table = chunk.tables[group]
-            first = chunk.first_slots[group] if chunk.first_slots else chunk.start
-            for slot in range(first, first + chunk.size):
-                group_slots.append(table[slot // block_size] * block_size + slot % block_size)
-            group_lengths.append(first + chunk.size)
-        slot_mapping.append(group_slots)
+            # A token's slot is its index in the request's blocks, which is normally its position.
+            first_slot = chunk.first_slots[group] if chunk.first_slots else chunk.start
+            for slot in range(first_slot, first_slot + chunk.size):
+                block_id = table[slot // block_size]
+                pool_addresses.append(block_id * block_size + slot % block_size)
+            group_lengths.append(first_slot + chunk.size)
+        slot_mapping.append(pool_addresses)
         lengths.append(group_lengths)
 
-    drafts = [chunk.drafts for chunk in chunks]
+    drafts = [chunk.num_drafts for chunk in chunks]
     longest_chunk = max(chunk.size for chunk in chunks)
+    num_rows_needed = tuple(map(_num_rows_needed, chunks)) if longest_chunk > 1 else ()
     tensors = upload(device, np.int32, token_ids, positions, slot_mapping, starts, lengths, drafts)
     token_tensor, position_tensor, slot_tensor, start_tensor, length_tensor, draft_tensor = tensors
     return Batch(
@@ -64,7 +67,7 @@ def build_batch(
         tables=device_tables.select(chunks) if device_tables else _padded_tables(chunks, device),
         longest_chunk=longest_chunk,
         longest_context=max(map(max, lengths)),
-        outputs=tuple(map(_num_rows_read, chunks)) if longest_chunk > 1 else (),
+        num_rows_needed=num_rows_needed,
         host_starts=starts,
         host_lengths=lengths,
     )
@@ -81,11 +84,11 @@ def _padded_tables(chunks: Sequence[Chunk], device: torch.device) -> Tensor:
     return upload(device, np.int32, blocks)[0]
 
 
-def _num_rows_read(chunk: Chunk) -> int:
+def _num_rows_needed(chunk: Chunk) -> int:
     """How many of the chunk's last hidden states are turned into logits."""
     if chunk.scoring:
         return chunk.start + chunk.size - chunk.scoring.start
-    return len(chunk.samples)
+    return len(chunk.sample_specs)
 
 
 def carry_tokens(
@@ -95,7 +98,7 @@ def carry_tokens(
 
     So this step can start before the host has seen them.
     """
-    request_ids = [chunk.request_id for chunk in previous.chunks for _ in chunk.samples]
+    request_ids = [chunk.request_id for chunk in previous.chunks for _ in chunk.sample_specs]
     sampled_row = {request_id: row for row, request_id in enumerate(request_ids)}
     sources = []
     targets = []

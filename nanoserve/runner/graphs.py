@@ -140,7 +140,7 @@ class LayerGraphs(_Graphs):
         starts = [*starts, *[starts[-1]] * empty]
         lengths = [[*of_group, *[0] * empty] for of_group in lengths]
         static = replace(static, host_starts=starts, host_lengths=lengths)
-        return replace(static, plans=self._planner(static, key))
+        return replace(static, attention_plans=self._planner(static, key))
 
     def __call__(self, batch: Batch) -> Tensor | None:
         """The result is good until the next call. It is None if no graph fits."""

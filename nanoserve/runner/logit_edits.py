@@ -16,12 +16,12 @@ from torch import Tensor
 
 from nanoserve.backends.base import Backend, SamplingBatch
 from nanoserve.runner.transfer import upload
-from nanoserve.step import History, SampleRequest, TokenMask
+from nanoserve.step import History, SampleSpec, TokenMask
 
 
 def edit_logits(
     logits: Tensor,
-    samples: Sequence[SampleRequest],
+    samples: Sequence[SampleSpec],
     last_tokens: Tensor,
     settings: SamplingBatch,
     backend: Backend,
@@ -43,7 +43,7 @@ def edit_logits(
 
 def _ban_unless_drawn(
     logits: Tensor,
-    samples: Sequence[SampleRequest],
+    samples: Sequence[SampleSpec],
     masks: Sequence[TokenMask],
     settings: SamplingBatch,
     backend: Backend,
@@ -101,7 +101,7 @@ def _flat_packed(logits: Tensor, tokens: Sequence[bytes]) -> Tensor:
     return upload(logits.device, np.int64, offsets + np.frombuffer(b"".join(tokens), np.int32))[0]
 
 
-def _penalize(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Tensor) -> None:
+def _penalize(logits: Tensor, samples: Sequence[SampleSpec], last_tokens: Tensor) -> None:
     """Repetition counts the prompt too; presence and frequency count the output alone.
 
     An index may repeat, since every copy then writes the same value.
@@ -132,7 +132,7 @@ def _penalize(logits: Tensor, samples: Sequence[SampleRequest], last_tokens: Ten
     flat[output] -= presence[rows] + frequency[rows] * counts
 
 
-def _keep_top(logits: Tensor, samples: Sequence[SampleRequest]) -> None:
+def _keep_top(logits: Tensor, samples: Sequence[SampleSpec]) -> None:
     """Apply top-k. It makes no difference to a greedy row."""
     k_of_row = {
         row: sample.params.top_k

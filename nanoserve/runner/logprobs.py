@@ -66,8 +66,10 @@ class SampledLogprobs:
         self._backend = backend
         self._processed = mode.startswith("processed")
         self._normalized = mode.endswith("logprobs")
-        self._chunk_of_row = [index for index, chunk in enumerate(chunks) for _ in chunk.samples]
-        params = [sample.params for chunk in chunks for sample in chunk.samples]
+        self._chunk_of_row = [
+            index for index, chunk in enumerate(chunks) for _ in chunk.sample_specs
+        ]
+        params = [sample.params for chunk in chunks for sample in chunk.sample_specs]
         # Rows are grouped by k, because topk orders ties differently for different k.
         self._rows_by_k: dict[int, list[int]] = defaultdict(list)
         for row, row_params in enumerate(params):

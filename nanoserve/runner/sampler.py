@@ -18,7 +18,7 @@ from nanoserve.runner.graphs import HeadGraphs
 from nanoserve.runner.logit_edits import edit_logits
 from nanoserve.runner.logprobs import Ranking, SampledLogprobs
 from nanoserve.runner.transfer import upload
-from nanoserve.step import Chunk, SampleRequest
+from nanoserve.step import Chunk, SampleSpec
 
 
 @dataclass(frozen=True)
@@ -26,56 +26,61 @@ class Sampler:
     model: Decoder
     backend: Backend
     logprobs_mode: str
-    graphs: HeadGraphs | None  # on a GPU, these compute the logits and sample them, unedited
+    graphs: HeadGraphs | None = None  # on a GPU, these compute the logits and sample them
 
     def sample(
         self, chunks: Sequence[Chunk], batch: Batch, hidden: Tensor
     ) -> tuple[Tensor, list[Ranking]]:
-        """A token for each of the chunks' `samples`, and any log-probabilities asked for."""
-        samples = [sample for chunk in chunks for sample in chunk.samples]
-        if not samples:  # every chunk ends in the middle of a prompt
+        """A token for each of the chunks' `sample_specs`, and any log-probabilities."""
+        specs = [spec for chunk in chunks for spec in chunk.sample_specs]
+        if not specs:  # every chunk ends in the middle of a prompt
             return torch.empty(0), []
 
         # Only the rows that predict a new token need logits.
-        last_tokens = batch.token_ids
-        if len(samples) < len(last_tokens):
+        last_tokens = batch.token_ids  # a penalty needs these if they were still in flight
+        if len(specs) < len(last_tokens):
             rows = _sampled_rows(chunks, batch)
             hidden = hidden[rows]
             last_tokens = last_tokens[rows]
-        settings = _settings(samples, hidden.device)
+        settings = _settings(specs, hidden.device)
         replayed = self.graphs(hidden, settings) if self.graphs else None
-        logits, tokens = replayed or (self.model.logits(hidden), None)  # [samples, vocabulary]
+        tokens = None
+        if replayed:
+            logits, tokens = replayed
+        else:
+            logits = self.model.logits(hidden)  # [samples, vocabulary]
 
         logprobs = None
-        if any(sample.params.logprobs is not None for sample in samples):
+        if any(spec.params.logprobs is not None for spec in specs):
             logprobs = SampledLogprobs(self.backend, chunks, self.logprobs_mode, logits)
-        if any(map(_needs_edits, samples)):
-            edit_logits(logits, samples, last_tokens, settings, self.backend)
-            tokens = None
+        if any(map(_needs_edits, specs)):
+            edit_logits(logits, specs, last_tokens, settings, self.backend)
+            tokens = None  # a graph's tokens came from the unedited logits
         if tokens is None:
             tokens = self.backend.sample(logits, settings)
-        return tokens, logprobs.rankings(logits, tokens, settings) if logprobs else []
+        rankings = logprobs.rankings(logits, tokens, settings) if logprobs else []
+        return tokens, rankings
 
 
 def _sampled_rows(chunks: Sequence[Chunk], batch: Batch) -> Tensor:
     rows: list[int] = []
     for chunk, end in zip(chunks, batch.host_starts[1:], strict=True):
-        rows += range(end - len(chunk.samples), end)
+        rows += range(end - len(chunk.sample_specs), end)
     return upload(batch.token_ids.device, np.int64, rows)[0]
 
 
-def _settings(samples: Sequence[SampleRequest], device: torch.device) -> SamplingBatch:
-    temperature = [sample.params.temperature for sample in samples]
-    top_p = [sample.params.top_p for sample in samples]
-    min_p = [sample.params.min_p for sample in samples]
-    keys = [divmod(sample.noise_key, 2**32) for sample in samples]
+def _settings(specs: Sequence[SampleSpec], device: torch.device) -> SamplingBatch:
+    temperature = [spec.params.temperature for spec in specs]
+    top_p = [spec.params.top_p for spec in specs]
+    min_p = [spec.params.min_p for spec in specs]
+    keys = [divmod(spec.noise_key, 2**32) for spec in specs]
     return SamplingBatch(
         *upload(device, np.float32, temperature, top_p, min_p), *upload(device, np.int64, keys)
     )
 
 
-def _needs_edits(sample: SampleRequest) -> bool:
+def _needs_edits(spec: SampleSpec) -> bool:
     """Whether it has a mask, a penalty, a bias or top-k."""
-    params = sample.params
+    params = spec.params
     has_top_k = params.top_k > 0 and params.temperature > 0
-    return bool(sample.mask or sample.history or params.logit_bias or has_top_k)
+    return bool(spec.mask or spec.history or params.logit_bias or has_top_k)

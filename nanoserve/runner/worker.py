@@ -46,7 +46,7 @@ class Launched(NamedTuple):
         results = []
         start = 0
         for chunk in self.plan.chunks:
-            end = start + len(chunk.samples)
+            end = start + len(chunk.sample_specs)
             results.append(ChunkResult(tokens[start:end]))
             start = end
         if self.logprobs or self.prompt_logprobs:
@@ -61,7 +61,7 @@ class Worker:
         self,
         loader: Loader,
         model: Decoder,  # which the loader has made
-        num_blocks: int,
+        num_blocks: int,  # for each layer group
         make_hooks: MakeHooks | None = None,
         *,
         profiling: bool = False,  # it only shows what memory a step takes, so records no graphs
@@ -73,7 +73,7 @@ class Worker:
         self.limits = loader.resolved.limits(num_blocks)
         self._make_hooks = make_hooks
         self._profiling = profiling
-        self.wake()
+        self.wake()  # which allocates the KV pool
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
@@ -103,19 +103,19 @@ class Worker:
         if hidden is not None:
             return hidden
         if self.planner:
-            batch = replace(batch, plans=self.planner(batch, None))
+            batch = replace(batch, attention_plans=self.planner(batch, None))
         return self.model.forward(batch, self.caches)
 
     # ---- Between steps ---------------------------------------------------------------------------
 
     def wake(self) -> None:
-        """Allocate the KV pool, and build all that holds its address or those of the weights."""
+        """Allocate the KV pool, and build everything that points to the pool or the weights."""
         resolved = self.resolved
         self.kv = resolved.allocate_kv(self.limits.num_blocks)  # [layers in a block, blocks, ...]
         self.caches = resolved.geometry.caches(self.kv, self.backend)  # a view for each layer
         self.hooks = self._make_hooks(self.model, self.kv) if self._make_hooks else []
         self.planner = self.backend.planner(self.model.config.layers, self.caches)
-        self.sampler = Sampler(self.model, self.backend, resolved.config.logprobs_mode, None)
+        self.sampler = Sampler(self.model, self.backend, resolved.config.logprobs_mode)
         self.tables: DeviceTables | None = None
         self.graphs: Graphs | None = None
         if resolved.gpu and not self._profiling:

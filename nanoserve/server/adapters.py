@@ -29,9 +29,8 @@ class ServedModels:
     def __init__(self, engine: "Engine", model: str, modules: Sequence[LoRARequest]) -> None:
         self.model = model
         self.adapters = {module.lora_name: _open(engine, module) for module in modules}
-        self._own_adapter = engine.session.inputs.open_adapter(
-            None
-        )  # if the model is an adapter's folder
+        # The model may itself be an adapter's folder.
+        self._own_adapter = engine.session.inputs.open_adapter(None)
 
     def choose(self, name: Any) -> str:
         """Check a request's `model`. None stands for the engine's own."""

@@ -289,7 +289,7 @@ def _check_first_token(job: Job) -> None:
     """A form that can have no first token gets its 400 here, while a stream can still say so."""
     request = job.groups[0].requests[0]
     if request.grammar and request.max_length > request.prompt_length:
-        request.sample_at(request.prompt_length)
+        request.sample_spec_at(request.prompt_length)
         if request.grammar.error:
             raise failed_completion(request.grammar.error)
 

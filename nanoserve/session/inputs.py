@@ -32,6 +32,8 @@ if TYPE_CHECKING:  # they import torch, which a batch that has nothing to do nee
     from nanoserve.feature import Feature
     from nanoserve.loading.checkpoint import Checkpoint
 
+CLOSED = "this engine is closed"
+
 OneOrEach = SamplingParams | Sequence[SamplingParams | None] | None
 
 
@@ -42,7 +44,7 @@ class InputProcessor:
         tokenizer: Tokenizer | None,
         limits: Limits,
         config: EngineConfig,
-        features: Sequence["Feature"],
+        features: list["Feature"],
         add_on_demand: Callable[[], None],  # adds the features that requests ask for
     ) -> None:
         assert config.seed is not None
@@ -56,6 +58,7 @@ class InputProcessor:
         self._add_on_demand = add_on_demand
         self._seeds = random.Random(str(config.seed))
         self._ids = count()
+        self._is_closed = False
         self._max_logprobs = min(config.max_logprobs or limits.vocab_size, limits.vocab_size)
         self._has_warned = config.skip_tokenizer_init  # that there is no tokenizer
         if tokenizer is not None:  # cached, because all the prompts of a call have the same words
@@ -125,6 +128,11 @@ class InputProcessor:
             with suppress(ValueError):  # only a request that needs this feature has to know
                 feature.warm_up()
 
+    def close(self) -> None:
+        """Let go of the features, which may hold weights."""
+        self._is_closed = True
+        self._features.clear()
+
     def _groups(
         self,
         prompts: list[Any],
@@ -133,6 +141,8 @@ class InputProcessor:
         tokenize: Callable[..., TokenizedPrompt],
     ) -> list[RequestGroup]:
         """Check everything first, so that a refusal uses up no id and no seed."""
+        if self._is_closed:
+            raise RuntimeError(CLOSED)
         all_params = _one_for_each(params, len(prompts), "SamplingParams", "SamplingParams")
         lora_requests = _one_for_each(lora_request, len(prompts), "in lora_request", "LoRARequest")
         # An object that several prompts share is read only once.

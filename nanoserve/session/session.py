@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from nanoserve.core import EngineCore
 from nanoserve.outputs import RequestOutput, Stats
-from nanoserve.session.inputs import InputProcessor
+from nanoserve.session.inputs import CLOSED, InputProcessor
 from nanoserve.session.jobs import Job, Progress, release_held
 from nanoserve.session.progress import progress_bar
 from nanoserve.session.request_group import RequestGroup
@@ -52,7 +52,7 @@ class Session:
         self._cleanup = cleanup
         self._unfinished: dict[str, tuple[RequestGroup, Job]] = {}  # by id, each with its owner
         self._manual = Job([])  # owns every group from `add_request`
-        self._served: list[Job] = []  # those from `submit`, until they end
+        self._served: dict[Job, None] = {}  # those from `submit`, in order, until they end
         self._unreturned: deque[StepReport] = deque()  # reports that a Ctrl-C has held back
 
     @property
@@ -61,11 +61,13 @@ class Session:
 
     @property
     def core(self) -> EngineCore:
-        return self._require_open()[0]
+        core, _ = self._require_open()
+        return core
 
     @property
     def training(self) -> "Training":
-        return self._require_open()[1]
+        _, training = self._require_open()
+        return training
 
     # ---- For a caller that waits for its own requests --------------------------------------------
 
@@ -112,16 +114,18 @@ class Session:
             self._guard.run(lambda: self._abort([group]))
 
     def step(self) -> StepReport:
+        """If Ctrl-C comes after the report is made, the next call returns it, and runs no step."""
         report = None
         try:
             with self._guard.held():
                 if self._unreturned:
-                    earlier = self._unreturned.popleft()
+                    of_core = self._unreturned.popleft()
                 else:
-                    earlier = self._report(*self._advance())
+                    plan, events, ran = self._advance()
+                    of_core = self._report(plan, events, ran)
                 deltas, outputs = self._manual.take_changes()
                 report = replace(
-                    earlier, deltas=earlier.deltas + deltas, finished=earlier.finished + outputs
+                    of_core, deltas=of_core.deltas + deltas, finished=of_core.finished + outputs
                 )
             return report
         except BaseException:  # a Ctrl-C during the bookkeeping is raised after it
@@ -142,7 +146,7 @@ class Session:
         with self._guard.held():
             self._register(job.groups, job)
             job.held.extend(RequestGroup.all_requests(job.groups))
-            self._served.append(job)
+            self._served[job] = None
 
     def cancel(self, job: Job) -> None:
         """Forget the job, and abort any of its prompts that are still running."""
@@ -165,7 +169,7 @@ class Session:
 
     def _forget(self, job: Job) -> None:
         if job in self._served:
-            self._served.remove(job)
+            del self._served[job]
             self._abort(job.groups)
 
     # ---- Looking at the engine, and changing it --------------------------------------------------
@@ -209,6 +213,7 @@ class Session:
         """Call it between steps. The scheduler stays for its stats, but keeps no feature alive."""
         self._abort([group for group, _ in self._unfinished.values()])
         self._open = None
+        self.inputs.close()
         self._manual.changed.clear()
         self._served.clear()
         self._unreturned.clear()
@@ -221,7 +226,7 @@ class Session:
 
     def _require_open(self) -> tuple[EngineCore, "Training"]:
         if self._open is None:
-            raise RuntimeError("this engine is closed")
+            raise RuntimeError(CLOSED)
         return self._open
 
     def _add(self, groups: Sequence[RequestGroup], owner: Job) -> None:

@@ -72,9 +72,9 @@ class StepReport:
 
 def _purpose(chunk: Chunk, request: Request) -> Purpose:
     """The usual name for this kind of chunk. The scheduler itself treats all kinds alike."""
-    if len(chunk.samples) > 1:
+    if len(chunk.sample_specs) > 1:
         return "verify"
-    if chunk.size == 1 and chunk.samples and chunk.start >= request.prompt_length:
+    if chunk.size == 1 and chunk.sample_specs and chunk.start >= request.prompt_length:
         return "decode"
     return "recompute" if request.preemptions or chunk.start >= request.prompt_length else "prefill"
 

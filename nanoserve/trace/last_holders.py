@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nanoserve.session.snapshot import BlockState, RequestState, Snapshot
 from nanoserve.session.step_report import StepReport
-from nanoserve.step import NULL_BLOCK, Event, named
+from nanoserve.step import NULL_BLOCK, Event, format_blocks
 
 
 class Holder(NamedTuple):
@@ -55,7 +55,7 @@ class LastHolders:
             holder = self._holders.get(block_id)
             lost[holder.request_id if holder else None].append(block_id)
         for loser, blocks in lost.items():
-            names = named(blocks)
+            names = format_blocks(blocks)
             verb = "is" if len(blocks) == 1 else "are"
             if loser is None:
                 reason = f"it overwrites cached {names}, left by earlier work"

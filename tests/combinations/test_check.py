@@ -24,7 +24,7 @@ def check_with_fault(models, monkeypatch):  # noqa: F811
         def build_with_fault(*args, **options):
             engine = build(*args, **options)
             if options["max_num_seqs"] != 1:
-                attention = worker_of(engine).model.layers[0].attention.paged
+                attention = worker_of(engine).model.layers[0].attention.paged_attention
                 object.__setattr__(attention, method, fault(getattr(attention, method)))  # frozen
             return engine
 

@@ -62,7 +62,7 @@ class FakeModel:
         inputs = [[hash(self._read(c, 0, i)) for i in _positions(c)] for c in plan.chunks]
         self._store(plan, 1, inputs)
         for chunk in plan.chunks:
-            self.most_drafts = max(self.most_drafts, chunk.drafts)
+            self.most_drafts = max(self.most_drafts, chunk.num_drafts)
         return tuple(map(self._result, plan.chunks))
 
     def crash(self, plan, in_flight):
@@ -128,8 +128,8 @@ class FakeModel:
         scored = range(scoring.start, scoring.start + len(scoring.targets)) if scoring else ()
         assert all(position in _positions(chunk) for position in scored)
         end = chunk.start + chunk.size
-        tokens = tuple(map(after, range(end - len(chunk.samples), end)))
-        asked = chunk.samples and chunk.samples[0].params.logprobs is not None
+        tokens = tuple(map(after, range(end - len(chunk.sample_specs), end)))
+        asked = chunk.sample_specs and chunk.sample_specs[0].params.logprobs is not None
         return ChunkResult(
             token_ids=tokens,
             logprobs=tuple({token: Logprob(-token, 1)} for token in tokens if asked),
@@ -155,7 +155,7 @@ class FakeWorker:
         self.model.crash(plan, in_flight)
         if self.fails_in == "launch":
             raise StepError
-        garbage = [ChunkResult((0,) * len(chunk.samples)) for chunk in plan.chunks]
+        garbage = [ChunkResult((0,) * len(chunk.sample_specs)) for chunk in plan.chunks]
         return FakeLaunched(self, plan, garbage)
 
 
@@ -163,7 +163,9 @@ class FakeLaunched:
     def __init__(self, worker, plan, results):
         self.plan = plan
         pairs = zip(plan.chunks, results, strict=True)
-        self.sampled = {chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.samples}
+        self.sampled = {
+            chunk.request_id: out.token_ids[0] for chunk, out in pairs if chunk.sample_specs
+        }
         self._worker = worker
         self._results = results
 

@@ -136,7 +136,7 @@ class CoreHistory(History):
         self.core.roll_back()
 
     def is_decoding(self, request):
-        return request.num_uncomputed_tokens == 1
+        return request.num_unscheduled_tokens == 1
 
     def count_situations(self, planning):
         chunks = planning.plan.chunks
@@ -287,7 +287,7 @@ class EngineHistory(CoreHistory):
         super().count_situations(planning)
         if self.layout.shares_unwritten_blocks:
             return
-        drafts = [chunk.drafts for chunk in planning.plan.chunks]
+        drafts = [chunk.num_drafts for chunk in planning.plan.chunks]
         self.seen["drafts at a state's limit"] += drafts.count(self.layout.max_drafts)
         self.seen["hits on a state"] += len(planning.ids("cache_hit"))
         for event in planning.events:

@@ -43,7 +43,7 @@ class Queue:
 
     def step(self):
         plan = self.scheduler.schedule()
-        results = [ChunkResult(token_ids=(0,) * len(chunk.samples)) for chunk in plan.chunks]
+        results = [ChunkResult(token_ids=(0,) * len(chunk.sample_specs)) for chunk in plan.chunks]
         self.scheduler.commit(plan, results)
 
 

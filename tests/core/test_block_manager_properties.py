@@ -61,7 +61,7 @@ class BlockProperties(History):
     @checked("after every move")
     def a_table_has_exactly_the_blocks_that_can_still_be_read(self):
         for request in self.unfinished:
-            most_scheduled = len(request.tokens) + request.in_flight * MOST_ADAPTIVE_DRAFTS
+            most_scheduled = len(request.tokens) + request.num_in_flight * MOST_ADAPTIVE_DRAFTS
             assert request.computed <= request.scheduled <= most_scheduled
             assert request.computed <= len(request.tokens)
             for table, window in zip(request.tables, self.layout.windows, strict=False):
@@ -178,7 +178,7 @@ class CalledDirectly(BlockProperties):
 
     def compute(self, request, most, fails):
         start = request.scheduled
-        size = min(most, request.num_uncomputed_tokens, self.manager.room(request))
+        size = min(most, request.num_unscheduled_tokens, self.manager.room(request))
         self.seen["evictions"] += len(self.manager.extend(request, size))
         if self.tiers:
             self.tiers.lower.copy_evicted()
@@ -212,7 +212,7 @@ class CalledDirectly(BlockProperties):
 
     @checked("on every admission")
     def an_admitted_request_has_room_to_go_on(self, request):
-        least = 1 if any(self.layout.windows) else request.num_uncomputed_tokens
+        least = 1 if any(self.layout.windows) else request.num_unscheduled_tokens
         assert self.manager.room(request) >= least
 
     @checked("after every move")

@@ -15,7 +15,7 @@ def serve(manager, tokens):
     request = Request(id="", params=SamplingParams(), tokens=tokens, max_length=99)
     hit = manager.find_prefix(request)
     manager.admit(request, hit)
-    manager.extend(request, request.num_uncomputed_tokens)
+    manager.extend(request, request.num_unscheduled_tokens)
     manager.commit(request, len(tokens))
     manager.release(request)
     return len(hit[0])
@@ -44,6 +44,6 @@ def test_each_order_picks_its_own_victim(order, victim):
 
 def test_equal_hashes_with_other_tokens_are_no_hit():
     pool = BlockPool(1, ORDERS["lru"]())
-    pool.cache(pool.take(), (b"name", 0), (1, 2), 0)
+    pool.make_findable(pool.take(), (b"name", 0), (1, 2), 0)
     assert pool.find((b"name", 0), (1, 2)) == 0
     assert pool.find((b"name", 0), (2, 1)) == NULL_BLOCK

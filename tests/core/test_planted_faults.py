@@ -55,9 +55,13 @@ def a_request_goes_back_to_the_end_of_the_queue(requeue, scheduler, request):
     scheduler.waiting.move_to_end(request.id)
 
 
-@fault(Scheduler, "_add_chunk")
-def a_chunk_exceeds_the_budget(add_chunk, scheduler, chunks, request, budget):
-    return min(add_chunk(scheduler, chunks, request, budget + 1), budget)
+@fault(Scheduler, "schedule")
+def a_chunk_exceeds_the_budget(schedule, scheduler):
+    scheduler.token_budget += 1
+    try:
+        return schedule(scheduler)
+    finally:
+        scheduler.token_budget -= 1
 
 
 @fault(Scheduler, "_reason_to_wait")
@@ -73,7 +77,7 @@ def a_preempted_request_never_returns(reason_to_wait, scheduler, request, budget
 
 @fault(Scheduler, "_commit_chunk")
 def drafts_are_accepted_unchecked(commit_chunk, scheduler, request, chunk, result):
-    if chunk.drafts:
+    if chunk.num_drafts:
         result = result._replace(token_ids=(*chunk.token_ids[1:], result.token_ids[-1]))
     commit_chunk(scheduler, request, chunk, result)
 

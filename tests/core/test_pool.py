@@ -31,7 +31,7 @@ def state(pool):
 def test_an_operation_that_cannot_allocate_changes_nothing(operation, growing):
     pool = BlockPool(3, LeastRecentlyUsed())
     for block in [pool.take() for _ in range(3)]:
-        pool.cache(block, (bytes([block]), 0), (block,), 0)
+        pool.make_findable(block, (bytes([block]), 0), (block,), 0)
     for block in (0, 1):  # the third is never written
         pool.blocks[block].written = True
         pool.release(block)

@@ -119,7 +119,7 @@ class SchedulerProperties(EngineHistory):
     @checked("on every plan")
     def the_target_as_its_own_draft_model_is_always_right(self, planning):
         for chunk in planning.plan.chunks:
-            if not (self.draft_model and chunk.drafts):
+            if not (self.draft_model and chunk.num_drafts):
                 continue
             tokens = list(self.scheduler.running[chunk.request_id].tokens)
             for draft in chunk.token_ids[1:]:

@@ -105,7 +105,7 @@ def test_each_layer_of_a_group_gets_its_own_scale_and_cap(backend, monkeypatch, 
     for table, (cached, _) in zip(batch.tables[0], sizes, strict=True):
         if window:
             table[: max(0, cached - window + 1) // 16] = 0  # these blocks were released
-    batch = replace(batch, plans=backend.planner(specs, [cache] * 3)(batch, None))
+    batch = replace(batch, attention_plans=backend.planner(specs, [cache] * 3)(batch, None))
     for spec in specs:
         output = backend.attention(spec, None).attend(queries, cache, batch.context(0))
         assert_right(output, spec, queries, cache, batch)
@@ -118,7 +118,7 @@ def test_a_batch_without_a_plan_goes_to_triton(backend):
 def test_a_window_with_sinks_goes_to_triton(backend):
     spec = replace(SPEC, window=8, sinks=2)
     batch, queries, cache = random_step(backend, [(40, 2)])
-    batch = replace(batch, plans=backend.planner([spec], [cache])(batch, None))
+    batch = replace(batch, attention_plans=backend.planner([spec], [cache])(batch, None))
     output = backend.attention(spec, None).attend(queries, cache, batch.context(0))
     assert_right(output, spec, queries, cache, batch)
 

@@ -7,6 +7,7 @@ import torch
 
 from nanoserve import SamplingParams
 from nanoserve.policies.kernels.reference import Packing
+from tests import checkpoints
 from tests.helpers import answer, assert_idle, run
 from tests.policies import cases, oracle
 from tests.policies.cases import CHUNKS, IDS, POLICIES, options, short
@@ -81,6 +82,18 @@ def test_with_window_layers_and_a_boundary_inside_the_prompt(make_engine, mixed,
 def test_a_budget_that_covers_everything_is_dense_attention(make_engine, deep, policy):
     (ours,) = run(make_engine(deep, **options(policy)), {"chunks": CHUNKS}, PARAMS)
     assert answer(ours) == answer(run(make_engine(deep), IDS, PARAMS)[0])
+
+
+def test_blending_runs_the_ends_of_gemma_4s_layers(make_engine, tmp_path):
+    sizes = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 101}
+    shape = {"head_dim": 16, "global_head_dim": 16, "num_hidden_layers": 4}
+    model = checkpoints.save(tmp_path, "gemma4_text", **sizes, **shape)
+    plain = {"backend": "reference", "disable_sliding_window": True}
+    engine = make_engine(model, kv_policy="blend:ratio=0.99", **plain)
+    (ours,) = run(engine, {"chunks": CHUNKS}, PARAMS)
+    (dense,) = run(make_engine(model, **plain), IDS, PARAMS)
+    expected = pytest.approx(dense.outputs[0].cumulative_logprob, abs=1e-3)
+    assert ours.outputs[0].cumulative_logprob == expected
 
 
 @pytest.mark.parametrize(

@@ -81,10 +81,9 @@ def test_blend_finds_documents_in_any_order(make_engine, deep):
 @pytest.mark.parametrize("budget", [1, 7])
 def test_blend_keeps_to_the_token_budget(make_engine, deep, monkeypatch, budget):
     engine = make_engine(deep, kv_policy="blend:ratio=0.5", max_num_batched_tokens=budget)
-    model, rows = worker_of(engine).model, []
-    monkeypatch.setattr(
-        model, "embed", lambda b, f=model.embed: rows.append(len(b.token_ids)) or f(b)
-    )
+    table = worker_of(engine).model.embedding
+    rows = []
+    monkeypatch.setattr(table, "rows", lambda ids, f=table.rows: rows.append(len(ids)) or f(ids))
     engine.add_request([1], greedy(40))
     engine.add_request({"chunks": CHUNKS}, greedy(1))
     total = 0

@@ -192,7 +192,7 @@ class Model:
             end, read = chunk.start + chunk.size, self.reader(chunk, 1)
             seen = [
                 self.seen(chunk.work.schedule, 1, i, read)
-                for i in range(end - len(chunk.samples), end)
+                for i in range(end - len(chunk.sample_specs), end)
             ]
             results.append(ChunkResult(tuple(hash(s) % 1009 % VOCABULARY for s in seen)))
             self.compress(chunk, 0)

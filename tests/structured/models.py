@@ -126,15 +126,18 @@ def save(folder, tiny):
 @contextmanager
 def saying(engine, text):
     """Every completion is this text and then the end of the turn, as far as its grammar allows."""
-    script, sample_at = engine.get_tokenizer().encode(text + "<end>", False), Request.sample_at
+    script, sample_spec_at = (
+        engine.get_tokenizer().encode(text + "<end>", False),
+        Request.sample_spec_at,
+    )
 
     def scripted(request, position, drafts=()):
-        usual, at = sample_at(request, position, drafts), position - request.prompt_length
+        usual, at = sample_spec_at(request, position, drafts), position - request.prompt_length
         bits = usual.mask.bits if usual.mask else b""
         return usual._replace(mask=TokenMask(script[at : at + 1], (), bits))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Request, "sample_at", scripted)
+        patch.setattr(Request, "sample_spec_at", scripted)
         yield
 
 

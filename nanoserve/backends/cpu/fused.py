@@ -54,7 +54,7 @@ def _operations_of(layer: Layer) -> _Operations | None:
     attention = layer.attention
     if not isinstance(attention, SelfAttention) or attention.gate or layer.end:
         return None
-    if not isinstance(attention.paged, CpuAttention):
+    if not isinstance(attention.paged_attention, CpuAttention):
         return None
     linears: dict[str, Any] = {"qkv": attention.qkv, "out": attention.out}
     norms = {"out_norm": attention.post_norm, "down_norm": None, "q_norm": None, "k_norm": None}
@@ -79,7 +79,7 @@ def _operations_of(layer: Layer) -> _Operations | None:
     for name, norm in (("qkv", layer.attention_norm), ("up", layer.mlp_norm)):
         if norm:
             linears[name] = linears[name].after_norm(norm)
-    return _Operations(linears, attention.paged, norms, experts, layer.rope)
+    return _Operations(linears, attention.paged_attention, norms, experts, layer.rotary_index)
 
 
 class CpuLayers:
@@ -120,15 +120,17 @@ class CpuLayers:
             stores=True,
             finishes=True,
         )
-        if not batch.outputs or batch.stage:
+        if not batch.num_rows_needed or batch.stage:
             self._run(step, self._table)
             return x
 
         # Once the last layer has stored its KV, only the rows that are read need the rest of it.
         self._run(step, self._table[:-1])
         self._run(step._replace(finishes=False), self._table[-1:])
-        starts = np.cumsum([0, *batch.outputs], dtype=np.int32)
-        read = np.repeat(step.starts[1:] - starts[1:], batch.outputs) + np.arange(starts[-1])
+        starts = np.cumsum([0, *batch.num_rows_needed], dtype=np.int32)
+        read = np.repeat(step.starts[1:] - starts[1:], batch.num_rows_needed) + np.arange(
+            starts[-1]
+        )
         if len(read):
             queries = step.queries[read]
             step = step._replace(x=rows[read], tokens=read, starts=starts, queries=queries)

@@ -2,7 +2,7 @@
 
 FlashInfer works through *wrappers*. Before each step, a wrapper's `plan` is given the batch's
 lengths and a layer's settings on the host. Its `run` then computes one layer by that plan. So a
-wrapper holds the state of one model's step, and each runner's planner has wrappers of its own.
+wrapper holds the state of one model's step, and each worker's planner has wrappers of its own.
 
 Every batch goes to the paged prefill wrapper, which FlashInfer also uses for decodes on tensor
 cores. Its `fa2` kernels are asked for by name, as their launches depend only on a graph's sizes.

@@ -50,7 +50,7 @@ class BlendPasses:
         for document in self._documents:
             cached += plain.admit(document, plain.find_prefix(document))
         for document in self._documents:
-            plain.extend(document, document.num_uncomputed_tokens)
+            plain.extend(document, document.num_unscheduled_tokens)
             self._request.held_blocks += document.held_blocks
         self._uncached = tuple(map(_uncached_part, self._documents))
         self.left = [("documents", schedule.blended - cached), ("first layers", schedule.blended)]

@@ -6,7 +6,7 @@ rotated to their new positions. The question that follows is ordinary prefill.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -64,7 +64,7 @@ class Blender:
         self._store_kv(batch, min(CHOOSING_LAYER, len(self.layers) - 1))
         rotations = [rotary(documents.shifts) for rotary in self.model.rotaries]
         for layer in self.layers[CHOOSING_LAYER + 1 :]:
-            rope = self.model.layers[layer.index].rope
+            rope = self.model.layers[layer.index].rotary_index
             rotation = rotations[rope] / layer.rope_scale  # the keys are scaled already
             kv = documents.read(layer, 0), documents.read(layer, 1)
             layer.pages.write(layer.cache, batch.slot_mapping[layer.layer_group], *kv, rotation)
@@ -98,14 +98,13 @@ class Blender:
     def _store_kv(self, batch: Batch, last_layer: int) -> None:
         """Run the model only until this layer has stored its KV."""
         model = self.model
-        x = model.embed(batch)
-        cos_sin = [rotary(batch.positions) for rotary in model.rotaries]
-        for layer, cache in zip(model.layers[:last_layer], self.caches, strict=False):
-            x = layer.forward(x, batch, cos_sin[layer.rope], cache)
+        first_layers = replace(model, layers=model.layers[:last_layer], fused=None)
+        x = first_layers.forward(batch, self.caches[:last_layer])
         last = model.layers[last_layer]
+        cos_sin = model.rotaries[last.rotary_index](batch.positions)
         normed = last.attention_norm(x) if last.attention_norm else x
         attention = cast(SelfAttention, last.attention)
-        attention.store_kv(normed, batch, cos_sin[last.rope], self.caches[last_layer])
+        attention.project_and_store_kv(normed, batch, cos_sin, self.caches[last_layer])
 
     def _whole(self) -> Chunk:
         tokens = self.blending.token_ids

@@ -78,11 +78,14 @@ class PolicyBlocks(CacheHook):
         return schedule_of(request).fit(start, max(room, 0))
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
-        active = [request for request in running if request.num_uncomputed_tokens]
+        """Several requests may be in their prompts, so there must be room for all chunks."""
+        active = [request for request in running if request.num_unscheduled_tokens]
         needed = 0
         for request in active:
-            end = request.scheduled + schedule_of(request).stride(request.scheduled)
-            needed += self.blocks_to_reach(request, end)
+            start = request.scheduled
+            shortest = start + schedule_of(request).stride(start)
+            longest = min(start + request.num_unscheduled_tokens, self.next_stop(request))
+            needed += self.blocks_to_reach(request, max(shortest, longest))
         if needed > self.pool.num_free or not all(map(self.room, active)):
             return False
         return self._plain.can_plan_ahead(running)

@@ -172,7 +172,7 @@ class ChunkWork:
         self, policy: Policy, layer: CacheLayer, queries: Tensor, count: int
     ) -> Iterator[View]:
         """The queries, `count` at a time. An observer sees each view after the caller has."""
-        first_draft = self.end - len(self.chunk.samples) + 1
+        first_draft = self.end - len(self.chunk.sample_specs) + 1
         history = None
         if isinstance(policy, Observer):
             history = self.memory.history(self.work, layer.index, policy.task)

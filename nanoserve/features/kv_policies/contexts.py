@@ -49,7 +49,7 @@ class Contexts:
                     context.blocks[block_id] = block
                     if block.key is None:  # any key will do, which no prefix can have
                         key = b"context %d, block %d" % (context.id, block_id), layer_group
-                        pool.cache(block_id, key, (), depth)
+                        pool.make_findable(block_id, key, (), depth)
                     block.written = True
         self.by_name[name] = context
         self.by_name.move_to_end(name)

@@ -37,17 +37,19 @@ class KVPolicies(Feature):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        p = PolicySet.of(setup.config.kv_policy)
-        self.policies = p
+        policies = PolicySet.of(setup.config.kv_policy)
+        self.policies = policies
         self._memory = Memory()  # the scheduler's side frees it as soon as a request ends
         self.needs = Requirements(
-            rules=partial(policy_rules, p),
-            min_block_size=max(p.packer.group if p.packer else 0, min(p.summary_page, 256)),
-            min_token_budget=p.least_budget,
-            max_layers_per_block=1 if p.evictor and p.evictor.per_layer else None,
-            float_cache=not p.rolling,
-            uses_host_memory=p.retriever is not None,
-            changes_kv=p.prefill_label,
+            rules=partial(policy_rules, policies),
+            min_block_size=max(
+                policies.packer.group if policies.packer else 0, min(policies.summary_page, 256)
+            ),
+            min_token_budget=policies.least_budget,
+            max_layers_per_block=1 if policies.evictor and policies.evictor.per_layer else None,
+            float_cache=not policies.rolling,
+            uses_host_memory=policies.retriever is not None,
+            changes_kv=policies.prefill_label,
             adapt_model=self._with_rolling_window,
             extra_bytes=lambda resolved: (
                 math.prod(self._summary_shape(resolved)) * self._summary_dtype(resolved).itemsize
@@ -68,19 +70,21 @@ class KVPolicies(Feature):
 
     def prepare(self, prompt: TokenizedPrompt, params: SamplingParams) -> TokenizedPrompt:
         """Work out what the policies will do at each position, and whether all that fits."""
-        p = self.policies
-        if p.rolling:
+        policies = self.policies
+        if policies.rolling:
             return prompt
         resolved = self._resolved
         packed = None
-        if p.packer:
-            packed = PackedLayout(p.packer.group, p.packer.residual, p.packed_per_block(resolved))
+        if policies.packer:
+            packed = PackedLayout(
+                policies.packer.group, policies.packer.residual, policies.packed_per_block(resolved)
+            )
         boundary = prompt.kv_boundary or len(prompt.ids)
         is_open = prompt.kv_boundary or params.max_tokens is None
         most = NEVER if is_open else len(prompt.ids) + (params.max_tokens or 0)
-        schedule = p.schedule(resolved.layout, packed, boundary, prompt.chunk_ends, most)
-        if p.retriever:
-            schedule = archives.plan(p.retriever, schedule, resolved)
+        schedule = policies.schedule(resolved.layout, packed, boundary, prompt.chunk_ends, most)
+        if policies.retriever:
+            schedule = archives.plan(policies.retriever, schedule, resolved)
         if schedule.host_bytes > self._host_capacity:
             raise ValueError(
                 f"its KV needs {readable(schedule.host_bytes)} of host memory, and there are "
@@ -110,11 +114,13 @@ class KVPolicies(Feature):
 
     def _summary_shape(self, resolved: Resolved) -> tuple[int, int, int]:
         """The shape of the summaries in one block's layer: [pages, KV heads, numbers]."""
-        p = self.policies
+        policies = self.policies
         spec = resolved.local_model.layers[0]
-        pages = p.summary_page and p.packed_per_block(resolved) // p.summary_page
-        if isinstance(p.decode, PageReader):
-            return pages, spec.kv_heads, p.decode.vectors * spec.head_size
+        pages = (
+            policies.summary_page and policies.packed_per_block(resolved) // policies.summary_page
+        )
+        if isinstance(policies.decode, PageReader):
+            return pages, spec.kv_heads, policies.decode.vectors * spec.head_size
         return pages, spec.kv_heads, -(-spec.head_size // 8) * 16  # Quest's maxima and minima
 
     def _summary_dtype(self, resolved: Resolved) -> torch.dtype:
@@ -124,7 +130,7 @@ class KVPolicies(Feature):
         return None if self.policies.rolling else self._forward_hook(resolved, model, kv)
 
     def _forward_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> PolicyForward:
-        p = self.policies
+        policies = self.policies
         backend = resolved.backend
         shape = self._summary_shape(resolved)
         summaries = (
@@ -141,38 +147,40 @@ class KVPolicies(Feature):
             strict=True,
         ):
             index = sum(map(bool, layers))
-            reader = p.decode
-            shaped = p.shape and replace(spec, window=p.shape.window, sinks=p.shape.sinks)
+            reader = policies.decode
+            shaped = policies.shape and replace(
+                spec, window=policies.shape.window, sinks=policies.shape.sinks
+            )
             layer = CacheLayer(
                 index=index,
                 layer_group=layer_group,
                 cache=kv[place],
                 pages=pages_for(backend, spec),
                 shaped=backend.attention(shaped, None) if shaped else None,
-                packing=p.packing,
+                packing=policies.packing,
                 summaries=None if summaries is None else summaries[place].flatten(0, 1),
                 summarize=partial(_summarize, reader, index)
                 if isinstance(reader, PageReader)
                 else None,
-                rotary=model.rotaries[model_layer.rope],
+                rotary=model.rotaries[model_layer.rotary_index],
                 rope_scale=rope.scale,
             )
             layers.append(None if spec.window else layer)
         geometry = BlockFormat(
             device=backend.device,
             block_size=resolved.layout.block_size,
-            packed_per_block=p.packed_per_block(resolved),
-            summary_page=p.summary_page,
+            packed_per_block=policies.packed_per_block(resolved),
+            summary_page=policies.summary_page,
         )
         caches = [kv[place] for _, place in resolved.layout.places]
         contents = [x.flatten(2).view(torch.uint8) for x in (kv, summaries) if x is not None]
         stages = None
-        if backend.name == "cpu" and (p.packer or isinstance(p.decode, Quest)):
+        if backend.name == "cpu" and (policies.packer or isinstance(policies.decode, Quest)):
             from nanoserve.features.kv_policies.cpu_stages import CpuStages
 
-            stages = CpuStages(p, resolved, layers, kv, summaries)
+            stages = CpuStages(policies, resolved, layers, kv, summaries)
         hook = PolicyForward(
-            p, backend, model, caches, layers, geometry, self._memory, contents, stages
+            policies, backend, model, caches, layers, geometry, self._memory, contents, stages
         )
         if backend.name == "cpu":
             warm_up(hook, len(resolved.layout.windows))

@@ -167,8 +167,8 @@ class _Step:
         for layer, cache_layer in zip(model.layers, self.layers, strict=True):
             if cache_layer:
                 attention = cast(SelfAttention, layer.attention)
-                paged = _PolicyAttention(self, cache_layer, attention.paged)
-                layer = replace(layer, attention=replace(attention, paged=paged))
+                paged = _PolicyAttention(self, cache_layer, attention.paged_attention)
+                layer = replace(layer, attention=replace(attention, paged_attention=paged))
             layers.append(layer)
         return replace(model, layers=layers, fused=None)
 

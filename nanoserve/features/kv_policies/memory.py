@@ -1,4 +1,4 @@
-"""What the runner keeps between steps outside the pool: observers' states, and KV on the host.
+"""What the worker keeps between steps outside the pool: observers' states, and KV on the host.
 
 The scheduler's side gives out the keys, and says in each plan which are still needed. A *run* is a
 request from one admission until it finishes or is preempted. A *context* is the cache at a

@@ -39,9 +39,8 @@ class Slots(WeightTransform, RunnerHook):
         self._find_sites = find_sites
         config = resolved.config
         device = resolved.backend.device
-        tokens = (
-            resolved.token_budget + config.max_num_seqs
-        )  # a warm-up step may round the budget up
+        # A warm-up step may round the budget up.
+        tokens = resolved.token_budget + config.max_num_seqs
         sites = {site: matrices[0] for site, matrices in find_sites(None).items()}
         ranks = {site: max_rank * len(matrix.terms) for site, matrix in sites.items()}
         has_experts = any(map(_is_of_experts, sites))

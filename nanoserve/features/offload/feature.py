@@ -41,21 +41,21 @@ class Offload(Feature):
         self._disk: tuple[DiskTier, Resolved] | None = None
         self.needs = Requirements(rules=_rules)
 
-    def weight_transform(
-        self, resolved: Resolved, earlier: Sequence[WeightTransform]
-    ) -> WeightTransform | None:
-        """Only rank 0 gets this far, so this is where its memory and its folder are checked."""
-        config = resolved.config
+    def check_machine(self) -> None:
+        config = self.setup.config
         free = available_memory()
         if config.enable_prefix_caching and _host_cap(config) > free:
             raise MemoryError(
                 f"kv_offloading_size is {config.kv_offloading_size:g} GiB, and the host has "
                 f"{free / GIB:.1f} GiB free; lower it"
             )
-        if not config.kv_cache_dir:
-            return None
-        self._folder = _open_folder(config.kv_cache_dir, _disk_cap(config))
-        return self._hashing
+        if config.kv_cache_dir:
+            self._folder = _open_folder(config.kv_cache_dir, _disk_cap(config))
+
+    def weight_transform(
+        self, resolved: Resolved, earlier: Sequence[WeightTransform]
+    ) -> WeightTransform | None:
+        return self._hashing if self._folder else None
 
     def attach(self, parts: Parts) -> None:
         worker = parts.workers[0]

@@ -78,9 +78,8 @@ def namespace(resolved: Resolved, weights: HashingWeights) -> bytes:
     facts = [
         FORMAT,
         weights.hashed.checksum.hexdigest(),
-        replace(
-            resolved.local_model, ropes=(), max_length=0
-        ),  # a prefix's KV is the same at any limit
+        # A prefix's KV is the same at any limit of length.
+        replace(resolved.local_model, ropes=(), max_length=0),
         [
             (rope.frequencies.tolist(), rope.scale, rope.query_span, _listed(rope.query_scales))
             for rope in resolved.local_model.ropes

@@ -20,7 +20,7 @@ from nanoserve.features.offload.host import Content, HostTier
 from nanoserve.hooks import CacheHook
 from nanoserve.outputs import Stats
 from nanoserve.request import Request
-from nanoserve.step import NULL_BLOCK, Event, Tables, counted, eviction, named
+from nanoserve.step import NULL_BLOCK, Event, Tables, counted, eviction_event, format_blocks
 
 if TYPE_CHECKING:  # they import torch, which the decisions here do not need
     from nanoserve.features.offload.copies import Copier, HostCopy
@@ -56,7 +56,7 @@ class LowerTiers(CacheHook):
         self._events = events
         self._evicted: list[tuple[int, Content]] = []  # whose KV is about to be overwritten
         self._admitted_at: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self.destination = (
+        self.eviction_note = (
             "and that KV moves to host memory" if host else "and the disk keeps that KV"
         )
 
@@ -196,7 +196,7 @@ class LowerTiers(CacheHook):
         if blocks:
             self._copier.to_pool(blocks, list(copies.values()))
         for block_id, block in zip(blocks, copies, strict=True):
-            pool.cache(block_id, *block.content, block.depth)
+            pool.make_findable(block_id, *block.content, block.depth)
             pool.blocks[block_id].written = True
         return blocks
 
@@ -204,7 +204,7 @@ class LowerTiers(CacheHook):
         self, request: Request, hit: Tables, before: int, restored: dict[int, TierHit]
     ) -> None:
         if evicted := tuple(self._pool.evicted):
-            self._events.append(eviction(request.id, evicted, self.destination))
+            self._events.append(eviction_event(request.id, evicted, self.eviction_note))
         # The tokens at one depth count for the slowest tier that gave a block there. Those that a
         # window skips count with the next depth that has blocks.
         depths = Counter[TierHit]()
@@ -220,5 +220,6 @@ class LowerTiers(CacheHook):
         self._stats.disk_hit_tokens += tokens.get("disk_hit", 0)
         for source, count in tokens.items():
             blocks = tuple(block for block in live_blocks(hit) if restored.get(block) == source)
-            why = f"{counted(count, 'token')} come back from {_PLACES[source]}, in {named(blocks)}"
+            amount = counted(count, "token")
+            why = f"{amount} come back from {_PLACES[source]}, in {format_blocks(blocks)}"
             self._events.append(Event(source, request.id, why, blocks))

@@ -1,1 +1,1 @@
-"""Tensor parallelism: a transform that shards the weights, and an executor that runs all ranks."""
+"""Tensor parallelism: a transform that shards the weights, and a worker that runs all ranks."""

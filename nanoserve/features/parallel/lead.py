@@ -74,7 +74,7 @@ def stop_workers(ranks: Ranks, stop: Stop | None) -> None:
 
 
 class LeadWorker:
-    """The second kind of `Worker`: it has the same methods, and each acts on all ranks.
+    """The second kind of `Worker`: it has the methods that others call, and acts on all ranks.
 
     A step that fails may leave the ranks out of sync, so it ends them.
     """

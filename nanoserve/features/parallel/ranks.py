@@ -181,3 +181,4 @@ class Ranks:
                 self._aborting.join(10)
         self._control = None
         self._data = None
+        self.discard_graphs = lambda: None  # the worker's method would keep the weights alive

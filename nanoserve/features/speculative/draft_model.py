@@ -175,7 +175,7 @@ class DraftModel:
             return None
         blocks.extend(request, size)
         tokens = state.drafts[-1:] or request.tokens[start : start + size]
-        samples = (request.sample_at(length, state.drafts),) if start + size == length else ()
+        samples = (request.sample_spec_at(length, state.drafts),) if start + size == length else ()
         return Chunk(
             request.id, start, size, tuple(tokens), request.tables, samples, None, len(state.drafts)
         )

@@ -37,9 +37,8 @@ class SpeculativeDrafter(Drafter):
     costs: Costs
     room: Callable[[Request], int]  # how many more tokens fit in its blocks and the free ones
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
-    _histories: dict[str, AcceptanceHistory] = field(
-        default_factory=dict
-    )  # of running requests, by id
+    # Of running requests, by id.
+    _histories: dict[str, AcceptanceHistory] = field(default_factory=dict)
     # Requests on which the proposer raised an exception; they get no more drafts.
     _failed: set[str] = field(default_factory=set)
 
@@ -62,7 +61,7 @@ class SpeculativeDrafter(Drafter):
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Drafting needs every token on the host, so steps overlap only while nobody drafts."""
-        if any(request.num_uncomputed_tokens < 0 for request in running):  # drafts are in flight
+        if any(request.num_unscheduled_tokens < 0 for request in running):  # drafts are in flight
             return False
         worth_asking = [r for r in running if not self._history(r).is_paused(len(r.tokens))]
         return not any(self._lengths(worth_asking, len(running)))

@@ -117,9 +117,8 @@ class CallOrAnswer(Forcing):
         optional = allowed & (choice.openers | choice.line_breaks)
         if not allowed & choice.openers or optional == allowed:
             return mask
-        banned = (
-            base_mask.banned if base_mask else ()
-        )  # these hold for the draw without the mask too
+        # These hold for the draw without the mask too.
+        banned = base_mask.banned if base_mask else ()
         return mask._replace(banned=banned, only_if_drawn=_tokens(optional))
 
     def advance(self, token: int) -> bool:

@@ -34,7 +34,7 @@ class Structured(Feature):
         check_overrides(setup.config)
         self._reasoning_parser = setup.config.reasoning_parser
         self._tool_call_parser = setup.config.tool_call_parser
-        self._compiler = once(lambda: Compiler(_tokenizer_of(setup), setup.model.vocab_size))
+        self._compiler = once(lambda: Compiler(_tokenizer_of(setup), setup.model_config.vocab_size))
 
     def attach(self, parts: Parts) -> None:
         parts.drafters.insert(0, ForcedTokens(parts.stats))  # no guess can be better
