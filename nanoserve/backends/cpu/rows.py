@@ -47,14 +47,14 @@ def padded(size: int) -> int:
 
 
 @simd.operation(types.boolean)
-def _holds_pairs(e: simd.Emitter, _: Any) -> Any:
+def holds_pairs(e: simd.Emitter, _: Any) -> Any:
     return cgutils.true_bit if e.kinds[0].dtype == types.int32 else cgutils.false_bit
 
 
 @helper
 def slots_per_page(cache: Array, head_size: int) -> int:
     """The block size. In an int16 cache, a slot has a word for each two channels, and a scale."""
-    words = padded(head_size) // 2 + 1 if _holds_pairs(cache) else padded(head_size)
+    words = padded(head_size) // 2 + 1 if holds_pairs(cache) else padded(head_size)
     return int(cache.shape[-1] // words)
 
 

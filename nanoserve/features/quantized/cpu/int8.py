@@ -1,100 +1,56 @@
 """The products of `quantization="int8"`, whose inputs keep 16 bits.
 
-The weights lie in chunks like all others (see `layout.py`), as 8-bit codes with a float16 scale for
-each run. Such codes widen with one instruction, so these loops need not unpack them first.
+The weights lie in chunks like all others (see `layout.py`), with a float16 scale for each run. But
+they are stored as signed levels, which widen with one instruction, so these loops need not unpack
+them first. In integers, an output's levels lie in pairs; in floats, one by one.
 
-In integers, an input row is rounded as a whole, as it is for unquantised weights. A rounded row is
-a series of runs. Each has sixteen pairs of int16, and then the value that its sums start from. The
-index and the value of each outlier come next, and the row ends with their number and its scale.
+In integers, an input row is rounded as a whole, as it is for unquantised weights. It holds its
+pairs, then the index and the value of each outlier, and ends with their number and its scale.
 """
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
 from nanoserve.backends.cpu import integer, outliers, products, simd
 from nanoserve.backends.cpu.integer import WIDTH
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, OUTLIER_COUNT, SCALE
-from nanoserve.backends.cpu.rows import Array, ceil_div, padded
-from nanoserve.backends.cpu.simd import (
-    FLOATS,
-    I32,
-    INTS,
-    LANES,
-    TILE_ROWS,
-    Emitter,
-    Tile,
-    operation,
-)
+from nanoserve.backends.cpu.rows import Array, ceil_div, holds_pairs, padded
+from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Emitter, Tile, operation
 from nanoserve.features.quantized.codes import MAX_BLOCK, RUN
 from nanoserve.features.quantized.cpu import product, vectors
 from nanoserve.features.quantized.cpu.product import ChunkedCodes
 from nanoserve.features.quantized.cpu.vectors import VECTOR_BYTES
 
-ZERO = 128  # the code whose level is zero
-PAIRS = RUN // 2  # in one run of a rounded row
-RUNS = MAX_BLOCK // RUN  # in a full chunk
-RUN_WORDS = RUN // 4  # vectors of codes in one run of a panel
-RUN_BYTES = RUN_WORDS * VECTOR_BYTES
-SCALE_BYTES = 2 * LANES * RUNS  # a chunk starts with its scales, and the codes follow
-CHUNK_BYTES = SCALE_BYTES + RUNS * RUN_BYTES
+PAIRS = RUN // 2  # in one run
+PAIR_BYTES = 2 * LANES  # the levels of one pair of inputs, in one panel
+RUN_BYTES = RUN * LANES
+SCALE_BYTES = 2 * LANES * MAX_BLOCK // RUN  # a chunk starts with its scales, and the levels follow
+CHUNK_BYTES = SCALE_BYTES + MAX_BLOCK * LANES
 BLOCK = 2 * DEPTH_BLOCK  # inputs whose weights stay in the L2 cache while all rows pass them
 FEW_ROWS = max(TILE_ROWS // 4, 2)  # so few float sums leave the core waiting, if in one panel
 FLOATS_AHEAD = 2 * CHUNK_BYTES  # how far the float loops prefetch
 
-_WORD = cgutils.intp_t
-_SHORTS = ir.VectorType(ir.IntType(16), RUN)
 
-
-def row_size(depth: int) -> int:
-    """The floats that a rounded row needs. Up to a quarter of its inputs may be outliers."""
-    return depth // RUN * (PAIRS + 1) + depth // 2
-
-
-@operation(types.void)
-def _store_run(e: Emitter, rounded: Any, first: Any, row: Any, column: Any) -> None:
-    """Copy a run's pairs from rounded[first] to row[column], and add the start of its sums.
-
-    Of each four inputs, 0 and 2 become the first pair, as `_add_dots` takes the codes apart. The
-    codes are multiplied in place of their levels, and the start takes the excess away again.
-    """
-    b = e.builder
-    inputs = b.load(e.address(e.kinds[0], rounded, [first], _SHORTS), align=4)
-    order = [quad + i for quad in range(0, RUN, 4) for i in (0, 2, 1, 3)]
-    pairs = b.shuffle_vector(inputs, inputs, ir.VectorType(I32, RUN)(order))
-    b.store(pairs, e.address(e.kinds[2], row, [column], _SHORTS), align=4)
-    total = e.fold(integer.dot(e, INTS(0), I32(0x10001), inputs), b.add)
-    start = e.address(e.kinds[2], row, [b.add(column, _WORD(PAIRS))], I32)
-    b.store(b.mul(total, I32(-ZERO)), start)
+def to_levels(words: Array, integers: bool) -> Array:
+    """From words of 8-bit codes to signed levels, with an element for each that is stored whole."""
+    levels = words.view(np.int8) ^ np.int8(-128)
+    return levels.view(np.int16) if integers else levels
 
 
 @operation(lambda tile, *_: tile)
 def _add_dots(e: Emitter, tile: Any, x: Any, column: Any, memory: Any, at: Any, offset: Any) -> Any:
-    """tile[i, j] + four inputs from x[i, column] on, times the codes at the byte at[j] + offset."""
+    """tile[i, j] + the pair x[i, column] times the pairs of levels at the byte at[j] + offset."""
     b = e.builder
-    for pair in range(2):
-        operands = []
-        for start in cgutils.unpack_tuple(b, at):
-            address = e.address(e.kinds[3], memory, [b.add(start, offset)], _SHORTS)
-            codes = b.load(address, align=1)
-            operands.append(b.lshr(codes, _SHORTS(8)) if pair else b.and_(codes, _SHORTS(255)))
-        tile = integer.add_outer(e, tile, x, b.add(column, _WORD(pair)), operands)
-    return tile
-
-
-@operation(simd.VECTOR)
-def _load_levels(e: Emitter, memory: Any, at: Any, byte: Any) -> Any:
-    """The levels of one of the four inputs whose codes are in the vector at memory[at]."""
-    b = e.builder
-    words = b.load(e.address(e.kinds[0], memory, [at], INTS), align=1)
-    shift = e.splat(b.mul(b.trunc(byte, I32), I32(8)))
-    codes = b.and_(b.lshr(words, shift), INTS(255))
-    # A small integer in the low bits of the float 2**23 is added to that float.
-    raised = b.bitcast(b.or_(codes, b.bitcast(FLOATS(2.0**23), INTS)), FLOATS)
-    return b.fsub(raised, FLOATS(2.0**23 + ZERO))
+    operands = []
+    for start in cgutils.unpack_tuple(b, at):
+        stored = ir.VectorType(ir.IntType(8), PAIR_BYTES)
+        levels = b.load(e.address(e.kinds[3], memory, [b.add(start, offset)], stored), align=1)
+        operands.append(b.sext(levels, ir.VectorType(ir.IntType(16), PAIR_BYTES)))
+    return integer.add_outer(e, tile, x, column, operands)
 
 
 @helper
@@ -115,22 +71,27 @@ def _find_chunk(depth: int, unit: int, first: int, panel: int) -> tuple[int, int
 
 
 @helper
-def _outliers_start(layer: ChunkedCodes) -> int:
-    return layer.depth // RUN * (PAIRS + 1)
+def _weights_of_input(layer: ChunkedCodes, unit: int, panel: int, index: int, lanes: Array) -> Any:
+    """One input's sixteen weights in a panel. `lanes` is room for them."""
+    together = 2 if holds_pairs(layer.like) else 1
+    k = index % MAX_BLOCK
+    chunk, _ = _find_chunk(layer.depth, unit, index - k, panel)
+    at = chunk + SCALE_BYTES + (k - k % together) * LANES + k % together
+    for lane in range(LANES):
+        lanes[lane] = layer.memory.integers[at + lane * together]
+    return simd.load(lanes, 0) * simd.load(layer.memory.halves, chunk // 2 + k // RUN * LANES)
 
 
 @helper
 def _round_input(layer: ChunkedCodes, row: Array, spare: Array) -> None:
     product.gather(layer, row, spare)
     inputs = spare[: layer.depth if len(layer.order) else layer.inputs]
-    found = row[_outliers_start(layer) :]
+    found = row[layer.depth // 2 :]
     room = padded(len(inputs)) // 4
     count, sizes = outliers.take_out(inputs, layer.ones, outliers.LIMIT, found, room)
     row[OUTLIER_COUNT] = count
     inputs = spare[: layer.depth]
-    row[SCALE] = integer.round_row(inputs, layer.ones, sizes.length, integer.LENGTH, spare)
-    for run in range(layer.depth // RUN):
-        _store_run(spare, run * PAIRS, row, run * (PAIRS + 1))
+    row[SCALE] = integer.round_row(inputs, layer.ones, sizes.length, integer.LENGTH, row)
 
 
 @integer.tiled
@@ -142,17 +103,14 @@ def _integer_tile(
     """One block of WIDTH panels. Meanwhile it prefetches from the byte `fetch` on, at this pace."""
     for first in range(block, min(block + BLOCK, depth), MAX_BLOCK):
         chunk, size = _find_chunk(depth, unit, first, panel)
-        codes = integer.spaced(chunk + SCALE_BYTES, size, len(memory))
+        levels = integer.spaced(chunk + SCALE_BYTES, size, len(memory))
         for run in range(size // RUN_BYTES):
-            column = (first // RUN + run) * (PAIRS + 1)
-            tile = vectors.splat_starts(zeros, x, column + PAIRS)
-            for word in range(RUN_WORDS):
-                for line in range(WIDTH + 1):  # with a fixed count, the loop is unrolled
-                    if line == 0 or line * VECTOR_BYTES < pace:
-                        simd.prefetch_far(memory, fetch + line * VECTOR_BYTES)
+            tile = zeros
+            for pair in range(run * PAIRS, (run + 1) * PAIRS):
+                for line in range((WIDTH + 1) // 2):
+                    simd.prefetch_far(memory, fetch + line * VECTOR_BYTES)
                 fetch += pace
-                offset = run * RUN_BYTES + word * VECTOR_BYTES
-                tile = _add_dots(tile, x, column + 2 * word, memory, codes, offset)
+                tile = _add_dots(tile, x, first // 2 + pair, memory, levels, pair * PAIR_BYTES)
             scales = integer.spaced(chunk // 2 + run * LANES, size // 2, len(halves))
             integer.add_tile(tile, halves, scales, sums, True)
 
@@ -160,17 +118,13 @@ def _integer_tile(
 @helper
 def _add_outliers(layer: ChunkedCodes, unit: int, row: Array, sums: Array, place: int) -> None:
     """Add the products of a row's outliers to sums[panel, place], in the units of those sums."""
-    found = row[_outliers_start(layer) :]
+    lanes = vectors.stack_array(layer.memory.floats)
+    found = row[layer.depth // 2 :]
     for outlier in range(int(row[OUTLIER_COUNT])):
-        index = int(found[2 * outlier])
-        k = index % MAX_BLOCK
         value = simd.splat(found[2 * outlier + 1] / row[SCALE])
         for panel in range(MAX_PANELS):
-            chunk, _ = _find_chunk(layer.depth, unit, index - k, panel)
-            at = chunk + SCALE_BYTES + k // 4 * VECTOR_BYTES
-            levels = _load_levels(layer.memory.integers, at, k % 4)
-            scales = simd.load(layer.memory.halves, chunk // 2 + k // RUN * LANES)
-            total = simd.fma(levels * scales, value, simd.load(sums, panel, place, 0))
+            weights = _weights_of_input(layer, unit, panel, int(found[2 * outlier]), lanes)
+            total = simd.fma(weights, value, simd.load(sums, panel, place, 0))
             simd.store(total, sums, panel, place, 0)
 
 
@@ -189,8 +143,8 @@ def _multiply_integers(layer: ChunkedCodes, unit: int, x: Array, sums: Array) ->
     ahead = MAX_PANELS * _panel_bytes(BLOCK if tiles > 1 else MAX_BLOCK)
     for block in range(0, layer.depth, BLOCK):
         inputs = min(BLOCK, layer.depth - block)
-        words = inputs // 4
-        pace = ceil_div(WIDTH * _panel_bytes(inputs), words * tiles)
+        pairs = inputs // 2
+        pace = ceil_div(WIDTH * _panel_bytes(inputs), pairs * tiles)
         start, _ = _find_chunk(layer.depth, unit, block, 0)
         fetch = start + ahead
         for panel in range(0, MAX_PANELS, WIDTH):
@@ -202,7 +156,7 @@ def _multiply_integers(layer: ChunkedCodes, unit: int, x: Array, sums: Array) ->
                     fetch, pace, sums[panel:, top:],
                 )  # fmt: skip
                 top += rows
-                fetch += words * pace
+                fetch += pairs * pace
 
     for row in range(len(x)):
         if x[row, OUTLIER_COUNT]:
@@ -224,11 +178,10 @@ def _one_panel(
     product.prefetch(memory, chunk + FLOATS_AHEAD, SCALE_BYTES)
     for run in range(size // RUN_BYTES):
         tile = zeros
-        for k in range(first + run * RUN, first + (run + 1) * RUN, 4):
+        for k in range(first + run * RUN, first + (run + 1) * RUN):
             simd.prefetch_far(memory, at + FLOATS_AHEAD)
-            for byte in range(4):
-                tile = simd.add_outer(tile, x, k + byte, _load_levels(memory, at, byte))
-            at += VECTOR_BYTES
+            tile = simd.add_outer(tile, x, k, simd.load(memory, at))
+            at += LANES
         simd.add_tile(tile, simd.load(halves, chunk // 2 + run * LANES), sums)
 
 
@@ -245,13 +198,12 @@ def _two_panels(
     for run in range(size // RUN_BYTES):
         left = zeros
         right = zeros
-        for k in range(first + run * RUN, first + (run + 1) * RUN, 4):
+        for k in range(first + run * RUN, first + (run + 1) * RUN):
             simd.prefetch_far(memory, at + FLOATS_AHEAD)
             simd.prefetch_far(memory, at + size + FLOATS_AHEAD)
-            for byte in range(4):
-                left = simd.add_outer(left, x, k + byte, _load_levels(memory, at, byte))
-                right = simd.add_outer(right, x, k + byte, _load_levels(memory, at + size, byte))
-            at += VECTOR_BYTES
+            left = simd.add_outer(left, x, k, simd.load(memory, at))
+            right = simd.add_outer(right, x, k, simd.load(memory, at + size))
+            at += LANES
         simd.add_tile(left, simd.load(halves, chunk // 2 + run * LANES), sums[0])
         simd.add_tile(right, simd.load(halves, (chunk + size) // 2 + run * LANES), sums[1])
 
@@ -286,3 +238,16 @@ def bind_integers(layer: ChunkedCodes, record: Array) -> tuple[int, int]:
 @kernel
 def bind_floats(layer: ChunkedCodes, record: Array) -> tuple[int, int]:
     return product.bind_gather(layer, record), _bind_float_product(layer, record)
+
+
+@kernel
+def read_rows(layer: ChunkedCodes, ids: Array, out: Array) -> None:
+    """out = weight[ids]."""
+    lanes = np.empty(LANES, np.float32)
+    for row in range(len(ids)):
+        unit, column = divmod(int(ids[row]), MAX_PANELS * LANES)
+        for k in range(layer.depth):
+            place = np.intp(layer.order[k]) if len(layer.order) else k
+            if place < layer.inputs:
+                simd.store(_weights_of_input(layer, unit, column // LANES, k, lanes), lanes, 0)
+                out[row, place] = lanes[column % LANES]

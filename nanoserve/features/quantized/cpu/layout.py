@@ -38,14 +38,14 @@ class CpuCodes:
         self.layer = layer
         loops = int8 if int16_inputs else product
         bind = loops.bind_floats if layer.like is _FLOATS else loops.bind_integers
-        row_size = int8.row_size(layer.depth) if int16_inputs else layer.depth
         record = np.empty(RECORD_BYTES, np.uint8)
         prepare, multiply = bind(layer, record)
-        self.product = QuantizedKernel(prepare, multiply, record, row_size)
-        self._as_floats = layer._replace(like=_FLOATS)
+        self.product = QuantizedKernel(prepare, multiply, record, layer.depth)
+        self._read_rows = loops.read_rows
+        self._to_read = layer if int16_inputs else layer._replace(like=_FLOATS)
 
     def read_rows(self, ids: Array, out: Array) -> None:
-        product.read_rows(self._as_floats, ids, out)
+        self._read_rows(self._to_read, ids, out)
 
 
 def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCodes | None:
@@ -77,8 +77,12 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCode
         starts = chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
         for name, tensor in part.by_row().items():
             values = tensor.flatten(1).contiguous().view(_AS_INTEGERS[tensor.itemsize]).numpy()
-            places = np.ascontiguousarray((starts + form[name]) // tensor.itemsize)
-            _spread(values, _per_chunk(part, name), places, memory.view(values.dtype))
+            per_chunk = _per_chunk(part, name)
+            if name == "words" and first.int16_inputs:
+                values = int8.to_levels(values, integers)
+                per_chunk = MAX_BLOCK // values.itemsize
+            places = np.ascontiguousarray((starts + form[name]) // values.itemsize)
+            _spread(values, per_chunk, places, memory.view(values.dtype))
 
     tables = [torch.zeros(16).char() if part.table is None else part.table for part in parts]
     layer = product.ChunkedCodes(

@@ -238,9 +238,6 @@ def _splat_starts(e: Emitter, tile: Any, x: Any, column: Any) -> Any:
     return tile
 
 
-splat_starts = operation(lambda tile, *_: tile)(_splat_starts)
-
-
 @operation(lambda tile, *_: tile)
 def start_sums(e: Emitter, tile: Any, x: Any, footer: Any, levels: Any) -> Any:
     return _splat_starts(e, tile, x, footer) if _has_start(e) else tile
