@@ -84,6 +84,7 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCode
             places = np.ascontiguousarray((starts + form[name]) // values.itemsize)
             _spread(values, per_chunk, places, memory.view(values.dtype))
 
+    is_common = all((kind, group) in vectors.COMMON_FORMS for kind in forms["kind"])
     tables = [torch.zeros(16).char() if part.table is None else part.table for part in parts]
     layer = product.ChunkedCodes(
         memory=product.TypedViews(memory, *map(memory.view, (np.int16, np.uint16, np.float32))),
@@ -99,6 +100,7 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCode
         like=like,
         group=group,
         centre=centre,
+        stream_rows=product.STREAM_ROWS if centre and is_common else 1,
         run_bytes=len(memory) * RUN // (len(form_of) * first.depth),
     )
     return CpuCodes(layer, first.int16_inputs)
@@ -142,9 +144,8 @@ def _form(part: Codes, centre: int) -> Array:
     middle = 1 << part.bits - 1 if form["kind"] == part.bits else 0
     form["shift"] = centre - middle
     form["bias"] = middle - part.zero
-    if centre and vectors.PLAIN_CODES:
-        form["shift"] = 0 if part.table is None else centre
-        form["bias"] = -part.zero - form["shift"]
+    if centre and form["kind"] == 4 and form["shift"] == 0:
+        form["kind"] = vectors.UNSHIFTED
     return form
 
 

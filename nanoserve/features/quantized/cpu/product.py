@@ -11,7 +11,7 @@ import numpy as np
 
 from nanoserve.backends.cpu import integer, outliers, products, simd
 from nanoserve.backends.cpu.integer import WIDTH
-from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.jit import helper, inlined, kernel
 from nanoserve.backends.cpu.products import MAX_PANELS
 from nanoserve.backends.cpu.rows import Array, ceil_div
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
@@ -21,7 +21,7 @@ from nanoserve.features.quantized.cpu.vectors import FOOTER, STEPS, VECTOR_BYTES
 
 HALF, BFLOAT, FLOAT = range(3)  # the types of scales and offsets
 ABSENT = -1
-FEW_ROWS = 4
+STREAM_ROWS = 4  # that can share one unpacking in registers
 # An outlier costs only its own group of inputs their precision, and its weights are slow to
 # unpack. So the limit is higher than for 16-bit weights, and real rows seldom pass it.
 OUTLIER_LIMIT = 250
@@ -64,6 +64,7 @@ class ChunkedCodes(NamedTuple):
     like: Array  # its type is that of unpacked levels, which chooses the arithmetic
     group: int  # inputs that share one sum of integers
     centre: int
+    stream_rows: int  # STREAM_ROWS if all its forms are among `vectors.COMMON_FORMS`, or else 1
     run_bytes: int  # of one run of inputs in a whole unit, on average
 
 
@@ -164,28 +165,37 @@ def prefetch(memory: Array, start: int, size: int) -> None:
 @integer.tiled
 @helper
 def _integer_tile(
-    zeros: Tile, x: Array, column: int, levels: Array, factors: Array, panel: int, groups: int,
-    steps: int, memory: Array, fetch: int, pace: int, sums: Array,
+    tile: Tile, x: Array, column: int, levels: Array, factors: Array, groups: int, steps: int,
+    memory: Array, fetch: int, pace: int, sums: Array,
 ) -> None:  # fmt: skip
     """Meanwhile it prefetches `pace` bytes for each group, from the byte `fetch` on."""
-    at = panel
+    limit = fetch
     for g in range(groups):
-        prefetch(memory, fetch + g * pace, pace)
-        tile = vectors.start_sums(zeros, x, column + steps, levels)
-        for word in range(column, column + steps):
-            tile = vectors.add_products(tile, x, word, levels, at)
-            at += MAX_PANELS
-        column += steps
-        vectors.add_group(tile, x, column, levels, factors, 2 * (g * MAX_PANELS + panel), sums)
-        column += FOOTER
+        limit += pace
+        while fetch < limit:
+            simd.prefetch_far(memory, fetch)
+            fetch += VECTOR_BYTES
+        vectors.add_group(tile, x, column, levels, factors, g, steps, sums)
+
+
+@simd.tiled(STREAM_ROWS)
+@inlined
+def _stream_rows(
+    tile: Tile, x: Array, column: int, like: Array, factors: Array, group: int, memory: Array,
+    first: int, runs: int, kind: int, table: Array, shift: int, sums: Array,
+) -> None:  # fmt: skip
+    vectors.add_runs(
+        tile, x, column, like, factors, group, memory, first, runs, kind, table, shift, sums
+    )
 
 
 @helper
 def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
-    """For so few rows that unpacking for each is quicker than keeping the levels."""
+    """For so few rows that unpacking in registers is quicker than keeping the levels."""
     factors = vectors.stack_array(layer.memory.floats)
     memory = layer.memory
     words = layer.group // (4 if layer.like.itemsize == 1 else 2) + FOOTER
+    height = ceil_div(len(x), ceil_div(len(x), layer.stream_rows))
     for index in range(layer.chunks.shape[1]):
         count = min(MAX_BLOCK, layer.depth - index * MAX_BLOCK)
         column = index * (MAX_BLOCK // layer.group) * words
@@ -195,18 +205,19 @@ def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
             form = layer.forms[number]
             prefetch(memory.integers, chunk + vectors.STREAM_AHEAD * VECTOR_BYTES, form.words)
             _read_factors(memory, form, chunk, 0, count, layer.group, factors)
-            for row in range(len(x)):
-                total = vectors.add_runs(
-                    simd.load(sums, panel, row, 0), x[row:], column, layer.like, factors,
-                    layer.group, memory.integers, (chunk + form.words) // VECTOR_BYTES,
-                    count // RUN, form.kind, layer.tables[number], form.shift,
+            top = 0
+            while top < len(x):
+                _stream_rows(
+                    min(height, len(x) - top), x[top:], column, layer.like, factors, layer.group,
+                    memory.integers, (chunk + form.words) // VECTOR_BYTES, count // RUN, form.kind,
+                    layer.tables[number], form.shift, sums[panel:, top:],
                 )  # fmt: skip
-                simd.store(total, sums, panel, row, 0)
+                top += height
 
 
 @helper
 def _multiply_integers(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
-    if len(x) <= FEW_ROWS:
+    if len(x) <= 2 * layer.stream_rows:
         _stream(layer, unit, x, sums)
     else:
         _multiply_tiles(layer, unit, x, sums)
@@ -255,11 +266,13 @@ def _multiply_tiles(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> No
         groups = count // layer.group
         fetch = ahead + first // RUN * layer.run_bytes
         for panel in range(0, MAX_PANELS, WIDTH):
+            its_levels = levels[panel * VECTOR_BYTES // levels.itemsize :]
+            its_factors = factors[2 * panel * LANES :]
             top = 0
             for tiles_left in range(tiles, 0, -1):
                 rows = ceil_div(len(x) - top, tiles_left)
                 _integer_tile(
-                    rows, x[top:], column, levels, factors, panel, groups, steps,
+                    rows, x[top:], column, its_levels, its_factors, groups, steps,
                     layer.memory.integers, fetch, pace, sums[panel:, top:],
                 )  # fmt: skip
                 top += rows

@@ -7,13 +7,12 @@ The type of the array of unpacked levels says which arithmetic is in use, and so
     float32  one level. Inputs stay as they are
 
 A rounded input row is a series of groups. Each has its integers, and then `FOOTER` words: the value
-that its sums start from; the sum of its integers; and its scale. Where sums have only 16 bits, the
-levels of a layer are all raised by one `centre`, which that start cancels. Where they have 32, the
-codes are used as they are, and their offset makes up for it.
+that its sums start from; the sum of its integers; and its scale. The levels of a layer are all
+raised by one `centre`, which that start cancels. So a group's sum is the same integer whichever
+instructions compute it, and every processor gives the same bits.
 """
 
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -41,9 +40,12 @@ VECTOR_BYTES = 4 * LANES
 FOOTER = 3
 STEPS = 64  # vectors of each panel that are unpacked at a time, which fill half of an L1 cache
 STREAM_AHEAD = 64  # vectors that `add_runs` prefetches ahead
-# Two kinds of code. The others are numbered by their bits.
+# Three kinds of code. The others are numbered by their bits.
 TABLE = 9
 FP8 = 10
+UNSHIFTED = 11  # 4 bits, which are the raised levels as they stand
+# `add_runs` takes several rows at once for these kinds and sizes of group, if inputs are bytes.
+COMMON_FORMS = {(UNSHIFTED, RUN), (UNSHIFTED, MIN_GROUP), (4, MIN_GROUP), (6, MIN_GROUP)}
 
 _I8 = ir.IntType(8)
 _I16 = ir.IntType(16)
@@ -64,14 +66,16 @@ elif ARM and "+dotprod" in FEATURES:
     _DOT = "aarch64.neon.sdot.v4i32.v16i8"
 # Without it, this one adds two products into an int16. Sums then stay in 16 bits for a whole group.
 _HALF_DOT = {512: "x86.avx512.pmaddubs.w.512", 256: "x86.avx2.pmadd.ub.sw"}.get(_BITS)
-PLAIN_CODES = bool(_DOT) and not ARM  # it takes unsigned bytes of any size
 # The most that the largest level times the inputs in a group may be, for products of bytes. With
 # more, half of a group's sum would overflow an int16, or a raised level would look negative.
-BYTE_LIMIT = 128 * RUN if PLAIN_CODES else 512 if _DOT or _HALF_DOT else 0
+BYTE_LIMIT = 512 if _DOT or _HALF_DOT else 0
 
 
 def _native(e: Emitter, name: str | None, result: ir.VectorType, *operands: Any) -> Any:
-    """Apply one of the machine's instructions to each register's worth of the operands."""
+    """Apply one of the machine's instructions to each register's worth of the operands.
+
+    With no name, on x86, it does nothing to its one operand, but LLVM cannot see through it.
+    """
     count = 8 * VECTOR_BYTES // _BITS
 
     def lanes(a: Any, b: Any, first: int, size: int) -> Any:
@@ -81,10 +85,14 @@ def _native(e: Emitter, name: str | None, result: ir.VectorType, *operands: Any)
     pieces = []
     kind = ir.VectorType(result.element, result.count // count)
     for i in range(count):
-        registers = (
+        registers = [
             lanes(x, x, i * x.type.count // count, x.type.count // count) for x in operands
-        )
-        pieces.append(e.call(f"llvm.{name}", kind, *registers))
+        ]
+        if name:
+            pieces.append(e.call(f"llvm.{name}", kind, *registers))
+        else:
+            signature = ir.FunctionType(kind, [kind])
+            pieces.append(e.builder.asm(signature, "", "=v,0", registers, side_effect=False))
     while len(pieces) > 1:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
         pieces = [lanes(a, b, 0, 2 * a.type.count) for a, b in pairs]
@@ -95,12 +103,6 @@ def _vector_at(e: Emitter, argument: int, array: Any, index: Any, kind: ir.Type 
     """The address of a flat array's vector number `index`."""
     start = e.address(e.kinds[argument], array, [_WORD(0)], INTS)
     return e.builder.bitcast(e.builder.gep(start, [index]), kind.as_pointer())
-
-
-def _word_at(e: Emitter, x: Any, row: int, column: Any, offset: int, kind: ir.Type) -> Any:
-    """A word of the input rows, which are the operation's second argument."""
-    place = [_WORD(row), e.builder.add(column, _WORD(offset))]
-    return e.splat(e.builder.load(e.address(e.kinds[1], x, place, kind)))
 
 
 @operation(lambda like: like)
@@ -159,22 +161,29 @@ def _widen(e: Emitter, levels: Any, dtype: Any, fp8: bool) -> list[Any]:
 
 
 def _each_run(
-    e: Emitter, dtype: Any, words: Any, runs: Any, kind: Any, table: Any, shift: Any
-) -> Iterator[tuple[Any, Any, int, Iterator[Any]]]:
+    e: Emitter, dtype: Any, words: Any, runs: Any, kind: Any, table: Any, shift: Any,
+    wanted: Callable[[int], bool] = lambda _: True,
+) -> Iterator[tuple[Any, Any, int, Iterator[Any]]]:  # fmt: skip
     """Emits a loop for each kind. In it, yields the run's number, words, bits and levels."""
     b = e.builder
     cases = {bits: bits for bits in (2, 3, 4, 5, 6, 8)} | {TABLE: 4}
-    cases |= {FP8: 8} if dtype == types.float32 else {}
+    if dtype == types.float32:
+        cases[FP8] = 8
+    if dtype == types.uint8:  # see `BYTE_LIMIT`
+        cases[UNSHIFTED] = 4
+        del cases[8]
     shifts = e.splat(b.mul(b.and_(b.trunc(shift, I32), I32(255)), I32(0x01010101)))
 
     def levels(run_words: Any, case: int) -> Iterator[Any]:
         for codes in _codes(e, run_words, cases[case]):
             codes = _look_up(e, b.load(table, align=1), codes) if case == TABLE else codes
-            if case == TABLE or not (PLAIN_CODES and dtype == types.uint8):
+            if case != UNSHIFTED:
                 codes = b.add(codes, b.bitcast(shifts, _BYTES))
             yield from _widen(e, codes, dtype, case == FP8)
 
     for case, bits in cases.items():
+        if not wanted(case):
+            continue
         chosen = b.icmp_signed("==", kind, kind.type(case))
         with b.if_then(chosen), cgutils.for_range(b, runs) as loop:
             run_words = b.gep(words, [b.mul(loop.index, _WORD(bits))])
@@ -227,113 +236,144 @@ def store_footer(e: Emitter, rounded: Any, scale: Any, centre: Any, row: Any, co
         b.store(word, e.address(e.kinds[3], row, [b.add(column, _WORD(offset))], word.type))
 
 
-def _has_start(e: Emitter) -> bool:
-    return bool(e.kinds[3].dtype == types.uint8 and not PLAIN_CODES)
-
-
-def _splat_starts(e: Emitter, tile: Any, x: Any, column: Any) -> Any:
-    """tile[i, j] = the integer at x[i, column]."""
-    for i in range(len(e.kinds[0])):
-        tile = e.builder.insert_value(tile, _word_at(e, x, i // WIDTH, column, 0, I32), i)
-    return tile
-
-
-@operation(lambda tile, *_: tile)
-def start_sums(e: Emitter, tile: Any, x: Any, footer: Any, levels: Any) -> Any:
-    return _splat_starts(e, tile, x, footer) if _has_start(e) else tile
-
-
-def _add_products(e: Emitter, total: Any, word: Any, levels: Any) -> Any:
+def _add_products(e: Emitter, dtype: Any, total: Any, word: Any, levels: Any) -> Any:
     """total + the inputs in one word times a vector of levels."""
     b = e.builder
-    if e.kinds[3].dtype != types.uint8:
+    if dtype != types.uint8:
         return integer.dot(e, total, word, b.bitcast(levels, _SHORTS))
-    if PLAIN_CODES:
+    if _DOT and not ARM:
         return _native(e, _DOT, INTS, total, b.bitcast(levels, INTS), e.splat(word))
     levels = b.bitcast(levels, _BYTES)
     inputs = b.bitcast(e.splat(word), _BYTES)
     if _DOT:  # raised levels are under 128, so they may as well be signed
         return _native(e, _DOT, INTS, total, levels, inputs)
     products = _native(e, _HALF_DOT, _SHORTS, levels, inputs)
-    return b.bitcast(b.add(b.bitcast(total, _SHORTS), products), INTS)
+    total = b.bitcast(b.add(b.bitcast(total, _SHORTS), products), INTS)
+    return _native(e, None, INTS, total)  # or LLVM defers the additions, and spills registers
 
 
-def _add_scaled(
-    e: Emitter, at: Any, total: Any, x: Any, row: int, footer: Any, factors: Any
-) -> None:
-    """at += (total * scale + sum of inputs * offset) * the inputs' scale."""
-    b = e.builder
-    scale, offset = factors
-    if e.kinds[3].dtype == types.uint8 and not _DOT:
-        total = integer.dot(e, INTS(0), I32(0x10001), b.bitcast(total, _SHORTS))
-    count, step = (_word_at(e, x, row, footer, n, FLOATS.element) for n in (1, 2))
-    value = e.fma(b.sitofp(total, FLOATS), scale, b.fmul(count, offset))
-    b.store(e.fma(value, step, b.load(at, align=4)), at, align=4)
+class _Group:
+    """Emits one group's products, for a tile of input rows by some panels."""
+
+    def __init__(self, e: Emitter, dtype: Any, rows: list[Any], steps: Any, panels: int) -> None:
+        """`rows` are the addresses of the group's first word in each input row."""
+        self.e = e
+        self.dtype = dtype
+        self.rows = rows
+        self.footers = [e.builder.gep(row, [steps]) for row in rows]
+        self.totals = []  # [row, panel]
+        for footer in self.footers:
+            start = e.splat(e.builder.load(footer)) if dtype == types.uint8 else INTS(0)
+            self.totals.append([start] * panels)
+
+    def add_step(self, step: Any, levels: list[Any]) -> None:
+        """Multiply one word of each row by a vector of levels for each panel."""
+        b = self.e.builder
+        for row, totals in zip(self.rows, self.totals, strict=True):
+            word = b.load(b.gep(row, [step]))
+            for panel, vector in enumerate(levels):
+                totals[panel] = _add_products(self.e, self.dtype, totals[panel], word, vector)
+            self.e.barrier()
+
+    def add_to(self, sums: Callable[[int, int], Any], factors: Any) -> None:
+        """sums(panel, row) += (total * scale + sum of inputs * offset) * the inputs' scale."""
+        e = self.e
+        b = e.builder
+        for panel in range(len(self.totals[0])):
+            scale = b.load(b.gep(factors, [_WORD(2 * panel)]), align=4)
+            offset = b.load(b.gep(factors, [_WORD(2 * panel + 1)]), align=4)
+            for row, footer in enumerate(self.footers):
+                total = self.totals[row][panel]
+                if self.dtype == types.uint8 and not _DOT:  # it is still in two halves
+                    total = integer.dot(e, INTS(0), I32(0x10001), b.bitcast(total, _SHORTS))
+                floats = b.bitcast(footer, FLOATS.element.as_pointer())
+                count = e.splat(b.load(b.gep(floats, [_WORD(1)])))
+                step = e.splat(b.load(b.gep(floats, [_WORD(2)])))
+                value = e.fma(b.sitofp(total, FLOATS), scale, b.fmul(count, offset))
+                at = sums(panel, row)
+                b.store(e.fma(value, step, b.load(at, align=4)), at, align=4)
+                e.barrier()
 
 
-def _factors_at(e: Emitter, factors: Any, first: Any) -> list[Any]:
-    """A scale and an offset from `factors`, which are the operation's fifth argument."""
-    places = (_vector_at(e, 4, factors, e.builder.add(first, _WORD(n)), FLOATS) for n in (0, 1))
-    return [e.builder.load(place, align=4) for place in places]
+def _sums_at(e: Emitter, argument: int, sums: Any) -> Callable[[int, int], Any]:
+    def address(panel: int, row: int) -> Any:
+        first = e.address(e.kinds[argument], sums, [_WORD(panel), _WORD(0), _WORD(0)], FLOATS)
+        return e.builder.gep(first, [_WORD(row)])
 
-
-@operation(lambda tile, *_: tile)
-def add_products(e: Emitter, tile: Any, x: Any, column: Any, levels: Any, first: Any) -> Any:
-    """tile[i, j] + the inputs in the word x[i, column] times the vector of levels `first + j`."""
-    b = e.builder
-    places = (_vector_at(e, 3, levels, b.add(first, _WORD(j))) for j in range(WIDTH))
-    vectors = [b.load(place, align=4) for place in places]
-    for row in range(len(e.kinds[0]) // WIDTH):
-        word = b.load(e.address(e.kinds[1], x, [_WORD(row), column], I32))
-        for i, vector in enumerate(vectors, row * WIDTH):
-            total = _add_products(e, b.extract_value(tile, i), word, vector)
-            tile = b.insert_value(tile, total, i)
-        e.barrier()
-    return tile
+    return address
 
 
 @operation(types.void)
 def add_group(
-    e: Emitter, tile: Any, x: Any, footer: Any, levels: Any, factors: Any, first: Any, sums: Any
-) -> None:
-    """Add tile[i, j] to sums[j, i], with the factors from the vector `first + 2 * j` on."""
-    for j in range(WIDTH):
-        scale_and_offset = _factors_at(e, factors, e.builder.add(first, _WORD(2 * j)))
-        for i in range(len(e.kinds[0]) // WIDTH):
-            at = e.address(e.kinds[6], sums, [_WORD(j), _WORD(i), _WORD(0)], FLOATS)
-            total = e.builder.extract_value(tile, i * WIDTH + j)
-            _add_scaled(e, at, total, x, i, footer, scale_and_offset)
-        e.barrier()
+    e: Emitter, tile: Any, x: Any, column: Any, levels: Any, factors: Any, number: Any, steps: Any,
+    sums: Any,
+) -> None:  # fmt: skip
+    """Add the group with this number to sums[panel, row], for WIDTH panels.
 
-
-@operation(VECTOR)
-def add_runs(
-    e: Emitter, sums: Any, x: Any, column: Any, like: Any, factors: Any, group: Any, memory: Any,
-    first: Any, runs: Any, kind: Any, table: Any, shift: Any,
-) -> Any:  # fmt: skip
-    """`unpack`, `add_products` and `add_group` in one, for the first row of x and one panel."""
+    The first group starts at x[:, column]. The tile only gives the number of rows.
+    """
     b = e.builder
     dtype = e.kinds[3].dtype
-    at = cgutils.alloca_once_value(e.builder, sums)
+    height = len(e.kinds[0]) // WIDTH
+    start = b.mul(number, b.add(steps, _WORD(FOOTER)))
+    firsts = [e.address(e.kinds[1], x, [_WORD(row), column], I32) for row in range(height)]
+    rows = [b.gep(first, [start]) for first in firsts]
+    vectors = _vector_at(e, 3, levels, b.mul(number, b.mul(steps, _WORD(MAX_PANELS))))
+    group = _Group(e, dtype, rows, steps, WIDTH)
+
+    def add_step(step: Any) -> None:
+        at = b.gep(vectors, [b.mul(step, _WORD(MAX_PANELS))])
+        group.add_step(step, [b.load(b.gep(at, [_WORD(j)]), align=4) for j in range(WIDTH)])
+
+    # The totals pass through the stack, from which LLVM moves them to registers.
+    kept = [[cgutils.alloca_once_value(b, total) for total in row] for row in group.totals]
+    at_once = MIN_GROUP // 4 if dtype == types.uint8 else 1
+    with cgutils.for_range_slice(b, _WORD(0), steps, _WORD(at_once)) as (step, _):
+        group.totals = [[b.load(place) for place in row] for row in kept]
+        for offset in range(at_once):
+            add_step(b.add(step, _WORD(offset)))
+        for totals, places in zip(group.totals, kept, strict=True):
+            for total, place in zip(totals, places, strict=True):
+                b.store(total, place)
+    group.totals = [[b.load(place) for place in row] for row in kept]
+    place = _vector_at(e, 4, factors, b.mul(number, _WORD(2 * MAX_PANELS)), FLOATS)
+    group.add_to(_sums_at(e, 7, sums), place)
+
+
+@operation(types.void)
+def add_runs(
+    e: Emitter, tile: Any, x: Any, column: Any, like: Any, factors: Any, group: Any, memory: Any,
+    first: Any, runs: Any, kind: Any, table: Any, shift: Any, sums: Any,
+) -> None:  # fmt: skip
+    """`unpack` and `add_group` in one, for one panel. The levels never leave the registers."""
+    b = e.builder
+    dtype = e.kinds[3].dtype
+    height = len(e.kinds[0])
+    if height > 1 and dtype != types.uint8:
+        return
     words = _vector_at(e, 6, memory, first)
     table = _vector_at(e, 10, table, _WORD(0), _BYTES)
+    rows = [e.address(e.kinds[1], x, [_WORD(row), column], I32) for row in range(height)]
+
+    def add_groups(size: int) -> None:
+        def is_wanted(case: int) -> bool:
+            return height == 1 or (case, size) in COMMON_FORMS
+
+        steps = size // _PER_LANE[dtype]
+        each_run = _each_run(e, dtype, words, runs, kind, table, shift, is_wanted)
+        for run, codes, bits, levels in each_run:
+            for line in range(bits):
+                e.prefetch(b.gep(codes, [_WORD(STREAM_AHEAD + line)]), 2)
+            for half in range(RUN // size):
+                number = b.add(b.mul(run, _WORD(RUN // size)), _WORD(half))
+                start = b.mul(number, _WORD(steps + FOOTER))
+                starts = [b.gep(row, [start]) for row in rows]
+                products = _Group(e, dtype, starts, _WORD(steps), 1)
+                for step in range(steps):
+                    products.add_step(_WORD(step), [next(levels)])
+                place = _vector_at(e, 4, factors, b.mul(number, _WORD(2 * MAX_PANELS)), FLOATS)
+                products.add_to(_sums_at(e, 12, sums), place)
+
     for size in (MIN_GROUP, RUN):
         with b.if_then(b.icmp_signed("==", group, group.type(size))):
-            steps = size // _PER_LANE[dtype]
-            for run, codes, bits, levels in _each_run(e, dtype, words, runs, kind, table, shift):
-                for line in range(bits):
-                    e.prefetch(b.gep(codes, [_WORD(STREAM_AHEAD + line)]), 2)
-                for half in range(RUN // size):
-                    number = b.add(b.mul(run, _WORD(RUN // size)), _WORD(half))
-                    start = b.add(column, b.mul(number, _WORD(steps + FOOTER)))
-                    footer = b.add(start, _WORD(steps))
-                    totals = [_word_at(e, x, 0, footer, 0, I32) if _has_start(e) else INTS(0)]
-                    if PLAIN_CODES:  # two short chains of dependent instructions
-                        totals.append(INTS(0))
-                    for step in range(steps):
-                        word = e.address(e.kinds[1], x, [_WORD(0), b.add(start, _WORD(step))], I32)
-                        totals.append(_add_products(e, totals.pop(0), b.load(word), next(levels)))
-                    total = reduce(b.add, totals)
-                    place = b.mul(number, _WORD(2 * MAX_PANELS))
-                    _add_scaled(e, at, total, x, 0, footer, _factors_at(e, factors, place))
-    return b.load(at)
+            add_groups(size)
