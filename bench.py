@@ -82,6 +82,15 @@ QUESTIONS = [
     "Explain how a bicycle's gears make it easier to climb a hill.",
     "Write a Python function that merges two sorted lists into one, and explain how it works.",
     "Give me a step-by-step plan for a first visit to Rome that lasts three days.",
+    "Why did the Roman Empire fall? Discuss the main causes.",
+    "Write a short story about a lighthouse keeper who finds a message in a bottle.",
+    "A train covers 180 km in two and a half hours. How long does it need for 450 km? Explain.",
+    "Write an email that asks my landlord to repair the heating, politely but firmly.",
+    "What are the advantages and drawbacks of renting a home, compared with buying one?",
+    "How do I bake a simple loaf of bread? List the ingredients and the steps.",
+    "Explain to a ten-year-old how vaccines protect us.",
+    "What is an index in a database, and when should I add one? Give an example in SQL.",
+    "I cannot sleep before exams. What can I do about it?",
 ]
 _NOTICE = (
     "The library on Mill Street will close for repairs on Monday and reopen three weeks later. "

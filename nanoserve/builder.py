@@ -1,13 +1,15 @@
-"""Puts an engine together. Its two tables are the only places in the core that name a feature."""
+"""Puts an engine together. The tables here are the only places in the core that name a feature."""
 
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from nanoserve import startup
+from nanoserve.backends.select import is_batch_invariant
 from nanoserve.cache.eviction import eviction_order
 from nanoserve.cache.manager import BlockManager
 from nanoserve.cache.pool import BlockPool
@@ -71,7 +73,7 @@ FEATURES = (
     ),
     FeatureEntry(
         "speculative.feature:Speculation",
-        lambda s: s.config.speculative_model is not None,
+        lambda s: _wants_drafts(s.config),
         reads_model=True,
     ),
 )
@@ -82,6 +84,8 @@ READERS = {
     "adapter": "lora.files:with_base_model",
     "quantized": "quantized.safetensors.checkpoint:open_quantized",
 }
+# The feature that rounds a loaded linear layer to fewer bits.
+COPIER = "quantized.cpu.copies:copy_in_fewer_bits"
 
 
 def build(model: sources.ModelName, config: EngineConfig) -> Session:
@@ -94,6 +98,7 @@ def build(model: sources.ModelName, config: EngineConfig) -> Session:
             cleanup=cleanup,
             open_checkpoint=open_checkpoint,
             make_features=make_features,
+            copy_linear=_copy_linear,
         )
         features = make_features(setup)
         tokenizer = setup.tokenizer  # a bad one is refused before the weights load
@@ -177,6 +182,18 @@ def _add_on_demand(setup: Setup, features: list[Feature], parts: Parts) -> None:
             feature = _from_features(entry.name)(setup)
             parts.guard.run(partial(feature.attach, parts), wait=False)
             features.append(feature)
+
+
+def _wants_drafts(config: EngineConfig) -> bool:
+    """By default, an engine speculates wherever that changes no bit of an output."""
+    if config.speculative_model != "auto":
+        return bool(config.speculative_model != "none")
+    is_installed = (Path(__file__).parent / "features" / "speculative").is_dir()
+    return is_installed and is_batch_invariant(config)
+
+
+def _copy_linear(*arguments: object) -> Any:
+    return _from_features(COPIER)(*arguments)
 
 
 def _read(kind: str, *arguments: object) -> Checkpoint:

@@ -59,7 +59,9 @@ class EngineConfig:
     disable_sliding_window: bool = _option(
         False, bool, "use full attention, and cap max_model_len at the window"
     )
-    speculative_model: Any = _option(None, str, "ngram, or a small model of the same family")
+    speculative_model: Any = _option(
+        "auto", str, "auto, none, self, ngram, or a small model of the same family"
+    )
     num_speculative_tokens: int | None = _option(None, int, "drafts per request; or adaptive")
     kv_policy: Any = _option(
         None, str, "a lossy method for long contexts, such as snapkv:budget=512"
@@ -137,8 +139,10 @@ class EngineConfig:
         if self.kv_cache_dir and not self.enable_prefix_caching:
             raise ValueError("kv_cache_dir stores the prefix cache; use enable_prefix_caching=True")
         checks.integer("num_speculative_tokens", self.num_speculative_tokens or 1, 1, MAX_DRAFTS)
-        if self.num_speculative_tokens and self.speculative_model is None:
-            raise ValueError("num_speculative_tokens needs a speculative_model, such as 'ngram'")
+        if self.num_speculative_tokens and self.speculative_model in ("auto", "none"):
+            raise ValueError(
+                "num_speculative_tokens needs a speculative_model, such as 'ngram' or 'self'"
+            )
 
     @property
     def integer_arithmetic(self) -> bool:

@@ -30,6 +30,8 @@ from nanoserve.text.tokenizer import Tokenizer
 
 # What features are made for: a whole engine, the worker of a further rank, or an extra model.
 Scope = Literal["engine", "rank", "model"]
+# From a linear layer of the `cpu` back end, a number of bits and an allocator, to a rounded copy.
+CopyLinear = Callable[[Any, int, Callable[..., Tensor]], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +43,10 @@ class Setup:
     scope: Scope = "engine"
     # What is added during the start is unwound if that fails, or else when the engine closes.
     cleanup: ExitStack
-    # These two are the builder's, for a feature that opens another model or starts another rank.
+    # These are the builder's, for a feature that opens or copies a model, or starts another rank.
     open_checkpoint: OpenCheckpoint
     make_features: Callable[..., list["Feature"]]
+    copy_linear: CopyLinear | None = None  # only an engine has it, and no further rank
 
     def changed(self, **changes: Any) -> "Setup":
         """A copy that does not open the checkpoint again."""
@@ -111,6 +114,10 @@ class Feature:
     def weight_transform(
         self, resolved: Resolved, earlier: Sequence[WeightTransform]
     ) -> WeightTransform | None:
+        return None
+
+    def describe(self, resolved: Resolved) -> str | None:
+        """A clause for the start-up line."""
         return None
 
     def runner_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> RunnerHook | None:

@@ -48,6 +48,9 @@ class SchedulerHook:
         if there are other ranks."""
         return None
 
+    def before_commit(self, plan: StepPlan) -> None:
+        """The worker has computed this plan."""
+
     def on_failure(self) -> None:
         """A step has failed, so the worker may have carried out only a part of its plan."""
 

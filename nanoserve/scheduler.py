@@ -194,6 +194,8 @@ class Scheduler:
 
     def commit(self, plan: StepPlan, results: StepResult) -> None:
         """Give each request the tokens that the step sampled for it."""
+        for hook in self.hooks:
+            hook.before_commit(plan)
         self.stats.steps += 1
         for chunk, result in zip(plan.chunks, results, strict=True):
             request = self.running.get(chunk.request_id)

@@ -113,11 +113,14 @@ def make_workers(models: Sequence[LoadedModel], num_blocks: int) -> list[Worker]
     resolved = models[0].loader.resolved
     backend = resolved.backend
     pool_bytes = num_blocks * _bytes_per_block_of_tokens(models)
-    logger.info(
-        f"{resolved.checkpoint.name} on {backend.device} with the {backend.name} back end; the "
-        f"KV pool holds {num_blocks * resolved.layout.block_size:,} tokens in "
-        f"{readable(pool_bytes)}; the seed is {resolved.config.seed}."
-    )
+    clauses = [
+        f"{resolved.checkpoint.name} on {backend.device} with the {backend.name} back end",
+        f"the KV pool holds {num_blocks * resolved.layout.block_size:,} tokens in "
+        f"{readable(pool_bytes)}",
+        *(feature.describe(resolved) for feature in models[0].features),
+        f"the seed is {resolved.config.seed}.",
+    ]
+    logger.info("; ".join(filter(None, clauses)))
     workers = []
     for model in models:
         worker = model.worker(num_blocks)

@@ -36,7 +36,7 @@ STAGES = {
     "hash": (BlockPool, "make_findable"),
     "prepare": (worker, "build_batch"),
     "forward": (Decoder, "embed"),  # its blocks are in the cache, and not yet written
-    "sample": (sampler, "_settings"),
+    "sample": (sampler, "sampling_batch"),
     "wait": (worker.Launched, "wait"),
     "detokenize": (Tokenizer, "decode"),
     "commit": (BlockManager, "commit"),

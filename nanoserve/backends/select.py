@@ -23,15 +23,10 @@ _PACKAGES = {"flash": "--no-build-isolation flash-attn", "flashinfer": "flashinf
 
 
 def select_backend(config: EngineConfig) -> Backend:
-    name = one_of("backend", config.backend, ["auto", *BACKENDS])
+    name = _backend_name(config)
     device = select_device(config)
-    if name == "auto" and device.type == "cpu":
-        name = "cpu"
-    elif name == "auto" and importlib.util.find_spec("triton"):
-        name = "triton"
-    elif name == "auto":
+    if name == "reference" and config.backend == "auto":
         logger.warning(f"Triton is not installed, so {device} gets the slow reference back end.")
-        name = "reference"
     options = {}
     if name == "cpu":
         options["integers"] = config.integer_arithmetic
@@ -48,6 +43,21 @@ def select_backend(config: EngineConfig) -> Backend:
             f"Choose another, or install them: pip install {package}"
         ) from error
     return backend
+
+
+def is_batch_invariant(config: EngineConfig) -> bool:
+    """Whether a token's results have the same bits in any batch."""
+    name = _backend_name(config)
+    return name == "cpu" or (name == "triton" and config.batch_invariant)
+
+
+def _backend_name(config: EngineConfig) -> str:
+    name = one_of("backend", config.backend, ["auto", *BACKENDS])
+    if name != "auto":
+        return name
+    if select_device(config).type == "cpu":
+        return "cpu"
+    return "triton" if importlib.util.find_spec("triton") else "reference"
 
 
 def select_device(config: EngineConfig) -> torch.device:

@@ -89,6 +89,7 @@ class Resolved:
         )
 
     def allocate_kv(self, num_blocks: int) -> torch.Tensor:
+        num_blocks += sum(needs.scratch_blocks(self) for needs in self.needs)
         shape = (self.layout.layers_per_block, num_blocks, *self.geometry.shape)
         return self.backend.empty(shape, self.kv_dtype)
 
@@ -115,3 +116,4 @@ class Requirements:
     changes_kv: str = ""  # describes any change to the KV that it lets the prefix cache keep
     adapt_model: Callable[[ModelConfig], ModelConfig] = lambda model: model
     extra_bytes: Callable[[Resolved], int] = lambda _: 0
+    scratch_blocks: Callable[[Resolved], int] = lambda _: 0  # in the KV memory, after the pool's

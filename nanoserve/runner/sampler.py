@@ -42,7 +42,7 @@ class Sampler:
             rows = _sampled_rows(chunks, batch)
             hidden = hidden[rows]
             last_tokens = last_tokens[rows]
-        settings = _settings(specs, hidden.device)
+        settings = sampling_batch(specs, hidden.device)
         replayed = self.graphs(hidden, settings) if self.graphs else None
         tokens = None
         if replayed:
@@ -53,7 +53,7 @@ class Sampler:
         logprobs = None
         if any(spec.params.logprobs is not None for spec in specs):
             logprobs = SampledLogprobs(self.backend, chunks, self.logprobs_mode, logits)
-        if any(map(_needs_edits, specs)):
+        if any(map(needs_edits, specs)):
             edit_logits(logits, specs, last_tokens, settings, self.backend)
             tokens = None  # a graph's tokens came from the unedited logits
         if tokens is None:
@@ -69,7 +69,7 @@ def _sampled_rows(chunks: Sequence[Chunk], batch: Batch) -> Tensor:
     return upload(batch.token_ids.device, np.int64, rows)[0]
 
 
-def _settings(specs: Sequence[SampleSpec], device: torch.device) -> SamplingBatch:
+def sampling_batch(specs: Sequence[SampleSpec], device: torch.device) -> SamplingBatch:
     temperature = [spec.params.temperature for spec in specs]
     top_p = [spec.params.top_p for spec in specs]
     min_p = [spec.params.min_p for spec in specs]
@@ -79,7 +79,7 @@ def _settings(specs: Sequence[SampleSpec], device: torch.device) -> SamplingBatc
     )
 
 
-def _needs_edits(spec: SampleSpec) -> bool:
+def needs_edits(spec: SampleSpec) -> bool:
     """Whether it has a mask, a penalty, a bias or top-k."""
     params = spec.params
     has_top_k = params.top_k > 0 and params.temperature > 0

@@ -18,6 +18,7 @@ from nanoserve.features.speculative.draft_model import DraftModel
 from nanoserve.features.speculative.drafter import SpeculativeDrafter
 from nanoserve.features.speculative.lengths import Costs
 from nanoserve.features.speculative.ngram import NgramProposer
+from nanoserve.features.speculative.step_times import StepTimes
 from nanoserve.prompts import Adapter
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
@@ -220,7 +221,7 @@ class EngineHistory(CoreHistory):
                 proposer=proposers[proposer],
                 vocab_size=VOCABULARY,
                 fixed_length=drafts,
-                costs=Costs(free_rows=4, draft_step=0.1),
+                costs=Costs(times=StepTimes(4), draft_step=0.1),
                 room=manager.room,
             )
             scheduler.drafters.append(drafter)

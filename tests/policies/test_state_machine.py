@@ -26,6 +26,7 @@ from nanoserve.features.kv_policies.schedule import (
 from nanoserve.features.speculative.drafter import SpeculativeDrafter
 from nanoserve.features.speculative.lengths import Costs
 from nanoserve.features.speculative.ngram import NgramProposer
+from nanoserve.features.speculative.step_times import StepTimes
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import NULL_BLOCK, ChunkResult
 from nanoserve.support.host_budget import HostMemory
@@ -233,7 +234,7 @@ class Machine(CoreHistory):
                 proposer=NgramProposer(),
                 vocab_size=VOCABULARY,
                 fixed_length=drafts,
-                costs=Costs(free_rows=4, draft_step=0),
+                costs=Costs(times=StepTimes(4), draft_step=0),
                 room=manager.room,
             )
             scheduler.drafters.append(drafter)

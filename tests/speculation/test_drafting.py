@@ -13,11 +13,12 @@ from nanoserve.features.speculative.lengths import (
     allow_lengths,
     choose_lengths,
 )
+from nanoserve.features.speculative.step_times import StepTimes
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, worker_of
 from tests.speculation.test_same_answer import Scripted, wrong_at
 
-SMALL_DRAFT = Costs(free_rows=6, draft_step=0.1)
+SMALL_DRAFT = Costs(times=StepTimes(6), draft_step=0.1)
 
 
 def with_small_draft(engine):

@@ -110,6 +110,10 @@ def pack(
         pack_panels = _pack_integers if integers else _pack_floats
         return pack_panels(layers, allocate), None
     bias = _pack_bias(layers, MAX_PANELS, allocate)
+    return weights_of_codes(codes, bias, integers=integers), codes
+
+
+def weights_of_codes(codes: PackedCodes, bias: Array, *, integers: bool) -> PanelWeights:
     # The empty panels have the type of unquantised ones, so that no kernel is compiled again.
     panels = np.empty((len(bias), 0, 0, 0), np.int32 if integers else np.float32)
-    return PanelWeights(panels, _NO_SCALES, bias, _NO_BALANCE, _NO_REMAINDERS, codes.product), codes
+    return PanelWeights(panels, _NO_SCALES, bias, _NO_BALANCE, _NO_REMAINDERS, codes.product)

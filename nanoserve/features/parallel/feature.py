@@ -112,7 +112,7 @@ class TensorParallel(Feature):
         # must only know how many drafts there can be, to prepare for the same shapes of batches.
         config = replace(
             resolved.config,
-            speculative_model="ngram" if resolved.config.num_speculative_tokens else None,
+            speculative_model="ngram" if resolved.config.num_speculative_tokens else "none",
             prefix_cache_eviction="lru",
         )
         checkpoint = resolved.checkpoint

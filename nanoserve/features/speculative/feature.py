@@ -1,31 +1,43 @@
 """Builds the scheduler's drafter, and any draft model, from the `speculative_model` option."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+
+from torch import Tensor
 
 from nanoserve.config import ROUNDINGS, EngineConfig
 from nanoserve.families.registry import family_for
 from nanoserve.feature import Feature, Parts, Setup
+from nanoserve.features.speculative.automatic import AutomaticDrafter
+from nanoserve.features.speculative.copy_keeper import CopyKeeper, obstacle_to_copy
 from nanoserve.features.speculative.draft_model import DraftModel
 from nanoserve.features.speculative.drafter import SpeculativeDrafter
 from nanoserve.features.speculative.lengths import PRIOR_ACCEPTANCE, Costs
+from nanoserve.features.speculative.lookup import Lookup
+from nanoserve.features.speculative.model_copy import copy_bytes, scratch_blocks
 from nanoserve.features.speculative.ngram import NgramProposer
 from nanoserve.features.speculative.proposer import Proposer
+from nanoserve.features.speculative.step_times import StepTimes
+from nanoserve.hooks import RunnerHook
 from nanoserve.loading.checkpoint import Checkpoint
-from nanoserve.loading.resolved import Resolved
+from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.loading.sources import OpenCheckpoint
+from nanoserve.model.decoder import Decoder
 from nanoserve.runner.worker import Worker
 from nanoserve.step import StepPlan, StepResult
 from nanoserve.support.checks import brief
+from nanoserve.support.host import readable
 from nanoserve.support.log import logger
 from nanoserve.text.tokenizer import Tokenizer
 
-# A step with this many rows costs about as much as a step with one row.
+# Until steps have been timed: one with this many rows costs about as much as one with one row.
 CPU_FREE_ROWS = 6
+CPU_QUANTIZED_FREE_ROWS = 3  # and for experts, of which each row reads others
 GPU_FREE_ROWS = 192
-# On a GPU; well below the batch size at which quantised layers convert their weights for cuBLAS.
-INT8_FREE_ROWS = 32
+# Well below the batch size at which quantised layers convert their weights for cuBLAS.
+GPU_QUANTIZED_FREE_ROWS = 32
 # A draft model is quantised only if it has less than this share of the target's weights. So a model
 # that drafts for itself is not, and still agrees with itself.
 SMALL_DRAFT = 0.5
@@ -39,6 +51,32 @@ class Speculation(Feature):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._draft = _draft_checkpoint(setup.config, setup.tokenizer, setup.open_checkpoint)
+        self._keeper: CopyKeeper | None = None
+        choice = setup.config.speculative_model
+        if choice in ("auto", "self"):
+            assert setup.copy_linear
+            keeper = CopyKeeper(setup.copy_linear, is_required=choice == "self")
+            self._keeper = keeper
+            self.needs = Requirements(
+                rules=_rules,
+                scratch_blocks=lambda resolved: (
+                    scratch_blocks(resolved) if keeper.may_copy(resolved) else 0
+                ),
+            )
+
+    def describe(self, resolved: Resolved) -> str | None:
+        if self._keeper is None:
+            return None
+        size = copy_bytes(resolved)
+        if not (self._keeper.may_copy(resolved) and self._keeper.has_memory(size)):
+            return "drafts come from lookup"
+        when = " once that pays" if resolved.config.speculative_model == "auto" else ""
+        return f"drafts come from lookup, and from a 4-bit copy of {readable(size)}{when}"
+
+    def runner_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> RunnerHook | None:
+        if self._keeper and self._keeper.may_copy(resolved):
+            return self._keeper.hook_for(resolved, model, kv)
+        return None
 
     def extra_models(self, resolved: Resolved) -> list[tuple[Checkpoint, EngineConfig]]:
         """The draft model, if there is one. It uses the target's options, on one rank."""
@@ -63,14 +101,28 @@ class Speculation(Feature):
         return [(self._draft, replace(config, quantization="int8" if rounded else None))]
 
     def attach(self, parts: Parts) -> None:
+        times = StepTimes(_free_rows(parts.workers[0].resolved))
+        parts.scheduler_hooks.append(times)
+        costs = Costs(times=times, draft_step=0)
+        if self._keeper is None:
+            parts.drafters.append(self._drafter_with_proposer(parts, costs))
+            return
+        config = self.setup.config
+        drafter = AutomaticDrafter(
+            costs,
+            Lookup(across_requests=config.enable_prefix_caching),
+            fixed_length=config.num_speculative_tokens,
+            get_copy=self._keeper.get,
+            room=parts.blocks.room,
+            interruptible=parts.guard.interruptible,
+        )
+        parts.drafters.append(drafter)
+
+    def _drafter_with_proposer(self, parts: Parts, costs: Costs) -> SpeculativeDrafter:
         config = self.setup.config
         target = parts.workers[0].resolved
         limits = parts.workers[0].limits
         proposer = config.speculative_model
-        free_rows = GPU_FREE_ROWS if target.gpu else CPU_FREE_ROWS
-        if config.quantization in ROUNDINGS or target.checkpoint.bytes_per_weight:
-            free_rows = min(free_rows, INT8_FREE_ROWS)
-        costs = Costs(free_rows=free_rows, draft_step=0)
         if self._draft:
             draft = next(w for w in parts.workers if w.resolved.checkpoint is self._draft)
             draft_limits = draft.limits
@@ -90,7 +142,7 @@ class Speculation(Feature):
                 logger.info(f"The draft model stops drafting at {reach} tokens.")
         elif proposer == "ngram":
             proposer = NgramProposer()
-        drafter = SpeculativeDrafter(
+        return SpeculativeDrafter(
             proposer=proposer,
             vocab_size=limits.vocab_size,
             fixed_length=config.num_speculative_tokens,
@@ -98,7 +150,22 @@ class Speculation(Feature):
             room=parts.blocks.room,
             interruptible=parts.guard.interruptible,
         )
-        parts.drafters.append(drafter)
+
+
+def _rules(resolved: Resolved) -> Iterator[Rule]:
+    obstacle = obstacle_to_copy(resolved)
+    yield Rule(
+        resolved.config.speculative_model == "self" and obstacle,
+        f"speculative_model='self' needs a dense model with unquantised weights on the cpu back "
+        f"end, and this engine has {obstacle}; leave it out, or use 'ngram'",
+    )
+
+
+def _free_rows(resolved: Resolved) -> int:
+    is_quantized = resolved.config.quantization or resolved.checkpoint.bytes_per_weight
+    if resolved.gpu:
+        return GPU_QUANTIZED_FREE_ROWS if is_quantized else GPU_FREE_ROWS
+    return CPU_QUANTIZED_FREE_ROWS if is_quantized or resolved.model.experts else CPU_FREE_ROWS
 
 
 def _draft_checkpoint(
@@ -106,21 +173,19 @@ def _draft_checkpoint(
 ) -> Checkpoint | None:
     """The draft model, if there is one. Checks the option before any weights load."""
     choice = config.speculative_model
-    if (
-        choice is None
-        or choice == "ngram"
-        or (isinstance(choice, Proposer) and not isinstance(choice, type))
-    ):
+    is_proposer = isinstance(choice, Proposer) and not isinstance(choice, type)
+    if is_proposer or choice in ("auto", "self", "ngram"):
         return None
     if not isinstance(choice, str | os.PathLike):
         raise TypeError(
-            "speculative_model must be 'ngram', a model, or an object with propose and forget "
-            f"methods; not {brief(choice)}"
+            "speculative_model must be 'auto', 'none', 'self', 'ngram', a model, or an object with "
+            f"propose and forget methods; not {brief(choice)}"
         )
     try:
         draft = open_model(choice, None, config.download_dir)
     except (FileNotFoundError, TypeError) as error:
-        raise type(error)(f"speculative_model is neither 'ngram' nor a model: {error}") from error
+        cause = f"speculative_model is not 'auto', 'none', 'self', 'ngram' or a model: {error}"
+        raise type(error)(cause) from error
     try:
         theirs = draft.read_tokenizer() if tokenizer else None
     except ValueError:

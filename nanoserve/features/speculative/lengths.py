@@ -1,19 +1,20 @@
 """Chooses how many drafts to ask for: the number that should give the most tokens per second.
 
-Up to `free_rows` rows, a step's time goes to reading the weights, so further rows are nearly free.
-Beyond that it goes to arithmetic, and every row costs time. So drafts pay in a small batch. In a
-large one they take time from real tokens, and the best number is often zero.
+With few rows, a step's time goes to reading the weights, so further rows are nearly free. With many
+it goes to arithmetic, and every row costs time. So drafts pay in a small batch. In a large one they
+take time from real tokens, and the best number is often zero.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+
+from nanoserve.features.speculative.step_times import MOST_ROWS, StepTimes
 
 MOST_ADAPTIVE_DRAFTS = 8
 PRIOR_ACCEPTANCE = 0.7  # the acceptance rate assumed for a request with no recent history
 DECAY = 0.97  # each new token multiplies the weight of earlier results by this
-NEARLY_FREE = 0.12  # the share of a step's time that `free_rows` rows add
+BUSY = 0.8  # a step is busy if a further row would cost more than this share of its average row
 LONGEST_PAUSE = 32  # the most tokens to wait before asking again a proposer that had no guess
 MARGIN = 1.03  # drafts are used only if the expected speed-up is above this
 
@@ -80,12 +81,16 @@ class MissEstimator:
 class Costs:
     """A model of how long steps take. The unit is one step of the target model with one row."""
 
-    free_rows: int
+    times: StepTimes
     draft_step: float  # zero for a proposer without a model
 
     def step(self, rows: int) -> float:
-        load = rows / self.free_rows
-        return max(load, 1) + NEARLY_FREE * min(load, 1)
+        return self.times.cost(rows)
+
+    @property
+    def prefill_row(self) -> float:
+        """The time of one row among many."""
+        return self.step(MOST_ROWS) / MOST_ROWS
 
     def step_with(self, rows: int, lengths: Sequence[int]) -> float:
         """The time of a step with drafts of these lengths, including the time to make them."""
@@ -100,10 +105,11 @@ class Costs:
         threshold is sqrt(cost). The cost is one step of the draft model, plus one row of the
         target's, which is free about half the time.
         """
-        return math.sqrt(self.draft_step + 0.5 / self.free_rows)
+        return math.sqrt(self.draft_step + 0.5 * self.prefill_row)
 
     def is_busy(self, rows: int) -> bool:
-        return rows >= self.free_rows
+        further_row = (self.step(rows + 2) - self.step(rows)) / 2
+        return further_row > BUSY * self.step(rows) / rows
 
     def catch_up_pays(self, unread: int, rows: int, so_far: int, allowed: int) -> bool:
         """Whether drafts should save twice the time that it takes to compute `unread` tokens.
@@ -113,12 +119,13 @@ class Costs:
         that it has generated: a long answer is likely to go on for longer. The time saved in a step
         is shared among its `rows` requests, while each has its own catching up to pay for.
         """
-        saved = _usual_saving(self, rows) * min(allowed, 16 + 2 * so_far) / rows
-        return 2 * self.draft_step * unread / self.free_rows <= saved
+        if not self.draft_step:
+            return True
+        saved = _expected_saving(self, rows) * min(allowed, 16 + 2 * so_far) / rows
+        return 2 * self.draft_step * unread * self.prefill_row <= saved
 
 
-@cache
-def _usual_saving(costs: Costs, rows: int) -> float:
+def _expected_saving(costs: Costs, rows: int) -> float:
     """The share of a batch's time that drafts save at the prior acceptance rate."""
     lengths = choose_lengths(costs, rows, [PRIOR_ACCEPTANCE] * rows, [MOST_ADAPTIVE_DRAFTS] * rows)
     tokens = sum(PRIOR_ACCEPTANCE**depth for length in lengths for depth in range(length + 1))
@@ -129,20 +136,33 @@ def _usual_saving(costs: Costs, rows: int) -> float:
 def choose_lengths(
     costs: Costs, rows: int, rates: Sequence[float], most: Sequence[int]
 ) -> list[int]:
+    """As `best_lengths`, if each of a request's drafts has the same chance: its acceptance rate."""
+    chances = [
+        [rate**depth for depth in range(1, limit + 1)]
+        for rate, limit in zip(rates, most, strict=True)
+    ]
+    return best_lengths(costs, rows, chances)
+
+
+def speed_with(costs: Costs, rows: int, chances: Sequence[Sequence[float]]) -> float:
+    """The tokens that a step with these drafts should gain in the time of a step of one row."""
+    tokens = rows + sum(map(sum, chances))
+    return tokens / costs.step_with(rows, [len(of_request) for of_request in chances])
+
+
+def best_lengths(costs: Costs, rows: int, chances: Sequence[Sequence[float]]) -> list[int]:
     """The number of drafts for each request that gives the most expected tokens per second.
 
-    Drafts are added one at a time, likeliest first, to a step of `rows` rows, and the best
-    combination seen is returned. `rates` are the requests' acceptance rates.
+    `chances` says, for each draft of each request, how likely it and all before it are to be right.
+    Drafts are added to a step of `rows` rows, likeliest first, and the best combination is returned.
     """
-    chances = sorted(
-        ((rate**depth, i) for i, rate in enumerate(rates) for depth in range(1, most[i] + 1)),
-        reverse=True,
-    )
-    lengths = [0] * len(rates)
-    best = [0] * len(rates)
+    ranked = [(chance, i) for i, of_request in enumerate(chances) for chance in of_request]
+    ranked.sort(reverse=True)
+    lengths = [0] * len(chances)
+    best = [0] * len(chances)
     tokens = float(rows)
     speed = rows / costs.step(rows) * MARGIN
-    for chance, i in chances:
+    for chance, i in ranked:
         lengths[i] += 1
         tokens += chance
         time = costs.step_with(rows, lengths)

@@ -65,16 +65,22 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCode
     form_of = np.zeros(MAX_PANELS * (panels_of[-1][-1] // MAX_PANELS + 1), np.intp)
     for number, panels in enumerate(panels_of):
         form_of[panels] = number
-    like, group, centre = _arithmetic(parts, integers, first.int16_inputs)
-    forms = np.array([_form(part, centre) for part in parts])
     form_of = form_of.reshape(-1, MAX_PANELS)
-
-    runs = np.diff([*range(0, first.depth, MAX_BLOCK), first.depth])[:, None] // RUN
-    sizes = forms["words"][form_of][:, None] + forms["bits"][form_of][:, None] * runs * VECTOR_BYTES
-    chunks = sizes.cumsum().reshape(sizes.shape) - sizes
-    memory = allocate((int(sizes.sum()),), torch.int8).zero_().numpy()
-    for part, panels, form in zip(parts, panels_of, forms, strict=True):
-        starts = chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
+    layer = arrange(
+        parts,
+        form_of,
+        first.inputs,
+        first.depth,
+        allocate,
+        integers=integers,
+        int16_inputs=first.int16_inputs,
+    )
+    if first.order is not None:
+        layer = layer._replace(order=first.order.numpy())
+    memory = layer.memory.integers
+    memory.fill(0)
+    for part, panels, form in zip(parts, panels_of, layer.forms, strict=True):
+        starts = layer.chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
         for name, tensor in part.by_row().items():
             values = tensor.flatten(1).contiguous().view(_AS_INTEGERS[tensor.itemsize]).numpy()
             per_chunk = _per_chunk(part, name)
@@ -83,27 +89,45 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCode
                 per_chunk = MAX_BLOCK // values.itemsize
             places = np.ascontiguousarray((starts + form[name]) // values.itemsize)
             _spread(values, per_chunk, places, memory.view(values.dtype))
+    return CpuCodes(layer, first.int16_inputs)
 
+
+def arrange(
+    parts: Sequence[Codes],
+    form_of: Array,
+    inputs: int,
+    depth: int,
+    allocate: Allocate,
+    *,
+    integers: bool = True,
+    int16_inputs: bool = False,
+) -> product.ChunkedCodes:
+    """A layer whose memory is yet to be filled. `form_of` gives each panel's part, by unit."""
+    like, group, centre = _arithmetic(parts, integers, int16_inputs)
+    forms = np.array([_form(part, centre) for part in parts])
+    runs = np.diff([*range(0, depth, MAX_BLOCK), depth])[:, None] // RUN
+    sizes = forms["words"][form_of][:, None] + forms["bits"][form_of][:, None] * runs * VECTOR_BYTES
+    chunks = sizes.cumsum().reshape(sizes.shape) - sizes
+    memory = allocate((int(sizes.sum()),), torch.int8).numpy()
     is_common = all((kind, group) in vectors.COMMON_FORMS for kind in forms["kind"])
     tables = [torch.zeros(16).char() if part.table is None else part.table for part in parts]
-    layer = product.ChunkedCodes(
+    return product.ChunkedCodes(
         memory=product.TypedViews(memory, *map(memory.view, (np.int16, np.uint16, np.float32))),
         chunks=chunks,
         form_of=form_of,
         forms=forms,
         float_forms=np.array([_form(part, 0) for part in parts]),
-        ones=np.ones(first.depth, np.float32),
+        ones=np.ones(depth, np.float32),
         tables=torch.stack(tables).repeat(1, 4).numpy(),
-        order=np.empty(0, np.int32) if first.order is None else first.order.numpy(),
-        inputs=first.inputs,
-        depth=first.depth,
+        order=np.empty(0, np.int32),
+        inputs=inputs,
+        depth=depth,
         like=like,
         group=group,
         centre=centre,
         stream_rows=product.STREAM_ROWS if centre and is_common else 1,
-        run_bytes=len(memory) * RUN // (len(form_of) * first.depth),
+        run_bytes=len(memory) * RUN // (len(form_of) * depth),
     )
-    return CpuCodes(layer, first.int16_inputs)
 
 
 def _arithmetic(
