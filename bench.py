@@ -2,13 +2,15 @@
 
     python bench.py                              throughput, latency, prefix and long
     python bench.py full --shape qwen3-0.6b      random weights in a model's shape, offline
-    python bench.py copy --speculate ngram       with and without speculative decoding
+    python bench.py natural agent                chats, with the default drafts and with none
+    python bench.py latency --threads 2,4,8      race several thread counts
     python bench.py --baseline ../other          race the nanoserve of another checkout
 
 These also need the benchmarks/ folder of a checkout, next to this file:
 
     python bench.py latency --peer openvino      race another engine on the same token ids
     python bench.py --gguf Q4_K_M --peer llama.cpp   race on a quantised file of the model
+    python bench.py --gguf Q4_K_M --peer PATH    race any server that works like llama.cpp's
     python bench.py startup memory host          start-up time, memory and overhead per step
     python bench.py restart storing              what kv_cache_dir saves, and what it costs
     python bench.py policies perplexity          what lossy settings save, and what they lose
@@ -26,20 +28,24 @@ next starts. The figures are those of the run with the median time.
 # nanoserve inside functions, because it also runs in the peers' environments, which lack it.
 
 import argparse
+import inspect
 import json
 import os
 import pkgutil
 import random
 import runpy
+import shlex
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -117,8 +123,57 @@ EDITS = [
     f"Rename the variable totals to sums in this code. Answer with the code alone.\n\n{_CODE}",
 ]
 
-CHATS = {"natural": QUESTIONS, "natural-sampled": QUESTIONS, "copy": EDITS}  # run one at a time
-TEMPERATURES = {"full": 0.6, "natural-sampled": 0.7}  # the other workloads are greedy
+# An agent's turns. Each has a question and a tool's result, which the answer mostly repeats.
+AGENT_TURNS = [
+    ("Read notice.txt, and tell me exactly what it says.", "read_file", _NOTICE),
+    ("Open orders.py, and show it with totals renamed to sums.", "read_file", _CODE),
+    (
+        "List the open tickets, each with its number, title and owner.",
+        "search_tickets",
+        "#412 Login page hangs after a password reset (owner: web team)\n"
+        "#418 Export to CSV drops the last row of every report (owner: data team)\n"
+        "#425 Invoices show the wrong currency for Swiss customers (owner: billing team)\n"
+        "#431 Search ignores words that have an accent (owner: web team)\n"
+        "#433 The nightly backup takes four hours (owner: operations team)",
+    ),
+    (
+        "Run the tests, and quote the failures in full.",
+        "run_tests",
+        "FAILED tests/test_orders.py::test_cancelled_orders_are_skipped - KeyError: 'status'\n"
+        "FAILED tests/test_orders.py::test_totals_are_ranked - AssertionError: assert 12.5 == 15\n"
+        "FAILED tests/test_invoice.py::test_swiss_francs - ValueError: unknown currency 'CHF'\n"
+        "3 failed, 41 passed in 2.18 seconds",
+    ),
+]
+
+
+def _each_alone(texts: list[str]) -> list[list[dict[str, str]]]:
+    return [[{"role": "user", "content": text}] for text in texts]
+
+
+def _agent_loop() -> list[list[dict[str, str]]]:
+    """The conversation up to each answer. The earlier answers are fixed, so all engines agree."""
+    conversation = []
+    prompts = []
+    for question, tool, result in AGENT_TURNS:
+        conversation.append({"role": "user", "content": question})
+        conversation.append({"role": "assistant", "content": f"I will call {tool}."})
+        conversation.append(
+            {"role": "user", "content": f"{tool} returned:\n{result}\n\n{question}"}
+        )
+        prompts.append(list(conversation))
+        conversation.append({"role": "assistant", "content": result})
+    return prompts
+
+
+CHATS = {  # their requests run one at a time
+    "natural": _each_alone(QUESTIONS),
+    "natural-sampled": _each_alone(QUESTIONS),
+    "copy": _each_alone(EDITS),
+    "agent": _agent_loop(),
+}
+# The other workloads are greedy. If the long warm-up repeated itself, lookup would shorten it.
+TEMPERATURES = {"full": 0.6, "natural-sampled": 0.7, "long warm-up": 2.0}
 DEFAULT_WORKLOADS = ["throughput", "latency", "prefix", "long"]
 WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
@@ -152,6 +207,7 @@ def make_work(name: str, turn: int = 0) -> Work:
         work = [(shared + ids(16), 16) for _ in range(32)]
     else:
         sizes = {"latency": (1, 32, 128), "long": (1, 4096, 64), "warm-up": (4, 40, 8)}
+        sizes["long warm-up"] = (1, 8, 64)  # after this, an engine makes its model's 4-bit copy
         requests, prompt_length, output_length = sizes[name]
         work = [(ids(prompt_length), output_length) for _ in range(requests)]
     return [([token + turn for token in prompt], count) for prompt, count in work]
@@ -179,7 +235,12 @@ def percentile(values: list[float], share: float) -> float | None:
 def start_nanoserve(who: Contestant) -> Generate:
     from nanoserve import Engine, SamplingParams
 
-    engine = Engine(who.model, **who.options)
+    options = dict(who.options)
+    # An earlier version makes no drafts by default, and has no word for that.
+    default = inspect.signature(Engine).parameters["speculative_model"].default
+    if default is None and options.get("speculative_model") == "none":
+        del options["speculative_model"]
+    engine = Engine(who.model, **options)
 
     def generate(work: Work, temperature: float) -> Figures:
         engine.reset_prefix_cache()
@@ -231,8 +292,13 @@ def run_workload(who: Contestant, name: str, work: Work) -> Figures:
     generate = start_once(who)
     temperature = TEMPERATURES.get(name, 0.0)
     start = time.perf_counter()
-    counts = generate(work[: who.lead], temperature)["counts"] if who.lead else []
-    figures = generate(work[who.lead :], temperature)
+    first_batches = [work[: who.lead]] if who.lead else []
+    last_batch = work[who.lead :]
+    if name in CHATS and who.engine != "nanoserve":  # ours has max_num_seqs=1
+        first_batches = [[request] for request in work[:-1]]
+        last_batch = work[-1:]
+    counts = [count for batch in first_batches for count in generate(batch, temperature)["counts"]]
+    figures = generate(last_batch, temperature)
     seconds = time.perf_counter() - start
     counts += figures.pop("counts")
     if counts != [count for _, count in work]:
@@ -241,13 +307,19 @@ def run_workload(who: Contestant, name: str, work: Work) -> Figures:
     return {"seconds": seconds, "tokens_per_s": rate, "peak_mb": peak_memory_mb(), **figures}
 
 
+def wait_for_threads(_: Contestant) -> None:
+    """Let the engine finish what it does in the background, so that it slows no contestant."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("nanoserve") and not thread.daemon:
+            thread.join()
+
+
 def chat_work(who: Contestant, name: str) -> Work:
     from nanoserve import Engine
 
     with Engine(who.model, **who.options) as engine:
         encode = engine.get_tokenizer().apply_chat_template
-        chats = [[{"role": "user", "content": text}] for text in CHATS[name]]
-        return [(encode(chat, add_generation_prompt=True), 90) for chat in chats]
+        return [(encode(chat, add_generation_prompt=True), 90) for chat in CHATS[name]]
 
 
 def serve_calls(who: Contestant) -> None:
@@ -304,12 +376,18 @@ def choose_contestants(ours: Contestant, name: str, args: argparse.Namespace) ->
 
     if name in CHATS:
         ours = variant(ours.label, max_num_seqs=1)
+    elif "speculative_model" not in ours.options:  # random ids make the model repeat itself
+        ours = variant(ours.label, speculative_model="none")
     chosen = [ours]
+    if name in CHATS and not args.peer:
+        chosen.append(variant("nanoserve, no drafts", speculative_model="none"))
     if args.int8:
         chosen.append(variant("nanoserve, int8", quantization="int8"))
+    for count in args.threads:
+        chosen.append(variant(f"nanoserve, {count} threads", num_threads=count))
     if args.speculate:
         chosen.insert(0, variant("nanoserve, speculating", speculative_model=args.speculate))
-    elif name == "prefix" and not args.peer and not args.baseline:
+    elif name == "prefix" and len(chosen) == 1 and not args.peer and not args.baseline:
         chosen.append(variant("nanoserve, cache off", enable_prefix_caching=False))
     if args.baseline:
         chosen.append(replace(ours, label="baseline", checkout=args.baseline))
@@ -324,22 +402,37 @@ def work_for_turns(ours: Contestant, name: str, repeats: int) -> list[Work]:
         return [call(chat_work, name)] * repeats
 
 
-def take_turns(contestants: list[Contestant], name: str, works: list[Work]) -> list[list[Figures]]:
+def take_turns(
+    contestants: list[Contestant],
+    name: str,
+    works: list[Work],
+    after_turn: Callable[[], None] = lambda: None,
+) -> list[list[Figures]]:
     """Give each work to every contestant in turn. Returns the runs of each contestant."""
     with ExitStack() as stack:
         workers = [stack.enter_context(worker(who)) for who in contestants]
-        for call in workers:
+        for who, call in zip(contestants, workers, strict=True):
             call(run_workload, "warm-up", make_work("warm-up"))
-        turns = [[call(run_workload, name, work) for call in workers] for work in works]
+            if who.engine == "nanoserve" and who.options.get("speculative_model") != "none":
+                call(run_workload, "long warm-up", make_work("long warm-up"))
+                call(wait_for_threads)
+        turns = []
+        for work in works:
+            turns.append([call(run_workload, name, work) for call in workers])
+            after_turn()
     return [list(runs) for runs in zip(*turns, strict=True)]
 
 
 def race(
-    contestants: list[Contestant], name: str, works: list[Work], apart: bool = False
+    contestants: list[Contestant],
+    name: str,
+    works: list[Work],
+    apart: bool = False,
+    after_turn: Callable[[], None] = lambda: None,
 ) -> list[Figures]:
     """One row for each contestant, from its run with the median time."""
     groups = [[who] for who in contestants] if apart or on_gpu(contestants[0]) else [contestants]
-    all_runs = [runs for group in groups for runs in take_turns(group, name, works)]
+    all_runs = [runs for group in groups for runs in take_turns(group, name, works, after_turn)]
     medians = [sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2] for runs in all_runs]
     first = medians[0]["seconds"]
     return [
@@ -385,6 +478,19 @@ def checkout_folder(path: str) -> str:
     return str(folder)
 
 
+def thread_counts(text: str) -> list[int]:
+    counts = text.split(",")
+    if not all(count.isdecimal() and int(count) for count in counts):
+        raise argparse.ArgumentTypeError(f"{text} is not a list of thread counts, such as 2,4,8")
+    return [int(count) for count in counts]
+
+
+def peer_name(text: str) -> str:
+    if text in PEERS or (text.strip() and shutil.which(shlex.split(text)[0])):
+        return text
+    raise argparse.ArgumentTypeError(f"{text} is neither a program nor one of {', '.join(PEERS)}")
+
+
 def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
     """Read the command line. The names and flags in `unavailable` are refused."""
     known = [*WORKLOADS, *EXTRAS]
@@ -395,13 +501,15 @@ def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL, help="a Hugging Face id, a folder or a GGUF file")
     parser.add_argument("--shape", choices=SHAPES, help="use random weights of this shape instead")
     parser.add_argument("--options", type=json.loads, default={}, help="Engine keywords, as JSON")
-    parser.add_argument("--speculate", metavar="MODEL", help="race a draft model, or ngram, too")
+    parser.add_argument("--speculate", metavar="MODEL", help="race this speculative_model too")
+    parser.add_argument("--threads", type=thread_counts, default=[], help="race these, as 2,4,8")
     parser.add_argument("--int8", action="store_true", help="race int8 weights too")
     parser.add_argument(
         "--baseline", type=checkout_folder, metavar="PATH", help="race another checkout too"
     )
     parser.add_argument("--gguf", metavar="TYPE", help="convert the model first, as to Q4_K_M")
-    parser.add_argument("--peer", action="append", default=[], choices=PEERS)
+    peers = f"{', '.join(PEERS)}, or the path of a server like llama.cpp's, with any flags"
+    parser.add_argument("--peer", action="append", default=[], type=peer_name, help=peers)
     parser.add_argument("--peer-python", help="an interpreter that has the peer installed")
     parser.add_argument("--rate", type=float, default=1, help="requests a second, for serving")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contestant")
@@ -424,8 +532,8 @@ def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
         parser.error("the chat workloads need a model with a tokenizer, not --shape")
     if args.shape and "openvino" in args.peer:
         parser.error("--peer openvino needs real weights, not --shape")
-    if args.shape and (args.gguf or "llama.cpp" in args.peer):
-        parser.error("--gguf and --peer llama.cpp need real weights, not --shape")
+    if args.shape and (args.gguf or set(args.peer) - {"transformers"}):
+        parser.error("--gguf and llama.cpp's servers need real weights, not --shape")
     if args.repeats < 1 or not isinstance(args.options, dict):
         parser.error("--repeats must be at least 1, and --options a JSON object")
     if not args.rate > 0:
@@ -464,7 +572,12 @@ class Benchmark:
     def measure(self, name: str) -> None:
         works = work_for_turns(self.ours, name, self.args.repeats)
         self.works[name] = works
-        self.report["races"] += race(self.contestants(name), name, works, self.args.apart)
+        after_turn = partial(self.after_turn, name)
+        contestants = self.contestants(name)
+        self.report["races"] += race(contestants, name, works, self.args.apart, after_turn)
+
+    def after_turn(self, name: str) -> None:
+        """Every contestant has run this workload once more."""
 
     def measure_all(self) -> None:
         for name in self.args.names:

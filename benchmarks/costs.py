@@ -11,7 +11,7 @@ from dataclasses import replace
 from bench import EDITS, Contestant, Figures, quiet_environment, worker
 from benchmarks.contestants import perplexity, score_long_prompt
 from benchmarks.internals import worker_of
-from benchmarks.limit import best_seconds, model_shape
+from benchmarks.limit import best_seconds, checkpoint_of, model_shape
 
 # This suffix and the "target" and "met" keys appear only in `--json`, whose format is released.
 AT_LEAST = " (at least)"
@@ -48,11 +48,25 @@ def startup_costs(who: Contestant, repeats: int) -> list[Figures]:
                 raise SystemExit("the engine failed to start; its error is above")
             return time.perf_counter() - start
 
+    def yardstick() -> float:
+        """Importing torch, plus one second, plus twice a plain read of the weights."""
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
+        imported = time.perf_counter()
+        for path in weight_files:
+            path.read_bytes()
+        return imported - start + 1 + 2 * (time.perf_counter() - imported)
+
+    is_dummy = who.options.get("load_format") == "dummy"
+    weight_files = [] if is_dummy else checkpoint_of(who).weight_files()
     with tempfile.TemporaryDirectory() as kernel_cache:
-        cold, *warm = (first_token(kernel_cache) for _ in range(1 + repeats))
+        cold = first_token(kernel_cache)
+        turns = [(yardstick(), first_token(kernel_cache)) for _ in range(repeats)]
+    allowed, warm = map(statistics.median, zip(*turns, strict=True))
     return [
         cost("seconds to the first token, kernels not yet compiled", cold, 60),
-        cost("seconds to the first token", statistics.median(warm), 5),
+        cost("seconds to the first token", warm, allowed),
+        cost("the same, to importing torch + 1 s + reading the weights twice", warm / allowed, 1),
     ]
 
 

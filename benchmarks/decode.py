@@ -48,7 +48,7 @@ def decode_costs(who: Contestant, repeats: int) -> list[Figures]:
             python.append(short - in_kernels)
             attention.append(best_seconds(engines[1].step, 1) - short)
     rate = kv_bytes / statistics.median(attention) / 1e9
-    peak = measure_machine(who, {})["gb_per_s"]
+    peak = measure_machine(who)["gb_per_s"]
     figures = {
         "ms of Python in a step of one decode": statistics.median(python) * 1e3,
         "GB/s of KV that decode attention reads": rate,

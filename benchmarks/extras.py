@@ -1,9 +1,10 @@
 """What a checkout adds to bench.py: peers, the limit, the chart, and measurements beside races."""
 
+import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from bench import Benchmark, Contestant, Figures, print_table
+from bench import Benchmark, Contestant, Figures, on_gpu, print_table
 from benchmarks import (
     chart,
     costs,
@@ -61,6 +62,10 @@ COST_COLUMNS = {"cost": ("cost", "{}"), "measured": ("measured", "{:.3f}")}
 class FullBenchmark(Benchmark):
     unavailable = ()
 
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        super().__init__(args, scratch)
+        self._ceilings: dict[str, list[Figures]] = {}  # by workload
+
     def our_contestant(self, scratch: Path) -> Contestant:
         ours = super().our_contestant(scratch)
         if not self.args.gguf:
@@ -76,22 +81,32 @@ class FullBenchmark(Benchmark):
 
     def measure(self, name: str) -> None:
         repeats = self.args.repeats
+        # These measurements use random ids or count steps, so drafts would blur them.
+        plain = replace(self.ours, options={"speculative_model": "none"} | self.ours.options)
         if name == "serving":
-            self.report["serving"].append(serving.serving(self.ours, repeats, self.args.rate))
+            self.report["serving"].append(serving.serving(plain, repeats, self.args.rate))
         elif name in COSTS:
-            self.report["costs"] += COSTS[name](self.ours, repeats)
+            self.report["costs"] += COSTS[name](self.ours if name == "startup" else plain, repeats)
         else:
-            self.report["machine"] = limit.measure_machine(self.ours, self.report["machine"])
-            super().measure(name)
+            self._measure_race(name)
 
-    def measure_all(self) -> None:
-        super().measure_all()
-        # The limits come last, so that all rows use the best ceilings that were measured.
+    def _measure_race(self, name: str) -> None:
+        """The ceilings are measured between the turns, so that noise lowers them as it does us."""
+        self._ceilings[name] = []
+        if on_gpu(self.ours):  # where a contestant leaves no memory for that
+            self._ceilings[name].append(limit.measure_machine(self.ours))
+        super().measure(name)
+        ceilings = limit.typical_machine(self._ceilings[name])
+        least_seconds = limit.workload_limit(self.ours, name, self.works[name][0], ceilings)
         for row in self.report["races"]:
-            name = row["workload"]
-            work = self.works[name][0]
-            least_seconds = limit.workload_limit(self.ours, name, work, self.report["machine"])
-            row["share_of_limit"] = least_seconds / row["seconds"]
+            if row["workload"] == name:
+                row["share_of_limit"] = least_seconds / row["seconds"]
+        every = [each for of_workload in self._ceilings.values() for each in of_workload]
+        self.report["machine"] = limit.typical_machine(every)
+
+    def after_turn(self, name: str) -> None:
+        if not on_gpu(self.ours):
+            self._ceilings[name].append(limit.measure_machine(self.ours))
 
     def title(self) -> str:
         if not self.report["machine"]:

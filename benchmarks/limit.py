@@ -5,24 +5,30 @@ It follows from two measured ceilings, the peak arithmetic rate and the peak mem
 
 import os
 import platform
-import time
+import statistics
+import timeit
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from bench import CHATS, Contestant, Figures, Work, on_gpu
 
 
+def _timings(run: Callable[[], object], times: int) -> list[float]:
+    return timeit.repeat(run, number=1, repeat=times)
+
+
 def best_seconds(run: Callable[[], object], times: int) -> float:
-    def timed() -> float:
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-
-    return min(timed() for _ in range(times))
+    return min(_timings(run, times))
 
 
-def cpu_ceilings(threads: int, integers: bool = False) -> Figures:
-    """Time multiply-adds on data in the L1 cache, and reads of a buffer too big for L3."""
+def median_seconds(run: Callable[[], object], times: int) -> float:
+    return statistics.median(_timings(run, times))
+
+
+@cache
+def cpu_probe(threads: int, integers: bool) -> Callable[[], Figures]:
+    """It times multiply-adds on data in the L1 cache, and reads of a buffer too big for L3."""
     import numba
     import numpy as np
     import torch
@@ -51,11 +57,12 @@ def cpu_ceilings(threads: int, integers: bool = False) -> Figures:
             for _ in range(repeats):
                 product(rows, x[thread, 0], x[thread, 1])
 
-    def traffic(buffer: Any) -> None:
+    def traffic(buffer: Any, prefetches: bool) -> None:
         for thread in numba.prange(len(buffer)):
             total = simd.splat(0)
             for i in range(0, buffer.shape[1], simd.LANES):
-                simd.prefetch(buffer, thread, i + 1024)
+                if prefetches:
+                    simd.prefetch(buffer, thread, i + 1024)
                 total = simd.maximum(total, simd.load(buffer, thread, i))
             simd.store(total, buffer, thread, 0)
 
@@ -69,11 +76,17 @@ def cpu_ceilings(threads: int, integers: bool = False) -> Figures:
     flops = (
         2 * threads * repeats * depth * rows * simd.LANES * (2 * integer.WIDTH if integers else 1)
     )
-    with jit.launching(threads):
-        return {
-            "gflops": flops / best_seconds(lambda: compute(x, repeats), 100) / 1e9,
-            "gb_per_s": buffer.nbytes / best_seconds(lambda: read(buffer), 20) / 1e9,
-        }
+
+    def measure() -> Figures:
+        with jit.launching(threads):
+            # Prefetching helps some processors, and hinders others.
+            reading = min(median_seconds(partial(read, buffer, way), 7) for way in (False, True))
+            return {
+                "gflops": flops / median_seconds(lambda: compute(x, repeats), 25) / 1e9,
+                "gb_per_s": buffer.nbytes / reading / 1e9,
+            }
+
+    return measure
 
 
 def gpu_ceilings(device: str = "cuda", side: int = 8192) -> Figures:
@@ -96,8 +109,14 @@ def gpu_ceilings(device: str = "cuda", side: int = 8192) -> Figures:
     }
 
 
-def measure_machine(who: Contestant, known: Figures) -> Figures:
-    """Measure the ceilings. Noise can only lower them, so a higher `known` value is kept."""
+def typical_machine(measurements: list[Figures]) -> Figures:
+    """The median of each ceiling."""
+    keys = ("gflops", "gb_per_s")
+    medians = {key: statistics.median(each[key] for each in measurements) for key in keys}
+    return measurements[0] | medians
+
+
+def measure_machine(who: Contestant) -> Figures:
     import torch
 
     from nanoserve.config import EngineConfig
@@ -112,8 +131,8 @@ def measure_machine(who: Contestant, known: Figures) -> Figures:
         integers = EngineConfig.from_keywords(who.options).integer_arithmetic
         integers = integers and who.options.get("backend", "auto") in ("auto", "cpu")
         device = f"{platform.machine()}, {threads} threads, {'int16' if integers else 'float32'}"
-        ceilings = cpu_ceilings(threads, integers)
-    return {"device": device, **{key: max(x, known.get(key, 0)) for key, x in ceilings.items()}}
+        ceilings = cpu_probe(threads, integers)()
+    return {"device": device, **ceilings}
 
 
 def checkpoint_of(who: Contestant) -> Any:

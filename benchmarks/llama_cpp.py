@@ -7,6 +7,7 @@ a generic build is several times slower. That needs CMake and a C++ compiler.
 import atexit
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -85,21 +86,26 @@ def converted(model: str, kind: str, python: str | None) -> Path:
     return target
 
 
-def contestant(ours: Contestant, workload: str) -> Contestant:
-    """The server keeps a cache for each slot. So it shares a prefix only if it has just one."""
+def contestant(ours: Contestant, workload: str, peer: str) -> Contestant:
+    """`peer` is "llama.cpp", or the path of a server like it, with any flags of its own.
+
+    The server keeps a cache for each slot. So it shares a prefix only if it has just one.
+    """
     from benchmarks.limit import checkpoint_of
     from nanoserve.support.host import usable_cores
 
     if (checkpoint := checkpoint_of(ours)).quantization != "gguf":
-        raise SystemExit("--peer llama.cpp needs a GGUF file as --model, or --gguf to make one")
+        raise SystemExit(f"--peer {peer} needs a GGUF file as --model, or --gguf to make one")
     slots, length = {"throughput": (32, 768), "full": (32, 2048)}.get(workload, (1, 8192))
     threads = ours.options.get("num_threads") or usable_cores()
-    command = [tool("llama-server"), "-t", threads, "-np", slots, "-c", slots * length]
-    command += ["--no-kv-unified", "--cache-ram", 0, "--offline"]
+    program, *flags = shlex.split(peer)
+    label = " ".join([Path(program).name, *flags])
+    if peer == "llama.cpp":
+        program = str(tool("llama-server"))
+        flags = ["--no-kv-unified", "--cache-ram", "0", "--offline"]
+    command = [program, "-t", threads, "-np", slots, "-c", slots * length, *flags]
     options = {"command": list(map(str, command))}
-    return Contestant(
-        "benchmarks.llama_cpp:start_server", str(checkpoint.path), "llama.cpp", options
-    )
+    return Contestant("benchmarks.llama_cpp:start_server", str(checkpoint.path), label, options)
 
 
 def start_server(who: Contestant) -> Generate:

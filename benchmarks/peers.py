@@ -71,8 +71,9 @@ def peer_contestants(
     if "openvino" in peers:
         settings = openvino_settings(ours.model, given_python)
         chosen += [replace(who, lead=int(workload == "prefix")) for who in settings]
-    if "llama.cpp" in peers:
-        from benchmarks import llama_cpp
+    for peer in peers:
+        if peer not in ("transformers", "openvino"):
+            from benchmarks import llama_cpp
 
-        chosen.append(llama_cpp.contestant(ours, workload))
+            chosen.append(llama_cpp.contestant(ours, workload, peer))
     return chosen

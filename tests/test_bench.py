@@ -6,6 +6,7 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -121,8 +122,9 @@ def test_a_copy_of_the_file_alone_prints_a_race_without_the_limit(run_alone, mod
 def test_a_copy_of_the_file_alone_runs_a_chat_workload(run_alone, model):
     done = run_alone("natural", "--json", f"--model={model}", *QUICK)
     assert done.returncode == 0, done.stderr
-    (row,) = json.loads(done.stdout)["races"]
-    assert row["tokens_per_s"] * row["seconds"] == pytest.approx(3 * 90)
+    default, without = json.loads(done.stdout)["races"]
+    assert default["tokens_per_s"] * default["seconds"] == pytest.approx(12 * 90)
+    assert default["acceptance"] > 0 and without["acceptance"] is None
 
 
 @pytest.mark.parametrize("argument", [*bench.EXTRAS, "--peer=openvino", "--chart=race.png"])
@@ -168,6 +170,29 @@ def test_every_peer_names_a_function_that_starts_it(monkeypatch, model):
     assert starters == {"start_transformers", "start_openvino", "start_server"}
 
 
+def test_a_server_is_named_by_its_path_and_gets_its_own_flags(monkeypatch, model):
+    gguf = SimpleNamespace(quantization="gguf", path=model)
+    monkeypatch.setattr("benchmarks.limit.checkpoint_of", lambda _: gguf)
+    ours = Contestant("nanoserve", str(model), "nanoserve", {"num_threads": 3})
+    (who,) = peers.peer_contestants(ours, "latency", ["'/my builds/server' -rtr"], None)
+    flags = ["-t", "3", "-np", "1", "-c", "8192", "-rtr"]
+    assert (who.label, who.options["command"]) == ("server -rtr", ["/my builds/server", *flags])
+
+
+def test_random_ids_run_without_drafts_and_thread_counts_can_be_raced(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["bench.py", "--threads=1,4"])
+    ours = Contestant("nanoserve", "any", "nanoserve")
+    chosen = bench.choose_contestants(ours, "latency", bench.parse_arguments())
+    assert [who.options.get("num_threads") for who in chosen] == [None, 1, 4]
+    assert {who.options["speculative_model"] for who in chosen} == {"none"}
+
+
+def test_each_turn_of_the_agent_continues_the_one_before():
+    turns = bench.CHATS["agent"]
+    assert len(turns) > 3
+    assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(turns))
+
+
 def test_every_extra_name_has_a_measurement():
     assert set(bench.EXTRAS) == {"serving", *extras.COSTS}
 
@@ -201,6 +226,8 @@ def test_the_baseline_runs_the_package_of_the_other_checkout(tmp_path, model):
     ("args", "message"),
     [
         (["--baseline=."], "is not a checkout"),
+        (["--peer=/no/such/server"], "neither a program nor one of"),
+        (["--threads=2,0"], "not a list of thread counts"),
         (["soak", f"--baseline={bench.SCRIPT.parent}"], "applies only to the workloads"),
         (["copy", "--shape=qwen3-0.6b"], "need a model with a tokenizer"),
     ],

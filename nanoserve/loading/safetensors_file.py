@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nanoserve.loading.files import Unchanged
 from nanoserve.support import checks
+from nanoserve.support.host import in_shares, usable_cores
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+THREAD_BYTES = 4 << 20  # the least that is worth a thread of its own
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOATS | {
     "F64": torch.float64,
@@ -60,6 +63,7 @@ class SafetensorsFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._cores = usable_cores()
         self._unchanged = Unchanged([path])
         try:
             self.tensors = _read_header(path)
@@ -69,15 +73,22 @@ class SafetensorsFile:
 
     def read(self, name: str) -> Tensor:
         entry = self.tensors[name]
-        tensor = torch.empty(entry.count, dtype=entry.dtype)
+        memory = np.empty(entry.bytes, np.uint8)  # NumPy asks for huge pages, which fill sooner
+        bytes_read = []
+
+        def read_share(share: range) -> None:
+            with self.path.open("rb") as file:
+                file.seek(entry.start + share.start)
+                bytes_read.append(file.readinto(memory[share.start : share.stop].data))
+
         self._unchanged.check(self.path)
-        with self.path.open("rb") as file:
-            file.seek(entry.start)
-            bytes_read = file.readinto(tensor.view(torch.uint8).numpy().data)
+        in_shares(read_share, entry.bytes, min(entry.bytes // THREAD_BYTES, self._cores))
         self._unchanged.check(self.path)
-        if bytes_read != entry.bytes:
+        if sum(bytes_read) != entry.bytes:
             raise ValueError(f"{self.path} was cut short while it was being read")
-        return tensor.view(entry.shape)
+        if not entry.bytes:  # PyTorch cannot change the type of an empty array
+            return torch.empty(entry.shape, dtype=entry.dtype)
+        return torch.from_numpy(memory).view(entry.dtype).view(entry.shape)
 
 
 def _read_header(path: Path) -> dict[str, Entry]:

@@ -191,7 +191,9 @@ def read_rope(
     _refuse_unread(stated, _COMMON_KEYS | _KEYS_BY_TYPE.get(stretch, set()), kind)
     theta = checks.number("rope_theta", settings["rope_theta"], 1.001)
     exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
-    return stretch(1 / theta**exponents, settings)
+    # In float32, the last bit of a power depends on the processor.
+    powers = (torch.tensor(theta, dtype=torch.float32).double() ** exponents.double()).float()
+    return stretch(1 / powers, settings)
 
 
 def read_rope_of(layer_type: str, raw: Mapping[str, Any], head_size: int, **defaults: Any) -> Rope:

@@ -4,7 +4,8 @@ import ctypes
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -44,6 +45,17 @@ def usable_cores() -> int:
         if len(quota) == 2 and quota[0].isdecimal():
             limits.append(math.ceil(int(quota[0]) / int(quota[1])))
     return max(1, min(limits))
+
+
+def in_shares(work: Callable[[range], None], count: int, threads: int) -> None:
+    """Divide range(count) among threads. It pays if `work` lets go of the GIL."""
+    threads = min(threads, count)
+    if threads <= 1:
+        work(range(count))
+        return
+    shares = [range(count * i // threads, count * (i + 1) // threads) for i in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, shares))
 
 
 def available_memory() -> int:

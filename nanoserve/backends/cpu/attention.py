@@ -90,10 +90,11 @@ def stage(
     scaled = plan.scaled[thread]  # its last row is not needed for queries
     room = Room(plan.scores[thread], plan.offsets[thread], scaled[-1])
     done = 0
-    job = team.claim(counters[0])
+    run = team.run_length(units * splits, len(plan.scores))
+    job = team.next_job(counters[0], -1, run)
     while job < units * splits:
         # With many jobs, a thread claims its next one early, in order to prefetch for it.
-        next_job = team.claim(counters[0]) if splits == 1 else units
+        next_job = team.next_job(counters[0], job, run) if splits == 1 else units
         unit, split = divmod(job, splits)
         span = plan.spans[unit // kv_heads]
         head = unit % kv_heads
@@ -147,7 +148,7 @@ def stage(
         if splits == 1:
             merge(slots[start:stop], head, q_per_kv, size, rule, unit_parts, out[start:])
         done += 1
-        job = next_job if splits == 1 else team.claim(counters[0])
+        job = next_job if splits == 1 else team.next_job(counters[0], job, run)
     team.finish(counters[0], done, units * splits)
     if splits > 1:
         done = 0

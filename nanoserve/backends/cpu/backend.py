@@ -67,7 +67,8 @@ class CpuBackend:
     def linear(
         self, layer: Affine, *, gate: Affine | None = None, activation: Activation | None = None
     ) -> CpuLinear:
-        weights, codes = pack([gate, layer] if gate else [layer], self.traits.integers, self.empty)
+        layers = [gate, layer] if gate else [layer]
+        weights, codes = pack(layers, self.traits.integers, self.empty, self.threads)
         packed = linear.Packed(
             weights,
             gate is not None,

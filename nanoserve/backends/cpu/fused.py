@@ -1,5 +1,6 @@
 """Turns the decoder's `Layer` records into the table that the kernel in `layers.py` reads."""
 
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -7,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from nanoserve.backends.cpu import callbacks, layers, stages
+from nanoserve.backends.cpu.decode_threads import DecodeThreads
 from nanoserve.backends.cpu.operations import CpuAttention, CpuLinear, CpuNorm, new_floats
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.model.decoder import Layer, Mlp, SelfAttention
@@ -87,7 +89,7 @@ class CpuLayers:
 
     def __init__(self, every: Sequence[_Operations], threads: int) -> None:
         self._every = every
-        self._threads = threads
+        self._threads = DecodeThreads(threads)
         ups = [layer.linears["up"] for layer in every if not layer.experts]
         self._mlp_size = max((up.width for up in ups), default=0)
         self._experts = next((layer.experts for layer in every if layer.experts), None)
@@ -120,13 +122,20 @@ class CpuLayers:
             stores=True,
             finishes=True,
         )
-        if not batch.num_rows_needed or batch.stage:
-            self._run(step, self._table)
+        needs_all_rows = not batch.num_rows_needed or sum(batch.num_rows_needed) == len(rows)
+        threads = self._threads.count_for(len(rows))
+        if batch.stage:  # its scratch memory was made for all threads
+            self._run(step, self._table, self._threads.most)
+            return x
+        if needs_all_rows:
+            start = time.perf_counter()
+            self._run(step, self._table, threads)
+            self._threads.observe(len(rows), time.perf_counter() - start)
             return x
 
         # Once the last layer has stored its KV, only the rows that are read need the rest of it.
-        self._run(step, self._table[:-1])
-        self._run(step._replace(finishes=False), self._table[-1:])
+        self._run(step, self._table[:-1], threads)
+        self._run(step._replace(finishes=False), self._table[-1:], threads)
         starts = np.cumsum([0, *batch.num_rows_needed], dtype=np.int32)
         read = np.repeat(step.starts[1:] - starts[1:], batch.num_rows_needed) + np.arange(
             starts[-1]
@@ -134,7 +143,7 @@ class CpuLayers:
         if len(read):
             queries = step.queries[read]
             step = step._replace(x=rows[read], tokens=read, starts=starts, queries=queries)
-            self._run(step._replace(stores=False), self._table[-1:])
+            self._run(step._replace(stores=False), self._table[-1:], threads)
             rows[read] = step.x
         return x
 
@@ -166,8 +175,8 @@ class CpuLayers:
             callbacks.put(record, self._table[number])
         self._caches = caches
 
-    def _run(self, step: layers.StepArrays, table: Array) -> None:
+    def _run(self, step: layers.StepArrays, table: Array, threads: int) -> None:
         count = max(TOKEN_LAYERS // len(step.x), 1)
         for first in range(0, len(table), count):
             part = table[first : first + count]
-            layers.forward(self._records[0], part, step, self._mlp_size, self._threads)
+            layers.forward(self._records[0], part, step, self._mlp_size, threads)

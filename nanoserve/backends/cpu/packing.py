@@ -1,7 +1,7 @@
 """Takes a linear layer's weights into the panels that `products.py` reads."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -9,16 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.backends.cpu.integer import WIDTH
 from nanoserve.backends.cpu.products import MAX_PANELS, PanelWeights, QuantizedKernel
-from nanoserve.backends.cpu.rounding import round_weights
+from nanoserve.backends.cpu.rounding import Allocate, round_weights
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.model.formats import Affine, FloatMatrix, warn_of_unpacking
 from nanoserve.model.ops import Norm
 
 NOTHING = np.empty((0, 0), np.float32)
-Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 _NO_SCALES = np.empty((0, 0, 0, 0), np.float32)
 _NO_BALANCE = np.empty(0, np.float32)
 _NO_REMAINDERS = np.empty((0, 0, 0, 0), np.int64)
@@ -55,17 +53,16 @@ def _fill(panels: Tensor, weight: Tensor) -> None:
     panels.unflatten(-1, (-1, pairs)).copy_(source.transpose(-1, -3))
 
 
-def _in_panels(parts: Sequence[Tensor], per_unit: int, across: int, allocate: Allocate) -> Tensor:
-    """From [outputs, n] to [unit, strip, n, 16 * across], with the parts' panels in turn."""
+def _in_panels(parts: Sequence[Tensor], per_unit: int, allocate: Allocate) -> Tensor:
+    """From [outputs, n] to [unit, panel, n, 16], with the parts' panels in turn."""
     outputs, depth = parts[0].shape
     count = len(parts)
     units = math.ceil(outputs * count / (per_unit * LANES))
     dtype = parts[0].dtype if parts[0].dtype == parts[-1].dtype else torch.float32
-    out = allocate((units, per_unit // across, depth, across, LANES), dtype)
-    panels = out.transpose(2, 3)  # [unit, strip, panel in the strip, n, 16]
+    panels = allocate((units, per_unit, depth, LANES), dtype)
     for i, part in enumerate(parts):
-        _fill(panels[:, :, i::count] if across > 1 else panels[:, i::count], part.to(dtype))
-    return out.flatten(3)
+        _fill(panels[:, i::count], part.to(dtype))
+    return panels
 
 
 def _pack_bias(layers: list[Affine], per_unit: int, allocate: Allocate) -> Array:
@@ -73,32 +70,25 @@ def _pack_bias(layers: list[Affine], per_unit: int, allocate: Allocate) -> Array
     zeros = torch.zeros(layers[0].matrix.shape[0])
     biases = [zeros if layer.bias is None else layer.bias.float() for layer in layers]
     columns = [bias[:, None] for bias in biases]
-    return _in_panels(columns, per_unit, 1, allocate)[:, :, 0].numpy()
+    return _in_panels(columns, per_unit, allocate)[:, :, 0].numpy()
 
 
 def _pack_floats(layers: list[Affine], allocate: Allocate) -> PanelWeights:
     bias = _pack_bias(layers, 2, allocate)
-    panels = _in_panels([layer.matrix.dense() for layer in layers], 2, 1, allocate)
+    panels = _in_panels([layer.matrix.dense() for layer in layers], 2, allocate)
     stored = raw(panels).view(np.uint32) if panels.dtype == torch.bfloat16 else raw(panels)
     return PanelWeights(stored, _NO_SCALES, bias, _NO_BALANCE, _NO_REMAINDERS, _NO_PRODUCT)
 
 
-def _pack_integers(layers: list[Affine], allocate: Allocate) -> PanelWeights:
-    def in_strips(parts: Tensor) -> Tensor:
-        return _in_panels(parts.unbind(), MAX_PANELS, WIDTH, allocate)
-
+def _pack_integers(layers: list[Affine], allocate: Allocate, threads: int) -> PanelWeights:
     bias = _pack_bias(layers, MAX_PANELS, allocate)
-    rounded = round_weights([layer.matrix.dense() for layer in layers])
-    panels = in_strips(rounded.pairs).numpy()
-    scales = in_strips(rounded.scales).numpy()
-    remainders = _NO_REMAINDERS
-    if rounded.remainders is not None:
-        remainders = in_strips(rounded.remainders).view(torch.int64).numpy()
-    return PanelWeights(panels, scales, bias, rounded.balance, remainders, _NO_PRODUCT)
+    matrices = [layer.matrix.dense() for layer in layers]
+    panels, scales, remainders, balance = round_weights(matrices, allocate, threads)
+    return PanelWeights(panels, scales, bias, balance, remainders.view(np.int64), _NO_PRODUCT)
 
 
 def pack(
-    layers: list[Affine], integers: bool, allocate: Allocate
+    layers: list[Affine], integers: bool, allocate: Allocate, threads: int = 1
 ) -> tuple[PanelWeights, PackedCodes | None]:
     """One layer, or a gate and its layer. The codes, if there are any, must be kept alive."""
     matrices = [layer.matrix for layer in layers]
@@ -107,8 +97,9 @@ def pack(
     if codes is None:
         if not all(isinstance(matrix, FloatMatrix) for matrix in matrices):
             warn_of_unpacking()
-        pack_panels = _pack_integers if integers else _pack_floats
-        return pack_panels(layers, allocate), None
+        if integers:
+            return _pack_integers(layers, allocate, threads), None
+        return _pack_floats(layers, allocate), None
     bias = _pack_bias(layers, MAX_PANELS, allocate)
     return weights_of_codes(codes, bias, integers=integers), codes
 

@@ -148,7 +148,7 @@ def _multiply_integers(_: Array, weights: PanelWeights, unit: int, x: Array, sum
             # With several tiles, each fetches its share of the next block. One alone just streams.
             top = 0
             depth = min(DEPTH_BLOCK, strips.shape[1] - first)
-            fetch = first * line + (depth * line if tiles > 1 else STREAM_AHEAD * len(x))
+            fetch = first * line + (depth * line if tiles > 1 else STREAM_AHEAD * (len(x) - 1))
             for tiles_left in range(tiles, 0, -1):
                 rows = ceil_div(len(x) - top, tiles_left)
                 pace = ceil_div(line, tiles)

@@ -9,26 +9,33 @@ the smallest are then rounded without any error, which an outlier among the inpu
 float32 weights have more bits, and keep what rounding left of them in one more byte.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.backends.base import QkvWeights
 from nanoserve.backends.cpu import integer, simd
-from nanoserve.backends.cpu.jit import kernel
-from nanoserve.backends.cpu.products import DEPTH_BLOCK, REMAINDER_STEPS
-from nanoserve.backends.cpu.rows import Array, padded
+from nanoserve.backends.cpu.integer import WIDTH
+from nanoserve.backends.cpu.jit import helper, kernel
+from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, REMAINDER_STEPS
+from nanoserve.backends.cpu.rows import Array, padded, raw
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Norm
+from nanoserve.support.host import in_shares
 
 # Of one block of the depth. Rounding lengthens n numbers by up to sqrt(n) / 2, which is 16 here.
 # Even so, this times `integer.LENGTH` stays under 2**31.
 WEIGHT_LENGTH = 65_000
-AT_A_TIME = 1 << 18  # weights that are widened to float32
+AT_A_TIME = 1 << 20  # quantised weights that are turned into floats
+_NO_REMAINDERS = np.empty((0, 0, 0, 4), np.int16)
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 @kernel
@@ -46,69 +53,129 @@ def _add_squares(weights: Array, columns: Array) -> None:
                 simd.store(simd.fma(square, share, simd.load(columns, i)), columns, i)
 
 
-@kernel
-def _round(weights: Array, factors: Array, pairs: Array, scales: Array, left: Array) -> None:
-    """`left` gets what the rounding left of each weight, unless it has no columns."""
-    for row in range(len(weights)):
-        for block in range(scales.shape[1]):
-            first = 2 * DEPTH_BLOCK * block
-            inputs = range(first, min(first + 2 * DEPTH_BLOCK, len(factors)), LANES)
-            squares = simd.splat(0)
-            peak = simd.splat(0)
-            for i in inputs:
-                w = simd.load(weights, row, i) * simd.load(factors, i)
-                squares = squares + w * w
-                peak = simd.maximum(w * w, peak)
-            scale = np.sqrt(simd.lane_sum(squares) + 1e-30) / WEIGHT_LENGTH
-            least = np.sqrt(np.float64(simd.lane_max(peak))) / integer.LENGTH
-            if least > scale:  # unlike max(), this keeps a NaN
-                scale = least
-            scale = 2.0 ** np.ceil(np.log2(scale))
-            scales[row, block] = scale
-            for i in inputs:
-                w = simd.load(weights, row, i) * simd.load(factors, i)
-                integer.store_rounded(w, np.float32(1 / scale), pairs[row], i)
-                if left.shape[1]:
-                    rest = w * simd.splat(1 / scale) - integer.load_shorts(pairs[row], i, False)
-                    integer.store_rounded(rest, np.float32(REMAINDER_STEPS), left[row], i)
+@helper
+def _round_block(weights: Array, factors: Array, pairs: Array, left: Array) -> float:
+    """Round one output's weights in a block of the depth, and return their scale.
+
+    `left` gets what the rounding left of each weight, unless it is empty.
+    """
+    squares = simd.splat(0)
+    peak = simd.splat(0)
+    for i in range(0, len(factors), LANES):
+        w = simd.load(weights, i) * simd.load(factors, i)
+        squares = squares + w * w
+        peak = simd.maximum(w * w, peak)
+    scale = np.sqrt(simd.lane_sum(squares) + 1e-30) / WEIGHT_LENGTH
+    least = np.sqrt(np.float64(simd.lane_max(peak))) / integer.LENGTH
+    if least > scale:  # unlike max(), this keeps a NaN
+        scale = least
+    scale = np.exp2(np.ceil(np.log2(scale)))
+    inverse = np.float32(1 / scale)
+    for i in range(0, len(factors), LANES):
+        w = simd.load(weights, i) * simd.load(factors, i)
+        integer.store_rounded(w, inverse, pairs, i)
+        if len(left):
+            rest = w * simd.splat(inverse) - integer.load_shorts(pairs, i, False)
+            integer.store_rounded(rest, np.float32(REMAINDER_STEPS), left, i)
+    return float(scale)
 
 
 class Rounded(NamedTuple):
-    """Matrices that read the same input. The tensors start with [matrix, output]."""
+    """The fields of `PanelWeights`. The last axis has the outputs of a strip."""
 
-    pairs: Tensor
-    scales: Tensor
-    remainders: Tensor | None  # pairs of int8, for float32 weights
+    panels: Array  # [unit, strip, pair of inputs, output] int32
+    scales: Array  # [unit, strip, block of the depth, output]
+    remainders: Array  # like `panels`, in int16: pairs of int8. Only float32 weights have any
     balance: Array
 
 
-def round_weights(weights: Sequence[Tensor]) -> Rounded:
+@kernel
+def _round_panels(
+    weights: Array, factors: Array, out: Rounded, turn: int, turns: int, first: int, end: int
+) -> None:
+    """Fill a matrix's panels from `first` to `end`. It takes this turn among the matrices."""
+    # Rows that lay a power of two apart would compete for the same few lines of the L1 cache.
+    pairs = np.empty((LANES, DEPTH_BLOCK + LANES), np.int32)
+    left = np.empty((LANES, DEPTH_BLOCK + LANES if out.remainders.size else 0), np.int32)
+    for panel in range(first, end):
+        unit, in_unit = divmod(panel * turns + turn, MAX_PANELS)
+        strip, across = divmod(in_unit, WIDTH)
+        column = across * LANES
+        for block in range(out.scales.shape[2]):
+            start = 2 * DEPTH_BLOCK * block
+            its_factors = factors[start : start + 2 * DEPTH_BLOCK]
+            scales = out.scales[unit, strip, block, column:]
+            for lane in range(LANES):
+                row = panel * LANES + lane
+                if row < len(weights):
+                    its_weights = weights[row, start:]
+                    scales[lane] = _round_block(its_weights, its_factors, pairs[lane], left[lane])
+                else:
+                    scales[lane] = 0
+                    pairs[lane].fill(0)
+                    left[lane].fill(0)
+            for pair in range(len(its_factors) // 2):
+                target = out.panels[unit, strip, start // 2 + pair, column:]
+                for lane in range(LANES):
+                    target[lane] = pairs[lane, pair]
+            for pair in range(len(its_factors) // 2 if out.remainders.size else 0):
+                narrow = out.remainders[unit, strip, start // 2 + pair, column:]
+                for lane in range(LANES):
+                    narrow[lane] = left[lane, pair] & 0xFF | left[lane, pair] >> 8 & 0xFF00
+
+
+def _padded_rows(weights: Tensor) -> Array:
+    """In the stored type, as the kernels read it."""
+    extra = -weights.shape[1] % LANES
+    return raw((F.pad(weights, (0, extra)) if extra else weights).contiguous())
+
+
+def round_weights(weights: Sequence[Tensor], allocate: Allocate, threads: int) -> Rounded:
+    """Matrices that read the same input. Their panels take turns."""
     outputs, inputs = weights[0].shape
-    width = padded(weights[0].shape[1])
-    step = max(AT_A_TIME // inputs, 1)
-    parts = [
-        (i, slice(at, at + step)) for i in range(len(weights)) for at in range(0, outputs, step)
-    ]
-    floats = torch.zeros(step, width)
+    matrices = [_padded_rows(matrix) for matrix in weights]
+    width = padded(inputs)
     squares = np.zeros(width, np.float32)
-
-    def widened(matrix: int, rows: slice) -> Array:
-        count = len(weights[matrix][rows])
-        floats[:count, :inputs] = weights[matrix][rows]
-        return floats[:count].numpy()
-
-    for part in parts:
-        _add_squares(widened(*part), squares)
+    for matrix in matrices:
+        _add_squares(matrix, squares)
     balance = np.sqrt(squares * np.float32(inputs / outputs) + np.float32(1e-20))  # about 1
-    balance = np.exp2(np.log2(balance).round())
-    pairs = torch.empty(len(weights), outputs, width // 2, dtype=torch.int32)
-    scales = torch.empty(len(weights), outputs, -(-width // (2 * DEPTH_BLOCK)))
-    is_wide = any(matrix.dtype == torch.float32 for matrix in weights)
-    left = torch.empty(len(weights), outputs, width // 2 if is_wide else 0, dtype=torch.int32)
-    for part in parts:
-        _round(widened(*part), 1 / balance, *(x[part].numpy() for x in (pairs, scales, left)))
-    remainders = left.view(torch.int16).char().view(torch.int16) if is_wide else None
-    return Rounded(pairs, scales, remainders, balance[:inputs])
+    balance = np.exp2(np.log2(balance.astype(np.float64)).round()).astype(np.float32)
+
+    units = math.ceil(outputs * len(weights) / (MAX_PANELS * LANES))
+    has_remainders = any(matrix.dtype == torch.float32 for matrix in weights)
+
+    def strips(depth: int, dtype: torch.dtype) -> Array:
+        return allocate((units, MAX_PANELS // WIDTH, depth, WIDTH * LANES), dtype).numpy()
+
+    out = Rounded(
+        panels=strips(width // 2, torch.int32),
+        scales=strips(math.ceil(width / (2 * DEPTH_BLOCK)), torch.float32),
+        remainders=strips(width // 2, torch.int16) if has_remainders else _NO_REMAINDERS,
+        balance=balance[:inputs],
+    )
+
+    def round_units(share: range) -> None:
+        first = share.start * MAX_PANELS // len(weights)
+        end = share.stop * MAX_PANELS // len(weights)
+        for turn, matrix in enumerate(matrices):
+            _round_panels(matrix, 1 / balance, out, turn, len(weights), first, end)
+
+    in_shares(round_units, units, threads if outputs * inputs > AT_A_TIME else 1)
+    return out
+
+
+@kernel
+def _weighted_sums(weights: Array, gains: Array, shifts: Array, out: Array) -> None:
+    """out[0] = weights**2 @ gains, and out[1] = weights @ shifts, summed in a fixed order."""
+    for row in range(len(weights)):
+        squares = simd.splat(0)
+        total = simd.splat(0)
+        for i in range(0, weights.shape[1], LANES):
+            w = simd.load(weights, row, i)
+            squares = simd.fma(w * w, simd.load(gains, i), squares)
+            total = simd.fma(w, simd.load(shifts, i), total)
+        out[0, row] = simd.lane_sum(squares)
+        out[1, row] = simd.lane_sum(total)
 
 
 def attention_balance(
@@ -124,23 +191,26 @@ def attention_balance(
     pairs = source.rope_pairs
     bias = source.qkv.bias
     outputs, inputs = source.qkv.matrix.shape
-    gains = source.norm.weight.float().numpy() ** 2
-    squares = np.full(outputs, 1e-20)
-    offset = np.zeros(outputs)
-    step = max(4 * AT_A_TIME // inputs, 1)
-    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-        weight = source.qkv.matrix.take_outputs(rows).dense().float().numpy()
-        squares[rows] += np.einsum("oi,oi,i->o", weight, weight, gains)
-        if source.norm.bias is not None:
-            offset[rows] = weight @ source.norm.bias.float().numpy()
-    squares += np.square(offset + (0 if bias is None else bias.double().numpy()))
+    norm = source.norm
+    shifts = torch.zeros(inputs) if norm.bias is None else norm.bias.float()
+    gains_and_shifts = _padded_rows(torch.stack([norm.weight.float().square(), shifts]))
+    pieces = []
+    step = max(AT_A_TIME // inputs, 1)
+    for first in range(0, outputs, step):
+        weights = source.qkv.matrix.take_outputs(slice(first, first + step)).dense()
+        sums = np.empty((2, len(weights)))
+        _weighted_sums(_padded_rows(weights), gains_and_shifts[0], gains_and_shifts[1], sums)
+        pieces.append(sums)
+    squares, offset = np.concatenate(pieces, axis=1)
+    squares += 1e-20 + np.square(offset + (0 if bias is None else bias.double().numpy()))
     q, k, v = np.split(squares.reshape(-1, size), [spec.heads, spec.heads + kv_heads])
-    for x, norm in zip((q, k), qk_norms or (), strict=False):
-        x *= (norm.weight.double().numpy() ** 2 + 1e-20) / x.mean(1, keepdims=True)
+    for x, head_norm in zip((q, k), qk_norms or (), strict=False):
+        x *= (head_norm.weight.double().numpy() ** 2 + 1e-20) / x.mean(1, keepdims=True)
     q = q.reshape(kv_heads, -1, size).mean(1)
     for x in (q, k):  # RoPE mixes the two channels of a pair
         mean = (x[:, :pairs] + x[:, pairs : 2 * pairs]) / 2
         x[:, :pairs] = mean
         x[:, pairs : 2 * pairs] = mean
-    factors = np.stack([(k / q) ** 0.25, (q / k) ** 0.25, v**-0.5, v**0.5]).astype(np.float32)
+    # Unlike powers, square roots have the same bits on every processor.
+    factors = np.sqrt([np.sqrt(k / q), np.sqrt(q / k), 1 / v, v]).astype(np.float32)
     return np.pad(factors, [(0, 0), (0, 0), (0, padded(size) - size)], constant_values=1)

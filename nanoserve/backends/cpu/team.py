@@ -22,6 +22,7 @@ from nanoserve.backends.cpu.simd import Emitter, operation
 # that are claimed, and those that are done.
 COUNTER_WORDS = 32
 _DONE = COUNTER_WORDS // 2
+CLAIMS = 8  # about how often each thread goes to the counter in a stage of many small jobs
 PATIENCE = 2000  # a waiting thread yields its core after this many spins: tens of microseconds
 
 
@@ -88,6 +89,18 @@ def _give_way(e: Emitter, _: Any) -> None:
 def claim(job_counters: Array) -> int:
     """The number of a job that no other thread gets. It may be beyond the last."""
     return int(_add(job_counters, 0, 1))
+
+
+@helper
+def run_length(jobs: int, threads: int) -> int:
+    """How many small jobs to claim at once. Many cores would otherwise queue at the counter."""
+    return max(jobs // (CLAIMS * threads), 1)
+
+
+@helper
+def next_job(job_counters: Array, job: int, run: int) -> int:
+    """The job after this one in the thread's run, or the first of a new run. Start from -1."""
+    return job + 1 if (job + 1) % run else claim(job_counters) * run
 
 
 @helper

@@ -154,7 +154,7 @@ def best_lengths(costs: Costs, rows: int, chances: Sequence[Sequence[float]]) ->
     """The number of drafts for each request that gives the most expected tokens per second.
 
     `chances` says, for each draft of each request, how likely it and all before it are to be right.
-    Drafts are added to a step of `rows` rows, likeliest first, and the best combination is returned.
+    Drafts are added to a step of `rows` rows, likeliest first, and the best choice is returned.
     """
     ranked = [(chance, i) for i, of_request in enumerate(chances) for chance in of_request]
     ranked.sort(reverse=True)

@@ -1,7 +1,7 @@
 """A 4-bit copy of the model, which guesses the model's next tokens at a third of the cost.
 
 The copy has only linear layers of its own. It reads the model's KV, so it needs no pool and no
-prefill. Its own KV goes to scratch blocks beyond the pool, so it cannot change what the model reads.
+prefill. Its own KV goes to scratch blocks beyond the pool, so the model never reads it.
 """
 
 import math
@@ -112,13 +112,12 @@ class ModelCopy(RunnerHook):
 
     @torch.inference_mode()
     def guess(self, chunks: Sequence[Chunk]) -> list[Guess]:
-        """A guess for each of the chunks' `sample_specs`, with the noise that the model will use."""
+        """A guess for each of the chunks' `sample_specs`, with the noise that the model uses."""
         assert self.decoder
         backend = self._resolved.backend
         specs = [spec for chunk in chunks for spec in chunk.sample_specs]
         with backend.running():
             batch = build_batch(chunks, self._resolved.layout.block_size, backend.device)
-            batch = replace(batch, num_rows_needed=())  # every row samples
             logits = self.decoder.logits(self.decoder.forward(batch, self._caches))
             settings = sampling_batch(specs, backend.device)
             if any(map(needs_edits, specs)):

@@ -31,7 +31,7 @@ class _TimedStep(NamedTuple):
 
 class StepTimes(SchedulerHook):
     def __init__(self, free_rows: int) -> None:
-        """The first guess is that a step of `free_rows` rows takes hardly longer than one of one."""
+        """The first guess is that `free_rows` rows take hardly longer than one row."""
         self._free_rows = free_rows
         # The logarithm of how much longer a step gets by its row number i + 2.
         self._growth = [

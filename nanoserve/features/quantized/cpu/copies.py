@@ -17,8 +17,9 @@ from nanoserve.backends.cpu import integer, linear, simd
 from nanoserve.backends.cpu.integer import WIDTH
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.operations import CpuLinear
-from nanoserve.backends.cpu.packing import Allocate, weights_of_codes
+from nanoserve.backends.cpu.packing import weights_of_codes
 from nanoserve.backends.cpu.products import DEPTH_BLOCK, MAX_PANELS, PanelWeights
+from nanoserve.backends.cpu.rounding import Allocate
 from nanoserve.backends.cpu.rows import Array, ceil_div
 from nanoserve.backends.cpu.simd import FLOATS, INTS, LANES, Emitter, operation
 from nanoserve.features.quantized.codes import MAX_BLOCK, RUN, Codes, planes

@@ -13,8 +13,8 @@ import torch
 
 from nanoserve.backends.cpu.callbacks import RECORD_BYTES
 from nanoserve.backends.cpu.jit import kernel
-from nanoserve.backends.cpu.packing import Allocate
 from nanoserve.backends.cpu.products import MAX_PANELS, QuantizedKernel
+from nanoserve.backends.cpu.rounding import Allocate
 from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import LANES
 from nanoserve.features.quantized.codes import MAX_BLOCK, MIN_GROUP, RUN, Codes
