@@ -112,6 +112,8 @@ def pytest_runtest_protocol(item):
         # An engine with no seed draws one. Here the draws are 0, 1, 2 and so on in every test.
         draws = itertools.count()
         patch.setattr("secrets.randbits", lambda _: next(draws))
+        # No step takes any time, so the number of drafts is the same in every run.
+        patch.setattr("nanoserve.features.speculative.step_times.clock", lambda: 0.0)
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(0)  # or random tensors depend on the earlier tests
         if not item.get_closest_marker("hub"):
@@ -159,6 +161,7 @@ def make_engine(tiny):
 
     def make(model=tiny, **options):
         usual = {"block_size": 4, "kv_cache_dtype": "float32", "device": "cpu", "num_threads": 1}
-        return Engine(model, **usual | {"seed": 0} | options)
+        usual |= {"seed": 0, "speculative_model": "none"}  # most tests count steps or blocks
+        return Engine(model, **usual | options)
 
     return make

@@ -2,6 +2,7 @@
 
 On an x86-64 machine with AVX2 it tests them as compiled for the baseline and for AVX2. For AVX-512
 and Arm's NEON it compiles the code of the largest kernel, and counts its integer multiplies.
+Last, it checks the recorded bits with the tiles and layouts of AVX-512.
 """
 
 import os
@@ -67,6 +68,9 @@ def main():
         with tempfile.TemporaryDirectory() as cache:
             env = os.environ | {"NUMBA_CACHE_DIR": cache}
             failed |= subprocess.call([sys.executable, "-m", "tests.backends", processor], env=env)
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"NUMBA_CACHE_DIR": cache}
+        failed |= subprocess.call([sys.executable, "-m", "tests.backends.as_avx512"], env=env)
     return failed
 
 

@@ -187,7 +187,8 @@ def build(models, case, backend=None, **options):
         quantization=None if case["weights"] == "plain" else case["weights"],
         enable_lora=case["adapters"],
         enforce_eager=True,
-        **{"device": device, "num_blocks": 256, "num_threads": 1} | options,
+        **{"device": device, "num_blocks": 256, "num_threads": 1, "speculative_model": "none"}
+        | options,
     )
 
 
@@ -202,13 +203,16 @@ def fewest_blocks(models, case, prompts, params):
 def exact_options(models, case, plain, rng):
     """The settings that must not change the answer."""
     proposers = {
-        "none": None,
+        "none": "none",
+        "auto": "auto",
+        "self": "self",
         "ngram": "ngram",
         "itself": models.of(case),
         "other": case["proposer"] == "other" and models.get("gemma2"),
         "scripted": Scripted(plain, lambda truth: [t ^ (rng.random() < 0.3) for t in truth]),
     }
     proposer = proposers[case["proposer"]]
+    has_count = case["proposer"] not in ("none", "auto")
     return {
         "block_size": case["block_size"],
         "max_num_batched_tokens": case["budget"],
@@ -217,7 +221,7 @@ def exact_options(models, case, plain, rng):
         "kv_cache_dir": tempfile.mkdtemp(dir=models.folder) if case["tier"] == "disk" else None,
         "async_scheduling": case["overlap"],
         "speculative_model": proposer,
-        "num_speculative_tokens": case.get("drafts", 2) or None if proposer else None,
+        "num_speculative_tokens": case.get("drafts", 2) or None if has_count else None,
         "max_num_seqs": case.get("seqs"),
         "max_loras": case.get("slots"),
         "prefix_cache_eviction": case.get("eviction"),

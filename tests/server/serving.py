@@ -19,7 +19,7 @@ from nanoserve.server.limits import Timeouts
 from nanoserve.server.template_defaults import MODELS_OWN
 
 OPTIONS = {"block_size": 4, "kv_cache_dtype": "float32", "device": "cpu", "num_threads": 1}
-OPTIONS["seed"] = 0
+OPTIONS |= {"seed": 0, "speculative_model": "none"}  # many tests count steps
 MODEL, KEY, PATIENCE = "acme/tiny", "sesame", 120
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 SHORT = {"prompt": "b", "max_tokens": 2}

@@ -19,7 +19,9 @@ from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
 
 MAX_PANELS = max(WIDTH, 2)  # in a unit. Floats have two
 PREFETCH = 4096  # bytes ahead, in each panel
-STREAM_AHEAD = 256  # pairs to prefetch ahead, for each row of a single integer tile
+# Pairs to prefetch ahead, for each row of a single integer tile. Much more would get in the way
+# of the processor's own prefetcher.
+STREAM_AHEAD = 4 * WIDTH * LANES
 # Pairs of inputs whose weights share a scale, and stay in the L2 cache while all rows pass them.
 DEPTH_BLOCK = 512
 REMAINDER_STEPS = 254  # in one step of an int16 weight
@@ -148,7 +150,7 @@ def _multiply_integers(_: Array, weights: PanelWeights, unit: int, x: Array, sum
             # With several tiles, each fetches its share of the next block. One alone just streams.
             top = 0
             depth = min(DEPTH_BLOCK, strips.shape[1] - first)
-            fetch = first * line + (depth * line if tiles > 1 else STREAM_AHEAD * (len(x) - 1))
+            fetch = first * line + (depth * line if tiles > 1 else STREAM_AHEAD * len(x))
             for tiles_left in range(tiles, 0, -1):
                 rows = ceil_div(len(x) - top, tiles_left)
                 pace = ceil_div(line, tiles)

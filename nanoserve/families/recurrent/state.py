@@ -66,7 +66,7 @@ class Heads(NamedTuple):
             columns.int(),
             w.convolution.float()[channels(columns.to(w.convolution.device), spec)].mT.contiguous(),
             w.step_bias.float(),
-            w.log_decay.float().exp(),
+            w.log_decay.double().exp().float(),  # in float32, its last bit depends on the processor
             w.head_norm.weight.float().clone(),
             torch.cat([torch.tensor(places)[head // per_place], offsets[:, None]], 1).int(),
         )

@@ -68,7 +68,8 @@ elif ARM and "+dotprod" in FEATURES:
 _HALF_DOT = {512: "x86.avx512.pmaddubs.w.512", 256: "x86.avx2.pmadd.ub.sw"}.get(_BITS)
 # The most that the largest level times the inputs in a group may be, for products of bytes. With
 # more, half of a group's sum would overflow an int16, or a raised level would look negative.
-BYTE_LIMIT = 512 if _DOT or _HALF_DOT else 0
+BYTE_LIMIT = 512 if ARM or _HALF_DOT else 0
+_WIDE_SUMS = ARM or bool(_DOT)  # whether a lane's sum is one int32, and not two int16
 
 
 def _native(e: Emitter, name: str | None, result: ir.VectorType, *operands: Any) -> Any:
@@ -231,7 +232,9 @@ def store_footer(e: Emitter, rounded: Any, scale: Any, centre: Any, row: Any, co
     halves = [b.extract_element(rounded, I32(lane)) for lane in (0, 2)]
     whole = (e.call("llvm.fptosi.sat.i32.f32", I32, half) for half in halves)
     low, high = (b.mul(half, b.neg(b.trunc(centre, I32))) for half in whole)
-    start = b.add(low, high) if _DOT else b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
+    start = (
+        b.add(low, high) if _WIDE_SUMS else b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
+    )
     for offset, word in enumerate([start, b.fadd(*halves), scale]):
         b.store(word, e.address(e.kinds[3], row, [b.add(column, _WORD(offset))], word.type))
 
@@ -247,6 +250,13 @@ def _add_products(e: Emitter, dtype: Any, total: Any, word: Any, levels: Any) ->
     inputs = b.bitcast(e.splat(word), _BYTES)
     if _DOT:  # raised levels are under 128, so they may as well be signed
         return _native(e, _DOT, INTS, total, levels, inputs)
+    if ARM:  # an older one, without dot products of bytes
+        wide = ir.VectorType(_I16, 4 * LANES)
+        singles = b.mul(b.sext(levels, wide), b.sext(inputs, wide))
+        for byte in range(4):
+            of_byte = e.shuffle(singles, singles, list(range(byte, 4 * LANES, 4)))
+            total = b.add(total, b.sext(of_byte, INTS))
+        return total
     products = _native(e, _HALF_DOT, _SHORTS, levels, inputs)
     total = b.bitcast(b.add(b.bitcast(total, _SHORTS), products), INTS)
     return _native(e, None, INTS, total)  # or LLVM defers the additions, and spills registers
@@ -284,7 +294,7 @@ class _Group:
             offset = b.load(b.gep(factors, [_WORD(2 * panel + 1)]), align=4)
             for row, footer in enumerate(self.footers):
                 total = self.totals[row][panel]
-                if self.dtype == types.uint8 and not _DOT:  # it is still in two halves
+                if self.dtype == types.uint8 and not _WIDE_SUMS:  # it is still in two halves
                     total = integer.dot(e, INTS(0), I32(0x10001), b.bitcast(total, _SHORTS))
                 floats = b.bitcast(footer, FLOATS.element.as_pointer())
                 count = e.splat(b.load(b.gep(floats, [_WORD(1)])))
