@@ -485,10 +485,12 @@ def thread_counts(text: str) -> list[int]:
     return [int(count) for count in counts]
 
 
-def peer_name(text: str) -> str:
-    if text in PEERS or (text.strip() and shutil.which(shlex.split(text)[0])):
-        return text
-    raise argparse.ArgumentTypeError(f"{text} is neither a program nor one of {', '.join(PEERS)}")
+class PeerChoices(list[str]):
+    """Beside the peers' names, any command whose program exists is a choice."""
+
+    def __contains__(self, text: object) -> bool:
+        words = shlex.split(str(text))
+        return super().__contains__(text) or bool(words and shutil.which(words[0]))
 
 
 def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
@@ -508,8 +510,13 @@ def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
         "--baseline", type=checkout_folder, metavar="PATH", help="race another checkout too"
     )
     parser.add_argument("--gguf", metavar="TYPE", help="convert the model first, as to Q4_K_M")
-    peers = f"{', '.join(PEERS)}, or the path of a server like llama.cpp's, with any flags"
-    parser.add_argument("--peer", action="append", default=[], type=peer_name, help=peers)
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        choices=PeerChoices(PEERS),
+        help="or the path of a server like llama.cpp's, with any flags",
+    )
     parser.add_argument("--peer-python", help="an interpreter that has the peer installed")
     parser.add_argument("--rate", type=float, default=1, help="requests a second, for serving")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contestant")

@@ -226,7 +226,7 @@ def test_the_baseline_runs_the_package_of_the_other_checkout(tmp_path, model):
     ("args", "message"),
     [
         (["--baseline=."], "is not a checkout"),
-        (["--peer=/no/such/server"], "neither a program nor one of"),
+        (["--peer=/no/such/server"], "invalid choice"),
         (["--threads=2,0"], "not a list of thread counts"),
         (["soak", f"--baseline={bench.SCRIPT.parent}"], "applies only to the workloads"),
         (["copy", "--shape=qwen3-0.6b"], "need a model with a tokenizer"),

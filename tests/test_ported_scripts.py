@@ -101,7 +101,8 @@ def test_prompt_types_and_neutral_keywords_change_nothing(make_engine):
 
 def test_speculative_config_speculates(make_engine, tiny):
     for config in ({"method": "ngram", "prompt_lookup_max": 4}, {"model": str(tiny)}):
-        engine = make_engine(speculative_config={**config, "num_speculative_tokens": 2})
+        config = {**config, "num_speculative_tokens": 2}
+        engine = make_engine(speculative_model=None, speculative_config=config)
         run(engine, "aaaaaa", only(engine, "a"))
         assert engine.stats.accepted_tokens == 2
 

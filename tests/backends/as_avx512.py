@@ -33,6 +33,7 @@ def spelt_out(e, name, result, *operands):
     return total
 
 
+assert vectors.WIDTH == 4
 vectors._native = spelt_out
 
 if __name__ == "__main__":

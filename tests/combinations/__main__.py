@@ -33,7 +33,7 @@ WIDER = DIMENSIONS | {
     "backend": ["cpu"] * 28 + ["reference"] * 8 + ["triton", "flash2", "flash3", "flash3"],
     "block_size": [4, 4, 8, 16, 16, 16, 32, 64, 256],
     "budget": [1, 2, 3, 5, 16, 17, 33, 512],
-    "proposer": [*DIMENSIONS["proposer"], "none", "other"],
+    "proposer": [*DIMENSIONS["proposer"], "none", "auto", "other"],
     "kv": [*DIMENSIONS["kv"], "bfloat16"],
     "n": [1, 2, 3],
     "layers": [2, 3, 7],

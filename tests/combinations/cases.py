@@ -48,7 +48,7 @@ DIMENSIONS = {
     "tier": ["none", "host", "disk"],
     "pool": ["roomy", "tight"],
     "overlap": [False, True],
-    "proposer": ["none", "ngram", "itself", "scripted"],
+    "proposer": ["none", "ngram", "itself", "scripted", "auto", "self"],
     "kv": ["float16", "float32", "fp8"],
     "weights": ["plain", "int8", "int4"],
     "adapters": [False, True],
@@ -60,6 +60,8 @@ INTERPRETED = {"triton", *FLASH}
 # The other families have no windows. Blending needs such models, and `Models` makes them so.
 ALL_WINDOWS, SOME_WINDOWS = {"mistral"}, {"qwen2", "gemma2", "gemma3_text", "olmo3"}
 UNUSUAL = {"gpt_oss", "gemma4_text", "qwen3_5_text", "qwen3_5_moe_text"}  # in their attention
+NOT_DENSE = {"granitemoe", "olmoe", "mixtral", "qwen3_moe", "gpt_oss"}
+NOT_DENSE |= {"qwen3_5_text", "qwen3_5_moe_text"}
 # These attend as an earlier family does, so in CI they meet only some policies.
 ALIKE = set(DIMENSIONS["family"][DIMENSIONS["family"].index("granite") :])
 THEIR_POLICIES = {"none", "blend", "quest"}
@@ -75,7 +77,10 @@ def rules(case):
     together = 16 if "minference" in policies else 2 if policies & OBSERVING else 1
     together += bool(policies & {"snapkv", "pyramidkv", "index"})
     scored = case.get("sampling") == "scored"
+    cannot_be_copied = bool(backend not in (None, "cpu") or policies or family in NOT_DENSE)
+    cannot_be_copied |= case.get("kv") == "float32" or case.get("weights", "plain") != "plain"
     return {
+        "needs a dense model": case.get("proposer") == "self" and cannot_be_copied,
         "extends the prefix cache": case.get("tier") == "host"
         and case.get("cache") is False
         and not policies & {"index", "inf_llm", "shadowkv"},
@@ -108,6 +113,8 @@ def masks(case):
         found["overlap"] = "sampling"  # a mask needs the newest token
     if case.get("overlap") and case.get("proposer", "none") != "none":
         found["overlap"] = "proposer"  # drafting needs every token on the host
+    if case.get("proposer") == "auto" and case.get("backend", "cpu") != "cpu":
+        found["proposer"] = "backend"  # where drafts could change a bit, there are none
     if case.get("cache") and case.get("pool") == "tight":
         found["cache"] = "pool"  # the prefix may be evicted before its twin arrives
     return found

@@ -62,7 +62,7 @@ def test_a_case_gives_the_plain_runs_answer(models, case):
     if case["policy"] not in OBSERVING:  # tests/policies has their hits, which need a boundary
         assert "cache_hit" in happened or not case["cache"] or "cache" in masks(case)
         assert f"{case['tier']}_hit" in happened or case["tier"] == "none"
-    assert "drafted" in happened or case["proposer"] == "none"
+    assert "drafted" in happened or case["proposer"] == "none" or "proposer" in masks(case)
     assert "chunked" in happened or case["budget"] == 512
     assert happened & {"preempted", "short of blocks"} or case["pool"] == "roomy"
 

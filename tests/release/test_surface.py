@@ -9,9 +9,11 @@ from tests.release import recorded, surface
 EITHER, KEYWORD = "positional_or_keyword", "keyword_only"
 A, B, C = ["a", EITHER], ["b", EITHER, "1"], ["c", KEYWORD, "2"]
 OLD = {"f": [A, B, C], "field": None, "run": {"required": []}, "run --port": {"default": 8000}}
-# An engine that is given no seed takes a fresh one. CHANGELOG.md has the upgrade step.
+# CHANGELOG.md has the upgrade step for each.
 DELIBERATE = {
-    f"nanoserve.{name}: seed no longer defaults to 0" for name in ("Engine", "LLM", "AsyncEngine")
+    f"nanoserve.{name}: {option} no longer defaults to {default}"
+    for name in ("Engine", "LLM", "AsyncEngine")
+    for option, default in (("seed", 0), ("speculative_model", None))
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nanoserve import Engine, LoRARequest, SamplingParams
+from nanoserve import Engine, SamplingParams
 from nanoserve.features.speculative import copy_keeper
 from nanoserve.features.speculative.model_copy import ModelCopy
 from tests import checkpoints
@@ -148,7 +148,7 @@ class TestTheCopy:
         assert len(unchanged) > 20 and all(unchanged)
 
     def test_a_tight_pool_tiers_adapters_and_grammars_stay_right(self, start, tiny, tmp_path):
-        lora = LoRARequest("a", 1, adapters.save(tiny, tmp_path)[0])
+        lora = adapters.save(tiny, tmp_path)[0]
         regex = {"regex": r"([(]=[)]|[a-z])+"}
         params = [
             SAMPLED,

@@ -198,7 +198,7 @@ def test_bad_options_are_refused(make_engine, tiny_copy, tmp_path):
     for options, message in [
         ({"speculative_model": tiny_copy}, "another tokenizer"),
         ({"speculative_model": checkpoints.save(tmp_path / "bare")}, "no tokenizer.json"),
-        ({"speculative_model": ""}, "neither 'ngram' nor a model"),
+        ({"speculative_model": ""}, "'ngram' or a model"),
         ({"speculative_model": object()}, "propose and forget"),
         ({"num_speculative_tokens": 2}, "needs a speculative_model"),
         ({"speculative_model": "ngram", "num_speculative_tokens": 65}, "from 1 to 64"),

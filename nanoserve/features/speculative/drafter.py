@@ -93,7 +93,7 @@ class SpeculativeDrafter(Drafter):
         """How many drafts each request should get, in a step that has `rows` tokens."""
         fixed = self.fixed_length
         costs = self.costs
-        if not fixed and costs.is_busy(rows):
+        if not requests or (not fixed and costs.is_busy(rows)):
             return [0] * len(requests)
         rates = []
         most = []
