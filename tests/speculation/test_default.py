@@ -185,7 +185,7 @@ class TestTheCopy:
     def test_by_default_it_is_made_only_after_some_small_steps(self, start, any_size_pays, caplog):
         with caplog.at_level(logging.INFO, "nanoserve"):
             engine = start(speculative_model="auto")
-        assert "and from a 4-bit copy of 0.1 MB once that pays; " in caplog.text
+        assert "and from a 4-bit copy of 0.0 MB once that pays; " in caplog.text
         keeper = engine.session.scheduler.drafters[0]._get_copy.__self__
         run(engine, [[token] for token in range(9)], greedy(20))  # a busy batch does not count
         run(engine, [1], greedy(4))
