@@ -43,7 +43,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from itertools import pairwise
@@ -301,6 +301,8 @@ def run_workload(who: Contestant, name: str, work: Work) -> Figures:
     figures = generate(last_batch, temperature)
     seconds = time.perf_counter() - start
     counts += figures.pop("counts")
+    if name in CHATS:  # they wait for each other, which says nothing of the engine
+        figures.pop("first_token_ms", None)
     if counts != [count for _, count in work]:
         raise RuntimeError(f"the engine generated the wrong numbers of tokens: {counts}")
     rate = sum(counts) / seconds
@@ -489,8 +491,9 @@ class PeerChoices(list[str]):
     """Beside the peers' names, any command whose program exists is a choice."""
 
     def __contains__(self, text: object) -> bool:
-        words = shlex.split(str(text))
-        return super().__contains__(text) or bool(words and shutil.which(words[0]))
+        with suppress(ValueError, IndexError):  # it is no command
+            return super().__contains__(text) or bool(shutil.which(shlex.split(str(text))[0]))
+        return False
 
 
 def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:

@@ -116,7 +116,7 @@ class Feature:
     ) -> WeightTransform | None:
         return None
 
-    def describe(self, resolved: Resolved) -> str | None:
+    def describe(self, resolved: Resolved, pool_bytes: int) -> str | None:
         """A clause for the start-up line."""
         return None
 

@@ -47,6 +47,7 @@ class Request:
     seed: int = 0
     index: int = 0  # among the `n` completions of one prompt
     cache_salt: str = ""  # only requests with the same salt share blocks
+    shares_output: bool = True  # whether its output may supply drafts to others with that salt
     stop_ids: frozenset[int] = frozenset()
     suppressed: frozenset[int] = frozenset()  # tokens that the model's files forbid
     suppressed_first: frozenset[int] = frozenset()  # the same, for the first token of the output

@@ -117,7 +117,7 @@ def make_workers(models: Sequence[LoadedModel], num_blocks: int) -> list[Worker]
         f"{resolved.checkpoint.name} on {backend.device} with the {backend.name} back end",
         f"the KV pool holds {num_blocks * resolved.layout.block_size:,} tokens in "
         f"{readable(pool_bytes)}",
-        *(feature.describe(resolved) for feature in models[0].features),
+        *(feature.describe(resolved, pool_bytes) for feature in models[0].features),
         f"the seed is {resolved.config.seed}.",
     ]
     logger.info("; ".join(filter(None, clauses)))

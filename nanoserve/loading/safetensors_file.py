@@ -74,17 +74,17 @@ class SafetensorsFile:
     def read(self, name: str) -> Tensor:
         entry = self.tensors[name]
         memory = np.empty(entry.bytes, np.uint8)  # NumPy asks for huge pages, which fill sooner
-        bytes_read = []
+        bytes_read = {}
 
         def read_share(share: range) -> None:
             with self.path.open("rb") as file:
                 file.seek(entry.start + share.start)
-                bytes_read.append(file.readinto(memory[share.start : share.stop].data))
+                bytes_read[share] = file.readinto(memory[share.start : share.stop].data)
 
         self._unchanged.check(self.path)
         in_shares(read_share, entry.bytes, min(entry.bytes // THREAD_BYTES, self._cores))
         self._unchanged.check(self.path)
-        if sum(bytes_read) != entry.bytes:
+        if sum(bytes_read.values()) != entry.bytes:
             raise ValueError(f"{self.path} was cut short while it was being read")
         if not entry.bytes:  # PyTorch cannot change the type of an empty array
             return torch.empty(entry.shape, dtype=entry.dtype)

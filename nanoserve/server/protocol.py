@@ -95,7 +95,16 @@ def prepare(engine: "Engine", request: ApiRequest) -> Job:
     with refusing():
         salt = checks.text("cache_salt", "" if request.cache_salt is None else request.cache_salt)
         prompts = [
-            TokenizedPrompt(None, ids, salt, boundary, reply=request.reply, adapter=request.adapter)
+            TokenizedPrompt(
+                None,
+                ids,
+                salt,
+                boundary,
+                reply=request.reply,
+                adapter=request.adapter,
+                # Clients without a salt may be strangers, and drafts show in timing.
+                shares_output=bool(salt),
+            )
             for ids, boundary in zip(request.prompts, request.boundaries, strict=True)
         ]
         groups = engine.session.inputs.prompt_groups(prompts, request.params)

@@ -259,6 +259,7 @@ class InputProcessor:
                 seed=seed,
                 index=index,
                 cache_salt=prompt.cache_salt,
+                shares_output=prompt.shares_output,
                 stop_ids=prompt.stop_ids,
                 suppressed=self._generation.suppressed,
                 suppressed_first=self._generation.suppressed_first,

@@ -48,14 +48,19 @@ def usable_cores() -> int:
 
 
 def in_shares(work: Callable[[range], None], count: int, threads: int) -> None:
-    """Divide range(count) among threads. It pays if `work` lets go of the GIL."""
+    """Divide range(count) among threads. `work` must do no harm if it gets a share twice."""
     threads = min(threads, count)
     if threads <= 1:
         work(range(count))
         return
     shares = [range(count * i // threads, count * (i + 1) // threads) for i in range(threads)]
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, shares))
+        try:
+            results = pool.map(work, shares)
+        except RuntimeError:  # no thread can start, as when the main thread has ended
+            pool.shutdown(cancel_futures=True)
+            results = map(work, shares)
+        list(results)
 
 
 def available_memory() -> int:

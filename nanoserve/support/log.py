@@ -18,6 +18,7 @@ class _Fallback(logging.Handler):
 
 
 logger = logging.getLogger("nanoserve")
+BACKGROUND_THREAD = "nanoserve-background"  # the name of a thread that nobody waits for
 logger.addHandler(_Fallback())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)

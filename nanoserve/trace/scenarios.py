@@ -146,7 +146,8 @@ class Experiment:
         )
         self.about = "\n".join(filter(None, about))
         self.engine: Engine
-        options = {"seed": 0} | options  # a lesson shows the same run every time
+        # A lesson shows the same run every time, and the default drafts depend on timing.
+        defaults = {"seed": 0, "speculative_model": "none"} | defaults
         if model is None:
             known = (text for each in SCENARIOS.values() for text in each.prompts)
             self.engine = stand_in.stand_in([*known, *texts], scenario.window, defaults | options)

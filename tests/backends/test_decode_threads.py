@@ -13,7 +13,7 @@ from tests import checkpoints
 from tests.helpers import answer, greedy, run, worker_of
 
 
-def counts_used(tuner, seconds_on, steps=3000):
+def counts_used(tuner, seconds_on, steps=6000):
     rng = random.Random(0)
     used = Counter()
     for _ in range(steps):
@@ -27,8 +27,8 @@ def counts_used(tuner, seconds_on, steps=3000):
 def test_it_finds_where_memory_stops_a_gain_and_follows_when_that_moves():
     tuner = DecodeThreads(64)
     used = counts_used(tuner, lambda count: 1 / min(count, 14) + count / 1000)
-    assert used[14] > 2700 and tuner.count_for(512) == 64
-    assert counts_used(tuner, lambda count: 1 / count)[64] > 2500
+    assert used[14] > 5400 and tuner.count_for(512) == 64
+    assert counts_used(tuner, lambda count: 1 / count)[64] > 5000
 
 
 def test_a_few_cores_are_all_used():

@@ -2,20 +2,25 @@
 
 import gc
 import logging
+import signal
+import threading
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from nanoserve import Engine, SamplingParams
-from nanoserve.features.speculative import copy_keeper
+from nanoserve.features.speculative import copy_keeper, step_times
 from nanoserve.features.speculative.model_copy import ModelCopy
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, worker_of
 from tests.lora import adapters
 from tests.models.test_families import PARAMS, PROMPTS, each_family
+from tests.server.serving import TEXT, serve, wait_for
 
+COPY = ModelCopy.__module__
 SAMPLED = SamplingParams(seed=3, max_tokens=40, logprobs=1, ignore_eos=True)
 
 
@@ -72,6 +77,48 @@ def test_an_earlier_answer_drafts_for_its_own_salt_alone(make_engine):
     first, again, stranger = (steps(engine, salt) for salt in "aab")
     engine.reset_prefix_cache()
     assert again < 20 < 30 < min(first, stranger, steps(engine, "a"))
+
+
+@pytest.mark.parametrize("batch", [1, 4, 8])
+def test_costs_recover_from_a_slow_spell_and_from_a_wrong_first_guess(
+    make_engine, monkeypatch, batch
+):
+    """The clock is made up. At first a further row costs nearly a whole step, and then little."""
+    engine = make_engine(speculative_model="auto", max_model_len=1024)
+    worker = worker_of(engine)
+    machine = {"now": 0.0, "row": 0.9}
+
+    def launch(plan, previous, launch=worker.launch):
+        machine["now"] += 1 + machine["row"] * (plan.num_tokens - 1)
+        return launch(plan, previous)
+
+    def steps_for(tokens):
+        before = engine.stats.steps
+        run(engine, [[7]] * batch, greedy(tokens, allowed_token_ids=[7], detokenize=False))
+        return engine.stats.steps - before
+
+    monkeypatch.setattr(worker, "launch", launch)
+    monkeypatch.setattr(step_times, "clock", lambda: machine["now"])
+    steps_for(300)
+    machine["row"] = 0.01
+    steps_for(1000)
+    assert steps_for(300) < 150
+
+
+@pytest.mark.parametrize("salt", [None, "mine"])
+def test_a_servers_answer_drafts_for_later_ones_only_under_a_salt(make_engine, salt):
+    body = {
+        "prompt": [1, 2, 3],
+        "seed": 3,
+        "max_tokens": 40,
+        "ignore_eos": True,
+        "cache_salt": salt,
+    }
+    with serve(make_engine(speculative_model="auto")) as served:
+        first = served.answer(TEXT, body)["choices"]
+        steps = served.engine.stats.steps
+        assert served.answer(TEXT, body)["choices"] == first
+        assert (served.engine.stats.steps - steps < 25) == bool(salt)
 
 
 def test_a_busy_batch_gets_no_drafts(make_engine):
@@ -186,7 +233,7 @@ class TestTheCopy:
         with caplog.at_level(logging.INFO, "nanoserve"):
             engine = start(speculative_model="auto")
         assert "and from a 4-bit copy of 0.0 MB once that pays; " in caplog.text
-        keeper = engine.session.scheduler.drafters[0]._get_copy.__self__
+        keeper = engine.session.scheduler.drafters[0]._want_copy.__self__
         run(engine, [[token] for token in range(9)], greedy(20))  # a busy batch does not count
         run(engine, [1], greedy(4))
         assert keeper.thread is None
@@ -197,11 +244,58 @@ class TestTheCopy:
         assert answer(run(engine, [1], SAMPLED)[0]) == answer(before)
         assert engine.stats.steps - steps < 25
 
+    def test_ctrl_c_during_its_grammars_mask_loses_nothing(self, start, monkeypatch):
+        params = SamplingParams(seed=1, max_tokens=12, structured_outputs={"regex": "[a-z]+"})
+        expected = answer(run(start(), [1], params)[0])
+        engine = start(speculative_model="self", num_speculative_tokens=3)
+        engine.add_request([1], params)
+        engine.step()
+        grammar = engine.session.scheduler.running["0"].grammar
+
+        def interrupted(*arguments, after=grammar._after):
+            monkeypatch.undo()
+            signal.raise_signal(signal.SIGINT)
+            return after(*arguments)
+
+        monkeypatch.setattr(grammar, "_after", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            engine.step()
+        (output,) = [output for _ in range(20) for output in engine.step().finished]
+        assert answer(output) == expected
+
+    @pytest.mark.parametrize("failing", ["threading.Thread.start", f"{COPY}._copy_of"])
+    def test_an_engine_goes_on_if_it_cannot_be_made(
+        self, start, any_size_pays, monkeypatch, caplog, failing
+    ):
+        expected = answer(run(start(), [1], SAMPLED)[0])
+        engine = start(speculative_model="auto")
+        monkeypatch.setattr(failing, Mock(side_effect=RuntimeError("no more")))
+        assert answer(run(engine, [1], SAMPLED)[0]) == expected
+        wait_for(lambda: "could not be made" in caplog.text)
+
+    def test_its_thread_gives_up_if_the_engine_sleeps(self, start, any_size_pays, monkeypatch):
+        engine = start(speculative_model="auto")
+        go_on = threading.Event()
+        copy_linear = Mock(side_effect=lambda layer, *_: go_on.wait(60) and layer)
+        copy_of(engine)._copy_linear = copy_linear
+        run(engine, [1], SAMPLED)
+        wait_for(lambda: copy_linear.called)
+        engine.sleep()
+        go_on.set()
+        engine.session.scheduler.drafters[0]._want_copy.__self__.thread.join()
+        assert copy_linear.call_count == 4  # the first layer's
+
+    def test_it_leaves_the_pool_its_memory(self, start, any_size_pays, monkeypatch):
+        monkeypatch.setattr(copy_keeper, "available_memory", lambda: 10_000_000)
+        sizes = (5_000_000, 9_950_000)
+        engines = [start(speculative_model="auto", kv_cache_memory_bytes=size) for size in sizes]
+        assert [bool(copy_of(engine)) for engine in engines] == [True, False]
+
     def test_it_is_not_made_without_free_memory(self, start, any_size_pays, monkeypatch):
         engine = start(speculative_model="auto")
         monkeypatch.setattr(copy_keeper, "available_memory", lambda: 1000)
         run(engine, [1], SAMPLED)
-        assert engine.session.scheduler.drafters[0]._get_copy.__self__.thread is None
+        assert engine.session.scheduler.drafters[0]._want_copy.__self__.thread is None
 
     def test_a_dropped_engine_frees_it_at_once(self, start):
         engine = start(speculative_model="self")

@@ -52,6 +52,12 @@ def test_an_answer_drafts_only_for_its_own_salt_and_only_up_to_its_end():
     assert guess(source, request([1, 2], "a")) == []
 
 
+def test_a_match_at_an_answers_end_does_not_hide_the_requests_own():
+    source = Lookup(across_requests=True)
+    answer(source, [1], [2, 5, 6])
+    assert guess(source, request([6, 7, 1, 2, 5, 6]), 1) == [7]
+
+
 @pytest.mark.parametrize(("across", "reason"), [(False, "stop"), (True, "abort"), (True, None)])
 def test_an_answer_is_kept_only_if_it_ended_and_the_engine_caches(across, reason):
     source = Lookup(across_requests=across)

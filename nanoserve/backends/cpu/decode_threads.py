@@ -7,7 +7,7 @@ every stage wait for more stragglers. No bit depends on the threads, so any step
 import math
 import statistics
 
-SMALL_STEP = 16  # tokens
+SMALL_STEP = 15  # tokens
 FEWEST = 4  # threads that are always worth having, if the machine has them
 SHRINK = 0.7  # the ratio between two neighbouring counts
 PAIRS = 5  # of timed steps in a trial
@@ -16,10 +16,27 @@ GAIN = 0.98  # a count must take less than this share of the time, to replace th
 
 
 class DecodeThreads:
-    """Now and then, steps take turns between the current count and one of its neighbours."""
+    """Steps of 1 token, of 2 or 3, of 4 to 7 and so on each find their own count."""
 
     def __init__(self, most: int) -> None:
         self.most = most
+        self._searches = [_Search(most) for _ in range(SMALL_STEP.bit_length())]
+
+    def count_for(self, tokens: int) -> int:
+        if tokens > SMALL_STEP:
+            return self.most
+        return self._searches[tokens.bit_length() - 1].count_for(tokens)
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        """A step has run on the threads that `count_for` gave it."""
+        if tokens <= SMALL_STEP:
+            self._searches[tokens.bit_length() - 1].observe(tokens, seconds)
+
+
+class _Search:
+    """Now and then, steps take turns between the current count and one of its neighbours."""
+
+    def __init__(self, most: int) -> None:
         self._counts = [most]
         while math.floor(self._counts[-1] * SHRINK) >= FEWEST:
             self._counts.append(math.floor(self._counts[-1] * SHRINK))
@@ -30,15 +47,10 @@ class DecodeThreads:
         self._ratios: list[float] = []
 
     def count_for(self, tokens: int) -> int:
-        if tokens > SMALL_STEP:
-            return self.most
         is_on_trial = self._first_of_pair is not None and self._first_of_pair[0] == tokens
         return self._counts[self._current + self._direction if is_on_trial else self._current]
 
     def observe(self, tokens: int, seconds: float) -> None:
-        """A step has run on the threads that `count_for` gave it."""
-        if tokens > SMALL_STEP:
-            return
         if self._rest > 0:
             self._rest -= 1
         elif self._first_of_pair is None or self._first_of_pair[0] != tokens:

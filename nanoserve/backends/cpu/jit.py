@@ -21,7 +21,7 @@ from numba.extending import register_jitable
 
 from nanoserve.backends import noise
 from nanoserve.backends.cpu.linking import linked
-from nanoserve.support.log import logger
+from nanoserve.support.log import BACKGROUND_THREAD, logger
 from nanoserve.support.threads import claim_threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -104,6 +104,8 @@ class _CompileNotice(event.Listener):
     given = False
 
     def on_start(self, started: event.Event) -> None:
+        if threading.current_thread().name == BACKGROUND_THREAD:
+            return
         if not self.given and started.data["dispatcher"].__module__.startswith("nanoserve."):
             self.given = True
             logger.info("Compiling CPU kernels for this machine. Later runs load them from disk.")

@@ -100,26 +100,28 @@ def _add_product(
     linear.stage(thread, inputs, layer, residual, out, room, jobs)
     if len(norm.weights):
         done = 0
-        row = team.claim(jobs[2])
+        run = team.run_length(len(x), len(room.sums))
+        row = team.next_job(jobs[2], -1, run)
         while row < len(x):
             normalize(spare[row], norm.weights, norm.eps, spare[row])
             for i in range(x.shape[1]):
                 x[row, i] += spare[row, i]
             done += 1
-            row = team.claim(jobs[2])
+            row = team.next_job(jobs[2], row, run)
         team.finish(jobs[2], done, len(x))
 
 
 @helper
-def _norm_all_heads(qkv: Array, q: PostNorm, k: PostNorm, jobs: Array) -> None:
+def _norm_all_heads(qkv: Array, q: PostNorm, k: PostNorm, threads: int, jobs: Array) -> None:
     done = 0
-    row = team.claim(jobs)
+    run = team.run_length(len(qkv), threads)
+    row = team.next_job(jobs, -1, run)
     while row < len(qkv):
         normalize(qkv[row], q.weights, q.eps, qkv[row])
         keys = qkv[row, q.weights.shape[1] :]
         normalize(keys, k.weights, k.eps, keys)
         done += 1
-        row = team.claim(jobs)
+        row = team.next_job(jobs, row, run)
     team.finish(jobs, done, len(qkv))
 
 
@@ -141,7 +143,7 @@ def _run_half(
     else:
         linear.stage(thread, x, layer.qkv, x[:0], qkv[: len(x)], room, jobs)
         if len(layer.q_norm.weights):
-            _norm_all_heads(qkv[: len(x)], layer.q_norm, layer.k_norm, jobs[3])
+            _norm_all_heads(qkv[: len(x)], layer.q_norm, layer.k_norm, len(room.sums), jobs[3])
         cos_sin = step.cos_sin[layer.rope, top:]
         slots = step.slot_mapping[layer.layer_group, top:]
         store.stage(

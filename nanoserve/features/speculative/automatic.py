@@ -19,6 +19,10 @@ from nanoserve.request import Request
 
 MOST_DRAFTS = model_copy.MOST_TOKENS - 1
 RETRY_STEPS = 64  # a copy that does not pay is tried this seldom, in case the text has changed
+# What a row costs is learnt only from steps that have it. So this often, a step with few rows
+# gets more drafts than seem to pay.
+TRIAL_STEPS = 32
+MOST_TRIAL_ROWS = 16
 PAUSE_STEPS = 16  # steps may overlap for this long after lookup had nothing likely
 
 
@@ -37,27 +41,31 @@ class AutomaticDrafter(Drafter):
         lookup: Lookup,
         *,
         fixed_length: int | None,
-        get_copy: Callable[[], ModelCopy | None],  # is called in each step that a copy could serve
+        want_copy: Callable[[], ModelCopy | None],  # in each step that a copy should speed up
         room: Callable[[Request], int],  # how many more tokens fit in its blocks and the free ones
         interruptible: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.costs = costs
         self.lookup = lookup
         self._odds = Odds()
-        self._rounds = CopyRounds(costs, self._odds, lookup, adaptive=fixed_length is None)
+        self._rounds = CopyRounds(
+            costs, self._odds, lookup, adaptive=fixed_length is None, interruptible=interruptible
+        )
         self._fixed_length = fixed_length
-        self._get_copy = get_copy
+        self._want_copy = want_copy
         self._room = room
-        self._interruptible = interruptible
         self._pending: dict[str, _Pending] = {}  # by request id
         self._steps_without_copy = 0
+        self._steps_without_trial = 0
         self._pause = 0
 
     def propose(self, decodes: list[Request], num_tokens: int, budget: int) -> dict[str, list[int]]:
         self._pause = max(self._pause - 1, 0)
         if not (decodes and budget):
             return {}
-        if not self._fixed_length and self.costs.is_busy(num_tokens):
+        self._steps_without_trial += 1
+        is_trial = self._steps_without_trial >= TRIAL_STEPS and num_tokens <= MOST_TRIAL_ROWS
+        if not (self._fixed_length or is_trial) and self.costs.is_busy(num_tokens):
             return {}
         most = [self._most_drafts(request, budget) for request in decodes]
         by_lookup = []
@@ -68,9 +76,12 @@ class AutomaticDrafter(Drafter):
         chosen = self._likely_enough(by_lookup, num_tokens)
         by_copy: list[list[Draft]] = [[] for _ in decodes]
         if copy := self._copy_if_better(decodes, num_tokens, most, chosen):
-            with self._interruptible():
-                by_copy = self._rounds.draft(copy, decodes, num_tokens, most)
+            by_copy = self._rounds.draft(copy, decodes, num_tokens, most)
             chosen = self._likely_enough(by_copy, num_tokens)
+
+        if is_trial:
+            self._steps_without_trial = 0
+            chosen = self._with_more(decodes, most, chosen, count=max(num_tokens // 2, 3))
 
         drafts = {}
         for request, of_lookup, of_copy, kept in zip(
@@ -123,14 +134,25 @@ class AutomaticDrafter(Drafter):
         # The KV of a prompt's last token, and of its cache hit, may not have been written yet.
         if not all(request.output_length for request in decodes):
             return None
-        copy = self._get_copy()
-        if copy is None or self._fixed_length:
-            return copy
+        if self._fixed_length:
+            return self._want_copy()
         chances = [self._odds.running_chances(of_request) for of_request in by_lookup]
         without = speed_with(self.costs, rows, chances)
-        self._steps_without_copy += 1
-        is_better = self._rounds.expected_speed(rows, most) > without * MARGIN
-        if not is_better and self._steps_without_copy < RETRY_STEPS:
-            return None
+        if self._rounds.expected_speed(rows, most) <= without * MARGIN:
+            self._steps_without_copy += 1
+            if self._steps_without_copy < RETRY_STEPS:
+                return None
         self._steps_without_copy = 0
-        return copy
+        return self._want_copy()
+
+    def _with_more(
+        self, decodes: list[Request], most: Sequence[int], chosen: list[list[Draft]], count: int
+    ) -> list[list[Draft]]:
+        """Add up to `count` drafts in all, however unlikely, from lookup."""
+        longer = []
+        for request, limit, drafts in zip(decodes, most, chosen, strict=True):
+            tokens = [draft.token for draft in drafts]
+            more = self.lookup.guess(request, tokens, min(count, limit - len(drafts)))
+            count -= len(more)
+            longer.append(drafts + more)
+        return longer

@@ -47,12 +47,14 @@ class CopyKeeper:
         is_large = resolved.model.num_parameters >= LEAST_WEIGHTS
         return obstacle_to_copy(resolved) is None and (self._is_required or is_large)
 
-    def has_memory(self, size: int) -> bool:
-        """The KV pool takes its memory only as it fills, so as much again must stay free."""
-        return self._is_required or available_memory() > 2 * size
+    def has_memory(self, resolved: Resolved, pool_bytes: int) -> bool:
+        """Ask before the KV pool is used, as that takes its memory only while it fills."""
+        return self._is_required or available_memory() > pool_bytes + 2 * copy_bytes(resolved)
 
-    def hook_for(self, resolved: Resolved, model: Decoder, kv: Tensor) -> ModelCopy:
+    def hook_for(self, resolved: Resolved, model: Decoder, kv: Tensor) -> ModelCopy | None:
         """The worker has woken, so any earlier copy is gone."""
+        if not (self.may_copy(resolved) and self.has_memory(resolved, kv.nbytes)):
+            return None
         copy = ModelCopy(resolved, model, kv, self._copy_linear)
         self._copy = weakref.ref(copy)
         self._bytes = copy_bytes(resolved)
@@ -61,14 +63,14 @@ class CopyKeeper:
             copy.make_now()
         return copy
 
-    def get(self) -> ModelCopy | None:
-        """The copy, if it is ready. Each call stands for a step that it could have sped up."""
+    def want(self) -> ModelCopy | None:
+        """A step would be quicker with the copy. Returns it if it is ready, or may start it."""
         copy = self._copy() if self._copy else None
         if copy is None or copy.decoder:
             return copy
         self._steps += 1
         if self._steps == STEPS_BEFORE_COPYING:
-            if self.has_memory(self._bytes):
+            if available_memory() > 2 * self._bytes:  # others may have taken it since the start
                 self.thread = copy.make_in_background()
             else:
                 self._steps = 0

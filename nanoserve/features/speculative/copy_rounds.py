@@ -6,7 +6,8 @@ when its drafts have become too doubtful to build on.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from nanoserve.features.speculative import step_times
@@ -34,7 +35,16 @@ class _Drafting:
 
 
 class CopyRounds:
-    def __init__(self, costs: Costs, odds: Odds, lookup: Lookup, *, adaptive: bool) -> None:
+    def __init__(
+        self,
+        costs: Costs,
+        odds: Odds,
+        lookup: Lookup,
+        *,
+        adaptive: bool,
+        interruptible: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._interruptible = interruptible
         self._costs = costs
         self._odds = odds
         self._lookup = lookup
@@ -82,7 +92,8 @@ class CopyRounds:
     def _run_round(self, copy: ModelCopy, active: list[_Drafting]) -> None:
         start = step_times.clock()
         chunks = [self._chunk(drafting, ROUND_ROWS // len(active)) for drafting in active]
-        guesses = copy.guess(chunks)
+        with self._interruptible():  # only here, since making a chunk moves a request's grammar
+            guesses = copy.guess(chunks)
         for drafting, chunk in zip(active, chunks, strict=True):
             self._take(drafting, chunk.token_ids[1:], guesses[: chunk.size])
             guesses = guesses[chunk.size :]

@@ -64,19 +64,17 @@ class Speculation(Feature):
                 ),
             )
 
-    def describe(self, resolved: Resolved) -> str | None:
+    def describe(self, resolved: Resolved, pool_bytes: int) -> str | None:
         if self._keeper is None:
             return None
         size = copy_bytes(resolved)
-        if not (self._keeper.may_copy(resolved) and self._keeper.has_memory(size)):
+        if not (self._keeper.may_copy(resolved) and self._keeper.has_memory(resolved, pool_bytes)):
             return "drafts come from lookup"
         when = " once that pays" if resolved.config.speculative_model == "auto" else ""
         return f"drafts come from lookup, and from a 4-bit copy of {readable(size)}{when}"
 
     def runner_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> RunnerHook | None:
-        if self._keeper and self._keeper.may_copy(resolved):
-            return self._keeper.hook_for(resolved, model, kv)
-        return None
+        return self._keeper.hook_for(resolved, model, kv) if self._keeper else None
 
     def extra_models(self, resolved: Resolved) -> list[tuple[Checkpoint, EngineConfig]]:
         """The draft model, if there is one. It uses the target's options, on one rank."""
@@ -112,7 +110,7 @@ class Speculation(Feature):
             costs,
             Lookup(across_requests=config.enable_prefix_caching),
             fixed_length=config.num_speculative_tokens,
-            get_copy=self._keeper.get,
+            want_copy=self._keeper.want,
             room=parts.blocks.room,
             interruptible=parts.guard.interruptible,
         )

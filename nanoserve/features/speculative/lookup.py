@@ -28,7 +28,7 @@ class Lookup:
     def __init__(self, *, across_requests: bool) -> None:
         self._across_requests = across_requests
         self._texts: dict[str, str] = {}  # of running requests, by id
-        self._answers: OrderedDict[str, str] = OrderedDict()  # by salt, least recently used first
+        self._answers: OrderedDict[str, str] = OrderedDict()  # by salt, the stalest first
 
     def guess(self, request: Request, after: Sequence[int], most: int) -> list[Draft]:
         """Up to `most` tokens that may follow the request's tokens and the drafts `after` them."""
@@ -41,9 +41,10 @@ class Lookup:
         match = _longest_match(text, ending, longer_than=0)
         answers = self._answers.get(request.cache_salt, "")
         elsewhere = _longest_match(answers, ending, longer_than=match.length)
-        if elsewhere.length:
+        following = answers[elsewhere.end : elsewhere.end + most].partition(_SEPARATOR)[0]
+        is_elsewhere = bool(elsewhere.length and following)
+        if is_elsewhere:
             match = elsewhere
-            following = answers[match.end : match.end + most].partition(_SEPARATOR)[0]
         elif match.length:
             # If the match is near the end, the text is repeating, so the guess repeats too.
             following = (text[match.end : match.end + most] * most)[:most]
@@ -54,14 +55,14 @@ class Lookup:
         drafts = []
         for length, character in enumerate(following, match.length):
             size_class = min(length, 2 + length.bit_length())  # 1 to 5, 6 from 8 on, 7 from 16 on
-            kind = ("lookup", size_class, bool(elsewhere.length), is_greedy)
+            kind = ("lookup", size_class, is_elsewhere, is_greedy)
             drafts.append(Draft(ord(character), kind, first_guess=length / (length + 4)))
         return drafts
 
     def release(self, request: Request) -> None:
         self._texts.pop(request.id, None)
         has_answer = request.finish_reason in ("stop", "length") and request.output_length > 1
-        if not (self._across_requests and has_answer):
+        if not (self._across_requests and has_answer and request.shares_output):
             return
         start = max(request.prompt_length - PROMPT_END, len(request.tokens) - ANSWER_TOKENS, 0)
         earlier = self._answers.pop(request.cache_salt, "")

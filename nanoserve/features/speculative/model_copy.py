@@ -25,12 +25,13 @@ from nanoserve.runner.batch import build_batch
 from nanoserve.runner.logit_edits import edit_logits
 from nanoserve.runner.sampler import needs_edits, sampling_batch
 from nanoserve.step import NO_TOKEN, Chunk, SampleSpec, Tables
-from nanoserve.support.log import logger
+from nanoserve.support.log import BACKGROUND_THREAD, logger
 
 MOST_REQUESTS = 4  # that it drafts for in one step
 MOST_TOKENS = 16  # of one request that it computes in one step of the model
 LAYER_BITS = 4
 HEAD_BITS = 6  # the head's errors reach the logits undiluted
+_NO_COPY = "The model's 4-bit copy could not be made ({!r}), so only lookup makes drafts."
 
 
 class Guess(NamedTuple):
@@ -70,25 +71,32 @@ class ModelCopy(RunnerHook):
     def make_now(self) -> None:
         self.decoder = _copy_of(self._resolved, self._model, self._copy_linear, lambda: True)
 
-    def make_in_background(self) -> threading.Thread:
+    def make_in_background(self) -> threading.Thread | None:
         """The thread gives up if this object is dropped, or if the program ends."""
         owner = weakref.ref(self)
+        caller = threading.main_thread()
+        if not caller.is_alive():  # the program goes on in other threads
+            caller = threading.current_thread()
         arguments = (self._resolved, self._model, self._copy_linear)
 
         def is_wanted() -> bool:
-            return owner() is not None and threading.main_thread().is_alive()
+            return owner() is not None and caller.is_alive()
 
         def make() -> None:
             try:
                 decoder = _copy_of(*arguments, is_wanted)
-            except MemoryError:
-                logger.info("There is no memory for a 4-bit copy, so only lookup makes drafts.")
+            except Exception as error:  # the engine does without
+                logger.warning(_NO_COPY.format(error))
                 return
             if copy := owner():
                 copy.decoder = decoder
 
-        thread = threading.Thread(target=make, name="nanoserve-copy")
-        thread.start()
+        thread = threading.Thread(target=make, name=BACKGROUND_THREAD)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            logger.warning(_NO_COPY.format(error))
+            return None
         return thread
 
     @torch.inference_mode()

@@ -16,7 +16,7 @@ from nanoserve.step import Chunk, StepPlan
 NEARLY_FREE = 0.12  # in the first guess, the share of a step's time that `free_rows` rows add
 MOST_ROWS = 512  # beyond these, a step's time is taken to be in proportion to its rows
 LARGEST_SURPRISE = math.log(1.5)  # a step may have been held up by something else
-SLOWEST_LEARNING = 0.05
+SLOWEST_LEARNING = 0.1
 
 
 def clock() -> float:

@@ -1,8 +1,8 @@
 """Makes a copy in a few bits of a linear layer that is packed as int16 already.
 
 It reads the layer's panels and writes the chunks of `layout.py` in one pass, with a vector of
-sixteen outputs at a time. The levels are chosen as `quantization="int4"` chooses them: in each run
-they span from the least weight to the greatest. It needs no checkpoint, and never holds the GIL.
+sixteen outputs at a time. In each run of inputs, the levels span nearly from the least weight to
+the greatest. It needs no checkpoint.
 """
 
 from typing import Any
@@ -134,7 +134,7 @@ def _round_chunk(values: Array, layer: ChunkedCodes, chunk: int, ends: Array) ->
         for k in range(run * RUN, (run + 1) * RUN):
             highest = simd.maximum(simd.load(values, k, 0), highest)
             negated_lowest = simd.maximum(zero - simd.load(values, k, 0), negated_lowest)
-        # Cutting a third of a step off each end costs two weights less than it saves the others.
+        # Cutting 0.3 of a step off each end costs two weights less than it saves the others.
         step = (highest + negated_lowest) / simd.splat(top_code + 0.6)
         simd.store(step * simd.splat(0.3) - negated_lowest, least, run, 0)
         simd.store(step, steps, run, 0)
