@@ -92,9 +92,7 @@ class FullBenchmark(Benchmark):
 
     def _measure_race(self, name: str) -> None:
         """The ceilings are measured between the turns, so that noise lowers them as it does us."""
-        self._ceilings[name] = []
-        if on_gpu(self.ours):  # where a contestant leaves no memory for that
-            self._ceilings[name].append(limit.measure_machine(self.ours))
+        self._ceilings[name] = [limit.measure_machine(self.ours)]
         super().measure(name)
         ceilings = limit.typical_machine(self._ceilings[name])
         least_seconds = limit.workload_limit(self.ours, name, self.works[name][0], ceilings)
@@ -105,7 +103,7 @@ class FullBenchmark(Benchmark):
         self.report["machine"] = limit.typical_machine(every)
 
     def after_turn(self, name: str) -> None:
-        if not on_gpu(self.ours):
+        if not on_gpu(self.ours):  # where a contestant leaves no memory for that
             self._ceilings[name].append(limit.measure_machine(self.ours))
 
     def title(self) -> str:

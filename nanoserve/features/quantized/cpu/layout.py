@@ -164,6 +164,9 @@ def _form(part: Codes, centre: int) -> Array:
     form["float_type"] = _FLOAT_TYPES[part.scales.dtype]
     form["block_log"] = part.block.bit_length() - 1
     form["group_log"] = part.group.bit_length() - 1
+    has_group_offsets = part.offsets is None or part.group_offsets is not None
+    has_groups = part.group_scales is not None and has_group_offsets
+    form["is_two_level"] = has_groups and part.block == MAX_BLOCK
     form["kind"] = vectors.FP8 if part.fp8 else part.bits if part.table is None else vectors.TABLE
     middle = 1 << part.bits - 1 if form["kind"] == part.bits else 0
     form["shift"] = centre - middle

@@ -21,6 +21,7 @@ from nanoserve.features.quantized.cpu.vectors import FOOTER, STEPS, VECTOR_BYTES
 
 HALF, BFLOAT, FLOAT = range(3)  # the types of scales and offsets
 ABSENT = -1
+_FACTORS = 2 * MAX_PANELS * LANES  # floats that one group takes in an array of factors
 STREAM_ROWS = 4  # that can share one unpacking in registers
 # An outlier costs only its own group of inputs their precision, and its weights are slow to
 # unpack. So the limit is higher than for 16-bit weights, and real rows seldom pass it.
@@ -33,6 +34,7 @@ FORM = np.dtype(
             for name in ("scales", "group_scales", "offsets", "group_offsets", "words")
         ),
         *((name, np.intp) for name in ("float_type", "block_log", "group_log", "kind", "bits")),
+        ("is_two_level", np.intp),  # a chunk is one block, whose groups have factors of their own
         ("shift", np.intp),  # is added to each level as it is unpacked
         ("bias", np.intp),  # this many times its scale is added to each offset
     ]
@@ -110,8 +112,31 @@ def _read_factors(
             offset = offset * simd.load(memory.integers, in_group + group_offsets)
         simd.store(scale, out, at)
         simd.store(simd.fma(scale, bias, offset), out, at + LANES)
-        at += 2 * MAX_PANELS * LANES
+        at += _FACTORS
         k += group
+
+
+@inlined
+def _read_two_level_factors(
+    memory: TypedViews, form: Any, chunk: int, groups: int, out: Array
+) -> None:
+    """`_read_factors` from a chunk's start, if its form is two-level with the inputs' groups."""
+    bias = simd.splat(form.bias)
+    block_scale = _floats_at(memory, form.float_type, chunk + form.scales, 0)
+    scales_at = chunk + form.group_scales
+    if form.offsets == ABSENT:
+        for g in range(groups):
+            scale = block_scale * simd.load(memory.integers, scales_at + g * LANES)
+            simd.store(scale, out, g * _FACTORS)
+            simd.store(simd.fma(scale, bias, simd.splat(0)), out, g * _FACTORS + LANES)
+        return
+    block_offset = _floats_at(memory, form.float_type, chunk + form.offsets, 0)
+    offsets_at = chunk + form.group_offsets
+    for g in range(groups):
+        scale = block_scale * simd.load(memory.integers, scales_at + g * LANES)
+        offset = block_offset * simd.load(memory.integers, offsets_at + g * LANES)
+        simd.store(scale, out, g * _FACTORS)
+        simd.store(simd.fma(scale, bias, offset), out, g * _FACTORS + LANES)
 
 
 @helper
@@ -195,16 +220,20 @@ def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     factors = vectors.stack_array(layer.memory.floats)
     memory = layer.memory
     words = layer.group // (4 if layer.like.itemsize == 1 else 2) + FOOTER
+    chunk_words = MAX_BLOCK // layer.group * words
     height = ceil_div(len(x), ceil_div(len(x), layer.stream_rows))
     for index in range(layer.chunks.shape[1]):
         count = min(MAX_BLOCK, layer.depth - index * MAX_BLOCK)
-        column = index * (MAX_BLOCK // layer.group) * words
+        column = index * chunk_words
         for panel in range(MAX_PANELS):
             number = layer.form_of[unit, panel]
             chunk = layer.chunks[unit, index, panel]
             form = layer.forms[number]
             prefetch(memory.integers, chunk + vectors.STREAM_AHEAD * VECTOR_BYTES, form.words)
-            _read_factors(memory, form, chunk, 0, count, layer.group, factors)
+            if form.is_two_level and 1 << form.group_log == layer.group:
+                _read_two_level_factors(memory, form, chunk, count >> form.group_log, factors)
+            else:
+                _read_factors(memory, form, chunk, 0, count, layer.group, factors)
             top = 0
             while top < len(x):
                 _stream_rows(
