@@ -73,6 +73,7 @@ def test_only_the_affected_request_fails(make_engine, tiny_copy, setup, caplog):
     ],
     ids=str,
 )
+@pytest.mark.kernels
 def test_kv_beyond_the_range_of_float16_is_an_error(make_engine, tiny_copy, options, part):
     spoil(tiny_copy, f"model.layers.1.self_attn.{part}_proj.weight", (3, 5), -1e7)
     prompt = list(range(100))

@@ -107,6 +107,7 @@ def test_disabling_the_window_caps_the_length_and_changes_no_answer(make_engine,
     assert make_engine(windowed(None), disable_sliding_window=True).max_model_len == 8192
 
 
+@pytest.mark.kernels
 def test_fp8_halves_the_bytes_and_stays_near_the_answer(make_engine):
     def score(dtype):
         return run(make_engine(kv_cache_dtype=dtype), random_ids(40), greedy(0, prompt_logprobs=0))[
