@@ -66,7 +66,7 @@ class Drafter:
         return {}
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
-        """It must be False while drafts are in flight."""
+        """Whether it can do without drafting in the next step. No drafts are in flight."""
         return True
 
     def on_verified(self, request: Request, accepted: int, drafts: int) -> None:

@@ -105,6 +105,8 @@ class Scheduler:
         running = self.running.values()
         if any(request.bad_words or request.grammar for request in running):
             return False  # what they ban depends on the newest token
+        if self.drafters and any(request.num_unscheduled_tokens < 0 for request in running):
+            return False  # drafts are in flight, and may yet be rejected
         return (
             all(drafter.can_plan_ahead(running) for drafter in self.drafters)
             and all(hook.can_plan_ahead(running) for hook in self.hooks)

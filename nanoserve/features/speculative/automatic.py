@@ -95,8 +95,6 @@ class AutomaticDrafter(Drafter):
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Drafting needs every token on the host, so steps overlap only while nobody drafts."""
-        if any(request.num_unscheduled_tokens < 0 for request in running):  # drafts are in flight
-            return False
         if self._fixed_length or not running:
             return False
         return self._pause > 0 or self.costs.is_busy(len(running))

@@ -61,8 +61,6 @@ class SpeculativeDrafter(Drafter):
 
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Drafting needs every token on the host, so steps overlap only while nobody drafts."""
-        if any(request.num_unscheduled_tokens < 0 for request in running):  # drafts are in flight
-            return False
         worth_asking = [r for r in running if not self._history(r).is_paused(len(r.tokens))]
         return not any(self._lengths(worth_asking, len(running)))
 
