@@ -18,7 +18,7 @@ from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize, sigm
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
 
 BAND = 96  # rows that share one pass over the weights; their inputs stay in the L2 cache
-RUN = 1 << 20  # bytes of weights that keep the prefetchers busy
+SHORTEST_RUN = 1 << 19  # weights in a job. Memory is faster in long runs
 
 
 bind_read, _call_read = callbacks.callback(types.intp, types.float32[::1])
@@ -123,7 +123,6 @@ def stage(
     weights = layer.weights
     bands = ceil_div(len(x), BAND)
     threads = len(room.sums)
-    panels = weights.panels
     units = len(weights.panels)
     addend = layer.addend
     done = 0
@@ -139,12 +138,11 @@ def stage(
             done += 1
     team.finish(counters[0], done, len(x))
 
-    # A job is a band of rows times a run of units: memory is faster in long runs. With enough rows,
-    # two jobs may each take half the rows of a unit, so that all jobs have the same size.
-    size = units * MAX_PANELS * LANES * weights.quantized.depth + panels.size * panels.itemsize
-    runs = size // (threads * RUN)
+    # A job is a band of rows times a run of units. With enough rows, two jobs may each take half
+    # the rows of a unit, so that all threads get the same work.
     slices = 2 if len(x) >= 2 * TILE_ROWS else 1
-    shares = min(units * slices, threads * min(max(runs, 1), 9))
+    size = units * MAX_PANELS * LANES * x.shape[1]
+    shares = team.tapering_jobs(min(units, size // SHORTEST_RUN), threads)
     done = 0
     sums = room.sums[thread]
     while True:
@@ -152,8 +150,8 @@ def stage(
         if job >= bands * shares:
             break
         band, share = divmod(job, shares)
-        first = units * slices * share // shares
-        end = units * slices * (share + 1) // shares
+        first = team.tapering_start(share, shares, threads, units * slices)
+        end = team.tapering_start(share + 1, shares, threads, units * slices)
         for unit in range(first // slices, ceil_div(end, slices)):
             top = len(x) * (band * slices + max(first - unit * slices, 0)) // (bands * slices)
             bottom = len(x) * (band * slices + min(end - unit * slices, slices)) // (bands * slices)

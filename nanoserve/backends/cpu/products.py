@@ -13,7 +13,7 @@ from numba import types
 from nanoserve.backends.cpu import integer, outliers, simd
 from nanoserve.backends.cpu.callbacks import callback
 from nanoserve.backends.cpu.integer import WIDTH
-from nanoserve.backends.cpu.jit import helper
+from nanoserve.backends.cpu.jit import helper, inlined
 from nanoserve.backends.cpu.rows import Array, ceil_div, padded
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS, Tile
 
@@ -227,7 +227,7 @@ def prepare(weights: PanelWeights, row: Array, spare: Array) -> None:
         _prepare(weights.panels, weights, row, spare)
 
 
-@helper
+@inlined
 def multiply(weights: PanelWeights, unit: int, x: Array, sums: Array) -> None:
     """x @ unit, for `result`."""
     if weights.quantized.multiply:

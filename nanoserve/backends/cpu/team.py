@@ -104,6 +104,31 @@ def next_job(job_counters: Array, job: int, run: int) -> int:
 
 
 @helper
+def tapering_jobs(pieces: int, threads: int) -> int:
+    """Into how many jobs `tapering_start` can cut these pieces, with at least one in each.
+
+    The jobs come in rounds of one for each thread. A round takes half of the work that is left, and
+    the last takes the rest. So few jobs are claimed, and yet the threads finish together.
+    """
+    jobs = threads
+    while threads > 1 and pieces >= 2 * threads:
+        jobs += threads
+        pieces //= 2
+    return jobs
+
+
+@helper
+def tapering_start(job: int, jobs: int, threads: int, total: int) -> int:
+    """Where this job starts in `total` items. The job after the last starts at the end."""
+    if job == jobs:
+        return total
+    round_, turn = divmod(job, threads)
+    left = total >> round_
+    in_round = left if job + threads >= jobs else left - left // 2
+    return total - left + in_round * turn // threads
+
+
+@helper
 def reset(counters: Array) -> None:
     """Zero these sets of counters for new stages. No other thread may be using them."""
     for stage in range(len(counters)):

@@ -17,10 +17,11 @@ from nanoserve.backends.cpu.products import MAX_PANELS, QuantizedKernel
 from nanoserve.backends.cpu.rounding import Allocate
 from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.features.quantized.codes import MAX_BLOCK, MIN_GROUP, RUN, Codes
+from nanoserve.features.quantized.codes import AT_A_TIME, MAX_BLOCK, MIN_GROUP, RUN, Codes
 from nanoserve.features.quantized.cpu import int8, product, vectors
 from nanoserve.features.quantized.cpu.vectors import BYTE_LIMIT, VECTOR_BYTES
 from nanoserve.features.quantized.matrix import QuantizedMatrix
+from nanoserve.support.host import in_shares
 
 _FLOAT_TYPES = {
     torch.float16: product.HALF,
@@ -77,19 +78,33 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCode
     )
     if first.order is not None:
         layer = layer._replace(order=first.order.numpy())
-    memory = layer.memory.integers
-    memory.fill(0)
+    layer.memory.integers[layer.chunks[-1, 0, 0] :] = 0  # only the last unit can lack outputs
     for part, panels, form in zip(parts, panels_of, layer.forms, strict=True):
         starts = layer.chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
-        for name, tensor in part.by_row().items():
-            values = tensor.flatten(1).contiguous().view(_AS_INTEGERS[tensor.itemsize]).numpy()
-            per_chunk = _per_chunk(part, name)
-            if name == "words" and first.int16_inputs:
-                values = int8.to_levels(values, integers)
-                per_chunk = MAX_BLOCK // values.itemsize
-            places = np.ascontiguousarray((starts + form[name]) // values.itemsize)
-            _spread(values, per_chunk, places, memory.view(values.dtype))
+        _fill(layer.memory.integers, part, form, starts, first.int16_inputs, integers)
     return CpuCodes(layer, first.int16_inputs)
+
+
+def _fill(
+    memory: Array, part: Codes, form: Any, starts: Array, int16_inputs: bool, integers: bool
+) -> None:
+    """Copy a part into its chunks. `starts` [panel, chunk] says where those are."""
+    arrays = []
+    for name, tensor in part.by_row().items():
+        values = tensor.flatten(1).contiguous().view(_AS_INTEGERS[tensor.itemsize]).numpy()
+        per_chunk = _per_chunk(part, name)
+        if name == "words" and int16_inputs:
+            values = int8.to_levels(values, integers)
+            per_chunk = MAX_BLOCK // values.itemsize
+        places = np.ascontiguousarray((starts + form[name]) // values.itemsize)
+        arrays.append((values, per_chunk, places, memory.view(values.dtype)))
+
+    def fill_panels(share: range) -> None:
+        for values, per_chunk, places, target in arrays:
+            _spread(values, per_chunk, places, target, share.start, share.stop)
+
+    is_large = len(part) * part.depth > AT_A_TIME
+    in_shares(fill_panels, len(starts), torch.get_num_threads() if is_large else 1)
 
 
 def arrange(
@@ -171,17 +186,26 @@ def _form(part: Codes, centre: int) -> Array:
     middle = 1 << part.bits - 1 if form["kind"] == part.bits else 0
     form["shift"] = centre - middle
     form["bias"] = middle - part.zero
-    if centre and form["kind"] == 4 and form["shift"] == 0:
-        form["kind"] = vectors.UNSHIFTED
+    if centre and form["shift"] == 0:
+        form["kind"] = vectors.UNSHIFTED.get(int(form["kind"]), form["kind"])
     return form
 
 
 @kernel
-def _spread(values: Array, per_chunk: int, places: Array, memory: Array) -> None:
+def _spread(
+    values: Array, per_chunk: int, places: Array, memory: Array, first: int, end: int
+) -> None:
     """`places` [panel, chunk] says where each chunk has its share of `values` [outputs, n]."""
-    for panel in range(len(places)):
+    for panel in range(first, end):
+        rows = values[panel * LANES : (panel + 1) * LANES]
         for chunk in range(places.shape[1]):
-            share = values[panel * LANES : (panel + 1) * LANES, chunk * per_chunk :]
-            for lane in range(len(share)):
-                for i in range(min(per_chunk, share.shape[1])):
-                    memory[places[panel, chunk] + i * LANES + lane] = share[lane, i]
+            start = chunk * per_chunk
+            for i in range(min(per_chunk, rows.shape[1] - start)):
+                target = memory[places[panel, chunk] + i * LANES :]
+                column = np.uintp(start + i)  # unsigned indices need no test for a minus sign
+                if len(rows) == LANES:  # LLVM unrolls this loop
+                    for lane in range(LANES):
+                        target[lane] = rows[lane, column]
+                else:
+                    for lane in range(len(rows)):
+                        target[lane] = rows[lane, column]

@@ -189,18 +189,17 @@ def prefetch(memory: Array, start: int, size: int) -> None:
 
 @integer.tiled
 @helper
-def _integer_tile(
-    tile: Tile, x: Array, column: int, levels: Array, factors: Array, groups: int, steps: int,
+def _integer_tiles(
+    tile: Tile, x: Array, column: int, levels: Array, factors: Array, groups: int, group: int,
     memory: Array, fetch: int, pace: int, sums: Array,
 ) -> None:  # fmt: skip
-    """Meanwhile it prefetches `pace` bytes for each group, from the byte `fetch` on."""
-    limit = fetch
-    for g in range(groups):
-        limit += pace
-        while fetch < limit:
-            simd.prefetch_far(memory, fetch)
-            fetch += VECTOR_BYTES
-        vectors.add_group(tile, x, column, levels, factors, g, steps, sums)
+    """All rows of x, in tiles of one height. See `vectors.add_groups`."""
+    for top in range(0, len(x), len(tile) // WIDTH):
+        vectors.add_groups(
+            tile, x[top:], column, levels, factors, groups, group, memory, fetch, pace,
+            sums[:, top:],
+        )  # fmt: skip
+        fetch += groups * pace
 
 
 @simd.tiled(STREAM_ROWS)
@@ -214,7 +213,7 @@ def _stream_rows(
     )
 
 
-@helper
+@inlined
 def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     """For so few rows that unpacking in registers is quicker than keeping the levels."""
     factors = vectors.stack_array(layer.memory.floats)
@@ -244,7 +243,7 @@ def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
                 top += height
 
 
-@helper
+@inlined
 def _multiply_integers(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     if len(x) <= 2 * layer.stream_rows:
         _stream(layer, unit, x, sums)
@@ -283,6 +282,7 @@ def _multiply_tiles(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> No
     factors = vectors.stack_array(layer.memory.floats)
     per_step = 4 if levels.itemsize == 1 else 2
     tiles = ceil_div(len(x), integer.ROWS)
+    low, taller = divmod(len(x), tiles)  # so many tiles have one row more than the low ones
     steps = layer.group // per_step
     column = 0
     # While the rows pass over one slice, the tiles share the fetching of the next chunk.
@@ -298,14 +298,13 @@ def _multiply_tiles(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> No
             its_levels = levels[panel * VECTOR_BYTES // levels.itemsize :]
             its_factors = factors[2 * panel * LANES :]
             top = 0
-            for tiles_left in range(tiles, 0, -1):
-                rows = ceil_div(len(x) - top, tiles_left)
-                _integer_tile(
-                    rows, x[top:], column, its_levels, its_factors, groups, steps,
-                    layer.memory.integers, fetch, pace, sums[panel:, top:],
+            for height, number in ((low + 1, taller), (low, tiles - taller)):
+                _integer_tiles(
+                    height, x[top : top + height * number], column, its_levels, its_factors,
+                    groups, layer.group, layer.memory.integers, fetch, pace, sums[panel:, top:],
                 )  # fmt: skip
-                top += rows
-                fetch += groups * pace
+                top += height * number
+                fetch += number * groups * pace
         column += groups * (steps + FOOTER)
 
 

@@ -40,12 +40,12 @@ VECTOR_BYTES = 4 * LANES
 FOOTER = 3
 STEPS = 64  # vectors of each panel that are unpacked at a time, which fill half of an L1 cache
 STREAM_AHEAD = 64  # vectors that `add_runs` prefetches ahead
-# Three kinds of code. The others are numbered by their bits.
+# Kinds of code. The others are numbered by their bits.
 TABLE = 9
 FP8 = 10
-UNSHIFTED = 11  # 4 bits, which are the raised levels as they stand
+UNSHIFTED = {4: 11, 6: 12}  # by their bits: codes that are the raised levels as they stand
 # `add_runs` takes several rows at once for these kinds and sizes of group, if inputs are bytes.
-COMMON_FORMS = {(UNSHIFTED, RUN), (UNSHIFTED, MIN_GROUP), (4, MIN_GROUP), (6, MIN_GROUP)}
+COMMON_FORMS = {(UNSHIFTED[4], RUN), *((kind, MIN_GROUP) for kind in (4, *UNSHIFTED.values()))}
 
 _I8 = ir.IntType(8)
 _I16 = ir.IntType(16)
@@ -110,7 +110,8 @@ def _vector_at(e: Emitter, argument: int, array: Any, index: Any, kind: ir.Type 
 def stack_array(e: Emitter, _: Any) -> Any:
     """Room for `STEPS` vectors of each panel, with the type of the argument."""
     kind = e.kinds[0]
-    room = cgutils.alloca_once(e.builder, ir.ArrayType(INTS, STEPS * MAX_PANELS))
+    with e.builder.goto_entry_block():  # `cgutils.alloca_once` would fill it with zeros
+        room = e.builder.alloca(ir.ArrayType(INTS, STEPS * MAX_PANELS))
     array = e.context.make_array(kind)(e.context, e.builder)
     size = kind.dtype.bitwidth // 8
     room.align = VECTOR_BYTES
@@ -171,14 +172,14 @@ def _each_run(
     if dtype == types.float32:
         cases[FP8] = 8
     if dtype == types.uint8:  # see `BYTE_LIMIT`
-        cases[UNSHIFTED] = 4
-        del cases[8]
+        cases |= {kind: bits for bits, kind in UNSHIFTED.items()}
+        del cases[6], cases[8]  # 6-bit codes are never shifted, as none are larger
     shifts = e.splat(b.mul(b.and_(b.trunc(shift, I32), I32(255)), I32(0x01010101)))
 
     def levels(run_words: Any, case: int) -> Iterator[Any]:
         for codes in _codes(e, run_words, cases[case]):
             codes = _look_up(e, b.load(table, align=1), codes) if case == TABLE else codes
-            if case != UNSHIFTED:
+            if case not in UNSHIFTED.values():
                 codes = b.add(codes, b.bitcast(shifts, _BYTES))
             yield from _widen(e, codes, dtype, case == FP8)
 
@@ -285,6 +286,18 @@ class _Group:
                 totals[panel] = _add_products(self.e, self.dtype, totals[panel], word, vector)
             self.e.barrier()
 
+    def repeat(self, add_step: Callable[[Any], None], steps: Any) -> None:
+        """Emit a loop. The totals pass through the stack, which LLVM turns into registers."""
+        b = self.e.builder
+        kept = [[cgutils.alloca_once_value(b, total) for total in row] for row in self.totals]
+        with cgutils.for_range(b, steps) as loop:
+            self.totals = [[b.load(place) for place in row] for row in kept]
+            add_step(loop.index)
+            for totals, places in zip(self.totals, kept, strict=True):
+                for total, place in zip(totals, places, strict=True):
+                    b.store(total, place)
+        self.totals = [[b.load(place) for place in row] for row in kept]
+
     def add_to(self, sums: Callable[[int, int], Any], factors: Any) -> None:
         """sums(panel, row) += (total * scale + sum of inputs * offset) * the inputs' scale."""
         e = self.e
@@ -314,40 +327,48 @@ def _sums_at(e: Emitter, argument: int, sums: Any) -> Callable[[int, int], Any]:
 
 
 @operation(types.void)
-def add_group(
-    e: Emitter, tile: Any, x: Any, column: Any, levels: Any, factors: Any, number: Any, steps: Any,
-    sums: Any,
+def add_groups(
+    e: Emitter, tile: Any, x: Any, column: Any, levels: Any, factors: Any, count: Any, group: Any,
+    memory: Any, fetch: Any, pace: Any, sums: Any,
 ) -> None:  # fmt: skip
-    """Add the group with this number to sums[panel, row], for WIDTH panels.
+    """Add `count` groups of unpacked levels to sums[panel, row], for WIDTH panels.
 
-    The first group starts at x[:, column]. The tile only gives the number of rows.
+    The first group starts at x[:, column]. The tile only gives the number of rows. For each group,
+    it prefetches `pace` bytes of `memory`, from the byte `fetch` on.
     """
     b = e.builder
     dtype = e.kinds[3].dtype
     height = len(e.kinds[0]) // WIDTH
-    start = b.mul(number, b.add(steps, _WORD(FOOTER)))
     firsts = [e.address(e.kinds[1], x, [_WORD(row), column], I32) for row in range(height)]
-    rows = [b.gep(first, [start]) for first in firsts]
-    vectors = _vector_at(e, 3, levels, b.mul(number, b.mul(steps, _WORD(MAX_PANELS))))
-    group = _Group(e, dtype, rows, steps, WIDTH)
 
-    def add_step(step: Any) -> None:
-        at = b.gep(vectors, [b.mul(step, _WORD(MAX_PANELS))])
-        group.add_step(step, [b.load(b.gep(at, [_WORD(j)]), align=4) for j in range(WIDTH)])
+    def add_group(number: Any, steps: Any) -> None:
+        ahead = b.add(fetch, b.mul(number, pace))
+        with cgutils.for_range_slice(b, _WORD(0), pace, _WORD(VECTOR_BYTES)) as (offset, _):
+            e.prefetch(e.address(e.kinds[7], memory, [b.add(ahead, offset)], _I8), 2)
+        start = b.mul(number, b.add(steps, _WORD(FOOTER)))
+        vectors = _vector_at(e, 3, levels, b.mul(number, b.mul(steps, _WORD(MAX_PANELS))))
+        products = _Group(e, dtype, [b.gep(first, [start]) for first in firsts], steps, WIDTH)
 
-    # The totals pass through the stack, from which LLVM moves them to registers.
-    kept = [[cgutils.alloca_once_value(b, total) for total in row] for row in group.totals]
-    at_once = MIN_GROUP // 4 if dtype == types.uint8 else 1
-    with cgutils.for_range_slice(b, _WORD(0), steps, _WORD(at_once)) as (step, _):
-        group.totals = [[b.load(place) for place in row] for row in kept]
-        for offset in range(at_once):
-            add_step(b.add(step, _WORD(offset)))
-        for totals, places in zip(group.totals, kept, strict=True):
-            for total, place in zip(totals, places, strict=True):
-                b.store(total, place)
-    group.totals = [[b.load(place) for place in row] for row in kept]
-    place = _vector_at(e, 4, factors, b.mul(number, _WORD(2 * MAX_PANELS)), FLOATS)
-    group.add_to(_sums_at(e, 7, sums), place)
+        def add_step(step: Any) -> None:
+            at = b.gep(vectors, [b.mul(step, _WORD(MAX_PANELS))])
+            products.add_step(step, [b.load(b.gep(at, [_WORD(j)]), align=4) for j in range(WIDTH)])
+
+        if isinstance(steps, ir.Constant):
+            for step in range(steps.constant):
+                add_step(_WORD(step))
+        else:
+            products.repeat(add_step, steps)
+        place = _vector_at(e, 4, factors, b.mul(number, _WORD(2 * MAX_PANELS)), FLOATS)
+        products.add_to(_sums_at(e, 10, sums), place)
+
+    if dtype != types.uint8:
+        with cgutils.for_range(b, count) as loop:
+            add_group(loop.index, b.udiv(group, _WORD(_PER_LANE[dtype])))
+        return
+    for size in (MIN_GROUP, RUN):  # a group of bytes has too few steps for a loop
+        with b.if_then(b.icmp_signed("==", group, _WORD(size))):
+            with cgutils.for_range(b, count) as loop:
+                add_group(loop.index, _WORD(size // _PER_LANE[dtype]))
 
 
 @operation(types.void)
@@ -365,7 +386,7 @@ def add_runs(
     table = _vector_at(e, 10, table, _WORD(0), _BYTES)
     rows = [e.address(e.kinds[1], x, [_WORD(row), column], I32) for row in range(height)]
 
-    def add_groups(size: int) -> None:
+    def add_runs_in_groups_of(size: int) -> None:
         def is_wanted(case: int) -> bool:
             return height == 1 or (case, size) in COMMON_FORMS
 
@@ -386,4 +407,4 @@ def add_runs(
 
     for size in (MIN_GROUP, RUN):
         with b.if_then(b.icmp_signed("==", group, group.type(size))):
-            add_groups(size)
+            add_runs_in_groups_of(size)

@@ -121,10 +121,13 @@ def _with_minima(scale: Tensor, minimum: Tensor, scales: Tensor, minima: Tensor)
 
 def _six_bit_pairs(data: Tensor) -> tuple[Tensor, Tensor]:
     """Eight scales and eight minima. The last four of each use the first four's top bits."""
-    scales, minima, rest = data.split(4, 1)
+    scales, minima, rest = data.view(torch.int32).unbind(1)  # four numbers in each
+    six = low_bits(6)
+    four = low_bits(4)
+    two = low_bits(2) << 4
     return (
-        torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], 1),
-        torch.cat([minima & 63, rest >> 4 | minima >> 6 << 4], 1),
+        torch.stack([scales & six, rest & four | scales >> 2 & two], 1).view(torch.int8),
+        torch.stack([minima & six, rest >> 4 & four | minima >> 2 & two], 1).view(torch.int8),
     )
 
 
