@@ -140,7 +140,7 @@ class CpuBackend:
     def sample(self, logits: Tensor, settings: base.SamplingBatch) -> Tensor:
         tokens = np.empty(len(logits), np.int64)
         filters = settings.temperature.numpy(), settings.top_p.numpy(), settings.min_p.numpy()
-        sampling.sample(logits.numpy(), *filters, settings.keys.numpy(), tokens)
+        sampling.sample(logits.numpy(), *filters, settings.keys.numpy(), tokens, self.threads)
         return torch.from_numpy(tokens)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
@@ -149,5 +149,5 @@ class CpuBackend:
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)
-        sampling.log_softmax(logits.numpy(), out.numpy())
+        sampling.log_softmax(logits.numpy(), out.numpy(), self.threads)
         return out

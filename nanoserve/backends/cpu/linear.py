@@ -65,7 +65,10 @@ def scratch(rows: int, depth: int, threads: int) -> Scratch:
     width = ((ceil_div(depth, LANES) + 1) | 1) * LANES
     sums = matrix(threads * 2 * MAX_PANELS, (BAND + 5) * LANES)
     by_panel = sums.reshape(threads, 2 * MAX_PANELS, BAND + 5, LANES)
-    return Scratch(matrix(rows, width), by_panel, matrix(threads, width), np.arange(rows))
+    tokens = np.empty(rows, np.intp)
+    for row in range(rows):  # `np.arange` is slow to compile
+        tokens[row] = row
+    return Scratch(matrix(rows, width), by_panel, matrix(threads, width), tokens)
 
 
 @helper

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from llvmlite import binding
 from numba import types
 from numba.core import cgutils, codegen, compiler
 from numba.core.registry import cpu_target
@@ -15,14 +16,15 @@ from numba.extending import intrinsic
 
 
 class _Unlinked(codegen.JITCodeLibrary):
-    """A library that makes no machine code. It simplifies each function once, for all callers."""
+    """A library that makes no machine code. It tidies each function once, for all callers."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self.codegen._data_layout
-        for function in module.functions:
-            if not function.is_declaration:
-                passes, builder = self.codegen._function_pass_manager()
-                passes.run(function, builder)
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_instruction_combine_pass()
+        passes.run(module, self.codegen._pass_builder())
 
     def _optimize_final_module(self) -> None:
         pass

@@ -1,12 +1,14 @@
-"""Sampling and log-softmax, one row per job. `Backend.sample` defines what is drawn."""
+"""Sampling and log-softmax, with the rows dealt out to the threads.
+
+`Backend.sample` defines what is drawn.
+"""
 
 import math
 
 import numpy as np
-from numba import prange
 
 from nanoserve.backends import noise
-from nanoserve.backends.cpu import simd
+from nanoserve.backends.cpu import simd, team
 from nanoserve.backends.cpu.jit import helper, kernel
 from nanoserve.backends.cpu.rows import Array, largest
 from nanoserve.backends.cpu.simd import LANES
@@ -14,6 +16,7 @@ from nanoserve.step import NO_TOKEN
 
 _noise_bits = helper(noise.bits)
 _STRIDE = 64  # tokens that are ruled out together
+_NO_FLOOR = np.float32(-np.inf)
 
 
 @helper
@@ -101,23 +104,34 @@ def _sample(logits: Array, temperature: float, top_p: float, min_p: float, key: 
     return token
 
 
-@kernel
-def sample(
-    logits: Array, temperature: Array, top_p: Array, min_p: Array, keys: Array, tokens: Array
-) -> None:
-    for i in prange(len(logits)):
+@team.together
+@helper
+def _sample_rows(
+    thread: int, threads: int, logits: Array, temperature: Array, top_p: Array, min_p: Array,
+    keys: Array, tokens: Array,
+) -> None:  # fmt: skip
+    for i in range(thread, len(logits), threads):
         tokens[i] = _sample(logits[i], temperature[i], top_p[i], min_p[i], keys[i])
 
 
+@kernel
+def sample(
+    logits: Array, temperature: Array, top_p: Array, min_p: Array, keys: Array, tokens: Array,
+    threads: int,
+) -> None:  # fmt: skip
+    _sample_rows(threads, threads, logits, temperature, top_p, min_p, keys, tokens)
+
+
+@team.together
 @helper
-def _log_softmax(logits: Array, out: Array) -> None:
-    peak = largest(logits)
-    log_mass = np.float32(math.log(_mass(logits, peak, 1.0, -np.inf)))
-    for i in range(len(logits)):
-        out[i] = logits[i] - peak - log_mass
+def _log_softmax_rows(thread: int, threads: int, logits: Array, out: Array) -> None:
+    for row in range(thread, len(logits), threads):
+        peak = largest(logits[row])
+        log_mass = np.float32(math.log(_mass(logits[row], peak, np.float32(1), _NO_FLOOR)))
+        for i in range(logits.shape[1]):
+            out[row, i] = logits[row, i] - peak - log_mass
 
 
 @kernel
-def log_softmax(logits: Array, out: Array) -> None:
-    for i in prange(len(logits)):
-        _log_softmax(logits[i], out[i])
+def log_softmax(logits: Array, out: Array, threads: int) -> None:
+    _log_softmax_rows(threads, threads, logits, out)
