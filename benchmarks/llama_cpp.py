@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bench import Contestant, Figures, Generate, Work
+from bench import CHATS, Contestant, Figures, Generate, Work
 from benchmarks.peers import PEER_HOME, peer_python
 
 HOME = PEER_HOME / "llama.cpp-native"
@@ -104,7 +104,9 @@ def contestant(ours: Contestant, workload: str, peer: str) -> Contestant:
         program = str(tool("llama-server"))
         flags = ["--no-kv-unified", "--cache-ram", "0", "--offline"]
     command = [program, "-t", threads, "-np", slots, "-c", slots * length, *flags]
-    options = {"command": list(map(str, command))}
+    # After random ids a model may emit half a character, which some servers answer with an error.
+    bias = [] if workload in CHATS else [["a", 1000]]
+    options = {"command": list(map(str, command)), "logit_bias": bias}
     return Contestant("benchmarks.llama_cpp:start_server", str(checkpoint.path), label, options)
 
 
@@ -141,6 +143,7 @@ def start_server(who: Contestant) -> Generate:
             "top_p": 1,
             "min_p": 0,
             "ignore_eos": True,
+            "logit_bias": who.options["logit_bias"],
         }
         bodies = [{"prompt": prompt, "n_predict": count, **settings} for prompt, count in work]
         with ThreadPoolExecutor(len(work)) as threads:

@@ -16,7 +16,6 @@ from nanoserve.step import NO_TOKEN
 
 _noise_bits = helper(noise.bits)
 _STRIDE = 64  # tokens that are ruled out together
-_NO_FLOOR = np.float32(-np.inf)
 
 
 @helper
@@ -127,7 +126,7 @@ def sample(
 def _log_softmax_rows(thread: int, threads: int, logits: Array, out: Array) -> None:
     for row in range(thread, len(logits), threads):
         peak = largest(logits[row])
-        log_mass = np.float32(math.log(_mass(logits[row], peak, np.float32(1), _NO_FLOOR)))
+        log_mass = np.float32(math.log(_mass(logits[row], peak, 1.0, -np.inf)))
         for i in range(logits.shape[1]):
             out[row, i] = logits[row, i] - peak - log_mass
 

@@ -219,7 +219,8 @@ def _stages(layer: BoundExperts, thread: int, x: Array, y: Array, counters: Arra
     room = layer.room
     routing = layer.weights.routing
     done = 0
-    token = team.claim(counters[0])
+    run = team.run_length(len(x), len(room.scores))
+    token = team.next_job(counters[0], -1, run)
     while token < len(x):
         updates = room.score_updates[token]
         _score(routing, x[token], updates, room.scratch.line[thread], room.scores[thread])
@@ -227,7 +228,7 @@ def _stages(layer: BoundExperts, thread: int, x: Array, y: Array, counters: Arra
             routing, room.scores[thread, : len(room.ends)], room.chosen[token], room.weights[token]
         )
         done += 1
-        token = team.claim(counters[0])
+        token = team.next_job(counters[0], token, run)
     team.finish(counters[0], done, len(x))
 
     done = 0
@@ -248,11 +249,12 @@ def _stages(layer: BoundExperts, thread: int, x: Array, y: Array, counters: Arra
         team.finish(counters[2], done, jobs)
 
     done = 0
-    token = team.claim(counters[3])
+    run = team.run_length(len(x), len(room.scores))
+    token = team.next_job(counters[3], -1, run)
     while token < len(x):
         _add_up(room, token, y[token])
         done += 1
-        token = team.claim(counters[3])
+        token = team.next_job(counters[3], token, run)
     team.finish(counters[3], done, len(x))
 
 

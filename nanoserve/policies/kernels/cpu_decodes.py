@@ -96,12 +96,13 @@ def merge_all(batch: Tokens, queries: Array, out: Array, counters: Array) -> Non
     tokens, heads, size = queries.shape
     kv_heads = batch.parts.shape[1]
     done = 0
-    job = team.claim(counters)
+    run = team.run_length(tokens * kv_heads, len(batch.scaled))
+    job = team.next_job(counters, -1, run)
     while job < tokens * kv_heads:
         token, head = divmod(job, kv_heads)
         last = batch.last_parts[token, head : head + 1]
         parts = batch.parts[token, head]
         merge(last, head, heads // kv_heads, size, batch.rule, parts, out[token:])
         done += 1
-        job = team.claim(counters)
+        job = team.next_job(counters, job, run)
     team.finish(counters, done, tokens * kv_heads)

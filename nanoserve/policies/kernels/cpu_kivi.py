@@ -155,7 +155,8 @@ def _stage(
     place = batch.places[layer, 1]
     tokens, kv_heads, parts = batch.parts.shape[:3]
     done = 0
-    job = team.claim(counters[0])
+    run = team.run_length(tokens * kv_heads * parts, len(batch.scaled))
+    job = team.next_job(counters[0], -1, run)
     while job < tokens * kv_heads * parts:
         token = job // kv_heads // parts
         part = job // kv_heads % parts
@@ -182,7 +183,7 @@ def _stage(
             if segment == query_slot // SEGMENT:
                 batch.last_parts[token, head] = part * SEGMENT
         done += 1
-        job = team.claim(counters[0])
+        job = team.next_job(counters[0], job, run)
     team.finish(counters[0], done, tokens * kv_heads * parts)
     merge_all(batch, queries, out, counters[1])
 

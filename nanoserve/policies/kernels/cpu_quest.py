@@ -161,7 +161,8 @@ def _stage(
     team.finish(counters[0], done, tokens * threads)
 
     done = 0
-    job = team.claim(counters[1])
+    run = team.run_length(tokens * kv_heads, threads)
+    job = team.next_job(counters[1], -1, run)
     while job < tokens * kv_heads:  # list the best
         token, head = divmod(job, kv_heads)
         pages = slots[token] // page
@@ -177,11 +178,12 @@ def _stage(
         chosen[count] = table[pages]
         batch.last_parts[token, head] = count * page + slots[token] % page
         done += 1
-        job = team.claim(counters[1])
+        job = team.next_job(counters[1], job, run)
     team.finish(counters[1], done, tokens * kv_heads)
 
     done = 0
-    job = team.claim(counters[2])
+    run = team.run_length(tokens * kv_heads * parts, threads)
+    job = team.next_job(counters[2], -1, run)
     while job < tokens * kv_heads * parts:  # attend to them
         token = job // parts // kv_heads
         head = job // parts % kv_heads
@@ -194,7 +196,7 @@ def _stage(
             result = batch.parts[token, head, part]
             attend_plain(batch, thread, scaled, size, cache, table, head, 0, last, part, result)
         done += 1
-        job = team.claim(counters[2])
+        job = team.next_job(counters[2], job, run)
     team.finish(counters[2], done, tokens * kv_heads * parts)
     merge_all(batch, queries, out, counters[3])
 

@@ -39,7 +39,8 @@ from nanoserve.features.quantized.codes import MIN_GROUP, RUN, low_bits, planes
 VECTOR_BYTES = 4 * LANES
 FOOTER = 3
 STEPS = 64  # vectors of each panel that are unpacked at a time, which fill half of an L1 cache
-STREAM_AHEAD = 64  # vectors that `add_runs` prefetches ahead
+STREAM_AHEAD = 64  # vectors that `add_runs` prefetches ahead, into the L2 cache
+ONE_ROW_AHEAD = 24  # into the L1 cache. One row waits for memory, which far prefetches slow down
 # Kinds of code. The others are numbered by their bits.
 TABLE = 9
 FP8 = 10
@@ -366,9 +367,9 @@ def add_groups(
             add_group(loop.index, b.udiv(group, _WORD(_PER_LANE[dtype])))
         return
     for size in (MIN_GROUP, RUN):  # a group of bytes has too few steps for a loop
-        with b.if_then(b.icmp_signed("==", group, _WORD(size))):
-            with cgutils.for_range(b, count) as loop:
-                add_group(loop.index, _WORD(size // _PER_LANE[dtype]))
+        is_this_size = b.icmp_signed("==", group, _WORD(size))
+        with b.if_then(is_this_size), cgutils.for_range(b, count) as loop:
+            add_group(loop.index, _WORD(size // _PER_LANE[dtype]))
 
 
 @operation(types.void)
@@ -385,6 +386,7 @@ def add_runs(
     words = _vector_at(e, 6, memory, first)
     table = _vector_at(e, 10, table, _WORD(0), _BYTES)
     rows = [e.address(e.kinds[1], x, [_WORD(row), column], I32) for row in range(height)]
+    ahead, cache_level = (ONE_ROW_AHEAD, 1) if height == 1 else (STREAM_AHEAD, 2)
 
     def add_runs_in_groups_of(size: int) -> None:
         def is_wanted(case: int) -> bool:
@@ -394,7 +396,7 @@ def add_runs(
         each_run = _each_run(e, dtype, words, runs, kind, table, shift, is_wanted)
         for run, codes, bits, levels in each_run:
             for line in range(bits):
-                e.prefetch(b.gep(codes, [_WORD(STREAM_AHEAD + line)]), 2)
+                e.prefetch(b.gep(codes, [_WORD(ahead + line)]), cache_level)
             for half in range(RUN // size):
                 number = b.add(b.mul(run, _WORD(RUN // size)), _WORD(half))
                 start = b.mul(number, _WORD(steps + FOOTER))
