@@ -221,6 +221,8 @@ def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
     words = layer.group // (4 if layer.like.itemsize == 1 else 2) + FOOTER
     chunk_words = MAX_BLOCK // layer.group * words
     height = ceil_div(len(x), ceil_div(len(x), layer.stream_rows))
+    # As far as `add_runs` prefetches, or the two would leave gaps between them.
+    ahead = vectors.ONE_ROW_AHEAD if height == 1 else vectors.STREAM_AHEAD
     for index in range(layer.chunks.shape[1]):
         count = min(MAX_BLOCK, layer.depth - index * MAX_BLOCK)
         column = index * chunk_words
@@ -228,7 +230,7 @@ def _stream(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> None:
             number = layer.form_of[unit, panel]
             chunk = layer.chunks[unit, index, panel]
             form = layer.forms[number]
-            prefetch(memory.integers, chunk + vectors.STREAM_AHEAD * VECTOR_BYTES, form.words)
+            prefetch(memory.integers, chunk + ahead * VECTOR_BYTES, form.words)
             if form.is_two_level and 1 << form.group_log == layer.group:
                 _read_two_level_factors(memory, form, chunk, count >> form.group_log, factors)
             else:
