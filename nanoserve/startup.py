@@ -140,18 +140,18 @@ def make_workers(models: Sequence[LoadedModel], num_blocks: int) -> list[Worker]
 
 
 def warm_up(worker: Worker, num_chunks: int, chunk_size: int, num_samples: int = 1) -> None:
-    """Run a step with the sampling that takes most memory. It uses block 0, which is still free."""
+    """Run a step with the sampling that takes most memory. Its few blocks are still free."""
     layout = worker.limits.layout
     params = SamplingParams(top_k=2, top_p=0.9, presence_penalty=1, logprobs=1)
     history = History(prompt=b"", output=b"", last_in_flight=False)
     spec = SampleSpec(params, noise_key=0, history=history)
-    table = (0,) * layout.blocks_for(chunk_size)
+    depth = layout.blocks_for(chunk_size)
     chunk = Chunk(
         request_id="",
         start=0,
         size=chunk_size,
         token_ids=(0,) * chunk_size,
-        tables=(table,) * len(layout.windows),
+        tables=tuple((group,) * depth for group in range(len(layout.windows))),
         sample_specs=(spec,) * num_samples,
         scoring=None,
     )

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from nanoserve import LLM, SamplingParams, TextPrompt, TokensPrompt
 from nanoserve.config import EngineConfig
+from nanoserve.loading.decoder import DecoderBuilder
 from tests import checkpoints
 from tests.checkpoints import END_OF_TURN
 from tests.helpers import answer, greedy, run
@@ -199,6 +200,22 @@ def test_a_forked_worker_is_told_to_spawn(make_engine):
     assert worker.exitcode == 0
     assert all(not errors.empty() and "spawn" in errors.get() for _ in range(2))
     assert answer(run(engine, "Hi", greedy())[0]) == expected
+
+
+def test_loading_keeps_to_num_threads_and_a_forked_worker_never_starts_it(make_engine, monkeypatch):
+    """PyTorch's threads would hang in a forked process, before any step could refuse it."""
+    build, seen = DecoderBuilder.build, []
+
+    def watched(*args, **options):
+        seen.append(torch.get_num_threads())
+        return build(*args, **options)
+
+    monkeypatch.setattr(DecoderBuilder, "build", watched)
+    make_engine(num_threads=2)
+    monkeypatch.setattr("nanoserve.support.threads._owner", -1)  # as it is after a fork
+    with pytest.raises(RuntimeError, match="spawn"):
+        make_engine(num_threads=2)
+    assert seen == [2]
 
 
 def test_the_tokenizer_answers_the_usual_calls_as_transformers_does(make_engine, tiny):

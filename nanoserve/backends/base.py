@@ -21,11 +21,16 @@ class SamplingBatch:
     temperature: Tensor  # [rows] float32; 0 is greedy
     top_p: Tensor  # [rows] float32
     min_p: Tensor  # [rows] float32
+    top_k: Tensor  # [rows] int64; 0 keeps all. See `Traits.top_k`
     keys: Tensor  # [rows, 2] int64, each under 2**32: the key of `noise.bits`
 
     def take(self, rows: Tensor) -> "SamplingBatch":
         return SamplingBatch(
-            self.temperature[rows], self.top_p[rows], self.min_p[rows], self.keys[rows]
+            self.temperature[rows],
+            self.top_p[rows],
+            self.min_p[rows],
+            self.top_k[rows],
+            self.keys[rows],
         )
 
 
@@ -34,6 +39,11 @@ class Traits:
     """What a back end can do, for the rules in loading/resolve.py."""
 
     graphs: bool = False  # can run in a CUDA graph: it never synchronises, and skips NO_SLOT
+    # Its attention divides work by the batch's longest chunk and context, which a graph freezes.
+    splits_by_bounds: bool = False
+    top_k: bool = (
+        False  # its `sample` applies top-k. Other back ends get logits that are cut already
+    )
     invariant: bool = False  # it can make a row's bits independent of its batch
     capability: tuple[int, int] = (0, 0)  # of the oldest GPU that it runs on
     min_block_size: int = 4
@@ -66,6 +76,7 @@ class QkvWeights(NamedTuple):
 class Backend(Protocol):
     name: str
     device: torch.device
+    threads: int  # of the host
     traits: Traits
 
     def running(self) -> AbstractContextManager[object]:

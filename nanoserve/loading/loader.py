@@ -22,6 +22,7 @@ from nanoserve.model.decoder import Decoder
 from nanoserve.model.weights import Weights
 from nanoserve.support.host import readable
 from nanoserve.support.log import logger
+from nanoserve.support.threads import torch_threads
 
 _TO_SAVE_MEMORY = "use quantization='int8' or 'int4', a quantised checkpoint, or a smaller model"
 
@@ -41,7 +42,8 @@ class Loader:
         for transform in self.transforms:
             weights = transform.read_from(weights)
         builder = DecoderBuilder(self.resolved, Transforms(self.transforms))
-        with _progress_bar(self.resolved, show_progress) as bar:
+        threads = self.resolved.backend.threads
+        with torch_threads(threads), _progress_bar(self.resolved, show_progress) as bar:
             decoder = builder.build(weights, after_layer=bar.update)
         self.weights.check_all_read()
         return decoder

@@ -8,9 +8,10 @@ recorded size. Padding belongs to no chunk, has no slot and is read by nobody.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +23,17 @@ from nanoserve.loading.resolved import Resolved
 from nanoserve.model.decoder import Decoder
 from nanoserve.model.ops import NO_SLOT, Batch
 from nanoserve.runner.tables import zero_tables
+from nanoserve.support.startup import collector_paused
+
+FEW_DECODES = 32  # so few fill a GPU only if attention divides each one's context among programs
+SHORTEST_CONTEXT = 512  # of those that have graphs of their own
 
 
 class Graphs:
     """All that one worker records."""
 
     @torch.inference_mode()
+    @collector_paused()  # one pass of the garbage collector takes as long as recording many graphs
     def __init__(
         self,
         resolved: Resolved,
@@ -44,7 +50,9 @@ class Graphs:
         tables = zero_tables(resolved, limits)
         forward = partial(model.forward, caches=caches)
         with backend.running():
-            self.layers = LayerGraphs(forward, planner, tables, tokens, length)
+            self.layers = LayerGraphs(
+                forward, planner, tables, tokens, length, backend.traits.splits_by_bounds
+            )
             self.head = HeadGraphs(model, backend, min(samples, tokens))
 
     def discard(self) -> None:
@@ -81,6 +89,14 @@ class _Graphs:
             self._graphs.popitem()[1].reset()
 
 
+class _Bounds(NamedTuple):
+    """The largest batch that a graph of the layers can run."""
+
+    only_decodes: bool
+    rows: int
+    context: int
+
+
 class LayerGraphs(_Graphs):
     """Replays `forward`. Batches of decodes alone have graphs of their own, with smaller tiles."""
 
@@ -91,8 +107,13 @@ class LayerGraphs(_Graphs):
         tables: Tensor,
         max_tokens: int,
         max_context: int,
+        splits_by_bounds: bool = False,
     ) -> None:
-        """`tables` is zeros of the largest shape that a batch's tables can have."""
+        """`tables` is zeros of the largest shape that a batch's tables can have.
+
+        With `splits_by_bounds`, loose bounds would leave most of a GPU idle. So only decodes are
+        recorded, and small batches of them once for each length of context, in powers of two.
+        """
         super().__init__()
         self._forward = forward
         self._planner = planner
@@ -104,25 +125,36 @@ class LayerGraphs(_Graphs):
         lengths = tables.new_zeros((groups, max_chunks))
         drafts = tables.new_zeros(max_chunks)
 
-        self._buckets = {False: buckets(max_tokens)[1:], True: buckets(max_chunks)}
-        self._static: dict[tuple[bool, int], Batch] = {}
+        mixed = [] if splits_by_bounds else buckets(max_tokens)[1:]
+        self._buckets = {False: mixed, True: buckets(max_chunks)}
+        self._contexts = [max_context]
+        while splits_by_bounds and self._contexts[0] > SHORTEST_CONTEXT:
+            self._contexts.insert(0, 2 ** ((self._contexts[0] - 1).bit_length() - 1))
+        self._static: dict[_Bounds, Batch] = {}
         self._hidden: Tensor | None = None
-        for decodes, sizes in self._buckets.items():
+        for key in self._all_bounds():
+            chunks = min(key.rows, max_chunks)
+            self._static[key] = Batch(
+                token_ids[: key.rows],
+                positions[: key.rows],
+                slot_mapping[:, : key.rows],
+                starts[: chunks + 1],
+                lengths[:, :chunks],
+                drafts[:chunks],
+                tables[:, :chunks],
+                longest_chunk=1 if key.only_decodes else key.rows,
+                longest_context=key.context,
+            )
+            self._record(key, partial(self._run, self._planned(key, [0], [[]] * groups)))
+
+    def _all_bounds(self) -> Iterator[_Bounds]:
+        for only_decodes, sizes in self._buckets.items():
             for rows in reversed(sizes):
-                chunks = min(rows, max_chunks)
-                self._static[decodes, rows] = Batch(
-                    token_ids[:rows],
-                    positions[:rows],
-                    slot_mapping[:, :rows],
-                    starts[: chunks + 1],
-                    lengths[:, :chunks],
-                    drafts[:chunks],
-                    tables[:, :chunks],
-                    longest_chunk=1 if decodes else rows,
-                    longest_context=max_context,
-                )
-                static = self._planned((decodes, rows), [0], [[]] * groups)
-                self._record((decodes, rows), partial(self._run, static))
+                for context in reversed(self._contexts_for(rows)):
+                    yield _Bounds(only_decodes, rows, context)
+
+    def _contexts_for(self, rows: int) -> list[int]:
+        return self._contexts if rows <= FEW_DECODES else self._contexts[-1:]
 
     def _run(self, static: Batch) -> None:
         hidden = self._forward(static)
@@ -131,7 +163,7 @@ class LayerGraphs(_Graphs):
         self._hidden[: len(hidden)] = hidden
 
     def _planned(
-        self, key: tuple[bool, int], starts: Sequence[int], lengths: Sequence[Sequence[int]]
+        self, key: _Bounds, starts: Sequence[int], lengths: Sequence[Sequence[int]]
     ) -> Batch:
         static = self._static[key]
         if not self._planner:
@@ -147,7 +179,10 @@ class LayerGraphs(_Graphs):
         rows = len(batch.token_ids)
         (_, chunks, width) = batch.tables.shape
         only_decodes = rows == chunks
-        key = (only_decodes, _bucket(self._buckets[only_decodes], rows))
+        padded_rows = _bucket(self._buckets[only_decodes], rows)
+        contexts = self._contexts_for(padded_rows)
+        context = _bucket(contexts, min(batch.longest_context, contexts[-1]))
+        key = _Bounds(only_decodes, padded_rows, context)
         if key not in self._graphs:
             return None
         static = self._static[key]
@@ -184,7 +219,7 @@ class HeadGraphs(_Graphs):
         self._hidden = torch.zeros_like(model.embedding.rows(tokens.int()))
         self._logits = tokens.new_empty((max_rows, model.config.vocab_size), dtype=torch.float32)
         self._settings = [self._logits.new_zeros(max_rows) for _ in range(3)]
-        self._settings.append(tokens.new_zeros((max_rows, 2)))
+        self._settings += [tokens.new_zeros(max_rows), tokens.new_zeros((max_rows, 2))]
         for rows in reversed(self._buckets):
             self._record(rows, partial(self._run, rows))
 

@@ -53,7 +53,9 @@ class Sampler:
         logprobs = None
         if any(spec.params.logprobs is not None for spec in specs):
             logprobs = SampledLogprobs(self.backend, chunks, self.logprobs_mode, logits)
-        if any(map(needs_edits, specs)):
+        # Log-probabilities may have to show what top-k has cut.
+        leaves_top_k = self.backend.traits.top_k and logprobs is None
+        if needs_edits(specs, counting_top_k=not leaves_top_k):
             edit_logits(logits, specs, last_tokens, settings, self.backend)
             tokens = None  # a graph's tokens came from the unedited logits
         if tokens is None:
@@ -73,14 +75,17 @@ def sampling_batch(specs: Sequence[SampleSpec], device: torch.device) -> Samplin
     temperature = [spec.params.temperature for spec in specs]
     top_p = [spec.params.top_p for spec in specs]
     min_p = [spec.params.min_p for spec in specs]
-    keys = [divmod(spec.noise_key, 2**32) for spec in specs]
-    return SamplingBatch(
-        *upload(device, np.float32, temperature, top_p, min_p), *upload(device, np.int64, keys)
-    )
+    top_k = [min(spec.params.top_k, 2**31) for spec in specs]
+    keys = np.array([spec.noise_key for spec in specs], np.uint64)
+    halves = np.stack(np.divmod(keys, 2**32), axis=1)
+    floats = upload(device, np.float32, temperature, top_p, min_p)
+    return SamplingBatch(*floats, *upload(device, np.int64, top_k, halves))
 
 
-def needs_edits(spec: SampleSpec) -> bool:
-    """Whether it has a mask, a penalty, a bias or top-k."""
-    params = spec.params
-    has_top_k = params.top_k > 0 and params.temperature > 0
-    return bool(spec.mask or spec.history or params.logit_bias or has_top_k)
+def needs_edits(specs: Sequence[SampleSpec], *, counting_top_k: bool = True) -> bool:
+    """Whether any has a mask, a penalty, a bias or top-k."""
+    for params, _, mask, history in specs:
+        has_top_k = counting_top_k and params.top_k > 0 and params.temperature > 0
+        if mask or history or params.logit_bias or has_top_k:
+            return True
+    return False

@@ -278,6 +278,7 @@ def draws(rows, temperature, top_p=1.0, min_p=0.0):
     keys = torch.randint(2**32, (rows, 2), generator=torch.Generator().manual_seed(1), device="cpu")
     return SamplingBatch(
         *(torch.full((rows,), float(x)) for x in (temperature, top_p, min_p)),
+        torch.zeros(rows, dtype=torch.int64),
         keys.to(torch.get_default_device()),
     )
 

@@ -3,7 +3,8 @@
     python -m tests.gpu.compile_kernels CAPABILITY [SHAPE ...]
 
 A shape is one of the benchmark's, "variants" for other head sizes, types and switches, "families"
-for the kernels that only some families need, or "invariant" for those of `batch_invariant`.
+for the kernels that only some families need, "formats" for the products of experts and of quantised
+weights at real sizes, or "invariant" for those of `batch_invariant`.
 """
 
 import json
@@ -22,9 +23,12 @@ from triton.runtime.jit import JITFunction
 
 from bench import SHAPES
 from nanoserve import Engine
+from nanoserve.backends.gpu import grouped
+from nanoserve.backends.gpu.elementwise import form_of
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
-from nanoserve.features.quantized.rounding import round_to_int8
+from nanoserve.features.quantized import gpu as quantized_gpu
+from nanoserve.features.quantized.rounding import QuantizeInt4, round_to_int8
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Norm
@@ -38,6 +42,10 @@ from tests.quantized import forms
 
 # Shared memory that asynchronous copies fill. With two buffers or more, a loop fetches ahead.
 RING_BUFFER = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xb?f16"
+PRODUCTS = {"_attend", "_dense", "_grouped_product", "_quantized_product"}
+GGUF_TYPES = ["Q6_K", "MXFP4"]  # with two planes, and with a table. Q4_K has the form of int4
+INSTRUCTION_BYTES = 16
+SHORTEST_LOOP = 20  # instructions. Shorter loops only wait
 
 
 def exercise_engine(shape, folder, compiled, **options):
@@ -98,6 +106,21 @@ def exercise_variants():
     replace(gated, addend=lambda x: x.new_empty((len(x), 128)))(x)  # as with an adapter
 
 
+def exercise_formats():
+    backend = select_backend(EngineConfig())
+    dtype = torch.bfloat16 if backend.gpu.capability >= (8, 0) else torch.float16
+    x = backend.empty((2048, 2048), dtype)
+    int4 = QuantizeInt4(META).transform(Affine(x), SimpleNamespace(role="up")).matrix
+    for matrix in (int4, round_to_int8(x, META), *(forms.matrix(n, 32, 2048) for n in GGUF_TYPES)):
+        backend.linear(Affine(matrix))(x[:1])
+    backend.linear(Affine(int4))(x)
+    pairs = backend.empty((8, 2048), torch.int32)
+    for tokens in (1, 2048):
+        groups = grouped.Groups(pairs[:, :tokens], pairs[:, 0], 2)
+        for product, stack in [(grouped.product, x), (quantized_gpu.grouped_product, int4)]:
+            product(backend.gpu, x[:tokens], Affine(stack), groups, None, form_of(None))
+
+
 def exercise_families(folder):
     """Experts in each form of weights, sinks, the widest heads and the recurrence."""
     usual = SHAPES["qwen3-0.6b"] | {
@@ -125,23 +148,47 @@ def dump(cubin, option):
     return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
 
 
-def describe(kernel, folder, disassemble):
+def innermost_loops(code):
+    """The instructions of each loop that has no other long loop in it, as their names."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(\S+)(.*?);", code)
+    spans = []
+    for address, name, operands in lines:
+        target = re.search(r"0x([0-9a-f]+)", operands) if name.startswith("BRA") else None
+        if target and int(address, 16) - int(target[1], 16) > SHORTEST_LOOP * INSTRUCTION_BYTES:
+            spans.append(range(int(target[1], 16), int(address, 16) + 1))
+    inner = [a for a in spans if not any(a != b and b[0] in a and b[-1] in a for b in spans)]
+    return [[name for address, name, _ in lines if int(address, 16) in span] for span in inner]
+
+
+def describe_loop(names):
+    def count(pattern):
+        return sum(bool(re.match(pattern, name)) for name in names)
+
+    return {
+        "instructions": len(names),
+        "tensor_core_ops": count(r"HG?MMA"),
+        "multiply_adds": count(r"FFMA"),
+        "wide_loads": count(r"LDG(STS)?\S*\.128"),
+        "narrow_loads": count(r"LDG(STS)?\S*\.[US](8|16)"),
+    }
+
+
+def describe(kernel, constants, folder, disassemble):
     cubin = folder / "kernel.cubin"
     cubin.write_bytes(kernel.asm["cubin"])
     usage = dump(cubin, "-res-usage")
     description = {
         "name": kernel.name,
         "triton": triton.__version__,
+        "constants": constants,
+        "warps": kernel.metadata.num_warps,
         "buffers": max(map(int, re.findall(RING_BUFFER, kernel.asm["ttgir"])), default=0),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
     }
     if disassemble:
-        code = dump(cubin, "-sass")
-        description["tensor_core_ops"] = len(re.findall(r"\bHG?MMA", code))
-        description["wide_loads"] = len(re.findall(r"\bLDG(?:STS)?\S*\.128", code))
-        description["narrow_loads"] = len(re.findall(r"\bLDG(?:STS)?\S*\.U16", code))
+        description["loops"] = list(map(describe_loop, innermost_loops(dump(cubin, "-sass"))))
     return description
 
 
@@ -157,23 +204,27 @@ def main(capability, *shapes):
 
     def compile_only(function, *args, grid, warmup, **options):
         kernel = compile_and_run(function, *args, grid=grid, warmup=True, **options)
-        compiled[kernel.hash] = kernel
+        named = zip(function.arg_names, args, strict=False)
+        constants = {name: value for name, value in named if name.isupper()}
+        compiled[kernel.hash] = kernel, constants
 
     with tempfile.TemporaryDirectory() as folder:
         for shape in shapes:
             with FakeGpu(divmod(target.arch, 10)).installed(JITFunction, compile_only):
                 if shape == "variants":
                     exercise_variants()
+                elif shape == "formats":
+                    exercise_formats()
                 elif shape == "families":
                     exercise_families(Path(folder))
                 elif shape == "invariant":
                     exercise_engine("qwen3-0.6b", Path(folder), compiled, batch_invariant=True)
                 else:
                     exercise_engine(shape, Path(folder), compiled)
-        for kernel in compiled.values():
-            # Disassembling is slow, and only the benchmark's products are judged by their code.
-            disassemble = kernel.name in ("_attend", "_dense") and set(shapes) <= set(SHAPES)
-            print(json.dumps(describe(kernel, Path(folder), disassemble)))
+        for kernel, constants in compiled.values():
+            # Disassembling is slow, and only the products of real shapes are judged by their code.
+            disassemble = kernel.name in PRODUCTS and set(shapes) <= {*SHAPES, "formats"}
+            print(json.dumps(describe(kernel, constants, Path(folder), disassemble)))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.gpu import races
+
 _is_available = torch.cuda.is_available
 ON_GPU = _is_available()
 NEWER_TYPES = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
@@ -117,3 +119,5 @@ def _mend_interpreter():
     # It works out whether each integer sum overflows, and outside debug mode ignores the result.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
+
+    races.install()

@@ -246,11 +246,51 @@ def test_the_16_bit_check_finds_a_fault_that_replay_and_eager_share(check_16_bit
 def test_a_llama_layer_is_eight_kernels(graphed_engine, tmp_path, batch_invariant):
     def kernels(layers):
         model = checkpoints.save_family(tmp_path / str(layers), Llama, layers=layers)
-        engine = graphed_engine(model, max_num_batched_tokens=2, batch_invariant=batch_invariant)
+        engine = graphed_engine(
+            model, max_num_batched_tokens=2, batch_invariant=batch_invariant, dtype="float16"
+        )
         graphs = worker_of(engine).graphs.layers._graphs.values()
         return [sum("empty" not in str(step[0]) for step in graph.steps) for graph in graphs]
 
     assert [two - one for one, two in zip(kernels(1), kernels(2), strict=True)] == [8, 8, 8]
+
+
+@stands_in_for_gpu
+@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize(("family", "launches"), [("qwen3_moe", 7), ("gpt_oss", 7), ("gemma4", 8)])
+@torch.inference_mode()
+def test_an_expert_layer_is_at_most_eight_launches(
+    make_engine, tmp_path, family, launches, quantization
+):
+    """Gemma's router has a norm of its own."""
+    kind = next(each for each in FAMILIES if each.model_type.startswith(family))
+    settings = {"enable_moe_block": True} if family == "gemma4" else {}
+    folder = checkpoints.save_family(tmp_path, kind, layers=2, **settings)
+    engine = make_engine(folder, backend="triton", enforce_eager=True, quantization=quantization)
+    model = worker_of(engine).model
+    x = torch.randn(3, model.config.hidden_size)
+    graph = FakeGraph()
+    with torch.cuda.graph(graph, None, None, capture_error_mode=None):
+        model.layers[-1].mlp.experts(x, x)
+    assert sum("empty" not in str(step[0]) for step in graph.steps) == launches
+
+
+@torch.inference_mode()
+def test_with_splits_by_bounds_few_decodes_get_a_close_bound_and_prefill_no_graph(device):
+    def forward(batch):
+        return torch.full_like(batch.positions, batch.longest_context)
+
+    tables = torch.zeros((1, 48, 20), dtype=torch.int32, device=device)
+    graphs = LayerGraphs(forward, None, tables, 64, 5000, splits_by_bounds=True)
+
+    def bound(sizes):
+        replayed = graphs(build_batch(shuffled_chunks(sizes, 256)[0], 256, torch.device(device)))
+        return None if replayed is None else int(replayed[0])
+
+    assert [bound([(cached, 1)]) for cached in (0, 511, 512, 4096)] == [512, 512, 1024, 5000]
+    assert bound([(9, 1), (2000, 1)]) == 2048
+    assert bound([(9, 1)] * 33) == 5000
+    assert bound([(9, 1), (0, 5)]) is None
 
 
 def one_graph(forward):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nanoserve.backends.base import SamplingBatch
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
@@ -140,7 +141,10 @@ def test_more_chunks_than_one_search_step_holds(backend):
 
 
 @pytest.mark.parametrize("rows", [1, 33, 1100])
-def test_a_gated_product_of_any_height(backend, rows):
+@pytest.mark.parametrize("batch_invariant", [True, False])
+def test_a_gated_product_of_any_height(backend, rows, batch_invariant):
+    """Without the option, the gate and the value are rounded too, as cuBLAS rounds them."""
+    backend.gpu = backend.gpu._replace(invariant=batch_invariant)
     torch.manual_seed(0)
     gate, value = (Affine((torch.randn(70, 24) / 5).half()) for _ in range(2))
     x = torch.randn(rows, 24).to(backend.device, F16)
@@ -148,7 +152,7 @@ def test_a_gated_product_of_any_height(backend, rows):
         b.linear(value, gate=gate, activation="silu")
         for b in (backend, ReferenceBackend(backend.device, 1))
     )
-    close(ours(x), theirs(x.float()))
+    close(ours(x), theirs(x.float()), roundings=1 if batch_invariant else 3)
 
 
 def test_a_block_beyond_element_two_to_the_31(backend):
@@ -194,13 +198,34 @@ def test_norm_gate_and_residual(backend, dtype, inputs, width):
 
 @pytest.mark.parametrize("vocabulary", [5, 4097])
 def test_rows_with_different_settings_draw_the_references_tokens(backend, vocabulary):
-    from nanoserve.backends.base import SamplingBatch
-
     torch.manual_seed(0)
     settings = [(0, 1, 0), (1, 1, 0), (0.6, 0.9, 0), (2, 0.01, 0), (1, 0.5, 0.01), (9, 1, 0.8)] * 3
     columns = torch.tensor(settings, device=backend.device).T.contiguous()
-    draws = SamplingBatch(*columns, torch.randint(2**32, (18, 2)).to(backend.device))
+    keys = torch.randint(2**32, (18, 2)).to(backend.device)
+    draws = SamplingBatch(*columns, keys.new_zeros(18), keys)
     logits = (torch.randn(18, vocabulary) * 2).bfloat16().float().to(backend.device)  # with ties
     assert backend.sample(logits, draws).equal(
         ReferenceBackend(backend.device, 1).sample(logits, draws)
     )
+
+
+@pytest.mark.parametrize("logits_are", ["distinct", "tied", "mostly banned", "best in one lane"])
+def test_top_k_keeps_exactly_the_logits_that_reach_the_kth(backend, logits_are):
+    """At so high a temperature, a draw is any token that is kept."""
+    torch.manual_seed(0)
+    ks = torch.tensor([1, 2, 3, 20, 1000, 5000, 8299, 8300, 2**31, -1])
+    logits = torch.randn(len(ks), 8300) * 2
+    if logits_are == "tied":
+        logits = logits.round()
+    elif logits_are == "mostly banned":
+        logits[:, 7:] = -torch.inf
+    elif logits_are == "best in one lane":
+        logits[:, 5::4096] += 20
+    least = logits.sort(descending=True).values.gather(1, (ks.clamp(max=8300)[:, None] - 1) % 8300)
+    least[-1] = -torch.inf
+    cut = logits.masked_fill(logits < least, -torch.inf).to(backend.device)
+    filters = torch.tensor([[50.0], [0.9], [0.0]]).repeat(1, len(ks))
+    columns = *filters, ks, torch.randint(2**32, (len(ks), 2))
+    draws = SamplingBatch(*(column.to(backend.device) for column in columns))
+    expected = ReferenceBackend(backend.device, 1).sample(cut, draws)
+    assert backend.sample(logits.to(backend.device), draws).equal(expected)

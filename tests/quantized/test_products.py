@@ -1,5 +1,6 @@
 """Each back end's product with quantised weights, against their floats in float64."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -127,3 +128,19 @@ def test_an_input_that_is_not_finite_spoils_its_own_row(name, bad):
     x[1, 40], x[2] = bad, 0
     y = product("cpu", Affine(forms.matrix(name, 20, 64)), x)
     assert y[0].isfinite().all() and not y[1].isfinite().any() and y[2].eq(0).all()
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_0", "int8", "zeros"])
+def test_packing_in_threads_into_dirty_memory_changes_no_bit(monkeypatch, name):
+    inputs = 512 if name == "Q4_K" else 288
+    gate, layer = (Affine(forms.matrix(name, 70, inputs, seed)) for seed in (0, 1))
+    x = torch.randn(13, inputs)
+    monkeypatch.setattr("nanoserve.features.quantized.cpu.layout.WORTH_THREADS", 0)
+    results = []
+    for threads, byte in [(1, 0), (2, 255)]:
+        backend = open_backend("cpu", threads)
+        backend._slab = np.full(1 << 20, byte, np.uint8)
+        with backend.running():
+            product = backend.linear(layer, gate=gate, activation="silu")
+            results.append(torch.cat([product(x), product(x[:1])]))
+    assert results[0].equal(results[1])

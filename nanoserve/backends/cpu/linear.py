@@ -18,7 +18,7 @@ from nanoserve.backends.cpu.rows import Array, ceil_div, matrix, normalize, sigm
 from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
 
 BAND = 96  # rows that share one pass over the weights; their inputs stay in the L2 cache
-SHORTEST_RUN = 1 << 19  # weights in a job. Memory is faster in long runs
+SMALLEST_JOB = 1 << 19  # weights. Memory is faster if it is read in long stretches
 
 
 bind_read, _call_read = callbacks.callback(types.intp, types.float32[::1])
@@ -145,7 +145,7 @@ def stage(
     # the rows of a unit, so that all threads get the same work.
     slices = 2 if len(x) >= 2 * TILE_ROWS else 1
     size = units * MAX_PANELS * LANES * x.shape[1]
-    shares = team.tapering_jobs(min(units, size // SHORTEST_RUN), threads)
+    shares = team.tapering_jobs(min(units, size // SMALLEST_JOB), threads)
     done = 0
     sums = room.sums[thread]
     while True:
@@ -155,7 +155,8 @@ def stage(
         band, share = divmod(job, shares)
         first = team.tapering_start(share, shares, threads, units * slices)
         end = team.tapering_start(share + 1, shares, threads, units * slices)
-        for unit in range(first // slices, ceil_div(end, slices)):
+        end_unit = ceil_div(end, slices) if first < end else 0  # a narrow layer has empty jobs
+        for unit in range(first // slices, end_unit):
             top = len(x) * (band * slices + max(first - unit * slices, 0)) // (bands * slices)
             bottom = len(x) * (band * slices + min(end - unit * slices, slices)) // (bands * slices)
             inputs = room.inputs[top:bottom]

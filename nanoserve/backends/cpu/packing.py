@@ -24,9 +24,9 @@ _NO_PRODUCT = QuantizedKernel(0, 0, np.empty(0, np.uint8), 0)
 
 
 class PackedCodes(Protocol):
-    """What `Matrix.kernel_for("cpu")(layers, integers, allocate)` makes of a gate and its layer.
+    """What `Matrix.kernel_for("cpu")(layers, integers, allocate, threads)` returns.
 
-    It may also get a layer alone, and may return None to have them packed as floats.
+    It gets a layer, or a gate and its layer. It may return None to have them packed as floats.
     """
 
     product: QuantizedKernel
@@ -93,7 +93,9 @@ def pack(
     """One layer, or a gate and its layer. The codes, if there are any, must be kept alive."""
     matrices = [layer.matrix for layer in layers]
     pack_codes = matrices[0].kernel_for("cpu")
-    codes: PackedCodes | None = pack_codes(matrices, integers, allocate) if pack_codes else None
+    codes: PackedCodes | None = (
+        pack_codes(matrices, integers, allocate, threads) if pack_codes else None
+    )
     if codes is None:
         if not all(isinstance(matrix, FloatMatrix) for matrix in matrices):
             warn_of_unpacking()

@@ -28,7 +28,6 @@ from nanoserve.backends.cpu.simd import LANES
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Norm
 from nanoserve.support.host import in_shares
-from nanoserve.support.threads import in_torch_threads
 
 # Of one block of the depth. Rounding lengthens n numbers by up to sqrt(n) / 2, which is 16 here.
 # Even so, this times `integer.LENGTH` stays under 2**31.
@@ -167,7 +166,7 @@ def round_weights(weights: Sequence[Tensor], allocate: Allocate, threads: int) -
 
 @kernel
 def _weighted_sums(weights: Array, gains: Array, shifts: Array, out: Array) -> None:
-    """out[:, 0] = weights**2 @ gains, and out[:, 1] = weights @ shifts, in a fixed order."""
+    """out[0] = weights**2 @ gains, and out[1] = weights @ shifts, summed in a fixed order."""
     for row in range(len(weights)):
         squares = simd.splat(0)
         total = simd.splat(0)
@@ -175,8 +174,8 @@ def _weighted_sums(weights: Array, gains: Array, shifts: Array, out: Array) -> N
             w = simd.load(weights, row, i)
             squares = simd.fma(w * w, simd.load(gains, i), squares)
             total = simd.fma(w, simd.load(shifts, i), total)
-        out[row, 0] = simd.lane_sum(squares)
-        out[row, 1] = simd.lane_sum(total)
+        out[0, row] = simd.lane_sum(squares)
+        out[1, row] = simd.lane_sum(total)
 
 
 def attention_balance(
@@ -195,16 +194,14 @@ def attention_balance(
     norm = source.norm
     shifts = torch.zeros(inputs) if norm.bias is None else norm.bias.float()
     gains_and_shifts = _padded_rows(torch.stack([norm.weight.float().square(), shifts]))
-    sums = np.empty((outputs, 2))
+    pieces = []
     step = max(AT_A_TIME // inputs, 1)
-
-    def add_up(piece: int) -> None:
-        rows = slice(piece * step, (piece + 1) * step)
-        weights = source.qkv.matrix.take_outputs(rows).dense()
-        _weighted_sums(_padded_rows(weights), gains_and_shifts[0], gains_and_shifts[1], sums[rows])
-
-    in_torch_threads(add_up, math.ceil(outputs / step))
-    squares, offset = sums.T.copy()
+    for first in range(0, outputs, step):
+        weights = source.qkv.matrix.take_outputs(slice(first, first + step)).dense()
+        sums = np.empty((2, len(weights)))
+        _weighted_sums(_padded_rows(weights), gains_and_shifts[0], gains_and_shifts[1], sums)
+        pieces.append(sums)
+    squares, offset = np.concatenate(pieces, axis=1)
     squares += 1e-20 + np.square(offset + (0 if bias is None else bias.double().numpy()))
     q, k, v = np.split(squares.reshape(-1, size), [spec.heads, spec.heads + kv_heads])
     for x, head_norm in zip((q, k), qk_norms or (), strict=False):

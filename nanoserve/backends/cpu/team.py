@@ -105,7 +105,7 @@ def next_job(job_counters: Array, job: int, run: int) -> int:
 
 @helper
 def tapering_jobs(pieces: int, threads: int) -> int:
-    """Into how many jobs `tapering_start` can cut these pieces, with at least one in each.
+    """How many jobs `tapering_start` should make, if the work has this many smallest pieces.
 
     The jobs come in rounds of one for each thread. A round takes half of the work that is left, and
     the last takes the rest. So few jobs are claimed, and yet the threads finish together.

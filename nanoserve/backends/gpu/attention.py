@@ -16,12 +16,14 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends.gpu.device import Gpu
+from nanoserve.backends.gpu.tiles import Tile
 from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import AttentionContext
 
 MAX_SPLITS = tl.constexpr(32)
 # The fewest slots in a split. With fewer, merging would cost more than splitting gains.
 LEAST_SHARE = tl.constexpr(128)
+DECODE_ROWS = tl.constexpr(16)  # a batch whose chunks have no more rows is bound by memory
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -99,6 +101,45 @@ def _merge(
     return merged / total[:, None]
 
 
+@triton.jit
+def _key_addresses(
+    cache: tl.tensor, block: tl.tensor, slot: tl.tensor, head: tl.tensor, HEADS: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, DIMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    line = block.to(tl.int64) * BLOCK_STRIDE + (slot % BLOCK_SIZE * HEADS + head) * SIZE
+    return cache + line[:, None] + tl.arange(0, DIMS)[None, :]
+
+
+@triton.jit
+def _scores(
+    q: tl.tensor, k: tl.tensor, distance: tl.tensor, slopes: tl.tensor, head: tl.tensor,
+    SCALE: tl.constexpr, SOFT_CAP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """They are yet to be multiplied by SCALE, which `_add_turn` folds into the exponent."""
+    # "ieee" keeps float32 from being rounded to TF32; 16-bit types use tensor cores anyway.
+    scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+    if SOFT_CAP is not None:
+        CAP: tl.constexpr = SOFT_CAP / SCALE
+        scores = tl.fma(1 / (tl.exp(scores * (2 / CAP)) + 1), -2 * CAP, CAP)  # CAP * tanh
+    if slopes is not None:
+        scores = tl.fma(tl.load(slopes + head)[:, None] / -SCALE, distance.to(tl.float32), scores)
+    return scores
+
+
+@triton.jit
+def _add_turn(
+    scores: tl.tensor, v: tl.tensor, peak: tl.tensor, total: tl.tensor, weighted: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """One turn of the online softmax. Each `fma` is spelt out, so that both loops round alike."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * LOG2_E))
+    weights = tl.exp2(tl.fma(scores, SCALE * LOG2_E, -new_peak[:, None]))
+    decay = tl.exp2(peak - new_peak)
+    total = tl.fma(total, decay, tl.sum(weights, 1))
+    weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
+    return new_peak, total, weighted
+
+
 @triton.jit(
     do_not_specialize=["chunks", "spare", "table_width", "list_width"],
     do_not_specialize_on_alignment=["tables", "lengths"],
@@ -121,10 +162,10 @@ def _attend(
     chunk, job, splits, split_jobs = _find_work(starts, lengths, chunks, job, spare, TOKENS, WINDOW)
     if chunk >= chunks:
         return
-    tile = job // splits
-    split = job % splits
     start = tl.load(starts + chunk)
     end = tl.load(starts + chunk + 1)
+    tile = tl.cdiv(end - start, TOKENS) - 1 - job // splits  # the longest walks start first
+    split = job % splits
     first = start + tile * TOKENS
     stop = tl.minimum(first + TOKENS, end)
     shift = tl.load(lengths + chunk) - end  # from a token's row in the batch to its slot
@@ -161,6 +202,23 @@ def _attend(
         peak = tl.where(split == 0, tl.load(sink_scores + head) * LOG2_E, peak)
         total = tl.where(split == 0, 1.0, total)
     weighted = tl.zeros([ROWS, DIMS], tl.float32)
+    VALUES: tl.constexpr = BLOCK_SIZE * STORED * SIZE  # from a key to its value
+    stored_head = kv_head // COPIES
+    if ROWS > DECODE_ROWS and WINDOW is None and lists is None:
+        # A prefill is bound by arithmetic, and the turns that all rows see whole need no masks.
+        seen_by_all = tl.minimum(first + shift + 1, high) // COLUMNS * COLUMNS
+        for base in range(low, seen_by_all, COLUMNS):
+            slot = tl.multiple_of(base, COLUMNS) + tl.arange(0, COLUMNS)
+            block = tl.load(table + slot // BLOCK_SIZE)
+            keys = _key_addresses(
+                cache, block, slot, stored_head, STORED, SIZE, BLOCK_SIZE, BLOCK_STRIDE, DIMS
+            )
+            k = tl.load(keys, mask=dim < SIZE, other=0.0)
+            v = tl.load(keys + VALUES, mask=dim < SIZE, other=0.0).to(q.dtype)
+            distance = (token + shift)[:, None] - slot[None, :]
+            scores = _scores(q, k, distance, slopes, head, SCALE, SOFT_CAP)
+            peak, total, weighted = _add_turn(scores, v, peak, total, weighted, SCALE)
+        low = tl.maximum(low, seen_by_all)
     for base in range(low, high, COLUMNS):
         slot = base + tl.arange(0, COLUMNS)
         walked = slot < high
@@ -171,33 +229,22 @@ def _attend(
             slot = tl.where(slot < edge, nth, slot)
         if WINDOW is not None:  # older blocks may have been given to another request
             walked &= (slot >= oldest) | (slot < SINKS)
-        block = tl.load(table + slot // BLOCK_SIZE, mask=walked, other=0).to(tl.int64)
-        line = block * BLOCK_STRIDE + (slot % BLOCK_SIZE * STORED + kv_head // COPIES) * SIZE
-        keys = cache + line[:, None] + dim
+        block = tl.load(table + slot // BLOCK_SIZE, mask=walked, other=0)
+        keys = _key_addresses(
+            cache, block, slot, stored_head, STORED, SIZE, BLOCK_SIZE, BLOCK_STRIDE, DIMS
+        )
         written = walked[:, None] & (dim < SIZE)
-        k = tl.load(keys, mask=written, other=0.0).to(q.dtype)
-        v = tl.load(keys + BLOCK_SIZE * STORED * SIZE, mask=written, other=0.0).to(q.dtype)
-
-        # "ieee" keeps float32 from being rounded to TF32; 16-bit types use tensor cores anyway.
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        k = tl.load(keys, mask=written, other=0.0)
+        v = tl.load(keys + VALUES, mask=written, other=0.0).to(q.dtype)
         distance = (token + shift)[:, None] - slot[None, :]
-        if SOFT_CAP is not None:
-            scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)  # tanh
-        if slopes is not None:
-            scores -= tl.load(slopes + head)[:, None] * distance
-        visible = distance >= 0
+        visible = slot[None, :] <= (token + shift)[:, None]
         if WINDOW is not None:
             visible &= (distance < WINDOW) | (slot < SINKS)[None, :]
-        scores = tl.where(visible, scores * LOG2_E, -float("inf"))
+        scores = _scores(q, k, distance, slopes, head, SCALE, SOFT_CAP)
+        scores = tl.where(visible, scores, -float("inf"))
+        peak, total, weighted = _add_turn(scores, v, peak, total, weighted, SCALE)
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        peak = new_peak
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
-
-    total = tl.maximum(total, 1.0)  # the peak's own weight is 1, unless nothing was seen
+    total = tl.where(total == 0, 1.0, total)  # it has seen nothing
     weighted /= total[:, None]
     if splits == 1:
         tl.store(out + row[:, None] * SIZE + dim, weighted, mask=wanted)
@@ -235,14 +282,8 @@ def attend(
     q_per_kv = spec.heads // kv_heads
     size = spec.head_size
     dims = max(16, triton.next_power_of_2(size))
-    # Tiles shrink as a head's bytes grow, to stay within the shared memory of every GPU.
-    line_bytes = dims * max(queries.itemsize, cache.itemsize)
-    short = context.longest_chunk * q_per_kv <= 16 and not gpu.invariant
-    rows = 16 if short or line_bytes > 512 or gpu.old or queries.itemsize == 4 else 64
-    rows = max(rows, triton.next_power_of_2(q_per_kv))
-    # A tall tile also needs registers for its keys, unless tensor cores can read shared memory.
-    roomy = gpu.capability == (9, 0) or (rows == 16 and not gpu.old and queries.itemsize == 2)
-    columns = max(16, min(64, (16384 if roomy else 8192) // line_bytes))
+    tile = _tile(gpu, queries, cache, context.longest_chunk * q_per_kv, dims)
+    rows = max(tile.rows, triton.next_power_of_2(q_per_kv))
 
     lengths = context.lengths
     tables = context.tables
@@ -252,7 +293,7 @@ def attend(
     # and spend their time waiting for memory.
     if gpu.invariant:
         programs = 0
-    elif rows == 16:
+    elif rows == DECODE_ROWS.value:
         programs = len(gpu.arrivals)
     else:
         programs = len(gpu.arrivals) // 4
@@ -269,10 +310,26 @@ def attend(
         kv_heads, q_per_kv, size, cache.shape[2],
         spec.scale, spec.window, spec.sinks, spec.soft_cap,
         page, kv_heads // spec.kv_heads, cache.stride(0),
-        rows, columns, dims,
-        num_warps=8 if rows * dims > 8192 else 4,
-        # The table's load takes two stages, and K and V need two more to be fetched ahead.
-        num_stages=1 if line_bytes > 1024 else 5,
-        maxnreg=255,  # or the assembler spills a few values, to fit more programs on a core
+        rows, tile.columns, dims, **tile.options,
     )  # fmt: skip
     return out.flatten(1)
+
+
+def _tile(gpu: Gpu, queries: Tensor, cache: Tensor, rows_in_chunk: int, dims: int) -> Tile:
+    """The card's tile, shrunk if a head has more bytes than those that it was chosen for."""
+    tiles = gpu.tiles(queries.dtype)
+    if gpu.invariant:
+        tile = tiles.invariant_attention
+    elif rows_in_chunk <= DECODE_ROWS.value:
+        tile = tiles.decode_attention
+    else:
+        tile = tiles.prefill_attention
+    times_larger = max(dims * max(queries.itemsize, cache.itemsize) // (2 * tile.depth), 1)
+    tile = tile._replace(columns=max(tile.columns // times_larger, 16))
+    if times_larger == 2 and tile.rows >= 64:  # more threads share its sums
+        tile = tile._replace(rows=64, warps=8)
+    if times_larger > 2:
+        tile = tile._replace(rows=16, warps=4)
+    if times_larger > 4:  # shared memory has no room to fetch ahead
+        tile = tile._replace(stages=1)
+    return tile

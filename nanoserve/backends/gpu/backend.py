@@ -9,6 +9,7 @@ from torch import Tensor
 from nanoserve.backends import base
 from nanoserve.backends.gpu import attention, dense, elementwise, sampling
 from nanoserve.backends.gpu.device import Gpu, open_gpu
+from nanoserve.backends.gpu.tiles import has_tensor_cores
 from nanoserve.backends.paged_attention import PagedAttention
 from nanoserve.backends.reference import ReferenceBackend, embed
 from nanoserve.model.config import AttentionSpec
@@ -38,7 +39,7 @@ class TritonLinear:
         added = self.addend(x) if self.addend else None
         if not isinstance(matrix, FloatMatrix):
             y = matrix.kernel_for("triton")(self.gpu, x, matrix, bias)
-        elif self.activation or self.gpu.invariant:
+        elif self.gpu.invariant or self._gains_by_fusing(x):
             fused = bias, residual, self.activation, self.gated, added
             return dense.product(self.gpu, x, matrix.values, *fused)
         elif residual is None:
@@ -51,6 +52,11 @@ class TritonLinear:
         if self.activation:
             return elementwise.activate(y, self.activation, gated=self.gated)
         return y if residual is None else residual.add_(y)
+
+    def _gains_by_fusing(self, x: Tensor) -> bool:
+        """With more rows, or without tensor cores, cuBLAS saves more than a launch costs."""
+        is_quick = len(x) <= dense.FEW_ROWS and has_tensor_cores(self.gpu.capability, x.dtype)
+        return is_quick and self.activation is not None
 
     def rows(self, ids: Tensor) -> Tensor:
         return embed(self.layer, ids)
@@ -75,7 +81,7 @@ class TritonAttention(PagedAttention):
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
-    traits = base.Traits(graphs=True, invariant=True, head_sizes=range(2, 513, 2))
+    traits = base.Traits(graphs=True, invariant=True, top_k=True, head_sizes=range(2, 513, 2))
 
     def __init__(self, device: torch.device, threads: int, invariant: bool = False) -> None:
         super().__init__(device, threads)

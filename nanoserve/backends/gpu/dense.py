@@ -1,7 +1,7 @@
 """Products with floating-point weights, fused with the bias and the activation or residual.
 
-It serves where cuBLAS cannot: for a layer with an activation, which would take a second kernel, and
-with `batch_invariant`, since cuBLAS chooses its order of summing by the number of rows.
+It serves for a few rows of a layer with an activation, for which cuBLAS would need a second kernel;
+and with `batch_invariant`, since cuBLAS chooses its order of summing by the number of rows.
 """
 
 import torch
@@ -10,14 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends.gpu.device import Gpu
-from nanoserve.backends.gpu.elementwise import activated, load_floats
-from nanoserve.model.ops import SIGMOID_FORMS, SWIGLU_LIMITS, Activation
+from nanoserve.backends.gpu.elementwise import activated, form_of, load_floats
+from nanoserve.model.ops import Activation
 
-# The sizes of a program's tile: rows, outputs and inputs.
-SMALL = (16, 32, 32)
-SHORT = (16, 32, 128)
-MEDIUM = (64, 64, 64)
-TALL = (128, 64, 64)
+FEW_ROWS = 32
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -25,7 +21,7 @@ def _dense(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, added: tl.tensor, residual: tl.tensor,
     out: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
     LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    LIKE_CUBLAS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A gated layer's `weight` has the gate's WIDTH rows, and then the value's."""
     # Programs that run together take a patch of the result, and share its inputs in the L2 cache.
@@ -57,6 +53,9 @@ def _dense(
         if GATED:
             value += load_floats(update_at + WIDTH, wanted)
     if LINEAR is not None:
+        if LIKE_CUBLAS:  # which rounds here, for larger batches. The answer then varies less
+            total = total.to(x.dtype.element_ty).to(tl.float32)
+            value = value.to(x.dtype.element_ty).to(tl.float32)
         total = activated(total, value, LINEAR, CUBIC, LIMIT, GATED)
     if residual is not None:
         total += load_floats(residual + row * WIDTH + output, wanted)
@@ -72,26 +71,18 @@ def product(
     activation: Activation | None = None,
     gated: bool = False,
     added: Tensor | None = None,  # a LoRA update, which is added before the activation
+    dtype: torch.dtype | None = None,  # of the result, if not that of x
 ) -> Tensor:
-    if gpu.old or x.dtype == torch.float32:  # without tensor cores, a larger tile would spill
-        tile = SMALL
-    elif gpu.invariant:
-        tile = MEDIUM
-    elif len(x) <= 32:
-        tile = SHORT
-    else:
-        tile = TALL
-    rows, columns, depth = tile
+    tiles = gpu.tiles(x.dtype)
+    is_decode = len(x) <= FEW_ROWS and not gpu.invariant
+    tile = tiles.decode_product if is_decode else tiles.invariant_product
     width = len(weight) // 2 if gated else len(weight)
-    linear, cubic = SIGMOID_FORMS[activation] if activation else (None, 0)
     if residual is not None:
         residual = residual.contiguous()
-    out = x.new_empty((len(x), width))
-    _dense[triton.cdiv(width, columns), triton.cdiv(len(x), rows)](
+    out = x.new_empty((len(x), width), dtype=dtype)
+    _dense[triton.cdiv(width, tile.columns), triton.cdiv(len(x), tile.rows)](
         x.contiguous(), weight, bias, added, residual, out, len(x), width, x.shape[1],
-        linear, cubic, SWIGLU_LIMITS.get(activation), int(gated), rows, columns, depth,
-        num_warps=8 if tile == TALL else 4,
-        num_stages=4 if gpu.capability in ((8, 0), (9, 0)) else 3,  # those have more shared memory
-        maxnreg=255,  # or the assembler spills a few values, to fit more programs on a core
+        *form_of(activation), int(gated), not gpu.invariant, tile.rows, tile.columns, tile.depth,
+        **tile.options,
     )  # fmt: skip
     return out

@@ -7,6 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
+from nanoserve.backends.gpu.tiles import Tiles, tiles_for
+
 PROGRAMS_PER_CORE = 16  # the most that attention adds by splitting
 
 
@@ -15,10 +17,8 @@ class Gpu(NamedTuple):
     invariant: bool  # `batch_invariant`: no tile or order of summing may depend on the batch
     arrivals: Tensor  # counters of how many programs of a split attention tile have finished
 
-    @property
-    def old(self) -> bool:
-        """Whether Triton has no tensor cores for tall tiles."""
-        return self.capability < (8, 0)
+    def tiles(self, dtype: torch.dtype) -> Tiles:
+        return tiles_for(self.capability, dtype)
 
 
 def open_gpu(device: torch.device, backend: str, invariant: bool) -> Gpu:

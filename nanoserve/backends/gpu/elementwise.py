@@ -1,5 +1,7 @@
 """The small kernels between the matrix products. Each computes in float32 and rounds once."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -43,6 +45,20 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     return out
 
 
+class ActivationForm(NamedTuple):
+    """The constants that `activated` takes. See `SIGMOID_FORMS` and `SWIGLU_LIMITS`."""
+
+    linear: float | None = None
+    cubic: float | None = None
+    limit: float | None = None
+
+
+def form_of(activation: Activation | None) -> ActivationForm:
+    if activation is None:
+        return ActivationForm()
+    return ActivationForm(*SIGMOID_FORMS[activation], SWIGLU_LIMITS.get(activation))
+
+
 @triton.jit
 def activated(
     x: tl.tensor, value: tl.tensor, LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
@@ -72,11 +88,8 @@ def _activate(
 def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     """Gated rows hold the gate, and then the value that it multiplies."""
     size = x.shape[1] // 2 if gated else x.shape[1]
-    linear, cubic = SIGMOID_FORMS[activation]
     out = x.new_empty((len(x), size))
-    _activate[len(x), triton.cdiv(size, 1024)](
-        x, out, linear, cubic, SWIGLU_LIMITS.get(activation), int(gated), size, 1024
-    )
+    _activate[len(x), triton.cdiv(size, 1024)](x, out, *form_of(activation), int(gated), size, 1024)
     return out
 
 

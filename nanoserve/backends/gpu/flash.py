@@ -17,6 +17,7 @@ from nanoserve.model.ops import Attention, AttentionContext, Norm
 
 _TRAITS = Traits(
     graphs=True,
+    top_k=True,
     head_sizes=range(8, 257, 8),
     half_only=True,
     attention_extras=False,
@@ -90,7 +91,7 @@ class FlashBackend(TritonBackend):
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 7):
             raise ValueError(f"backend='flash' needs flash-attn 2.7 to 3, not {version}")
         self._attention = Flash2Attention
-        self.traits = replace(_TRAITS, min_block_size=256)
+        self.traits = replace(_TRAITS, min_block_size=256, splits_by_bounds=True)
 
     def attention(
         self,

@@ -153,6 +153,7 @@ class FlashInferBackend(TritonBackend):
     name = "flashinfer"
     traits = Traits(
         graphs=True,
+        top_k=True,
         capability=(8, 0),
         head_sizes=(64, 128, 256),  # its kernel for merging partial results has no 192
         half_only=True,

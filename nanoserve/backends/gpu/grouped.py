@@ -1,61 +1,112 @@
-"""Grouped products: one launch multiplies each tile of rows by one matrix of a stack.
+"""Grouped products: one launch multiplies each expert's rows by its matrix, in a stack of them.
 
-Experts need them. The kernel here is for floats, and a quantised format brings another.
+A *pair* is a token and one of its experts, numbered token * active + rank. The result has a row for
+each pair. The kernel here is for floats, and a quantised format brings another.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.model.formats import FloatMatrix
+from nanoserve.backends.gpu.device import Gpu
+from nanoserve.backends.gpu.elementwise import ActivationForm, activated, load_floats
+from nanoserve.model.formats import Affine, FloatMatrix
 
-ROWS = 16  # in a tile
-COLUMNS = 32
-DEPTH = 128
+FEW_PAIRS = 32  # for each expert on average. So few wait for memory, and take a decode's tile
+
+
+class Groups(NamedTuple):
+    pairs: Tensor  # [experts, tokens] int32: each expert's pairs, and then unused entries
+    counts: Tensor  # [experts] int32
+    active: int  # experts for each token
+
+    @property
+    def num_pairs(self) -> int:
+        return self.pairs.shape[1] * self.active
+
+    @property
+    def are_few(self) -> bool:
+        return self.num_pairs <= FEW_PAIRS * len(self.counts)
+
+    def most_tiles(self, rows: int) -> int:
+        return min(self.num_pairs, self.num_pairs // rows + len(self.counts))
 
 
 @triton.jit
-def tile_of(tiles: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Which of several stacked matrices this program uses, its first row, and the end of its rows.
+def find_tile(
+    pairs: tl.tensor, counts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """This program's expert, its pairs, and which of those exist.
 
-    Those are the columns of `tiles`. Without them there is one matrix, for all rows.
+    Tiles are numbered by expert. A program beyond the last tile gets an expert beyond the last.
     """
-    matrix = tl.full([], 0, tl.int32)
-    first = tl.program_id(1) * ROWS
-    if tiles is not None:
-        tile = tiles + 3 * tl.program_id(1)
-        matrix = tl.load(tile)
-        first = tl.load(tile + 1)
-        rows = tl.load(tile + 2)
-    return matrix.to(tl.int64), first, rows
+    every = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    tiles = tl.cdiv(tl.load(counts + every, mask=every < EXPERTS, other=0), ROWS)
+    before = tl.cumsum(tiles, 0) <= tl.program_id(1)
+    expert = tl.sum(before.to(tl.int64), 0)
+    tile = tl.program_id(1) - tl.sum(tl.where(before, tiles, 0), 0)
+    place = tile * ROWS + tl.arange(0, ROWS)
+    live = place < tl.load(counts + expert, mask=expert < EXPERTS, other=0)
+    pair = tl.load(pairs + expert * tokens + place, mask=live, other=0)
+    return expert, pair.to(tl.int64), live
 
 
 @triton.jit
+def store_product(
+    total: tl.tensor, out: tl.tensor, at: tl.tensor, wanted: tl.tensor, gates: tl.tensor,
+    LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `gates`, which are shaped like `out`, it stores activation(gate) * total."""
+    if gates is not None:
+        total = activated(load_floats(gates + at, wanted), total, LINEAR, CUBIC, LIMIT, 1)
+    tl.store(out + at, total, mask=wanted)
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
-    x: tl.tensor, weights: tl.tensor, out: tl.tensor, tiles: tl.tensor,
-    WIDTH: tl.constexpr, INPUTS: tl.constexpr,
+    x: tl.tensor, weights: tl.tensor, bias: tl.tensor, gates: tl.tensor, out: tl.tensor,
+    pairs: tl.tensor, counts: tl.tensor, tokens: tl.tensor,
+    EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
+    LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    matrix, top, end = tile_of(tiles, 0, ROWS)
-    if top >= end:
+    expert, pair, live = find_tile(pairs, counts, tokens, EXPERTS, ROWS)
+    if expert >= EXPERTS:
         return
-    weights += matrix * (WIDTH * INPUTS)
-    row = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    output = column.to(tl.int64)[:, None]
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    output = expert * WIDTH + column
+    inputs = x + (pair // PAIRS_PER_ROW * INPUTS)[:, None]
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, INPUTS, DEPTH):
         k = first + tl.arange(0, DEPTH)
-        part = tl.load(x + row * INPUTS + k, mask=(row < end) & (k < INPUTS), other=0.0)
-        inside = (output < WIDTH) & (k < INPUTS)
-        weight = tl.load(weights + output * INPUTS + k, mask=inside, other=0.0)
-        total = tl.dot(part, tl.trans(weight.to(part.dtype)), total, input_precision="ieee")
-    tl.store(out + row * WIDTH + column, total, mask=(row < end) & (column < WIDTH))
+        part = tl.load(inputs + k, mask=live[:, None] & (k < INPUTS), other=0.0)
+        inside = (column < WIDTH) & (k[:, None] < INPUTS)
+        weight = tl.load(weights + output * INPUTS + k[:, None], mask=inside, other=0.0)
+        total = tl.dot(part, weight.to(part.dtype), total, input_precision="ieee")
+    if bias is not None:
+        total += load_floats(bias + output, column < WIDTH)
+    at = pair[:, None] * WIDTH + column
+    store_product(total, out, at, live[:, None] & (column < WIDTH), gates, LINEAR, CUBIC, LIMIT)
 
 
-def product(x: Tensor, matrix: FloatMatrix, width: int, tiles: Tensor) -> Tensor:
-    """`matrix` is a stack of matrices with `width` outputs each. `tile_of` describes the tiles."""
-    y = x.new_empty((len(x), width))
-    grid = triton.cdiv(width, COLUMNS), len(tiles)
-    _grouped_product[grid](x, matrix.values, y, tiles, width, x.shape[1], ROWS, COLUMNS, DEPTH)
-    return y
+def product(
+    gpu: Gpu, x: Tensor, stack: Affine, groups: Groups, gates: Tensor | None, form: ActivationForm
+) -> Tensor:
+    """x has a row for each token, or for each pair. See `store_product` for `gates`."""
+    assert isinstance(stack.matrix, FloatMatrix)
+    tiles = gpu.tiles(x.dtype)
+    tile = tiles.decode_product if groups.are_few else tiles.prefill_experts
+    if gpu.invariant:
+        tile = tiles.invariant_product
+    experts, tokens = groups.pairs.shape
+    width = stack.matrix.shape[0] // experts
+    out = x.new_empty((groups.num_pairs, width))
+    _grouped_product[triton.cdiv(width, tile.columns), groups.most_tiles(tile.rows)](
+        x, stack.matrix.values, stack.bias, gates, out, groups.pairs, groups.counts, tokens,
+        experts, len(out) // len(x), width, x.shape[1], *form, tile.rows, tile.columns, tile.depth,
+        **tile.options,
+    )  # fmt: skip
+    return out

@@ -1,7 +1,8 @@
 """Sampling in one kernel, a program for each row, with nothing read back by the host.
 
 It draws what `Backend.sample` defines, by the `cpu` back end's method for top-p: no sort, but a
-redraw among the likelier tokens whenever a draw falls outside the nucleus.
+redraw among the likelier tokens whenever a draw falls outside the nucleus. Top-k needs no
+sort either, but a search for the least logit that it keeps.
 """
 
 import torch
@@ -79,9 +80,62 @@ def _mass(
 
 
 @triton.jit
+def _narrowed(
+    values: tl.tensor, pivot: tl.tensor, count: tl.tensor, above: tl.tensor, below: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """By lane: how many values exceed the pivot, the least of those, and the largest other."""
+    exceeds = values > pivot
+    above = tl.where(exceeds, tl.minimum(above, values), above)
+    below = tl.where(exceeds, below, tl.maximum(below, values))
+    return count + exceeds.to(tl.int32), above, below
+
+
+@triton.jit
+def _bisect(
+    row: tl.tensor, values: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor,
+    VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The k-th largest of the row, or else of `values`. It lies from `low` to `high`."""
+    turn = 0
+    while low < high:
+        middle = low / 2 + high / 2
+        # The first turns try `low` itself, which is usually the answer or next to it.
+        pivot = tl.where((turn >= 3) & (low < middle) & (middle < high), middle, low)
+        count = tl.zeros([WIDTH], tl.int32)
+        above = tl.full([WIDTH], -NEVER, tl.float32)
+        below = tl.full([WIDTH], NEVER, tl.float32)
+        if row is None:
+            count, above, below = _narrowed(values, pivot, count, above, below)
+        else:
+            for base in range(0, VOCABULARY, WIDTH):
+                token = base + tl.arange(0, WIDTH)
+                logits = tl.load(row + token, mask=token < VOCABULARY, other=NEVER)
+                count, above, below = _narrowed(logits, pivot, count, above, below)
+        is_higher = tl.sum(count, 0) >= k
+        low = tl.where(is_higher, tl.min(above, 0), low)
+        high = tl.where(is_higher, high, tl.max(below, 0))
+        turn += 1
+    return low
+
+
+@triton.jit
+def _kth_largest(
+    row: tl.tensor, k: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Few of the best k share a lane, so the k-th of the lanes' maxima is a close lower bound."""
+    maxima = tl.full([WIDTH], NEVER, tl.float32)
+    for base in range(0, VOCABULARY, WIDTH):
+        token = base + tl.arange(0, WIDTH)
+        maxima = tl.maximum(maxima, tl.load(row + token, mask=token < VOCABULARY, other=NEVER))
+    bound = _bisect(None, maxima, k, tl.full([], NEVER, tl.float32), peak, VOCABULARY, WIDTH)
+    return _bisect(row, None, k, bound, peak, VOCABULARY, WIDTH)
+
+
+@triton.jit
 def _sample(
     logits: tl.tensor, temperatures: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
-    keys: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
+    top_ks: tl.tensor, keys: tl.tensor, tokens: tl.tensor,
+    VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.program_id(0).to(tl.int64)
     row = logits + i * VOCABULARY
@@ -89,9 +143,14 @@ def _sample(
     token = _best(row, 0.0, 1.0, NEVER, NEVER, None, VOCABULARY, WIDTH)
     temperature = tl.load(temperatures + i)
     finite = tl.abs(tl.load(row + token)) < -NEVER
-    if temperature > 1e-30:  # a GPU may flush a smaller one to zero
+    # A GPU may flush a smaller temperature to zero.
+    if (temperature > 1e-30) & finite:
         peak = tl.load(row + token)
         floor = tl.log(tl.load(min_ps + i))
+        top_k = tl.load(top_ks + i)
+        if (top_k > 0) & (top_k < VOCABULARY):
+            least = _kth_largest(row, top_k, peak, VOCABULARY, WIDTH)
+            floor = tl.maximum(floor, (least - peak) / temperature)
         top_p = tl.load(top_ps + i)
         token = _best(row, peak, temperature, floor, NEVER, key, VOCABULARY, WIDTH)
         if top_p < 1:
@@ -111,8 +170,8 @@ def sample(logits: Tensor, settings: SamplingBatch) -> Tensor:
     tokens = logits.new_empty(rows, dtype=torch.int64)
     width = min(4096, triton.next_power_of_2(vocabulary))
     _sample[(rows,)](
-        logits, settings.temperature, settings.top_p, settings.min_p, settings.keys, tokens,
-        vocabulary, width,
+        logits, settings.temperature, settings.top_p, settings.min_p, settings.top_k, settings.keys,
+        tokens, vocabulary, width,
         num_warps=16, maxnreg=128,
     )  # fmt: skip
     return tokens

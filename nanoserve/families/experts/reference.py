@@ -1,8 +1,8 @@
-"""Experts in plain PyTorch: the oracle of the kernels. Its router serves on a GPU too."""
+"""Experts in plain PyTorch: the oracle of the kernels."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +35,6 @@ class Router:
         backend: Backend,
         spec: ExpertSpec,
         w: ExpertWeights,
-        product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
         attach: AttachToExperts | None = None,
     ) -> None:
         def float_copy(tensor: Tensor | None) -> Tensor | None:
@@ -46,13 +45,12 @@ class Router:
         self._weight = w.router.matrix.dense().to(backend.device, torch.float32, copy=True)
         self._bias = float_copy(w.router.bias)
         self._scales = float_copy(w.scales)
-        self._product = product
         self._update = router_update(backend, w, attach)
 
     def __call__(self, x: Tensor, normed: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, active]. The first wins a tie."""
         inputs = self._norm(x) if self._norm else normed
-        scores = self._product(inputs.float(), self._weight, self._bias)
+        scores = F.linear(inputs.float(), self._weight, self._bias)
         if self._update:
             scores = scores + self._update(x)
         ranked = scores.sort(descending=True, stable=True)
@@ -64,19 +62,6 @@ class Router:
         if self._scales is not None:
             weights = weights * self._scales[chosen]
         return chosen, weights
-
-
-def combined(
-    outputs: Tensor, weights: Tensor, residual: Tensor | None, ordered: bool = False
-) -> Tensor:
-    """The weighted sum of each token's `outputs`, which are [tokens, active, hidden].
-
-    The order in which PyTorch sums depends on that shape. With `ordered`, it is always by rank.
-    """
-    terms = outputs * weights[..., None]
-    total = reduce(Tensor.add, terms.unbind(1)) if ordered else terms.sum(1)
-    y = total.to(outputs.dtype)
-    return y if residual is None else y + residual
 
 
 class ReferenceExperts:
@@ -108,7 +93,8 @@ class ReferenceExperts:
             pair_numbers = tokens * len(self._experts) + number
             inner = _for_pairs(up, pair_numbers)(normed[tokens])
             outputs[tokens, ranks] = _for_pairs(down, pair_numbers)(inner)
-        return combined(outputs, weights, residual)
+        y = (outputs * weights[..., None]).sum(1).to(x.dtype)
+        return y if residual is None else y + residual
 
 
 def _for_pairs(linear: Any, pair_numbers: Tensor) -> Any:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from nanoserve.features.parallel import ranks as timeouts
 from nanoserve.features.parallel.launch import Stop
+from nanoserve.features.parallel.plans import PackedPlan, PlanStream
 from nanoserve.features.parallel.ranks import Ranks
 from nanoserve.loading.loader import Loader, WeightsChange
 from nanoserve.runner.worker import Launched, Worker
@@ -28,7 +29,7 @@ Order = Callable[[Worker, Ranks], object]  # it is pickled, and every rank carri
 
 
 class _Run(NamedTuple):
-    plan: StepPlan
+    plan: PackedPlan
     overlaps: bool
 
 
@@ -55,10 +56,12 @@ def _write(blocks: Sequence[int], worker: Worker, ranks: Ranks, rows: Tensor | N
 
 def follow(worker: Worker, ranks: Ranks) -> None:
     """What every rank but the first does: carry out each message that rank 0 sends."""
+    plans = PlanStream()
     previous = None
     while (message := ranks.broadcast()) is not None:
         if isinstance(message, _Run):
-            previous = worker.launch(message.plan, previous if message.overlaps else None)
+            plan = plans.unpack(message.plan)
+            previous = worker.launch(plan, previous if message.overlaps else None)
         else:
             message(worker, ranks)
 
@@ -88,6 +91,7 @@ class LeadWorker:
         self.backend = local.backend
         self.limits = local.limits
         self._ranks = ranks
+        self._plans = PlanStream()
         self._failure = ""
         self._stop_workers = weakref.finalize(self, stop_workers, ranks, stop)
 
@@ -98,7 +102,7 @@ class LeadWorker:
     def launch(self, plan: StepPlan, previous: Launched | None = None) -> Launched:
         claim_threads()  # a forked process must not talk to its parent's ranks
         with self._supervised():
-            self._ranks.broadcast(_Run(plan, previous is not None))
+            self._ranks.broadcast(_Run(self._plans.pack(plan), previous is not None))
             launched = self.local.launch(plan, previous)
         return launched._replace(synchronize=self._supervised()(launched.synchronize))
 

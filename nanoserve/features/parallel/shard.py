@@ -107,7 +107,9 @@ class _Summed:
     ranks: Ranks
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.ranks.sum(self.part(x, None if self.ranks.rank.index else residual))
+        # The residual is far larger than the parts. In 16 bits, it would swallow their low bits.
+        total = self.ranks.sum(self.part(x))
+        return total if residual is None else total.add_(residual)
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanoserve.support.threads import in_torch_threads
-
 RUN = 32  # inputs whose codes share words
 # The sizes of groups and blocks are powers of two in this range.
 MIN_GROUP = 16
 MAX_BLOCK = 256
-AT_A_TIME = 1 << 21  # weights that are unpacked while a checkpoint loads
+AT_A_TIME = 1 << 20  # weights that are unpacked while a checkpoint loads
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1's values, doubled
 
 
@@ -193,18 +191,12 @@ def powers_of_two(exponents: Tensor) -> Tensor:
 def in_pieces(outputs: int, inputs: int, decode: Callable[[slice], Codes]) -> Codes:
     """Decode some outputs at a time, so that only those are ever unpacked."""
     step = max(AT_A_TIME // inputs // RUN, 1) * RUN
-    first = decode(slice(0, min(RUN, outputs)))  # it shows the form of the rest
-    whole = first.map_rows(lambda x: x.new_empty(outputs, *x.shape[1:]))
-
-    def fill(piece: int) -> None:
-        rows = slice(piece * step, min((piece + 1) * step, outputs))
-        for name, tensor in decode(rows).by_row().items():
+    whole = None
+    for rows in (slice(first, min(first + step, outputs)) for first in range(0, outputs, step)):
+        piece = decode(rows)
+        if whole is None:
+            whole = piece.map_rows(lambda x: x.new_empty(outputs, *x.shape[1:]))
+        for name, tensor in piece.by_row().items():
             vars(whole)[name][rows] = tensor
-
-    pieces = math.ceil(outputs / step)
-    if first.words.is_cpu:
-        in_torch_threads(fill, pieces)
-    else:
-        for piece in range(pieces):
-            fill(piece)
+    assert whole is not None
     return whole

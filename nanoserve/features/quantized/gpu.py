@@ -1,127 +1,251 @@
-"""Products with quantised weights in Triton. Codes become floats in registers."""
+"""Products with quantised weights in Triton. Codes become floats in registers.
 
-import torch
+Each word and each factor is loaded once, and then spread over the weights that it belongs to.
+"""
+
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nanoserve.backends.gpu.device import Gpu
-from nanoserve.backends.gpu.grouped import ROWS, tile_of
-from nanoserve.features.quantized.codes import Codes
+from nanoserve.backends.gpu.elementwise import ActivationForm
+from nanoserve.backends.gpu.grouped import Groups, find_tile, store_product
+from nanoserve.backends.gpu.tiles import Tile, has_tensor_cores
+from nanoserve.features.quantized.codes import RUN, Codes
 from nanoserve.features.quantized.matrix import QuantizedMatrix
+from nanoserve.model.formats import Affine
 
-MOST_ROWS = 64  # beyond this arithmetic counts, so cuBLAS gets a widened copy of the layer
-COLUMNS = 32
-STEP = 128
+# With more rows, arithmetic counts, so cuBLAS gets a widened copy of the layer.
+MOST_ROWS = 64
+MOST_ROWS_WITHOUT_TENSOR_CORES = 16
+_RUN = tl.constexpr(RUN)
+
+
+@triton.jit
+def _split(words: tl.tensor, UNIT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Each word, and after it that word shifted down by each multiple of WIDTH below UNIT.
+
+    `join` keeps them in one thread's registers. A broadcast would pass through shared memory.
+    """
+    shifted = words
+    for halving in tl.static_range(1, 4):
+        if UNIT >> halving >= WIDTH:
+            shifted = tl.join(shifted, shifted >> (UNIT >> halving))
+    return tl.reshape(shifted, [words.shape[0], words.shape[1] * (UNIT // WIDTH)])
 
 
 @triton.jit
 def _plane(
-    run: tl.tensor, k: tl.tensor, inside: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """The bits that one plane gives the codes of inputs `k`. `run` points at their words."""
+    rows: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr, BITS: tl.constexpr,
+    WIDTH: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The bits that one plane gives the codes, with a byte for each code."""
     BELOW: tl.constexpr = BITS // (2 * WIDTH) * (2 * WIDTH)
-    position = k % 32 // 4 * WIDTH
-    word = tl.load(run + BELOW + position // 8, mask=inside, other=0)
-    return (word >> (k % 4 * 8 + position % 8) & ((1 << WIDTH) - 1)) << BELOW
+    word = first // _RUN * WIDTH + tl.arange(0, STEP // _RUN * WIDTH)[None, :]
+    at = word if BITS == WIDTH else word // WIDTH * BITS + BELOW + word % WIDTH
+    fields = _split(tl.load(rows + at, mask=word < DEPTH // _RUN * WIDTH, other=0), 8, WIDTH)
+    if WIDTH < 8:
+        fields = (fields & 0x01010101 * ((1 << WIDTH) - 1)) << BELOW
+    return fields
 
 
 @triton.jit
-def _factor(
-    by_block: tl.tensor, by_group: tl.tensor, row: tl.tensor, k: tl.tensor, inside: tl.tensor,
-    DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+def _levels(
+    rows: tl.tensor, first: tl.tensor, table: tl.tensor, DEPTH: tl.constexpr, BITS: tl.constexpr,
+    ZERO: tl.constexpr, FP8: tl.constexpr, STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    at = row * ((DEPTH + BLOCK - 1) // BLOCK) + k // BLOCK
-    factor = tl.load(by_block + at, mask=inside, other=0).to(tl.float32)
+    """[outputs, STEP], from the input `first` on. `rows` points at each output's first word."""
+    quads = 0
+    for power in tl.static_range(4):
+        if BITS & (1 << power):
+            quads |= _plane(rows, first, DEPTH, BITS, 1 << power, STEP)
+    code = _split(quads, 32, 8) & 255
+    if table is not None:  # its sixteen bytes stay in registers
+        halves = table.to(tl.pointer_type(tl.int64))
+        half = tl.where(code < 8, tl.load(halves), tl.load(halves + 1))
+        level = ((half >> (code & 7) * 8).to(tl.int32) << 24 >> 24).to(tl.float32)
+    elif FP8:  # with a zero bit after the sign, it is a float16 that is 256 times too small
+        half = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.int16)
+        level = half.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:  # a code in the low bits of 2**23 is added to it. That is quicker than converting it
+        level = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + ZERO)
+    return level
+
+
+@triton.jit
+def _numbers(
+    start: tl.tensor, output: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr, SIZE: tl.constexpr,
+    SPAN: tl.constexpr, STEP: tl.constexpr, BY_WORD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """From a number for every SIZE inputs of an output, to [outputs, STEP / SPAN] in float32.
+
+    They are loaded as whole words where possible, because a loop cannot fetch narrower ones ahead.
+    """
+    TYPE: tl.constexpr = start.dtype.element_ty
+    WIDTH: tl.constexpr = TYPE.primitive_bitwidth
+    PER_WORD: tl.constexpr = 32 // WIDTH
+    PER_OUTPUT: tl.constexpr = (DEPTH + SIZE - 1) // SIZE
+    COUNT: tl.constexpr = max(STEP // SIZE, 1)
+    words = start.to(tl.pointer_type(tl.int32))
+    index = first // SIZE + tl.arange(0, COUNT)[None, :]
+    if PER_WORD == 1 or not BY_WORD:
+        numbers = tl.load(start + output * PER_OUTPUT + index, mask=index < PER_OUTPUT, other=0.0)
+    else:
+        if COUNT % PER_WORD == 0 and PER_OUTPUT % PER_WORD == 0:
+            word = first // (SIZE * PER_WORD) + tl.arange(0, COUNT // PER_WORD)[None, :]
+            at = words + output * (PER_OUTPUT // PER_WORD) + word
+            bits = _split(tl.load(at, mask=word < PER_OUTPUT // PER_WORD, other=0), 32, WIDTH)
+        else:  # each number comes with the word that it lies in
+            place = (output * PER_OUTPUT + index).to(tl.uint64)
+            bits = tl.load(words + place // PER_WORD, mask=index < PER_OUTPUT, other=0)
+            bits >>= (place % PER_WORD).to(tl.int32) * WIDTH
+        numbers = bits.to(tl.int8 if WIDTH == 8 else tl.int16).to(TYPE, bitcast=True)
+    COLUMNS: tl.constexpr = output.shape[0]
+    floats = numbers.to(tl.float32)[:, :, None]
+    repeated = tl.broadcast_to(floats, [COLUMNS, COUNT, STEP // SPAN // COUNT])
+    return tl.reshape(repeated, [COLUMNS, STEP // SPAN])
+
+
+@triton.jit
+def _factors(
+    by_block: tl.tensor, by_group: tl.tensor, output: tl.tensor, first: tl.tensor,
+    DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    STEP: tl.constexpr, BY_WORD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The scales, or the offsets, [outputs, STEP / SPAN, 1]."""
+    factors = _numbers(by_block, output, first, DEPTH, BLOCK, SPAN, STEP, BY_WORD)
     if by_group is not None:
-        at = row * ((DEPTH + GROUP - 1) // GROUP) + k // GROUP
-        factor *= tl.load(by_group + at, mask=inside, other=0).to(tl.float32)
-    return factor
+        factors *= _numbers(by_group, output, first, DEPTH, GROUP, SPAN, STEP, BY_WORD)
+    return factors[:, :, None]
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _quantized_product(
-    x: tl.tensor, out: tl.tensor, rows: tl.tensor, tiles: tl.tensor,
-    words: tl.tensor, table: tl.tensor, scales: tl.tensor, group_scales: tl.tensor,
-    offsets: tl.tensor, group_offsets: tl.tensor,
-    OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr,
-    FP8: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    x: tl.tensor, bias: tl.tensor, gates: tl.tensor, out: tl.tensor, pairs: tl.tensor,
+    counts: tl.tensor, rows: tl.tensor, words: tl.tensor, table: tl.tensor, scales: tl.tensor,
+    group_scales: tl.tensor, offsets: tl.tensor, group_offsets: tl.tensor,
+    EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    OUT_STRIDE: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr,
+    FP8: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr, BY_WORD: tl.constexpr,
+    LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = x @ weights.T; or without an x, out = weights."""
+    """out = x @ weights.T, as a grouped product if there are pairs. Without x, the weights."""
+    SPAN: tl.constexpr = min(GROUP, _RUN)  # inputs that share their factors
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    matrix, top, rows = tile_of(tiles, rows, ROWS)
-    if top >= rows:
-        return
-    row = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    output = matrix * OUTPUTS + column[:, None]
+    output = tl.minimum(column, OUTPUTS - 1).to(tl.int64)[:, None]  # so that no load needs its mask
+    if pairs is not None:
+        expert, row, live = find_tile(pairs, counts, rows, EXPERTS, ROWS)
+        if expert >= EXPERTS:
+            return
+        output += expert * OUTPUTS
+    else:
+        row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        live = row < rows
+    exists = column < OUTPUTS
+    word_rows = words + output * (DEPTH // _RUN * BITS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, DEPTH, STEP):
-        k = (first + tl.arange(0, STEP))[None, :]
-        inside = (column[:, None] < OUTPUTS) & (k < DEPTH)
-        run = words + (output * (DEPTH // 32) + k // 32) * BITS
-        code = tl.zeros([COLUMNS, STEP], tl.int32)
-        for power in tl.static_range(4):
-            if BITS & (1 << power):
-                code |= _plane(run, k, inside, BITS, 1 << power)
-        if table is not None:
-            level = tl.load(table + code).to(tl.float32)
-        elif FP8:  # with a zero bit after the sign, it is a float16 that is 256 times too small
-            half = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.int16)
-            level = half.to(tl.float16, bitcast=True).to(tl.float32) * 256
-        else:
-            level = (code - ZERO).to(tl.float32)
-        weights = level * _factor(scales, group_scales, output, k, inside, DEPTH, BLOCK, GROUP)
+        weights = _levels(word_rows, first, table, DEPTH, BITS, ZERO, FP8, STEP)
+        weights = tl.reshape(weights, [COLUMNS, STEP // SPAN, SPAN])
+        weights *= _factors(
+            scales, group_scales, output, first, DEPTH, BLOCK, GROUP, SPAN, STEP, BY_WORD
+        )
         if offsets is not None:
-            weights += _factor(offsets, group_offsets, output, k, inside, DEPTH, BLOCK, GROUP)
+            weights += _factors(
+                offsets, group_offsets, output, first, DEPTH, BLOCK, GROUP, SPAN, STEP, BY_WORD
+            )
+        weights = tl.reshape(weights, [COLUMNS, STEP]).to(out.dtype.element_ty)
+        k = first + tl.arange(0, STEP)[None, :]
         if x is None:
-            tl.store(out + output * OUT_STRIDE + k, weights, mask=inside)
+            tl.store(out + output * OUT_STRIDE + k, weights, mask=exists[:, None] & (k < INPUTS))
         else:
-            part = tl.load(x + row * DEPTH + k, mask=(row < rows) & (k < DEPTH), other=0.0)
-            total = tl.dot(part, tl.trans(weights.to(part.dtype)), total, input_precision="ieee")
+            inputs = x + (row // PAIRS_PER_ROW * INPUTS)[:, None] + k
+            part = tl.load(inputs, mask=live[:, None] & (k < INPUTS), other=0.0)
+            total = tl.dot(part, tl.trans(weights), total, input_precision="ieee")
     if x is not None:
-        tl.store(out + row * OUT_STRIDE + column, total, mask=(row < rows) & (column < OUTPUTS))
+        if bias is not None:
+            total += tl.trans(tl.load(bias + output)).to(tl.float32)
+        at = row[:, None] * OUT_STRIDE + column[None, :]
+        wanted = live[:, None] & exists[None, :]
+        store_product(total, out, at, wanted, gates, LINEAR, CUBIC, LIMIT)
 
 
-def _launch(x: Tensor | None, codes: Codes, out: Tensor, tiles: Tensor | None = None) -> None:
-    rows, outputs = (1, len(codes)) if x is None else out.shape
-    grid = triton.cdiv(outputs, COLUMNS), triton.cdiv(rows, ROWS) if tiles is None else len(tiles)
-    factors = codes.scales, codes.group_scales, codes.offsets, codes.group_offsets
-    form = codes.depth, codes.bits, codes.zero, codes.fp8, codes.block, codes.group
-    _quantized_product[grid](
-        x, out, rows, tiles, codes.words, codes.table, *factors, outputs, *form, out.stride(0),
-        ROWS, COLUMNS, STEP,
+def _launch(
+    tile: Tile,
+    x: Tensor | None,
+    codes: Codes,
+    bias: Tensor | None,
+    out: Tensor,
+    groups: Groups | None = None,
+    gates: Tensor | None = None,
+    form: ActivationForm = ActivationForm(),  # noqa: B008 (it is immutable)
+) -> None:
+    if x is None:
+        outputs, inputs = out.shape
+        rows = 1
+    else:
+        rows, outputs = out.shape
+        inputs = x.shape[1]
+    if groups:
+        experts, tokens = groups.pairs.shape
+        tiles = groups.most_tiles(tile.rows)
+        grouping = (groups.pairs, groups.counts, tokens)
+    else:
+        experts = 1
+        tiles = triton.cdiv(rows, tile.rows)
+        grouping = (None, None, rows)
+    factors = (codes.scales, codes.group_scales, codes.offsets, codes.group_offsets)
+    by_word = all(_fills_words(factor) for factor in factors if factor is not None)
+    _quantized_product[triton.cdiv(outputs, tile.columns), tiles](
+        x, bias, gates, out, *grouping, codes.words, codes.table, *factors,
+        experts, 1 if x is None else rows // len(x), outputs, inputs, out.stride(0),
+        codes.depth, codes.bits, codes.zero, codes.fp8, codes.block, codes.group, by_word, *form,
+        tile.rows, tile.columns, tile.depth, **tile.options,
     )  # fmt: skip
 
 
-def _as_stored(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
-    if matrix.order is not None:
-        return F.pad(x, (0, 1)).index_select(1, matrix.order)
-    return F.pad(x, (0, matrix.depth - matrix.inputs)) if matrix.depth > matrix.inputs else x
+def _fills_words(tensor: Tensor) -> bool:
+    return tensor.nbytes % 4 == 0 and tensor.storage_offset() * tensor.itemsize % 4 == 0
 
 
-def grouped_product(x: Tensor, matrix: QuantizedMatrix, width: int, tiles: Tensor) -> Tensor:
+def _in_stored_order(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
+    if matrix.order is None:
+        return x.contiguous()
+    return F.pad(x, (0, 1)).index_select(1, matrix.order)
+
+
+def grouped_product(
+    gpu: Gpu, x: Tensor, stack: Affine, groups: Groups, gates: Tensor | None, form: ActivationForm
+) -> Tensor:
     """As `grouped.product` is for floats."""
+    matrix = stack.matrix
+    assert isinstance(matrix, QuantizedMatrix)
     if len(matrix.parts) > 1:
         raise ValueError(
             "the experts of one layer are stored in different types; use backend='reference'"
         )
-    y: Tensor = x.new_empty((len(x), width))
-    _launch(_as_stored(x, matrix), matrix.parts[0], y, tiles)
+    tiles = gpu.tiles(x.dtype)
+    tile = tiles.decode_quantized if groups.are_few or gpu.invariant else tiles.prefill_quantized
+    y = x.new_empty((groups.num_pairs, matrix.shape[0] // len(groups.counts)))
+    _launch(tile, _in_stored_order(x, matrix), matrix.parts[0], stack.bias, y, groups, gates, form)
     return y
 
 
 def product(gpu: Gpu, x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None) -> Tensor:
-    x = _as_stored(x, matrix)
+    x = _in_stored_order(x, matrix)
     outputs = matrix.shape[0]
     sizes = list(map(len, matrix.parts))
-    if len(x) > MOST_ROWS and not gpu.invariant:
-        weight = x.new_empty((outputs, matrix.depth))
+    tile = gpu.tiles(x.dtype).decode_quantized
+    is_quick = has_tensor_cores(gpu.capability, x.dtype)
+    if len(x) > (MOST_ROWS if is_quick else MOST_ROWS_WITHOUT_TENSOR_CORES) and not gpu.invariant:
+        weight = x.new_empty((outputs, x.shape[1]))
         for codes, rows in zip(matrix.parts, weight.split(sizes), strict=True):
-            _launch(None, codes, rows)
+            _launch(tile, None, codes, None, rows)
         return F.linear(x, weight, bias)
     y: Tensor = x.new_empty((len(x), outputs))
-    for codes, columns in zip(matrix.parts, y.split(sizes, 1), strict=True):
-        _launch(x.contiguous(), codes, columns)
-    return y if bias is None else torch.add(y, bias, out=y)
+    biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+    for codes, its_bias, columns in zip(matrix.parts, biases, y.split(sizes, 1), strict=True):
+        _launch(tile, x, codes, its_bias, columns)
+    return y

@@ -128,7 +128,7 @@ class ModelCopy(RunnerHook):
             batch = build_batch(chunks, self._resolved.layout.block_size, backend.device)
             logits = self.decoder.logits(self.decoder.forward(batch, self._caches))
             settings = sampling_batch(specs, backend.device)
-            if any(map(needs_edits, specs)):
+            if needs_edits(specs):
                 edit_logits(logits, specs, batch.token_ids, settings, backend)
             rows = logits.numpy()
             winners = backend.sample(logits, settings).tolist()

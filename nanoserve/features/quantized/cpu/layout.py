@@ -17,12 +17,13 @@ from nanoserve.backends.cpu.products import MAX_PANELS, QuantizedKernel
 from nanoserve.backends.cpu.rounding import Allocate
 from nanoserve.backends.cpu.rows import Array
 from nanoserve.backends.cpu.simd import LANES
-from nanoserve.features.quantized.codes import AT_A_TIME, MAX_BLOCK, MIN_GROUP, RUN, Codes
+from nanoserve.features.quantized.codes import MAX_BLOCK, MIN_GROUP, RUN, Codes
 from nanoserve.features.quantized.cpu import int8, product, vectors
 from nanoserve.features.quantized.cpu.vectors import BYTE_LIMIT, VECTOR_BYTES
 from nanoserve.features.quantized.matrix import QuantizedMatrix
 from nanoserve.support.host import in_shares
 
+WORTH_THREADS = 1 << 21  # weights. Fewer are copied sooner than threads start
 _FLOAT_TYPES = {
     torch.float16: product.HALF,
     torch.bfloat16: product.BFLOAT,
@@ -49,7 +50,9 @@ class CpuCodes:
         self._read_rows(self._to_read, ids, out)
 
 
-def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCodes | None:
+def pack(
+    matrices: Sequence[Any], integers: bool, allocate: Allocate, threads: int
+) -> CpuCodes | None:
     """A layer, or a gate and its layer, whose panels then take turns."""
     first: QuantizedMatrix = matrices[0]
     if not all(map(first.reads_like, matrices)):
@@ -81,30 +84,36 @@ def pack(matrices: Sequence[Any], integers: bool, allocate: Allocate) -> CpuCode
     layer.memory.integers[layer.chunks[-1, 0, 0] :] = 0  # only the last unit can lack outputs
     for part, panels, form in zip(parts, panels_of, layer.forms, strict=True):
         starts = layer.chunks[panels // MAX_PANELS, :, panels % MAX_PANELS]
-        _fill(layer.memory.integers, part, form, starts, first.int16_inputs, integers)
+        arrays = _stored_arrays(part, first.int16_inputs, integers)
+        is_large = len(part) * part.depth > WORTH_THREADS
+        _fill(layer.memory.integers, arrays, form, starts, threads if is_large else 1)
     return CpuCodes(layer, first.int16_inputs)
 
 
-def _fill(
-    memory: Array, part: Codes, form: Any, starts: Array, int16_inputs: bool, integers: bool
-) -> None:
-    """Copy a part into its chunks. `starts` [panel, chunk] says where those are."""
-    arrays = []
+def _stored_arrays(part: Codes, int16_inputs: bool, integers: bool) -> dict[str, tuple[Array, int]]:
+    """By their names in a form: each tensor as integers, and how many an output has in a chunk."""
+    arrays = {}
     for name, tensor in part.by_row().items():
         values = tensor.flatten(1).contiguous().view(_AS_INTEGERS[tensor.itemsize]).numpy()
         per_chunk = _per_chunk(part, name)
         if name == "words" and int16_inputs:
             values = int8.to_levels(values, integers)
             per_chunk = MAX_BLOCK // values.itemsize
-        places = np.ascontiguousarray((starts + form[name]) // values.itemsize)
-        arrays.append((values, per_chunk, places, memory.view(values.dtype)))
+        arrays[name] = (values, per_chunk)
+    return arrays
+
+
+def _fill(
+    memory: Array, arrays: dict[str, tuple[Array, int]], form: Any, starts: Array, threads: int
+) -> None:
+    """Copy a part into its chunks. `starts` [panel, chunk] says where those are."""
 
     def fill_panels(share: range) -> None:
-        for values, per_chunk, places, target in arrays:
-            _spread(values, per_chunk, places, target, share.start, share.stop)
+        for name, (values, per_chunk) in arrays.items():
+            places = np.ascontiguousarray((starts + form[name]) // values.itemsize)
+            _spread(values, per_chunk, places, memory.view(values.dtype), share.start, share.stop)
 
-    is_large = len(part) * part.depth > AT_A_TIME
-    in_shares(fill_panels, len(starts), torch.get_num_threads() if is_large else 1)
+    in_shares(fill_panels, len(starts), threads)
 
 
 def arrange(

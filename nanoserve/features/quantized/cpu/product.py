@@ -284,7 +284,8 @@ def _multiply_tiles(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> No
     factors = vectors.stack_array(layer.memory.floats)
     per_step = 4 if levels.itemsize == 1 else 2
     tiles = ceil_div(len(x), integer.ROWS)
-    low, taller = divmod(len(x), tiles)  # so many tiles have one row more than the low ones
+    least_height, num_taller = divmod(len(x), tiles)  # the taller tiles have one more row
+    heights_and_counts = (least_height + 1, num_taller), (least_height, tiles - num_taller)
     steps = layer.group // per_step
     column = 0
     # While the rows pass over one slice, the tiles share the fetching of the next chunk.
@@ -300,7 +301,7 @@ def _multiply_tiles(layer: ChunkedCodes, unit: int, x: Array, sums: Array) -> No
             its_levels = levels[panel * VECTOR_BYTES // levels.itemsize :]
             its_factors = factors[2 * panel * LANES :]
             top = 0
-            for height, number in ((low + 1, taller), (low, tiles - taller)):
+            for height, number in heights_and_counts:
                 _integer_tiles(
                     height, x[top : top + height * number], column, its_levels, its_factors,
                     groups, layer.group, layer.memory.integers, fetch, pace, sums[panel:, top:],

@@ -174,7 +174,7 @@ def _each_run(
         cases[FP8] = 8
     if dtype == types.uint8:  # see `BYTE_LIMIT`
         cases |= {kind: bits for bits, kind in UNSHIFTED.items()}
-        del cases[6], cases[8]  # 6-bit codes are never shifted, as none are larger
+        del cases[6], cases[8]  # 6-bit codes always have the largest levels, and so no shift
     shifts = e.splat(b.mul(b.and_(b.trunc(shift, I32), I32(255)), I32(0x01010101)))
 
     def levels(run_words: Any, case: int) -> Iterator[Any]:
@@ -377,7 +377,7 @@ def add_runs(
     e: Emitter, tile: Any, x: Any, column: Any, like: Any, factors: Any, group: Any, memory: Any,
     first: Any, runs: Any, kind: Any, table: Any, shift: Any, sums: Any,
 ) -> None:  # fmt: skip
-    """`unpack` and `add_group` in one, for one panel. The levels never leave the registers."""
+    """`unpack` and `add_groups` in one, for one panel. The levels never leave the registers."""
     b = e.builder
     dtype = e.kinds[3].dtype
     height = len(e.kinds[0])
