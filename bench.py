@@ -17,6 +17,7 @@ These also need the benchmarks/ folder of a checkout, next to this file:
     python bench.py serving http stall           the server, through HTTP
     python bench.py structured                   what a JSON Schema costs and saves
     python bench.py lora update                  what adapters and new weights cost
+    python bench.py kernels profile tiles        on a GPU: each kernel, a step, and the best tiles
     python bench.py soak                         long runs and huge prompts, on a tiny model
 
 Each contestant runs in its own process and is warmed up. The contestants then take turns, so that
@@ -54,7 +55,7 @@ SCRIPT = Path(__file__).resolve()
 
 Work = list[tuple[list[int], int]]  # each request's prompt, and how many tokens it generates
 Figures = dict[str, Any]
-Generate = Callable[[Work, float], Figures]  # runs the requests on an engine, at a temperature
+Generate = Callable[..., Figures]  # f(work, temperature, **filters) runs the requests on an engine
 
 # The workloads
 
@@ -82,6 +83,10 @@ SHAPES: dict[str, dict[str, Any]] = {  # for `--shape`: random weights, and noth
         "num_attention_heads": 32,
         "max_position_embeddings": 131_072,
     },
+}
+_TINY = {  # what `--dry-run` makes of any shape
+    **{"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
 }
 
 QUESTIONS = [
@@ -173,15 +178,20 @@ CHATS = {  # their requests run one at a time
     "agent": _agent_loop(),
 }
 # The other workloads are greedy. If the long warm-up repeated itself, lookup would shorten it.
-TEMPERATURES = {"full": 0.6, "natural-sampled": 0.7, "long warm-up": 2.0}
+TEMPERATURES = {"full": 0.6, "sampling": 0.7, "natural-sampled": 0.7, "long warm-up": 2.0}
+FILTERS: dict[str, Figures] = {"sampling": {"top_k": 20, "top_p": 0.95}}  # Qwen3's defaults
 DEFAULT_WORKLOADS = ["throughput", "latency", "prefix", "long"]
-WORKLOADS = [*DEFAULT_WORKLOADS, "full", *CHATS]
+WORKLOADS = [*DEFAULT_WORKLOADS, "full", "sampling", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
     *("startup", "memory", "scheduler", "host", "decode", "perplexity", "policies"),
     *("serving", "http", "stall", "soak", "restart", "storing", "index", "loading", "divergence"),
-    *("structured", "lora", "update"),
+    *("structured", "lora", "update", "kernels", "profile", "tiles"),
 ]
 PEERS = ["transformers", "openvino", "llama.cpp"]
+
+
+def shape_of(name: str, dry_run: bool) -> dict[str, Any]:
+    return SHAPES[name] | (_TINY if dry_run else {})
 
 
 def make_work(name: str, turn: int = 0) -> Work:
@@ -199,6 +209,8 @@ def make_work(name: str, turn: int = 0) -> Work:
         work = [(prompt, rng.randint(100, 1024)) for prompt in prompts]
     elif name == "throughput":
         work = [(ids(rng.randint(25, 256)), rng.randint(25, 256)) for _ in range(32)]
+    elif name == "sampling":  # so short that the host and the sampler show, and not attention
+        work = [(ids(rng.randint(20, 100)), rng.randint(100, 200)) for _ in range(256)]
     elif name == "serving":  # short chats, and every eighth request is a long prompt
         lengths = [1024 if i % 8 == 4 else rng.randint(20, 100) for i in range(32)]
         work = [(ids(length), rng.randint(32, 96)) for length in lengths]
@@ -225,6 +237,14 @@ class Contestant:
     python: str = sys.executable
     lead: int = 0  # requests to run first, for an engine that cannot share a prefix within a batch
     checkout: str | None = None  # a folder to import nanoserve from
+    dry_run: bool = False
+
+
+def work_of(who: Contestant, name: str, turn: int = 0) -> Work:
+    work = make_work(name, turn)
+    if who.dry_run:
+        return [([token % _TINY["vocab_size"] for token in ids[:3]], 2) for ids, _ in work[:2]]
+    return work
 
 
 def percentile(values: list[float], share: float) -> float | None:
@@ -242,13 +262,15 @@ def start_nanoserve(who: Contestant) -> Generate:
         del options["speculative_model"]
     engine = Engine(who.model, **options)
 
-    def generate(work: Work, temperature: float) -> Figures:
+    def generate(work: Work, temperature: float, **filters: Any) -> Figures:
         engine.reset_prefix_cache()
         before = engine.stats
         start = time.perf_counter()
         arrivals = dict[str, list[float]]()
         for prompt, count in work:
-            params = SamplingParams(temperature=temperature, max_tokens=count, ignore_eos=True)
+            params = SamplingParams(
+                temperature=temperature, max_tokens=count, ignore_eos=True, **filters
+            )
             arrivals[engine.add_request(prompt, params)] = []
         while engine.has_unfinished_requests():
             for delta in engine.step().deltas:
@@ -289,7 +311,7 @@ def peak_memory_mb() -> float:
 
 
 def run_workload(who: Contestant, name: str, work: Work) -> Figures:
-    generate = start_once(who)
+    generate = partial(start_once(who), **FILTERS.get(name, {}))
     temperature = TEMPERATURES.get(name, 0.0)
     start = time.perf_counter()
     first_batches = [work[: who.lead]] if who.lead else []
@@ -398,7 +420,7 @@ def choose_contestants(ours: Contestant, name: str, args: argparse.Namespace) ->
 
 def work_for_turns(ours: Contestant, name: str, repeats: int) -> list[Work]:
     if name not in CHATS:
-        return [make_work(name, turn) for turn in range(repeats)]
+        return [work_of(ours, name, turn) for turn in range(repeats)]
     # The tokenizer comes with a whole engine, so load it in a process that exits before the race.
     with worker(ours) as call:
         return [call(chat_work, name)] * repeats
@@ -414,9 +436,9 @@ def take_turns(
     with ExitStack() as stack:
         workers = [stack.enter_context(worker(who)) for who in contestants]
         for who, call in zip(contestants, workers, strict=True):
-            call(run_workload, "warm-up", make_work("warm-up"))
+            call(run_workload, "warm-up", work_of(who, "warm-up"))
             if who.engine == "nanoserve" and who.options.get("speculative_model") != "none":
-                call(run_workload, "long warm-up", make_work("long warm-up"))
+                call(run_workload, "long warm-up", work_of(who, "long warm-up"))
                 call(wait_for_threads)
         turns = []
         for work in works:
@@ -524,6 +546,11 @@ def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
     parser.add_argument("--rate", type=float, default=1, help="requests a second, for serving")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contestant")
     parser.add_argument("--apart", action="store_true", help="load one contestant at a time")
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="try --shape's GPU path, tiny, in Triton's interpreter",
+    )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--chart", metavar="FILE", help="draw the races; needs matplotlib")
     output.add_argument("--json", action="store_true", help="print one JSON object")
@@ -538,6 +565,8 @@ def parse_arguments(unavailable: Collection[str] = ()) -> argparse.Namespace:
             parser.error(f"{asked} needs a checkout of nanoserve, with benchmarks/ beside bench.py")
     if args.baseline and not set(args.names) & set(WORKLOADS):
         parser.error(f"--baseline applies only to the workloads: {', '.join(WORKLOADS)}")
+    if args.dry_run and not args.shape:
+        parser.error("--dry-run needs --shape")
     if args.shape and set(args.names) & set(CHATS):
         parser.error("the chat workloads need a model with a tokenizer, not --shape")
     if args.shape and "openvino" in args.peer:
@@ -572,9 +601,12 @@ class Benchmark:
         args = self.args
         if not args.shape:
             return Contestant("nanoserve", args.model, "nanoserve", args.options)
-        (scratch / "config.json").write_text(json.dumps(SHAPES[args.shape]))
+        (scratch / "config.json").write_text(json.dumps(shape_of(args.shape, args.dry_run)))
         options = {**args.options, "load_format": "dummy"}
-        return Contestant("nanoserve", str(scratch), "nanoserve", options)
+        if args.dry_run:
+            os.environ["TRITON_INTERPRET"] = "1"
+            options |= {"backend": "triton", "device": "cpu", "dtype": "float16", "num_blocks": 16}
+        return Contestant("nanoserve", str(scratch), "nanoserve", options, dry_run=args.dry_run)
 
     def contestants(self, name: str) -> list[Contestant]:
         return choose_contestants(self.ours, name, self.args)

@@ -24,11 +24,11 @@ def start_transformers(who: Contestant) -> Generate:
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(who.model, dtype=dtype).to(device)
 
-    def generate(work: Work, temperature: float) -> Figures:
+    def generate(work: Work, temperature: float, **filters: Any) -> Figures:
         width = max(len(prompt) for prompt, _ in work)
         most = max(count for _, count in work)
         ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in work]).to(device)
-        sampling = {"temperature": temperature, "top_k": 0} if temperature else {}
+        sampling = {"temperature": temperature, "top_k": 0, **filters} if temperature else {}
         out = model.generate(
             ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
@@ -51,8 +51,8 @@ def start_openvino(who: Contestant) -> Generate:
     scheduler.enable_prefix_caching = True
     pipeline = genai.ContinuousBatchingPipeline(who.model, scheduler, "CPU", who.options)
 
-    def generate(work: Work, temperature: float) -> Figures:
-        sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+    def generate(work: Work, temperature: float, **filters: Any) -> Figures:
+        sampling = {"do_sample": True, "temperature": temperature, **filters} if temperature else {}
         prompts = [ov.Tensor(np.array([prompt], np.int64)) for prompt, _ in work]
         configs = [
             genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, **sampling)

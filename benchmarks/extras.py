@@ -9,6 +9,7 @@ from benchmarks import (
     chart,
     costs,
     decode,
+    gpu,
     limit,
     llama_cpp,
     peers,
@@ -45,6 +46,9 @@ COSTS = {
     "divergence": quantized.divergence_costs,
     "lora": training.lora_costs,
     "update": training.update_costs,
+    "kernels": gpu.kernel_costs,
+    "profile": gpu.profile_costs,
+    "tiles": gpu.tile_costs,
 }
 SERVING_COLUMNS = {
     "workload": ("workload", "{}"),

@@ -90,7 +90,7 @@ def cpu_probe(threads: int, integers: bool) -> Callable[[], Figures]:
 
 
 def gpu_ceilings(device: str = "cuda", side: int = 8192) -> Figures:
-    """Time a large bfloat16 matrix product, and a large copy, counting its reads and writes."""
+    """Time a large 16-bit matrix product, and a large copy, counting its reads and writes."""
     import torch
 
     def seconds(operation: Callable[[], torch.Tensor]) -> float:
@@ -101,7 +101,9 @@ def gpu_ceilings(device: str = "cuda", side: int = 8192) -> Figures:
 
         return best_seconds(ten_times, 5) / 10
 
-    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+    is_old = device == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+    dtype = torch.float16 if is_old else torch.bfloat16
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
     source, target = torch.ones(2, 4 * side * side, device=device)
     return {
         "gflops": 2 * side**3 / seconds(lambda: matrix @ matrix) / 1e9,
@@ -122,7 +124,10 @@ def measure_machine(who: Contestant) -> Figures:
     from nanoserve.config import EngineConfig
     from nanoserve.support.host import usable_cores
 
-    if on_gpu(who):
+    if who.dry_run:
+        device = "Triton's interpreter"
+        ceilings = gpu_ceilings("cpu", side=64)
+    elif on_gpu(who):
         device = torch.cuda.get_device_name()
         ceilings = gpu_ceilings()
         torch.cuda.empty_cache()

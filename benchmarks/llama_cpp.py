@@ -136,7 +136,7 @@ def start_server(who: Contestant) -> Generate:
             raise RuntimeError(f"this did not start: {' '.join(command)}")
         time.sleep(0.2)
 
-    def generate(work: Work, temperature: float) -> Figures:
+    def generate(work: Work, temperature: float, **filters: Any) -> Figures:
         settings = {
             "temperature": temperature,
             "top_k": 0,
@@ -144,6 +144,7 @@ def start_server(who: Contestant) -> Generate:
             "min_p": 0,
             "ignore_eos": True,
             "logit_bias": who.options["logit_bias"],
+            **filters,
         }
         bodies = [{"prompt": prompt, "n_predict": count, **settings} for prompt, count in work]
         with ThreadPoolExecutor(len(work)) as threads:

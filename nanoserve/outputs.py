@@ -122,7 +122,7 @@ class Part(NamedTuple):
     call_id: str = ""
 
 
-@dataclass(slots=True, kw_only=True)  # made for every token, and frozen ones are slower to make
+@dataclass(slots=True)  # made for every token, and frozen ones are slower to make
 class Delta:
     """What one completion gained since the last report."""
 

@@ -78,6 +78,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        bans = self.suppressed or self.bad_words or self.grammar or self.params.allowed_token_ids
+        self._always_edits_logits = bool(bans or self.params.penalizes)
 
     def __repr__(self) -> str:
         return f"Request({self.id}, {self.computed} of {len(self.tokens)} tokens computed)"
@@ -112,6 +114,8 @@ class Request:
     def sample_spec_at(self, position: int, drafts: Sequence[int] = ()) -> SampleSpec:
         """How to sample the token at this position, which may follow some drafts."""
         noise_key = xxhash.xxh3_64_intdigest(b"%d %d %d" % (self.seed, self.index, position))
+        if position > self.prompt_length + self.params.min_tokens and not self._always_edits_logits:
+            return SampleSpec(self.params, noise_key)
         mask = self._mask_at(position, drafts)
         history = self._history_at(position, drafts) if self.params.penalizes else None
         return SampleSpec(self.params, noise_key, mask, history)
@@ -135,7 +139,7 @@ class Request:
             self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
             return True
         if self.detokenizer is not None:
-            may_stop = self.output_length > self.params.min_tokens
+            may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
             self.stop_reason = self.detokenizer.add(token, may_stop=may_stop)
         if self.stop_reason is not None:
             return True

@@ -69,14 +69,12 @@ class Scheduler:
         preemptions_before = self.stats.preemptions
 
         for request in list(self.running.values()):
-            if budget == 0 or request.num_unscheduled_tokens == 0:
-                continue
-            self._make_room(request)
-            if request.id in self.running:  # it may have been preempted itself
-                chunk = self._schedule_chunk(request, budget)
-                if chunk is not None:
-                    chunks.append(chunk)
-                    budget -= chunk.size
+            if budget == 0:
+                break
+            chunk = self._steady_decode(request) or self._continue(request, budget)
+            if chunk is not None:
+                chunks.append(chunk)
+                budget -= chunk.size
 
         # After a preemption blocks are short, and a new request would only be preempted next.
         has_preempted = self.stats.preemptions > preemptions_before
@@ -112,6 +110,30 @@ class Scheduler:
             and all(hook.can_plan_ahead(running) for hook in self.hooks)
             and self.blocks.can_plan_ahead(running)
         )
+
+    def _steady_decode(self, request: Request) -> Chunk | None:
+        """A short cut to what `_continue` gives in most steps: one more token that fits."""
+        start = request.scheduled
+        if self.hooks or start < request.prompt_length or request.num_unscheduled_tokens != 1:
+            return None
+        if self.blocks.is_mid_block(start):  # so no block has to be taken or hashed
+            request.scheduled += 1
+        elif self.blocks.room(request):
+            self._take_blocks(request, 1)
+        else:
+            return None
+        request.num_in_flight += 1
+        token_ids = tuple(request.tokens[start:])
+        sample_specs = (request.sample_spec_at(start + 1),)
+        return Chunk(request.id, start, 1, token_ids, request.tables, sample_specs, None)
+
+    def _continue(self, request: Request, budget: int) -> Chunk | None:
+        if request.num_unscheduled_tokens == 0:
+            return None
+        self._make_room(request)
+        if request.id not in self.running:  # it has been preempted itself
+            return None
+        return self._schedule_chunk(request, budget)
 
     def _make_room(self, request: Request) -> None:
         """Preempt the newest requests, until one more token of this one fits."""

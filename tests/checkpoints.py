@@ -4,12 +4,14 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tests import baichuan
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS, END_OF_TURN = 256, 257, 258
+CURSED = 77  # the token whose weights tests `spoil`
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -121,6 +123,13 @@ def save_family(folder, family, layers=7, **settings):
     extras |= peculiar(family.model_type, layers) | settings
     has = {name: value for name, value in SHAPE.items() if name in keys}
     return save(folder, family.model_type, shape=has, num_hidden_layers=layers, **extras)
+
+
+def spoil(folder, name, index, value=torch.nan):
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name][index] = value
+    save_file(tensors, folder / "model.safetensors")
+    return folder
 
 
 def edit_json(path, drop=(), **changes):

@@ -11,28 +11,15 @@ import sys
 
 import pytest
 from huggingface_hub import constants as hub_settings
-from hypothesis import HealthCheck, settings
-from hypothesis.internal.conjecture import providers
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
-# Hypothesis draws some values from the constants of whichever of our modules are imported. Its
-# examples would then depend on which tests ran earlier in the process, whatever the seed.
-providers.is_local_module_file = lambda path: False
 
 # pyproject.toml describes these marks. Each of them implies the mark `slow`.
 SLOW_TIERS = {"kernels", "gpu_sim", "hub", "browser", "processes", "combinations"}
 GPU_BACKENDS = {"triton", "flash2", "flash3"}  # as tests name them in their parameters
 FIRST_FILES = [
-    # Each of these keeps one process busy for minutes, so neither may come last.
+    # Each of these keeps one process busy for minutes, so none may come last.
     "gpu/test_compile.py",
     "combinations/test_pairs.py",
+    "gpu/test_report.py",
     # Each of these compiles other CPU kernels, which the other processes then load from disk.
     "tests/test_engine.py",
     "tests/test_examples.py",
@@ -52,6 +39,27 @@ def has_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+def seed_hypothesis():
+    from hypothesis import HealthCheck, settings
+    from hypothesis.internal.conjecture import providers
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+    # Hypothesis draws some values from the constants of whichever of our modules are imported. Its
+    # examples would then depend on which tests ran earlier in the process, whatever the seed.
+    providers.is_local_module_file = lambda path: False
+
+
+if importlib.util.find_spec("hypothesis"):  # the GPU report runs without it
+    seed_hypothesis()
 
 
 def pytest_configure():
@@ -132,7 +140,7 @@ def cut_off_the_hub(patch):
 
 @pytest.fixture(autouse=True)
 def cpu_by_default(request, monkeypatch):
-    """An engine takes most of a GPU, so only the tests that ask for one by name get it.
+    """Only the tests that ask for a GPU by name get one.
 
     Where there is a GPU to hide, `has_gpu` has imported torch.
     """

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from nanoserve import AsyncEngine, SamplingParams
 from nanoserve.runner.worker import Worker
+from tests.checkpoints import CURSED, spoil
 from tests.helpers import greedy, run
 from tests.server.serving import HELLO, OPTIONS, held_up, stepping_only_until, wait_for
-from tests.test_not_finite import CURSED, spoil
 
 ENDLESS = SamplingParams(max_tokens=1000, ignore_eos=True)
 

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from tests.checkpoints import CURSED, spoil
 from tests.gpu.device import triton_device
 from tests.helpers import answer, assert_idle, greedy, run
 
-CURSED = 77
 SETUPS = {
     "float32": {},
     "integers": {"kv_cache_dtype": "auto"},
@@ -16,13 +15,6 @@ SETUPS = {
     "overlap": {"async_scheduling": True, "max_num_batched_tokens": 5},
     "drafts": {"speculative_model": "ngram", "num_speculative_tokens": 2},
 }
-
-
-def spoil(folder, name, index, value=torch.nan):
-    tensors = load_file(folder / "model.safetensors")
-    tensors[name][index] = value
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

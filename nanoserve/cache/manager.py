@@ -28,6 +28,7 @@ class BlockManager:
         self.caching = caching
         self.block_size = layout.block_size
         self.layer_groups = len(layout.windows)
+        self.has_windows = any(layout.windows)
 
     def __repr__(self) -> str:
         return f"BlockManager(blocks of {self.block_size} tokens, {self.pool})"
@@ -98,6 +99,10 @@ class BlockManager:
         longest = len(request.tokens) + self.layout.max_drafts
         return min(capacity, longest) - request.scheduled
 
+    def is_mid_block(self, position: int) -> bool:
+        """Whether a token at this position neither starts a block nor fills one."""
+        return 0 < position % self.block_size < self.block_size - 1
+
     def can_plan_ahead(self, running: Collection[Request]) -> bool:
         """Whether the free blocks let every request schedule at least one more token."""
         spare = self.pool.num_free // self.layer_groups
@@ -127,6 +132,10 @@ class BlockManager:
     def commit(self, request: Request, end: int) -> int:
         """Mark the KV before `end` as written. Returns how many blocks fell behind a window."""
         start = request.computed
+        is_plain = not (self.pool.hooks or self.has_windows)
+        if is_plain and start // self.block_size == end // self.block_size:  # as in most steps
+            request.computed = end
+            return 0
         filled = range(start // self.block_size, end // self.block_size)
         for depth in filled:
             # `extend` could not hash a block that held a draft, or a token in flight.
@@ -138,7 +147,7 @@ class BlockManager:
         for hook in self.pool.hooks:
             hook.on_written(request, filled)
         request.computed = end
-        if not any(self.layout.windows):
+        if not self.has_windows:
             return 0
         before = self.layout.blocks_behind_window(start)
         now = self.layout.blocks_behind_window(end)

@@ -72,10 +72,11 @@ def _sampled_rows(chunks: Sequence[Chunk], batch: Batch) -> Tensor:
 
 
 def sampling_batch(specs: Sequence[SampleSpec], device: torch.device) -> SamplingBatch:
-    temperature = [spec.params.temperature for spec in specs]
-    top_p = [spec.params.top_p for spec in specs]
-    min_p = [spec.params.min_p for spec in specs]
-    top_k = [min(spec.params.top_k, 2**31) for spec in specs]
+    all_params = [spec.params for spec in specs]
+    temperature = [params.temperature for params in all_params]
+    top_p = [params.top_p for params in all_params]
+    min_p = [params.min_p for params in all_params]
+    top_k = [params.top_k if params.top_k < 2**31 else 0 for params in all_params]
     keys = np.array([spec.noise_key for spec in specs], np.uint64)
     halves = np.stack(np.divmod(keys, 2**32), axis=1)
     floats = upload(device, np.float32, temperature, top_p, min_p)
@@ -84,8 +85,9 @@ def sampling_batch(specs: Sequence[SampleSpec], device: torch.device) -> Samplin
 
 def needs_edits(specs: Sequence[SampleSpec], *, counting_top_k: bool = True) -> bool:
     """Whether any has a mask, a penalty, a bias or top-k."""
-    for params, _, mask, history in specs:
+    for spec in specs:
+        params = spec.params
         has_top_k = counting_top_k and params.top_k > 0 and params.temperature > 0
-        if mask or history or params.logit_bias or has_top_k:
+        if spec.mask or spec.history or params.logit_bias or has_top_k:
             return True
     return False

@@ -32,6 +32,7 @@ class DeviceTables:
         self._written: list[Tables] = [((),) * groups] * rows
         # From the least recently used on. The first owners are numbers, which no request has as id.
         self._rows: OrderedDict[object, int] = OrderedDict((row, row) for row in range(rows))
+        self._last_batch: tuple[list[str], list[int]] = ([], [])  # its requests, and their rows
 
     def select(self, chunks: Sequence[Chunk]) -> Tensor:
         """[layer groups, chunks, blocks]. The chunks must be of different requests."""
@@ -40,13 +41,14 @@ class DeviceTables:
         changed = [
             (row, c.tables)
             for row, c in zip(rows, chunks, strict=True)
-            if c.tables != self._written[row]
+            if c.tables is not self._written[row]
         ]
         places = []
         blocks = []
         for row, tables in changed:
             for group, (old, new) in enumerate(zip(self._written[row], tables, strict=True)):
-                for i, block in enumerate(new):
+                first = len(old) if new[: len(old)] == old else 0  # most tables only grow
+                for i, block in enumerate(new[first:], first):
                     if i >= len(old) or block != old[i]:
                         places.append((group * count + row) * width + i)
                         blocks.append(max(block, 0))  # a kernel may load NULL_BLOCK, and mask it
@@ -60,11 +62,18 @@ class DeviceTables:
         return self._tables[:, :, :longest].index_select(1, row_ids)
 
     def _rows_of(self, chunks: Sequence[Chunk]) -> list[int]:
+        ids = [chunk.request_id for chunk in chunks]
+        last_ids, last_rows = self._last_batch
+        if ids == last_ids:
+            return last_rows
+        self._last_batch = ([], [])  # should this be interrupted
         rows = self._rows
-        for chunk in chunks:
-            if chunk.request_id in rows:
-                rows.move_to_end(chunk.request_id)
-        for chunk in chunks:
-            if chunk.request_id not in rows:
-                rows[chunk.request_id] = rows.popitem(last=False)[1]
-        return [rows[chunk.request_id] for chunk in chunks]
+        for request_id in ids:
+            if request_id in rows:
+                rows.move_to_end(request_id)
+        for request_id in ids:
+            if request_id not in rows:
+                rows[request_id] = rows.popitem(last=False)[1]
+        chosen = [rows[request_id] for request_id in ids]
+        self._last_batch = (ids, chosen)
+        return chosen

@@ -87,16 +87,13 @@ class RequestGroup:
             has_just_ended = request.finish_reason is not None and not completion.end_reported
             if not (tokens or has_just_ended):
                 continue
-            delta = Delta(
-                request_id=self.id,
-                index=request.index,
-                text="".join(pieces[completion.pieces_reported :]),
-                token_ids=tokens,
-                logprobs=self._logprobs(request, completion.tokens_reported),
-                finish_reason=request.finish_reason,
-                stop_reason=request.stop_reason,
-                parts=completion.reply.parse(pieces) if completion.reply else None,
-            )
+            text = "".join(pieces[completion.pieces_reported :])
+            logprobs = self._logprobs(request, completion.tokens_reported)
+            # Keywords would double the time that this takes.
+            delta = Delta(self.id, request.index, text, tokens, logprobs, request.finish_reason)
+            delta.stop_reason = request.stop_reason
+            if completion.reply:
+                delta.parts = completion.reply.parse(pieces)
             deltas.append(delta)
             completion.tokens_reported += len(tokens)
             completion.pieces_reported = len(pieces)

@@ -23,6 +23,7 @@ from nanoserve.step import Event, StepPlan, counted
 from nanoserve.support.guard import Guard
 from nanoserve.support.host_budget import HostMemory
 from nanoserve.support.log import logger
+from nanoserve.support.startup import collector_paused
 
 if TYPE_CHECKING:  # it imports torch, which front ends may not need yet
     from nanoserve.session.training import Training
@@ -117,7 +118,7 @@ class Session:
         """If Ctrl-C comes after the report is made, the next call returns it, and runs no step."""
         report = None
         try:
-            with self._guard.held():
+            with self._guard.held(), collector_paused():
                 if self._unreturned:
                     of_core = self._unreturned.popleft()
                 else:
@@ -241,6 +242,7 @@ class Session:
         for group in groups:
             self._unfinished[group.id] = (group, owner)
 
+    @collector_paused()  # a step's records soon die, and would only set off passes over all objects
     def _advance(self) -> tuple[StepPlan, list[Event], list[RequestGroup]]:
         """Step the core, or roll it back if that fails. Also returns the groups that ran."""
         core = self.core

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import pytest
+
 from nanoserve import SamplingParams
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.manager import BlockManager
@@ -117,3 +119,22 @@ def test_a_drafter_hears_only_of_its_own_drafts():
     run(core)
     assert first.verified == {"a": {1}}
     assert second.verified == {"b": {2}}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_short_cut_for_steady_decodes_plans_what_the_full_path_plans(make_engine, overlap):
+    """Any hook turns it off."""
+
+    def steps(hooks):
+        engine = make_engine(num_blocks=9, max_num_batched_tokens=6, async_scheduling=overlap)
+        engine.session.scheduler.hooks += hooks
+        for length in (1, 4, 7, 10):
+            params = SamplingParams(max_tokens=14, ignore_eos=True, min_tokens=length, seed=1)
+            engine.add_request(list(range(length)), params)
+        reports = []
+        while engine.has_unfinished_requests():
+            reports.append(engine.step())
+        assert engine.stats.preemptions
+        return [(report.plan, report.events) for report in reports]
+
+    assert steps([]) == steps([SchedulerHook()])

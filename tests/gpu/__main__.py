@@ -1,13 +1,11 @@
 """Run the GPU's tests and benchmarks, and write a report to paste into a bug report.
 
-It takes under ten minutes, uses random weights, and needs no network.
+It uses random weights, and needs no network. Each stage ends within eight minutes.
 """
 
 import argparse
-import ast
 import importlib.metadata
 import importlib.util
-import json
 import os
 import platform
 import shlex
@@ -17,70 +15,39 @@ import sys
 import tempfile
 import textwrap
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-ROOT = Path(__file__).resolve().parents[2]
-TOTAL_SECONDS = 540  # for all commands. The rest of the ten minutes is for starting and stopping
+from nanoserve.support.host import usable_cores
+from tests.gpu.bare import OPTIONAL
+from tests.gpu.stages import ROOT, STAGES, Machine
+
 GRACE_SECONDS = 3  # for an interrupted command to print what it has found
-TAIL_LINES, LINE_LENGTH = 40, 200
+TAIL_LINES = 100  # of each process
+LINE_LENGTH = 200
 PACKAGES = ["nanoserve", "torch", "triton", "flash-attn", "flash-attn-3", "flashinfer-python"]
-OFFLINE = {"HF_HUB_OFFLINE": "1", "FLASHINFER_NO_DOWNLOAD": "1"}
-
-
-class Command(NamedTuple):
-    title: str
-    arguments: list[str]  # of Python
-    seconds: float  # it also gets the time that earlier commands have left over
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+# Every Python of a dry run starts with this.
+AS_A_BARE_MACHINE = f"""
+import sys
+sys.modules.update(dict.fromkeys({sorted(OPTIONAL)}))
+from tests.gpu.device import triton_device
+triton_device()
+"""
 
 
 class Result(NamedTuple):
     status: str
     seconds: float
-    output: str
-
-
-def imports_of(path):
-    """For each `from a import b`, both "a" and "a.b"."""
-    nodes = [n for n in ast.parse(path.read_bytes()).body if isinstance(n, ast.ImportFrom)]
-    return {n.module for n in nodes} | {f"{n.module}.{x.name}" for n in nodes for x in n.names}
-
-
-def files_for_gpu():
-    """The test files that import `triton_device`, or anything from a file that does."""
-    paths = [path.relative_to(ROOT) for path in ROOT.glob("tests/**/*.py")]
-    imports = {".".join(path.with_suffix("").parts): imports_of(ROOT / path) for path in paths}
-    users = {"tests.gpu.device.triton_device"}
-    while more := {name for name, imported in imports.items() if imported & users} - users:
-        users |= more
-    return [name.replace(".", "/") + ".py" for name in sorted(users) if ".test_" in name]
-
-
-def commands(flashinfer):
-    """The tests come last, so that they get all the time that the benchmarks do not need."""
-
-    def bench(shape, workload, seconds, **options):
-        arguments = ["bench.py", workload, "--shape", shape, "--repeats", "1"]
-        arguments += ["--options", json.dumps(options)] if options else []
-        named = [f"{name}={value!r}" for name, value in options.items()]
-        return Command(", ".join([f"{workload} on {shape}", *named]), arguments, seconds)
-
-    chosen = [
-        bench("qwen3-0.6b", "full", 80),
-        bench("qwen3-0.6b", "full", 70, batch_invariant=True),
-        bench("llama-3.1-8b", "latency", 70),
-    ]
-    if flashinfer:
-        chosen.append(bench("qwen3-0.6b", "full", 80, backend="flashinfer"))
-    # An engine takes most of the GPU, so tests run one at a time. Outside tests/gpu, those that
-    # use the GPU have their back end in their name.
-    pytest = ["-m", "pytest", "-n0", "--tb=short", "-k", "gpu or triton or flash"]
-    files = sorted(files_for_gpu(), key=lambda name: ("combinations" in name, "/gpu/" not in name))
-    left = TOTAL_SECONDS - sum(command.seconds for command in chosen)
-    return [*chosen, Command("tests", pytest + files, left)]
+    outputs: list[str]  # of each process
 
 
 def output_of(*command):
@@ -107,39 +74,54 @@ def describe_machine():
     return facts
 
 
-def stop(child):
-    """With its workers, which would otherwise keep the GPU's memory from the next command."""
-    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-        os.killpg(child.pid, signal.SIGINT)
-        child.wait(GRACE_SECONDS)
-    with suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.wait()
+def stop(children):
+    """With their workers, which would otherwise keep the GPU's memory from the next command."""
+    for child in children:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGINT)
+    deadline = time.monotonic() + GRACE_SECONDS
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(deadline - time.monotonic())
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
 
 
-def run(command, seconds):
-    start = time.monotonic()
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
-        child = subprocess.Popen(
-            [sys.executable, *command.arguments],
-            cwd=ROOT,
-            env=os.environ | OFFLINE | {"PYTHONUNBUFFERED": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+def start(arguments, log, environment):
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | ENVIRONMENT | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+    )
+
+
+def run(command, deadline, environment):
+    if command.left_out:
+        return Result(f"left out, as {command.left_out}", 0, [])
+    began = time.monotonic()
+    with ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in command.processes]
+        children = []
         try:
-            code = child.wait(seconds)
-            status = f"failed with exit code {code}" if code else "passed"
+            for arguments, log in zip(command.processes, logs, strict=True):
+                children.append(start(arguments, log, environment))
+            codes = [child.wait(deadline - time.monotonic()) for child in children]
+            status = f"failed with exit code {max(codes, key=abs)}" if any(codes) else "passed"
         except subprocess.TimeoutExpired:
             status = "timed out"
         except KeyboardInterrupt:
             status = "interrupted"
         finally:
-            stop(child)
-        log.seek(0)
-        return Result(status, time.monotonic() - start, log.read())
+            stop(children)
+        for log in logs:
+            log.seek(0)
+        outputs = [log.read().decode(errors="replace") for log in logs]
+    return Result(status, time.monotonic() - began, outputs)
 
 
 def markdown(facts, chosen, results):
@@ -149,36 +131,64 @@ def markdown(facts, chosen, results):
     lines += [f"| {c.title} | {result.status} | {result.seconds:.0f} |" for c, result in done]
     lines += [f"| {c.title} | not run | |" for c in chosen[len(results) :]]
     for command, result in done:
-        tail = [line[:LINE_LENGTH] for line in result.output.splitlines()[-TAIL_LINES:]]
-        shown = "\n".join([f"$ python {shlex.join(command.arguments)}", *tail])
-        lines += ["", f"## {command.title}", "", textwrap.indent(shown, "    ")]
+        lines += ["", f"## {command.title}"] if result.outputs else []
+        for arguments, output in zip(command.processes, result.outputs, strict=False):
+            tail = [line[:LINE_LENGTH] for line in output.splitlines()[-TAIL_LINES:]]
+            shown = "\n".join([f"$ python {shlex.join(arguments)}", *tail])
+            lines += ["", textwrap.indent(shown, "    ")]
     return "\n".join(lines) + "\n"
 
 
-def write_report(chosen, path):
-    """Whether all passed. The file is rewritten after each command, in case this one is killed."""
-    facts, results = describe_machine(), []
+def write_report(stages, path, environment):
+    """Whether none failed. The file is rewritten after each command, in case this one is killed."""
+    facts = describe_machine()
+    chosen = [command for stage in stages for command in stage]
+    results = []
     path.write_text(markdown(facts, chosen, results), "utf-8")
-    deadline = time.monotonic()
-    for command in chosen:
-        print(f"{command.title}: ", end="", flush=True)
-        deadline += command.seconds
-        results.append(run(command, deadline - time.monotonic()))
-        print(results[-1].status)
-        path.write_text(markdown(facts, chosen, results), "utf-8")
-        if results[-1].status == "interrupted":
-            break
-    return all(result.status == "passed" for result in results)
+    for stage in stages:
+        deadline = time.monotonic()
+        for command in stage:
+            print(f"{command.title}: ", end="", flush=True)
+            deadline += command.seconds
+            results.append(run(command, deadline, environment))
+            print(results[-1].status)
+            path.write_text(markdown(facts, chosen, results), "utf-8")
+            if results[-1].status == "interrupted":
+                return False
+    return all(result.status.startswith(("passed", "left out")) for result in results)
+
+
+@contextmanager
+def dry_run_environment():
+    """No card, no optional package, and Triton's interpreter."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sitecustomize.py").write_text(AS_A_BARE_MACHINE, "utf-8")
+        paths = [folder, str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+        no_card = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        yield no_card | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.gpu", description=__doc__)
     parser.add_argument("report", nargs="?", type=Path, default="gpu-report.md", help="its file")
-    path = parser.parse_args().report
-    if not torch.cuda.is_available():
-        sys.exit("This needs a CUDA device. Without one, `pytest` checks the GPU path another way.")
-    passed = write_report(commands(importlib.util.find_spec("flashinfer")), path)
-    print(f"\n{path.read_text('utf-8')}\nThis report is in {path}.")
+    parser.add_argument("--stage", action="append", choices=STAGES, help="only this; repeatable")
+    parser.add_argument("--dry-run", action="store_true", help="every step, tiny, with no card")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        environment = {}
+        if options.dry_run:
+            machine = Machine(gigabytes=80, cores=2, flashinfer=False, dry_run=True)
+            environment = stack.enter_context(dry_run_environment())
+        elif torch.cuda.is_available():
+            gigabytes = torch.cuda.get_device_properties(0).total_memory / 1e9
+            machine = Machine(
+                gigabytes, usable_cores(), bool(importlib.util.find_spec("flashinfer"))
+            )
+        else:
+            sys.exit("This needs a CUDA device. Without one, try --dry-run.")
+        stages = [STAGES[name](machine) for name in options.stage or STAGES]
+        passed = write_report(stages, options.report, environment)
+    print(f"\n{options.report.read_text('utf-8')}\nThis report is in {options.report}.")
     sys.exit(not passed)
 
 

@@ -167,7 +167,6 @@ def describe_loop(names):
     return {
         "instructions": len(names),
         "tensor_core_ops": count(r"HG?MMA"),
-        "multiply_adds": count(r"FFMA"),
         "wide_loads": count(r"LDG(STS)?\S*\.128"),
         "narrow_loads": count(r"LDG(STS)?\S*\.[US](8|16)"),
     }
@@ -181,6 +180,7 @@ def describe(kernel, constants, folder, disassemble):
         "name": kernel.name,
         "triton": triton.__version__,
         "constants": constants,
+        "multiplies": "tt.dot" in kernel.asm["ttir"],
         "warps": kernel.metadata.num_warps,
         "buffers": max(map(int, re.findall(RING_BUFFER, kernel.asm["ttgir"])), default=0),
         "shared": kernel.metadata.shared,

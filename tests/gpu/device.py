@@ -11,6 +11,7 @@ from tests.gpu import races
 
 _is_available = torch.cuda.is_available
 ON_GPU = _is_available()
+ENGINE_BYTES = 1 << 30
 NEWER_TYPES = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 stands_in_for_gpu = pytest.mark.skipif(ON_GPU, reason="the real GPU is tested instead")
 
@@ -22,7 +23,21 @@ def triton_device():
         return "cpu"
     # conftest.py hides the GPU from most tests. Triton and PyTorch's streams both ask for it.
     torch.cuda.is_available = _is_available
+    _share_the_card()
     return "cuda"
+
+
+@functools.cache
+def _share_the_card():
+    """Tests run in several processes. Each engine takes little, and counts only its own process."""
+    from nanoserve.runner import memory
+
+    total = torch.cuda.mem_get_info()[1]
+    memory.GPU_SHARE = ENGINE_BYTES / total
+    torch.cuda.mem_get_info = lambda device=None: (
+        total - torch.cuda.memory_reserved(device),
+        total,
+    )
 
 
 def skip_unless_the_card_has(dtype):

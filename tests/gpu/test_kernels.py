@@ -15,8 +15,9 @@ from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Norm
 from nanoserve.runner.batch import build_batch
 from nanoserve.step import Chunk
-from tests.gpu.cases import MIXED, check_attention, close
+from tests.gpu.cases import MIXED, check_attention, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, triton_device
+from tests.quantized import forms
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 MARGIN, SENTINEL = 4096, 77
@@ -229,3 +230,58 @@ def test_top_k_keeps_exactly_the_logits_that_reach_the_kth(backend, logits_are):
     draws = SamplingBatch(*(column.to(backend.device) for column in columns))
     expected = ReferenceBackend(backend.device, 1).sample(cut, draws)
     assert backend.sample(logits.to(backend.device), draws).equal(expected)
+
+
+def test_a_merge_never_reads_the_parts_of_the_launch_before(backend):
+    """On a card this is a test of its fences: the inputs alternate, so a stale part is wrong."""
+    shape = spec(32, 8, 128) if ON_GPU else spec(2, 1, 16)
+    sizes = [(8191, 1), (3000, 1), (900, 1)] if ON_GPU else [(300, 1)]
+    chunks, blocks = shuffled_chunks(sizes, 16)
+    context = build_batch(chunks, 16, backend.device).context(0)
+    cache = torch.randn(blocks, *backend.block_shape(shape, 16)).to(backend.device, F16)
+    queries = torch.randn(2, len(sizes), shape.heads, shape.head_size).to(cache)
+    attend = backend.attention(shape, None).attend
+    expected = [attend(each, cache, context).clone() for each in queries]
+    for turn in range(500 if ON_GPU else 2):
+        assert attend(queries[turn % 2], cache, context).equal(expected[turn % 2])
+
+
+@pytest.mark.parametrize(
+    "switches", [{}, {"soft_cap": 1.5, "alibi_slopes": (0.5, 0.1, 0.02, 0.004)}]
+)
+def test_a_prefill_of_several_tiles_with_whole_turns_and_splits(backend, merges, switches):
+    check_attention(backend, spec(4, 1, 32, **switches), [(250, 70), (0, 130), (63, 33)], F16)
+    assert merges or ON_GPU
+
+
+def test_routing_gives_every_token_its_best_experts_even_with_ties_and_nan(backend):
+    from nanoserve.families.experts.gpu import route
+
+    scores = torch.randn(300, 6).round()
+    scores[1] = torch.nan
+    scores[2, 3] = torch.nan
+    scores[3] = -torch.inf
+    chosen, groups = route(scores.to(backend.device), 3)
+    expected = scores.sort(descending=True, stable=True).indices[:, :3]
+    assert chosen.tolist() == expected.tolist()
+    for expert, count in enumerate(groups.counts.tolist()):
+        pairs = (expected.flatten() == expert).nonzero()[:, 0]
+        assert groups.pairs[expert, :count].tolist() == pairs.tolist()
+
+
+@pytest.mark.parametrize("form", ["float", "zeros"])
+@pytest.mark.parametrize("tokens", [2, 150])
+def test_a_grouped_product_with_a_decodes_tile_and_with_a_prefills(backend, form, tokens):
+    from nanoserve.backends.gpu import elementwise, grouped
+    from nanoserve.families.experts.gpu import route
+
+    matrix = torch.randn(3 * 20, 72).half() / 8 if form == "float" else forms.matrix(form, 60, 72)
+    stack = Affine(matrix, torch.randn(60).half()).map(lambda x: x.to(backend.device))
+    x, gates = (torch.randn(n).to(backend.device, F16) for n in [(tokens, 72), (2 * tokens, 20)])
+    chosen, groups = route(torch.randn(tokens, 3).to(backend.device), 2)
+    assert groups.are_few == (tokens == 2)
+    product = stack.matrix.kernel_for("triton, grouped") or grouped.product
+    ours = product(backend.gpu, x, stack, groups, gates, elementwise.form_of("silu"))
+    every = (x.float() @ stack.matrix.dense().half().float().T + stack.bias).view(tokens, 3, 20)
+    values = every.gather(1, chosen.long()[..., None].expand(-1, -1, 20)).flatten(0, 1)
+    close(ours, torch.nn.functional.silu(gates.float()) * values)

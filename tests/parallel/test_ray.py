@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from nanoserve import SamplingParams
+from tests.checkpoints import CURSED, spoil
 from tests.helpers import run
-from tests.test_not_finite import CURSED, spoil
 
 pytestmark = pytest.mark.processes
 

@@ -1,8 +1,7 @@
-"""Random quantised matrices of every form. GGUF's types come with the `gguf` package's reading."""
+"""Random quantised matrices of every form. Only `dequantized`, the oracle, needs `gguf`."""
 
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import torch
 
@@ -17,14 +16,15 @@ FLOATS_AT = {
     **{"Q4_1": (0, 2, -7.5), "Q5_1": (0, 2, -15.5), "Q4_K": (0, 2, 7.5), "Q5_K": (0, 2, 15.5)},
     **{"Q2_K": (80, 82, 1.5), "Q3_K": (108, None, 0), "Q6_K": (208, None, 0)},
 }
+KINDS = {kind.name: kind for kind in TYPES.values()}
 GGUF = [*FLOATS_AT, "MXFP4"]
 OTHERS = ["zeros", "zeros of 8 bits", "fp8", "shuffled", "int8"]
 
 
 def blocks(name, outputs, inputs, seed=0):
     """Random bytes, with scales that give weights of about the size that `checkpoints` has."""
-    kind, rng = gguf.GGMLQuantizationType[name], np.random.default_rng(seed)
-    size, width = gguf.GGML_QUANT_SIZES[kind]
+    kind, rng = KINDS[name], np.random.default_rng(seed)
+    size, width = kind.block, kind.block_bytes
     data = rng.integers(0, 256, (outputs * inputs // size, width), np.uint8)
     if name == "MXFP4":
         data[:, 0] = rng.integers(121, 124, len(data))
@@ -38,18 +38,20 @@ def blocks(name, outputs, inputs, seed=0):
 
     scales = rng.uniform(0.5, 1.5, (len(data), 1))
     set_scales(scales)
-    set_scales(scales * 1.5 / inputs**0.5 / gguf.dequantize(data, kind).std())
+    weights = kind.decode(torch.from_numpy(data)).dense().numpy()
+    set_scales(scales * 1.5 / inputs**0.5 / weights.std())
     return data.reshape(outputs, -1)
 
 
 def dequantized(name, data):
+    import gguf
+
     return torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[name]))
 
 
 def matrix(name, outputs, inputs, seed=0):
     if name in GGUF:
-        kind = TYPES[gguf.GGMLQuantizationType[name]]
-        codes = kind.decode(torch.from_numpy(blocks(name, outputs, inputs, seed)))
+        codes = KINDS[name].decode(torch.from_numpy(blocks(name, outputs, inputs, seed)))
         return QuantizedMatrix((codes,), inputs, torch.float32)
     if name == "int8":
         weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed))

@@ -8,9 +8,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from nanoserve import Engine, SamplingParams
 from tests import checkpoints
+from tests.checkpoints import CURSED, spoil
 from tests.helpers import greedy, run
 from tests.server.serving import HELLO, MODEL, OPTIONS, TEXT, events, refusal, serve
-from tests.test_not_finite import CURSED, spoil
 
 
 def joined(chunks, index, read):

@@ -11,10 +11,10 @@ from nanoserve import SamplingParams, cli
 from nanoserve.server import batch_input
 from nanoserve.server.batch_output import describe_origin
 from nanoserve.session.session import Session
+from tests.checkpoints import CURSED, spoil
 from tests.helpers import run
 from tests.models.test_nothing_passed_over import with_a_stale_shard
 from tests.server.serving import HELLO
-from tests.test_not_finite import CURSED, spoil
 
 SEEDED = {"max_tokens": 6, "seed": 1}
 TEXT, CHAT = {"prompt": "é\u2028", **SEEDED}, {"messages": HELLO, **SEEDED}

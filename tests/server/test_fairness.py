@@ -4,9 +4,9 @@ import pytest
 
 from nanoserve.server.protocol import parse_request, prepare
 from nanoserve.session.jobs import failure
+from tests.checkpoints import CURSED, spoil
 from tests.helpers import assert_idle
 from tests.server.serving import ENDLESS, SHORT
-from tests.test_not_finite import CURSED, spoil
 
 
 def start(engine, body):
