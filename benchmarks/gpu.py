@@ -114,7 +114,7 @@ def tile_costs(who: Contestant, _: int) -> list[Figures]:
     rows = []
     for name, (sizes, make_work) in CANDIDATES.items():
         cases = _open_cases(who, invariant=name.startswith("invariant"))
-        gpu = cases.backend.gpu
+        gpu = cases.gpu
         current: Any = gpu.tiles(cases.dtype)
         launches = [rivals["ours"] for rivals in make_work(cases)]
         others = [tiles.Tile(*each) for each in itertools.product(*sizes)]
@@ -134,7 +134,6 @@ def tile_costs(who: Contestant, _: int) -> list[Figures]:
 
 def profile_costs(who: Contestant, _: int) -> list[Figures]:
     """The `sampling` workload's kernels. If they fill little of its time, the host is the limit."""
-    from torch.autograd import DeviceType
     from torch.profiler import profile
 
     _require_card(who)
@@ -149,10 +148,10 @@ def profile_costs(who: Contestant, _: int) -> list[Figures]:
     total = seconds()
     with profile() as profiled:  # which slows the host, so the total comes from the run before
         seconds()
-    device = DeviceType.CPU if who.dry_run else DeviceType.CUDA
+    device = "CPU" if who.dry_run else "CUDA"
     kernels = dict[str, float]()
     for event in profiled.profiler.kineto_results.events():  # quicker than `key_averages`
-        if event.device_type() == device:
+        if event.device_type().name == device:
             kernels[event.name()] = kernels.get(event.name(), 0) + event.duration_ns() / 1e9
     longest = sorted(kernels, key=kernels.__getitem__, reverse=True)[:PROFILED_KERNELS]
     return [

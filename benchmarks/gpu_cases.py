@@ -41,7 +41,8 @@ class Cases:
         )
         self.device = self.backend.device
         self._dry_run = who.dry_run
-        has_bfloat16 = self.backend.gpu.capability >= (8, 0) and not who.dry_run
+        self.gpu = vars(self.backend)["gpu"]
+        has_bfloat16 = self.gpu.capability >= (8, 0) and not who.dry_run
         self.dtype = torch.bfloat16 if has_bfloat16 else torch.float16
 
     def microseconds(self, launch: Launch) -> float:
@@ -117,7 +118,7 @@ class Cases:
 
         def ours() -> Tensor:
             _, groups = route(scores, min(8, count))
-            y: Tensor = product(self.backend.gpu, x, stack, groups, None, elementwise.form_of(None))
+            y: Tensor = product(self.gpu, x, stack, groups, None, elementwise.form_of(None))
             return y
 
         return {"ours": ours}

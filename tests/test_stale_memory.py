@@ -20,13 +20,15 @@ TOLERANCE = 5e-5  # of a log-probability
 
 
 @pytest.fixture(params=["cpu", "reference", "triton", *FLASH])
-def on(request):
+def on(request, monkeypatch):
     """The options that choose a back end."""
     options = {"backend": request.param, "enforce_eager": True}
     if request.param in ("triton", *FLASH):
         options["device"] = triton_device()
     if request.param in FLASH:
         options |= {"backend": "flash", "dtype": "float16", "kv_cache_dtype": "float16"}
+        # The fused kernel then takes batches of every size, so that all of them round alike.
+        monkeypatch.setattr("nanoserve.backends.gpu.dense.FEW_ROWS", 2**20)
     if request.param == "flash2":
         options["block_size"] = 256
     with (

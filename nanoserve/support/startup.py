@@ -1,4 +1,4 @@
-"""A quicker start, by putting off work until it is needed."""
+"""Saves time by putting off work until it is needed."""
 
 import gc
 import threading
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing torch and Numba makes a million objects, and almost no garbage."""
+    """For work that makes many objects and almost no cyclic garbage, such as importing torch."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

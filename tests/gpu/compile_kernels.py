@@ -156,6 +156,7 @@ def innermost_loops(code):
         target = re.search(r"0x([0-9a-f]+)", operands) if name.startswith("BRA") else None
         if target and int(address, 16) - int(target[1], 16) > SHORTEST_LOOP * INSTRUCTION_BYTES:
             spans.append(range(int(target[1], 16), int(address, 16) + 1))
+    spans = spans or [range(2**32)]  # the compiler has unrolled a short loop
     inner = [a for a in spans if not any(a != b and b[0] in a and b[-1] in a for b in spans)]
     return [[name for address, name, _ in lines if int(address, 16) in span] for span in inner]
 

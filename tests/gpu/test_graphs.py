@@ -21,6 +21,13 @@ from tests.gpu.replay import FakeGraph, HostSync, fake_cuda_graphs
 from tests.helpers import answer, greedy, random_ids, run, worker_of
 from tests.lora import adapters
 
+GEMMA_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+
 
 @pytest.fixture(autouse=True)
 def device():
@@ -264,7 +271,7 @@ def test_an_expert_layer_is_at_most_eight_launches(
 ):
     """Gemma's router has a norm of its own."""
     kind = next(each for each in FAMILIES if each.model_type.startswith(family))
-    settings = {"enable_moe_block": True} if family == "gemma4" else {}
+    settings = GEMMA_EXPERTS if family == "gemma4" else {}
     folder = checkpoints.save_family(tmp_path, kind, layers=2, **settings)
     engine = make_engine(folder, backend="triton", enforce_eager=True, quantization=quantization)
     model = worker_of(engine).model

@@ -144,7 +144,7 @@ def test_more_chunks_than_one_search_step_holds(backend):
 @pytest.mark.parametrize("rows", [1, 33, 1100])
 @pytest.mark.parametrize("batch_invariant", [True, False])
 def test_a_gated_product_of_any_height(backend, rows, batch_invariant):
-    """Without the option, the gate and the value are rounded too, as cuBLAS rounds them."""
+    """Without the option, many rows go to cuBLAS, which rounds the gate and the value too."""
     backend.gpu = backend.gpu._replace(invariant=batch_invariant)
     torch.manual_seed(0)
     gate, value = (Affine((torch.randn(70, 24) / 5).half()) for _ in range(2))
@@ -153,7 +153,7 @@ def test_a_gated_product_of_any_height(backend, rows, batch_invariant):
         b.linear(value, gate=gate, activation="silu")
         for b in (backend, ReferenceBackend(backend.device, 1))
     )
-    close(ours(x), theirs(x.float()), roundings=1 if batch_invariant else 3)
+    close(ours(x), theirs(x.float()), roundings=1 if batch_invariant or rows == 1 else 3)
 
 
 def test_a_block_beyond_element_two_to_the_31(backend):

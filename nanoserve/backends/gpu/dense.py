@@ -21,7 +21,7 @@ def _dense(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, added: tl.tensor, residual: tl.tensor,
     out: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
     LINEAR: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, GATED: tl.constexpr,
-    LIKE_CUBLAS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A gated layer's `weight` has the gate's WIDTH rows, and then the value's."""
     # Programs that run together take a patch of the result, and share its inputs in the L2 cache.
@@ -53,9 +53,6 @@ def _dense(
         if GATED:
             value += load_floats(update_at + WIDTH, wanted)
     if LINEAR is not None:
-        if LIKE_CUBLAS:  # which rounds here, for larger batches. The answer then varies less
-            total = total.to(x.dtype.element_ty).to(tl.float32)
-            value = value.to(x.dtype.element_ty).to(tl.float32)
         total = activated(total, value, LINEAR, CUBIC, LIMIT, GATED)
     if residual is not None:
         total += load_floats(residual + row * WIDTH + output, wanted)
@@ -82,7 +79,6 @@ def product(
     out = x.new_empty((len(x), width), dtype=dtype)
     _dense[triton.cdiv(width, tile.columns), triton.cdiv(len(x), tile.rows)](
         x.contiguous(), weight, bias, added, residual, out, len(x), width, x.shape[1],
-        *form_of(activation), int(gated), not gpu.invariant, tile.rows, tile.columns, tile.depth,
-        **tile.options,
+        *form_of(activation), int(gated), tile.rows, tile.columns, tile.depth, **tile.options,
     )  # fmt: skip
     return out

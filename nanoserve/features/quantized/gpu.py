@@ -188,6 +188,7 @@ def _launch(
     else:
         rows, outputs = out.shape
         inputs = x.shape[1]
+    grouping: tuple[Tensor | None, Tensor | None, int]
     if groups:
         experts, tokens = groups.pairs.shape
         tiles = groups.most_tiles(tile.rows)
