@@ -641,7 +641,12 @@ def main(benchmark_class: type[Benchmark] = Benchmark) -> None:
         return
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = benchmark_class(args, Path(scratch))
-        benchmark.measure_all()
+        try:
+            benchmark.measure_all()
+        except BaseException:  # keep what was measured before
+            if not args.json and any(benchmark.report[part] for part in ("races", "costs")):
+                benchmark.print_report()
+            raise
     if args.json:
         print(json.dumps(benchmark.report))
     else:

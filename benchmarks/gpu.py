@@ -18,6 +18,7 @@ QWEN = (1024, 3072)  # the hidden size and the MLP's width of Qwen3-0.6B
 LLAMA = (4096, 14_336)  # of Llama-3.1-8B
 LARGEST_ERROR = 0.02  # between two rivals' results, relative to their length
 PROFILED_KERNELS = 15
+FAILED = "FAILED"
 
 # For each tile: the rows, columns, depths, warps and stages to try, and the work to time.
 CANDIDATES: dict[str, tuple[list[list[int]], Callable[["Cases"], list["Rivals"]]]] = {
@@ -39,7 +40,11 @@ CANDIDATES: dict[str, tuple[list[list[int]], Callable[["Cases"], list["Rivals"]]
     ),
     "invariant_product": (
         [[64, 128], [32, 64, 128], [64], [4, 8], [4]],
-        lambda cases: [cases.down(rows, *QWEN) for rows in (1, 256, 8192)],
+        lambda cases: [
+            product(rows, *QWEN)
+            for product in (cases.down, cases.gate_and_up)
+            for rows in (1, 256, 8192)
+        ],
     ),
     "prefill_experts": (
         [[64, 128], [64, 128, 256], [64], [4, 8], [3]],
@@ -87,27 +92,35 @@ def _kernels(cases: "Cases") -> Iterator[tuple[str, "Rivals"]]:
 
 
 def kernel_costs(who: Contestant, _: int) -> list[Figures]:
-    """Each kernel beside its rivals. A result that differs from a rival's ends the measurement."""
+    """Each kernel beside its rivals. Rows are also printed as they come, in case the card fails."""
     cases = _open_cases(who)
     rows = []
     for title, rivals in _kernels(cases):
-        ours = rivals["ours"]().flatten().float()
-        for name, launch in rivals.items():
+        for name in rivals:
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    theirs = launch().flatten().float()
-            except RuntimeError:  # PyTorch has no such kernel for this card or this shape
-                continue
-            if not (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm():
-                raise SystemExit(f"{title}: our result differs from that of {name}")
-            rows.append({"cost": f"us of {title}: {name}", "measured": cases.microseconds(launch)})
+                row = {"cost": f"us of {title}: {name}", "measured": _time(cases, rivals, name)}
+            except Exception as error:  # PyTorch has some kernels only for some cards and shapes
+                is_ours = name == "ours" or isinstance(error, AssertionError)
+                cause = str(error).partition("\n")[0][:60]
+                row = {"cost": f"{FAILED if is_ours else 'left out'}: {title}: {name}: {cause}"}
+            print(*row.values(), file=sys.stderr)
+            rows.append(row)
+    if any(row["cost"].startswith(FAILED) for row in rows):
+        raise SystemExit(f"some kernels have {FAILED}; all figures are above")
     return rows
+
+
+def _time(cases: "Cases", rivals: "Rivals", name: str) -> float:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns of each kernel that does not suit
+        ours, theirs = (rivals[each]().flatten().float() for each in ("ours", name))
+        assert (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm(), "the results differ"
+        return cases.microseconds(rivals[name])
 
 
 def tile_costs(who: Contestant, _: int) -> list[Figures]:
     """The card's row for `backends/gpu/tiles.py`. Each candidate's times go to standard error."""
-    from triton.runtime.errors import OutOfResources
+    from triton.errors import TritonError
 
     from nanoserve.backends.gpu import tiles
 
@@ -123,7 +136,8 @@ def tile_costs(who: Contestant, _: int) -> list[Figures]:
             with mock.patch.dict(tiles.TILES, {gpu.capability: current._replace(**{name: tile})}):
                 try:
                     times = [cases.microseconds(launch) for launch in launches]
-                except OutOfResources:
+                except (TritonError, RuntimeError) as error:  # it may not fit the card
+                    print(name, tile, "left out:", type(error).__name__, file=sys.stderr)
                     continue
             print(name, tile, *(f"{each:.1f}" for each in times), file=sys.stderr)
             means[tile] = math.prod(times) ** (1 / len(times))

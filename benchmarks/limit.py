@@ -182,7 +182,12 @@ def limit_seconds(shape: Any, work: Work, ceilings: Figures, width: float = 2) -
 
 def workload_limit(who: Contestant, name: str, work: Work, ceilings: Figures) -> float:
     """The least time for a workload. Chat requests run one at a time, and others in one batch."""
+    from nanoserve.features.quantized.rounding import INT4_BYTES_PER_WEIGHT, INT8_BYTES_PER_WEIGHT
+
     batches = [[request] for request in work] if name in CHATS else [work]
     shape = model_shape(who)
-    width = checkpoint_of(who).bytes_per_weight or 2
+    rounded = {"int8": INT8_BYTES_PER_WEIGHT, "int4": INT4_BYTES_PER_WEIGHT}
+    width = checkpoint_of(who).bytes_per_weight or rounded.get(
+        who.options.get("quantization", ""), 2
+    )
     return sum(limit_seconds(shape, batch, ceilings, width) for batch in batches)

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -109,3 +110,17 @@ def test_a_finaliser_leaves_its_chore_to_a_thread_that_is_about_to_step():
     left.set()
     waiter.join()
     assert ran_in == [waiter]
+
+
+def test_a_pause_of_the_collector_never_disables_it_unless_it_will_enable_it(monkeypatch):
+    """Another thread's pause may end between this one's look at the collector and its next line."""
+    from nanoserve.support import startup
+
+    calls = []
+    fake = SimpleNamespace(disable=lambda: calls.append("off"), enable=lambda: calls.append("on"))
+    monkeypatch.setattr(startup, "gc", fake)
+    for state in (False, True):
+        fake.isenabled = lambda state=state: state
+        with startup.collector_paused():
+            calls.append("work")
+    assert calls == ["work", "off", "work", "on"]

@@ -41,9 +41,7 @@ class Traits:
     graphs: bool = False  # can run in a CUDA graph: it never synchronises, and skips NO_SLOT
     # Its attention divides work by the batch's longest chunk and context, which a graph freezes.
     splits_by_bounds: bool = False
-    top_k: bool = (
-        False  # its `sample` applies top-k. Other back ends get logits that are cut already
-    )
+    top_k: bool = False  # its `sample` applies top-k. Others get logits that are cut already
     invariant: bool = False  # it can make a row's bits independent of its batch
     capability: tuple[int, int] = (0, 0)  # of the oldest GPU that it runs on
     min_block_size: int = 4

@@ -89,12 +89,10 @@ class RequestGroup:
                 continue
             text = "".join(pieces[completion.pieces_reported :])
             logprobs = self._logprobs(request, completion.tokens_reported)
+            parts = completion.reply.parse(pieces) if completion.reply else None
+            reasons = (request.finish_reason, request.stop_reason)
             # Keywords would double the time that this takes.
-            delta = Delta(self.id, request.index, text, tokens, logprobs, request.finish_reason)
-            delta.stop_reason = request.stop_reason
-            if completion.reply:
-                delta.parts = completion.reply.parse(pieces)
-            deltas.append(delta)
+            deltas.append(Delta(self.id, request.index, text, tokens, logprobs, *reasons, parts))
             completion.tokens_reported += len(tokens)
             completion.pieces_reported = len(pieces)
             completion.end_reported = request.finish_reason is not None

@@ -14,7 +14,8 @@ T = TypeVar("T")
 def collector_paused() -> Iterator[None]:
     """For work that makes many objects and almost no cyclic garbage, such as importing torch."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # or another thread could enable it in between, and nobody would again
+        gc.disable()
     try:
         yield
     finally:

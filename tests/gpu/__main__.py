@@ -26,7 +26,7 @@ from tests.gpu.bare import OPTIONAL
 from tests.gpu.stages import ROOT, STAGES, Machine
 
 GRACE_SECONDS = 3  # for an interrupted command to print what it has found
-TAIL_LINES = 100  # of each process
+TAIL_LINES = 110  # of each process
 LINE_LENGTH = 200
 PACKAGES = ["nanoserve", "torch", "triton", "flash-attn", "flash-attn-3", "flashinfer-python"]
 ENVIRONMENT = {
