@@ -15,6 +15,7 @@ These also need the benchmarks/ folder of a checkout, next to this file:
     python bench.py restart storing              what kv_cache_dir saves, and what it costs
     python bench.py policies perplexity          what lossy settings save, and what they lose
     python bench.py serving http stall           the server, through HTTP
+    python bench.py embed --peer embedders       race three other engines at embedding texts
     python bench.py structured                   what a JSON Schema costs and saves
     python bench.py lora update                  what adapters and new weights cost
     python bench.py kernels profile tiles        on a GPU: each kernel, a step, and the best tiles
@@ -185,9 +186,9 @@ WORKLOADS = [*DEFAULT_WORKLOADS, "full", "sampling", *CHATS]
 EXTRAS = [  # the measurements that benchmarks/extras.py runs
     *("startup", "memory", "scheduler", "host", "decode", "perplexity", "policies"),
     *("serving", "http", "stall", "soak", "restart", "storing", "index", "loading", "divergence"),
-    *("structured", "lora", "update", "kernels", "profile", "tiles"),
+    *("structured", "lora", "update", "kernels", "profile", "tiles", "embed"),
 ]
-PEERS = ["transformers", "openvino", "llama.cpp"]
+PEERS = ["transformers", "openvino", "llama.cpp", "embedders"]
 
 
 def shape_of(name: str, dry_run: bool) -> dict[str, Any]:

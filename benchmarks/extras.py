@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from bench import Benchmark, Contestant, Figures, on_gpu, print_table
+from bench import MODEL, Benchmark, Contestant, Figures, on_gpu, print_table
 from benchmarks import (
     chart,
     costs,
@@ -89,10 +89,25 @@ class FullBenchmark(Benchmark):
         plain = replace(self.ours, options={"speculative_model": "none"} | self.ours.options)
         if name == "serving":
             self.report["serving"].append(serving.serving(plain, repeats, self.args.rate))
+        elif name == "embed":
+            self._measure_embedding()
         elif name in COSTS:
             self.report["costs"] += COSTS[name](self.ours if name == "startup" else plain, repeats)
         else:
             self._measure_race(name)
+
+    def _measure_embedding(self) -> None:
+        from benchmarks import embedding  # it needs NumPy, which a worker may lack
+
+        ours = self.ours
+        if ours.model == MODEL:  # which embeds nothing
+            ours = replace(ours, model=embedding.ENCODER)
+        if self.args.names == ["embed"]:
+            self.report["model"] = ours.model
+        others = []
+        if "embedders" in self.args.peer:
+            others = embedding.peers(ours.model, self.args.peer_python)
+        self.report["costs"] += embedding.embedding_costs(ours, others, self.args.repeats)
 
     def _measure_race(self, name: str) -> None:
         """The ceilings are measured between the turns, so that noise lowers them as it does us."""

@@ -105,7 +105,7 @@ def kernel_costs(who: Contestant, _: int) -> list[Figures]:
                 row = {"cost": f"{FAILED if is_ours else 'left out'}: {title}: {name}: {cause}"}
             print(*row.values(), file=sys.stderr)
             rows.append(row)
-    if any(row["cost"].startswith(FAILED) for row in rows):
+    if any(str(row["cost"]).startswith(FAILED) for row in rows):
         raise SystemExit(f"some kernels have {FAILED}; all figures are above")
     return rows
 

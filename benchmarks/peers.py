@@ -72,7 +72,7 @@ def peer_contestants(
         settings = openvino_settings(ours.model, given_python)
         chosen += [replace(who, lead=int(workload == "prefix")) for who in settings]
     for peer in peers:
-        if peer not in ("transformers", "openvino"):
+        if peer not in ("transformers", "openvino", "embedders"):
             from benchmarks import llama_cpp
 
             chosen.append(llama_cpp.contestant(ours, workload, peer))

@@ -34,7 +34,7 @@ class FeatureEntry(NamedTuple):
     name: str  # in `features/`. It is imported only if it is wanted
     wanted_at_start: Callable[[Setup], object]
     scopes: tuple[Scope, ...] = ("engine",)
-    on_demand: bool = False  # it is also added when the first request needs it
+    on_demand: str = ""  # under this name, it is also added when the first request needs it
     reads_model: bool = False  # it is made last, so that bad options are refused before a download
 
 
@@ -69,12 +69,15 @@ FEATURES = (
     FeatureEntry(
         "structured.feature:Structured",
         lambda s: s.config.tool_call_parser or s.config.reasoning_parser,
-        on_demand=True,
+        on_demand="structured",
     ),
     FeatureEntry(
         "speculative.feature:Speculation",
-        lambda s: _wants_drafts(s.config),
+        lambda s: _wants_drafts(s.config) and not _only_pools(s),
         reads_model=True,
+    ),
+    FeatureEntry(
+        "pooling.feature:Pooling", lambda s: _only_pools(s), on_demand="pooling", reads_model=True
     ),
 )
 
@@ -83,6 +86,7 @@ READERS = {
     "gguf": "quantized.gguf.checkpoint:open_gguf",
     "adapter": "lora.files:with_base_model",
     "quantized": "quantized.safetensors.checkpoint:open_quantized",
+    "modules": "pooling.recipe:with_modules",
 }
 # The feature that rounds a loaded linear layer to fewer bits.
 COPIER = "quantized.cpu.copies:copy_in_fewer_bits"
@@ -131,11 +135,12 @@ def build(model: sources.ModelName, config: EngineConfig) -> Session:
             interruptible=parts.guard.interruptible,
         )
 
-        # It is called when a request first needs structured output or tools.
-        add_on_demand = once(partial(_add_on_demand, setup, features, parts))
-        inputs = InputProcessor(
-            setup.checkpoint, tokenizer, limits, config, features, add_on_demand
-        )
+        on_demand = {
+            entry.on_demand: once(partial(_add_on_demand, entry, setup, features, parts))
+            for entry in FEATURES
+            if entry.on_demand
+        }
+        inputs = InputProcessor(setup.checkpoint, tokenizer, limits, config, features, on_demand)
         training = Training(workers, scheduler, features)
         cleanup.callback(sandbox.Lease().release)  # of the processes that render chat templates
         cleanup.callback(workers.clear)
@@ -163,8 +168,8 @@ def open_checkpoint(
         return _read("adapter", files, open_checkpoint)
     checkpoint = open_folder(files)
     if sources.is_quantized(checkpoint, files):
-        return _read("quantized", checkpoint, files)
-    return checkpoint
+        checkpoint = _read("quantized", checkpoint, files)
+    return _read("modules", checkpoint) if files.find("modules.json") else checkpoint
 
 
 def _start_workers(setup: Setup, features: list[Feature]) -> list[Worker]:
@@ -175,13 +180,30 @@ def _start_workers(setup: Setup, features: list[Feature]) -> list[Worker]:
         return startup.start_workers(setup, features)
 
 
-def _add_on_demand(setup: Setup, features: list[Feature], parts: Parts) -> None:
+def _add_on_demand(entry: FeatureEntry, setup: Setup, features: list[Feature], parts: Parts) -> Any:
     """Any thread may call it. The hooks are attached before the next step starts."""
-    for entry in FEATURES:
-        if entry.on_demand and not entry.wanted_at_start(setup):  # or it exists already
-            feature = _from_features(entry.name)(setup)
-            parts.guard.run(partial(feature.attach, parts), wait=False)
-            features.append(feature)
+    kind = _from_features(entry.name)
+    for feature in features:
+        if type(feature) is kind:
+            return feature
+    feature = kind(setup)
+    features.append(feature)
+    parts.guard.run(partial(_attach_late, feature, parts), wait=False)
+    return feature
+
+
+def _attach_late(feature: Feature, parts: Parts) -> None:
+    """Only this process's worker gets the runner hook, unless it has just woken and made it."""
+    feature.attach(parts)
+    for lead in parts.workers[:1]:  # a closed engine has none
+        worker = getattr(lead, "local", lead)
+        hook = feature.runner_hook(worker.resolved, worker.model, worker.kv)
+        if hook and worker.caches and type(hook) not in map(type, worker.hooks):
+            worker.hooks.append(hook)
+
+
+def _only_pools(setup: Setup) -> bool:
+    return setup.checkpoint.embeds or setup.model_config.is_encoder
 
 
 def _wants_drafts(config: EngineConfig) -> bool:

@@ -4,7 +4,9 @@ import os
 import secrets
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from nanoserve.builder import build
 from nanoserve.config import EngineConfig, engine_signature
@@ -19,6 +21,9 @@ from nanoserve.support import checks, vllm_keywords
 from nanoserve.support.startup import collector_paused
 from nanoserve.text.chat_template import Message
 from nanoserve.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from nanoserve.pooling_outputs import ChoiceOutput, EmbeddingOutput, ScoringOutput
 
 
 class Engine:
@@ -94,6 +99,32 @@ class Engine:
         """Yield one completion in pieces. Closing or dropping the stream cancels it."""
         group = self.session.inputs.stream_group(prompt, sampling_params, chat_options)
         return self.session.stream(group)
+
+    def embed(
+        self, texts: Any, *, use_tqdm: bool = True, **options: Any
+    ) -> list["EmbeddingOutput"]:
+        """A vector for each text. docs/retrieval.md has the options of this and the next three."""
+        call = self.session.inputs.pooling().embed(texts, **options)
+        return list(call.run(self.session, use_tqdm))
+
+    def score(
+        self, query: Any, documents: Any, *, use_tqdm: bool = True, **options: Any
+    ) -> list["ScoringOutput"]:
+        """How well each document answers the query."""
+        call = self.session.inputs.pooling().score(query, documents, **options)
+        return list(call.run(self.session, use_tqdm))
+
+    def choose(
+        self, prompts: Any, options: Sequence[str], *, use_tqdm: bool = True, **keywords: Any
+    ) -> list["ChoiceOutput"]:
+        """Each option's probability among them, after each prompt or conversation."""
+        call = self.session.inputs.pooling().choose(prompts, options, **keywords)
+        return list(call.run(self.session, use_tqdm))
+
+    def hidden_states(self, prompt: Prompt, **options: Any) -> torch.Tensor:
+        """The last layer's output after the final norm, [tokens, hidden] in float32 on the CPU."""
+        call = self.session.inputs.pooling().hidden_states(prompt, **options)
+        return torch.from_numpy(call.run(self.session, use_tqdm=False)[0].embedding)
 
     def add_request(
         self,

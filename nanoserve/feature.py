@@ -94,6 +94,7 @@ class Feature:
     """
 
     needs = Requirements()
+    cannot_generate = ""  # the refusal of every prompt, if the model writes no text
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

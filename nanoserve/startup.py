@@ -103,6 +103,8 @@ def count_blocks(models: Sequence[LoadedModel], memory: MemoryBudget) -> int:
     blocks = memory.count_blocks(
         _bytes_per_block_of_tokens(models), weight_bytes, run_largest_step, resolved.uses_graphs
     )
+    if not (resolved.config.num_blocks or resolved.config.kv_cache_memory_bytes):
+        blocks = min([blocks, *(needs.most_blocks(resolved) for needs in resolved.needs)])
     slots_per_block = resolved.layout.block_size * max(
         len(each.layout.windows) for each in resolved_models
     )

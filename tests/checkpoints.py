@@ -33,10 +33,15 @@ SHAPE = {
 
 
 def save(folder, family="llama", dtype=torch.float32, shard_size="1GB", shape=SHAPE, **settings):
-    """Weights are scaled up so that attention is not flat, and no norm or bias is neutral."""
     config = transformers.AutoConfig.for_model(family, **{**shape, **settings})
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def randomize(model):
+    """Weights are scaled up so that attention is not flat, and no norm or bias is neutral."""
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # so that a state lasts for many tokens
             parameter.data.normal_(-2.5, 1)
@@ -47,8 +52,7 @@ def save(folder, family="llama", dtype=torch.float32, shard_size="1GB", shape=SH
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.7, 1.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    return folder
+    return model
 
 
 def peculiar(model_type, layers):

@@ -194,7 +194,7 @@ def test_each_turn_of_the_agent_continues_the_one_before():
 
 
 def test_every_extra_name_has_a_measurement():
-    assert set(bench.EXTRAS) == {"serving", *extras.COSTS}
+    assert set(bench.EXTRAS) == {"serving", "embed", *extras.COSTS}
 
 
 def test_a_printed_cost_has_only_its_name_and_figure(capsys):

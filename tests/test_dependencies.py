@@ -32,6 +32,8 @@ EXTRAS = {
 INSTALLED_APART = {
     "nanoserve/backends/gpu/flash.py": {"flash_attn_interface"},  # flash-attn 3, built from source
     "nanoserve/backends/gpu/flashinfer.py": {"flashinfer"},  # its package is flashinfer-python
+    # The peers run in an environment of their own.
+    "benchmarks/embedding.py": {"onnxruntime", "openvino", "sentence_transformers", "transformers"},
     "tests/server/lm_eval_check.py": {"lm_eval"},  # it runs in an environment of its own
     "tests/policies/kvpress_check.py": {"kvpress"},  # so does this
     "tests/structured/agent_clients.py": {"agents", "pydantic_ai"},  # and this

@@ -9,14 +9,18 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+import torch
+
 from nanoserve.asynchronous.driver import Driver
 from nanoserve.asynchronous.stream import Reader, TextStream
 from nanoserve.config import engine_signature
 from nanoserve.engine import Engine
 from nanoserve.loading.updates import NamedTensors
 from nanoserve.outputs import RequestOutput, Stats
+from nanoserve.pooling_outputs import ChoiceOutput, EmbeddingOutput, ScoringOutput
 from nanoserve.prompts import LoRARequest, Prompt
 from nanoserve.sampling_params import SamplingParams
+from nanoserve.session.calls import Call, unless_all_failed
 from nanoserve.session.chats import CHAT_OPTIONS
 from nanoserve.session.inputs import OneOrEach
 from nanoserve.session.jobs import Job, failure
@@ -111,6 +115,37 @@ class AsyncEngine:
             self._driver.release(job)
         group.end_stream()
 
+    async def embed(self, texts: Any, **options: Any) -> list[EmbeddingOutput]:
+        return await self._pool("embed", texts, **options)
+
+    async def score(self, query: Any, documents: Any, **options: Any) -> list[ScoringOutput]:
+        return await self._pool("score", query, documents, **options)
+
+    async def choose(
+        self, prompts: Any, options: Sequence[str], **keywords: Any
+    ) -> list[ChoiceOutput]:
+        return await self._pool("choose", prompts, options, **keywords)
+
+    async def hidden_states(self, prompt: Prompt, **options: Any) -> torch.Tensor:
+        (output,) = await self._pool("hidden_states", prompt, **options)
+        return torch.from_numpy(output.embedding)
+
+    async def _pool(
+        self, name: str, *arguments: Any, use_tqdm: bool = False, **options: Any
+    ) -> list[Any]:
+        def check() -> Call[Any]:
+            call: Call[Any] = getattr(self._engine.session.inputs.pooling(), name)(
+                *arguments, **options
+            )
+            return call
+
+        parts = (await asyncio.to_thread(check)).parts()
+        outputs = []
+        while part := await asyncio.to_thread(next, parts, None):
+            await self._finish(part.groups)
+            outputs += part.outputs()
+        return unless_all_failed(outputs)
+
     async def reset_prefix_cache(self) -> None:
         await asyncio.to_thread(self._engine.reset_prefix_cache)
 
@@ -171,14 +206,17 @@ class AsyncEngine:
     async def _complete(self, groups: list[RequestGroup]) -> list[RequestOutput]:
         if not groups:
             return []
-        updates = self._driver.submit(job := Job(groups, fails_as_one=False))
-        try:
-            outputs = (await updates.next()).outputs
-        finally:
-            self._driver.release(job)
+        outputs = await self._finish(groups)
         if all(map(failure, outputs)):  # otherwise, the others' work is kept
             raise RuntimeError(failure(outputs[0]))
         return outputs
+
+    async def _finish(self, groups: list[RequestGroup]) -> list[RequestOutput]:
+        updates = self._driver.submit(job := Job(groups, fails_as_one=False))
+        try:
+            return (await updates.next()).outputs
+        finally:
+            self._driver.release(job)
 
 
 def _build_and_drive(

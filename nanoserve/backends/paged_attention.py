@@ -98,7 +98,7 @@ def adjust_scores(
         scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
     if slopes is not None:
         scores = scores - slopes.view(spec.kv_heads, -1, 1, 1) * distance
-    masked = distance < 0
+    masked = (distance < 0) & spec.causal
     if spec.window is not None:
         masked |= (distance >= spec.window) & (key_slots >= spec.sinks)
     return scores.masked_fill(masked, -torch.inf)

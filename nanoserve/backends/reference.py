@@ -58,7 +58,8 @@ def _project(x: Tensor, layer: Affine) -> Tensor:
 
 
 def _activate(activation: Activation, x: Tensor) -> Tensor:
-    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+    form = "tanh" if activation == "gelu_tanh" else "none"
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate=form)
 
 
 def _gated(activation: Activation, gate: Tensor, value: Tensor) -> Tensor:

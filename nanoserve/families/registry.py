@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from nanoserve.families.baichuan import Baichuan
+from nanoserve.families.bert import ENCODERS
 from nanoserve.families.bloom import Bloom
 from nanoserve.families.gemma import Gemma2, Gemma3
 from nanoserve.families.gemma4 import Gemma4
@@ -91,10 +92,13 @@ def _choose(model: str, raw: dict[str, Any]) -> type[Llama]:
     named = by_name.get(name.removeprefix("FSDP").lower()) if stated else None  # FSDP renames
     typed = (_OTHER_TYPES | by_type).get(str(kind).lower())
     is_base_class = name.endswith("Model") and "auto_map" not in raw
+    if named is None and str(kind) in ENCODERS:
+        return ENCODERS[str(kind)]
     if named is None:
         if typed and (is_base_class or not stated):
             return typed
         known = ", ".join(name for family in FAMILIES for name in family.architectures)
+        known += ", and the encoders BERT, RoBERTa and XLM-RoBERTa"
         raise ValueError(f"{model} has the architecture {name[:80]!r}; supported are {known}")
     if named in BUILT_IN and typed in BUILT_IN:
         return typed

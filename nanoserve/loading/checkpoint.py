@@ -46,6 +46,7 @@ class Checkpoint:
     quantization: str | None = None  # the method, by vLLM's name for it
     bytes_per_weight: float | None = None  # if it is quantised
     adapter: ModelFiles | None = None  # if the user named an adapter, of which this is the base
+    embeds: bool = False  # its sentence-transformers files pool its hidden states
 
 
 def open_folder(files: ModelFiles) -> Checkpoint:

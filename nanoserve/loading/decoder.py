@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from nanoserve.backends.base import QkvWeights
 from nanoserve.families.experts import ExpertPart, MakeExperts
@@ -21,6 +22,7 @@ from nanoserve.loading.linears import (
 )
 from nanoserve.loading.resolved import Resolved
 from nanoserve.model.decoder import Decoder, Layer, Mlp, SelfAttention
+from nanoserve.model.encoder import EncoderLayer
 from nanoserve.model.formats import Affine
 from nanoserve.model.ops import Linear, Norm, Rotary, TokenOp
 from nanoserve.model.rope import Rope
@@ -123,7 +125,8 @@ class DecoderBuilder:
                 out=linears.get("end_out"),
                 norm=self._norm(weights.end.norm),
             )
-        return Layer(
+        make_layer: Callable[..., Any] = EncoderLayer if self._config.is_encoder else Layer
+        layer: Layer = make_layer(
             attention_norm=self._norm(weights.mixer.norm),
             attention=attention,
             mlp_norm=mlp_norm,
@@ -131,6 +134,7 @@ class DecoderBuilder:
             rotary_index=self._ropes.index(self._config.ropes[index]),
             end=end,
         )
+        return layer
 
     def _attention(
         self, weights: AttentionWeights, index: int, linears: Linears, qkv: Projection | None

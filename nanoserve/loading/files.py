@@ -19,6 +19,7 @@ from nanoserve.support.log import logger
 if TYPE_CHECKING:
     from nanoserve.loading.hub import Snapshot
 
+MODULES = "modules.json"  # of sentence-transformers
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_FIRST = (
     "Save the adapter with peft's save_pretrained() to a folder of its own, or merge it into its "
@@ -40,7 +41,10 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Nearly every model has these, so a cache that lacks one is probably incomplete.
 _EXPECTED = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
 # Overlooking one of these changes no answer: whatever needs it is refused without it.
-_REFUSED_IF_NEEDED = (WEIGHTS, INDEX, ADAPTER_CONFIG, "quant_config.json", "chat_template.json")
+_REFUSED_IF_NEEDED = (
+    *(WEIGHTS, INDEX, ADAPTER_CONFIG, MODULES),
+    *("quant_config.json", "chat_template.json"),
+)
 _SAMPLES = 16  # pieces of a file that `sampled_hash` reads
 _SAMPLE_BYTES = 4096
 
@@ -154,6 +158,8 @@ class ModelFiles:
             return (self.folder / INDEX).is_file()
         if filename == INDEX:
             return False
+        if filename == MODULES and "bert" in str(self.json("config.json").get("model_type")):
+            return snapshot.was_downloaded_whole  # an encoder would fall back on mean pooling
         return filename not in _EXPECTED or snapshot.was_downloaded_whole
 
     def _could_change_answers(self, filename: str, snapshot: "Snapshot") -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -116,4 +117,5 @@ class Requirements:
     changes_kv: str = ""  # describes any change to the KV that it lets the prefix cache keep
     adapt_model: Callable[[ModelConfig], ModelConfig] = lambda model: model
     extra_bytes: Callable[[Resolved], int] = lambda _: 0
+    most_blocks: Callable[[Resolved], int] = lambda _: sys.maxsize  # that a default pool can use
     scratch_blocks: Callable[[Resolved], int] = lambda _: 0  # in the KV memory, after the pool's

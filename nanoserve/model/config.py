@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-from nanoserve.model.ops import SIGMOID_FORMS, Activation
+from nanoserve.model.ops import Activation
 from nanoserve.model.rope import Rope
 from nanoserve.support import checks
 
@@ -36,6 +36,7 @@ class AttentionSpec:
     # values, and `kv_heads` and this its keys. See families/recurrent/state.py.
     state_key_size: int = 0
     block_size: int = 0  # stated only if its blocks are padded, so that their size does not tell
+    causal: bool = True  # if not, a token also sees later ones, so a chunk must be a whole prompt
 
     @property
     def is_recurrent(self) -> bool:
@@ -78,13 +79,17 @@ class ModelConfig:
     other_parameters: int = 0  # in matrices that the sizes above do not imply
 
     def __post_init__(self) -> None:
-        checks.one_of("activation", self.activation, SIGMOID_FORMS)
+        checks.one_of("activation", self.activation, get_args(Activation))
         for spec in self.layers:
             checks.integer("a layer's window", 1 if spec.window is None else spec.window, 1)
 
     @property
     def is_recurrent(self) -> bool:
         return any(spec.is_recurrent for spec in self.layers)
+
+    @property
+    def is_encoder(self) -> bool:
+        return not self.layers[0].causal
 
     @property
     def num_parameters(self) -> int:
@@ -115,6 +120,7 @@ class ModelConfig:
         """What it has that only the back ends' own attention can compute."""
         found = {
             "recurrent layers": self.is_recurrent,
+            "attention in both directions": self.is_encoder,
             "learned sinks": any(spec.learned_sinks for spec in self.layers),
             "shared KV": any(spec.kv_from is not None for spec in self.layers),
             "KV of several shapes": len({(s.kv_heads, s.head_size) for s in self.layers}) > 1,

@@ -75,8 +75,8 @@ class Norm:
         return y if residual is None else y + residual
 
 
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
-# Each activation is x * sigmoid(a * x + b * x**3), so one kernel serves for all. These are a and b.
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"]
+# All but the exact GELU are x * sigmoid(a * x + b * x**3), so one kernel serves. These are a and b.
 SIGMOID_FORMS: dict[Activation, tuple[float, float]] = {
     "silu": (1.0, 0.0),
     "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
@@ -119,7 +119,7 @@ class Attention(Protocol):
         """
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
-        """Causal attention over the cache, [tokens, heads * head size]."""
+        """Attention over the cache, [tokens, heads * head size]."""
 
 
 class Fused(Protocol):

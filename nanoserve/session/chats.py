@@ -46,7 +46,7 @@ class ChatTokenizer:
         prompts: PromptTokenizer,
         config: EngineConfig,
         features: Sequence["Feature"],
-        add_on_demand: Callable[[], None],
+        add_on_demand: Callable[[], object],
     ) -> None:
         self._prompts = prompts
         self._config = config
@@ -73,6 +73,7 @@ class ChatTokenizer:
         max_characters: int | None = None,  # a server's limit on the text that it tokenises
         **options: Any,
     ) -> RenderedChat:
+        self._prompts.require_generation()
         form = params.structured_outputs if params else None
         chat = _render_chat(
             self._prompts.tokenizer,

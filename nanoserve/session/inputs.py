@@ -45,17 +45,19 @@ class InputProcessor:
         limits: Limits,
         config: EngineConfig,
         features: list["Feature"],
-        add_on_demand: Callable[[], None],  # adds the features that requests ask for
+        on_demand: Mapping[str, Callable[[], Any]],  # each adds a feature once, and returns it
     ) -> None:
         assert config.seed is not None
         self.model = checkpoint.name
         self.seed = config.seed
-        self.prompts = PromptTokenizer(checkpoint.name, tokenizer, limits.max_model_len)
-        self.chats = ChatTokenizer(self.prompts, config, features, add_on_demand)
+        self.max_model_len = limits.max_model_len
+        refusal = "".join(feature.cannot_generate for feature in features)
+        self.prompts = PromptTokenizer(checkpoint.name, tokenizer, limits.max_model_len, refusal)
+        self.chats = ChatTokenizer(self.prompts, config, features, on_demand["structured"])
         self._tokenizer = tokenizer
         self._limits = limits
         self._features = features
-        self._add_on_demand = add_on_demand
+        self._on_demand = on_demand
         self._seeds = random.Random(str(config.seed))
         self._ids = count()
         self._is_closed = False
@@ -112,6 +114,16 @@ class InputProcessor:
             raise TypeError(f"{next(iter(chat_options))} is for conversations, not plain prompts")
         return self.prompt_group(prompt, params, lora_request)
 
+    def pooling(self) -> Any:
+        """What makes the `Call` of `embed`, `score`, `choose` or `hidden_states`."""
+        if self._is_closed:
+            raise RuntimeError(CLOSED)
+        return self._on_demand["pooling"]().calls(self)
+
+    def checked_group(self, prompt: TokenizedPrompt, params: SamplingParams) -> RequestGroup:
+        """For a feature's own request, whose `params` need no check and never change."""
+        return self._group(self._prepare(prompt, params, None), params)
+
     def open_adapter(self, request: LoRARequest | None) -> Adapter | None:
         for feature in self._features:
             if adapter := feature.open_adapter(request):
@@ -122,8 +134,8 @@ class InputProcessor:
 
     def warm_up(self) -> None:
         """Do now what the first requests would wait for, since it would stall running streams."""
-        if self._tokenizer is not None:
-            self._add_on_demand()
+        if self._tokenizer is not None and not self.prompts.refusal:
+            self._on_demand["structured"]()
         for feature in self._features:
             with suppress(ValueError):  # only a request that needs this feature has to know
                 feature.warm_up()
@@ -143,6 +155,7 @@ class InputProcessor:
         """Check everything first, so that a refusal uses up no id and no seed."""
         if self._is_closed:
             raise RuntimeError(CLOSED)
+        self.prompts.require_generation()
         all_params = _one_for_each(params, len(prompts), "SamplingParams", "SamplingParams")
         lora_requests = _one_for_each(lora_request, len(prompts), "in lora_request", "LoRARequest")
         # An object that several prompts share is read only once.
@@ -169,7 +182,7 @@ class InputProcessor:
             raise TypeError(f"sampling_params must be SamplingParams, not {checks.brief(given)}")
         params = (given or self.defaults).clone()
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self._check_ids(name, list(getattr(params, name) or ()))
+            self.check_ids(name, list(getattr(params, name) or ()))
         for name in ("logprobs", "prompt_logprobs"):
             checks.integer(name, getattr(params, name) or 0, 0, self._max_logprobs)
         for name in ("stop", "bad_words", "structured_outputs"):
@@ -205,7 +218,7 @@ class InputProcessor:
         if not prompt.ids:
             raise ValueError("it is empty; give at least one token")
         self.prompts.check_length(prompt, params)
-        self._check_ids("it", prompt.ids)
+        self.check_ids("it", prompt.ids)
         if prompt.kv_boundary is not None:
             checks.integer("kv_boundary", prompt.kv_boundary, 1, len(prompt.ids))
         prompt = replace(
@@ -217,12 +230,12 @@ class InputProcessor:
             stop_ids=self._stop_ids(params),
         )
         if params.structured_outputs or prompt.reply:
-            self._add_on_demand()
+            self._on_demand["structured"]()
         for feature in self._features:
             prompt = feature.prepare(prompt, params)
         return prompt
 
-    def _check_ids(self, name: str, ids: Sequence[int]) -> None:
+    def check_ids(self, name: str, ids: Sequence[int]) -> None:
         last = self._limits.vocab_size - 1
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token <= last:

@@ -73,18 +73,26 @@ class Session:
     # ---- For a caller that waits for its own requests --------------------------------------------
 
     def complete(self, groups: list[RequestGroup], use_tqdm: bool) -> list[RequestOutput]:
-        with self._queued(groups), progress_bar(groups, self.scheduler.stats, use_tqdm) as update:
-            for group in groups:
-                while not group.finished:
-                    with self._guard.held():
-                        _, _, ran = self._advance()
-                    update(ran)
+        with self.queued(groups), progress_bar(groups, self.scheduler.stats, use_tqdm) as update:
+            self.wait_for(groups, update)
         if groups and all(group.error for group in groups):  # otherwise, the others' work is kept
             raise RuntimeError(groups[0].error)
         return [group.output() for group in groups]
 
+    def wait_for(
+        self,
+        groups: list[RequestGroup],
+        after_step: Callable[[list[RequestGroup]], object] = lambda _: None,
+    ) -> None:
+        """Step until these queued groups have finished. `after_step` gets the groups that ran."""
+        for group in groups:
+            while not group.finished:
+                with self._guard.held():
+                    _, _, ran = self._advance()
+                after_step(ran)
+
     def stream(self, group: RequestGroup) -> Generator[str, None, None]:
-        with self._queued([group]):
+        with self.queued([group]):
             finished = False
             while not finished:
                 with self._guard.held():
@@ -96,7 +104,7 @@ class Session:
         group.end_stream()
 
     @contextmanager
-    def _queued(self, groups: list[RequestGroup]) -> Iterator[None]:
+    def queued(self, groups: list[RequestGroup]) -> Iterator[None]:
         """Queue the groups, and abort any that are unfinished when the caller leaves."""
         try:
             self._add(groups, Job(groups))

@@ -18,7 +18,10 @@ class PromptTooLongError(ValueError):
 
 
 class PromptTokenizer:
-    def __init__(self, model: str, tokenizer: Tokenizer | None, max_model_len: int) -> None:
+    def __init__(
+        self, model: str, tokenizer: Tokenizer | None, max_model_len: int, refusal: str = ""
+    ) -> None:
+        self.refusal = refusal  # of every prompt, if the model writes no text
         self._model = model
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
@@ -33,6 +36,19 @@ class PromptTokenizer:
         return self._tokenizer
 
     def tokenize(
+        self, prompt: Any, params: SamplingParams | None = None, add_special_tokens: bool = True
+    ) -> TokenizedPrompt:
+        self.require_generation()
+        return self.read(prompt, params, add_special_tokens)
+
+    def require_generation(self) -> None:
+        if self.refusal:
+            raise ValueError(self.refusal)
+
+    def token_ids(self, given: Any) -> list[int]:
+        return _token_ids("a prompt that is not text", given)
+
+    def read(
         self, prompt: Any, params: SamplingParams | None = None, add_special_tokens: bool = True
     ) -> TokenizedPrompt:
         """`params` may ask for the prompt to be truncated."""
@@ -58,7 +74,7 @@ class PromptTokenizer:
             return TokenizedPrompt(text, ids, salt, boundary)
         if "chunks" in prompt:
             return self._tokenize_chunks(checks.listed("chunks", prompt["chunks"]), salt, boundary)
-        ids = _token_ids("a prompt that is not text", prompt["prompt_token_ids"])
+        ids = self.token_ids(prompt["prompt_token_ids"])
         return TokenizedPrompt(None, ids[-keep:] if keep else ids, salt, boundary)
 
     def encode(

@@ -87,7 +87,7 @@ def test_a_family_must_be_one_and_name_its_architectures():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda config: replace(config, activation="relu"), "one of silu, gelu_tanh"),
+        (lambda config: replace(config, activation="relu"), "one of silu, gelu, gelu_tanh"),
         (lambda c: replace(c, layers=(replace(c.layers[0], window=0),) * 2), "window must be"),
     ],
 )

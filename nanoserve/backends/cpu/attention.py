@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 
     spans: Array  # [span, 2]: the span's first token, and the token after its last
     table_of: Array  # [token]: which block table the token reads
-    slots: Array  # [layer group, token]: where the token's own key and value are
+    slots: Array  # [layer group, token]: the last slot that the token sees, which is its own
     splits: int  # how many jobs share the segments of one span
     scaled: Array  # [thread, row, channel]: the queries, ready to be multiplied
     scores: Array  # [thread, row, slot]
@@ -197,7 +197,7 @@ def plan(
     starts: Array,
     lengths: Array,
     threads: int,
-    block_size: int,
+    rule: ScoreRule,
 ) -> Plan:
     """`lengths` is [layer group, chunk], and `tables` are the block tables of the first group."""
     tokens, heads, size = queries.shape
@@ -211,9 +211,11 @@ def plan(
             length = int(np.intp(lengths[group, chunk]))
             max_segments = max(max_segments, ceil_div(length, SEGMENT))
             for token in range(starts[chunk], starts[chunk + 1]):
-                slots[group, token] = length - (starts[chunk + 1] - token)
+                # A token that sees in both directions sees what the last token does.
+                after = starts[chunk + 1] - 1 - token if rule.causal else 0
+                slots[group, token] = length - 1 - after
                 table_of[token] = min(chunk, len(tables) - 1)
-    blocks = SEGMENT // (block_size or slots_per_page(cache, size))
+    blocks = SEGMENT // (rule.block_size or slots_per_page(cache, size))
     height = ceil_div(SPAN_ROWS, heads // kv_heads)
     mixed = min(height, ceil_div(tokens * kv_heads, threads))  # so that every thread has a span
     count, tallest = _cut_spans(tables, table_of, slots[0], blocks, height, mixed, spans)
@@ -245,7 +247,7 @@ def attend(
     queries: Array, rule: ScoreRule, cache: Array, tables: Array, starts: Array, lengths: Array,
     out: Array, threads: int,
 ) -> None:  # fmt: skip
-    """Causal attention of `queries` [token, head, size] over each chunk's blocks."""
-    jobs = plan(queries, cache, tables, starts, lengths, threads, rule.block_size)
+    """Attention of `queries` [token, head, size] over each chunk's blocks."""
+    jobs = plan(queries, cache, tables, starts, lengths, threads, rule)
     counters = np.zeros((2, team.COUNTER_WORDS), np.intp)
     _together(threads, queries, rule, cache, tables, 0, jobs, out, counters)

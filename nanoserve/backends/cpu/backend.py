@@ -69,14 +69,20 @@ class CpuBackend:
     ) -> CpuLinear:
         layers = [gate, layer] if gate else [layer]
         weights, codes = pack(layers, self.traits.integers, self.empty, self.threads)
+        terms: tuple[float, ...] = (0.0, 0.0)
+        if activation:
+            terms = linear.GELU_TERMS if activation == "gelu" else SIGMOID_FORMS[activation]
         packed = linear.Packed(
-            weights,
-            gate is not None,
-            NOTHING,
-            0.0,
-            *(SIGMOID_FORMS[activation] if activation else (0.0, 0.0)),
-            SWIGLU_LIMITS.get(activation, 0.0),
-            linear.NO_ADDEND,
+            weights=weights,
+            gated=gate is not None,
+            norm=NOTHING,
+            eps=0.0,
+            keeps_norm=False,
+            linear_term=terms[0],
+            cubic_term=terms[1],
+            is_exact_gelu=activation == "gelu",
+            limit=SWIGLU_LIMITS.get(activation, 0.0),
+            addend=linear.NO_ADDEND,
         )
         return CpuLinear(packed, codes, layer.matrix.shape, self.threads)
 

@@ -12,6 +12,7 @@ from nanoserve.backends.cpu.decode_threads import DecodeThreads
 from nanoserve.backends.cpu.operations import CpuAttention, CpuLinear, CpuNorm, new_floats
 from nanoserve.backends.cpu.rows import Array, raw
 from nanoserve.model.decoder import Layer, Mlp, SelfAttention
+from nanoserve.model.encoder import EncoderLayer
 from nanoserve.model.ops import Batch
 
 TOKEN_LAYERS = 1024  # tokens times layers in one call, which Ctrl-C must wait for
@@ -51,7 +52,7 @@ def fuse(model_layers: Sequence[Layer], threads: int) -> "CpuLayers | None":
     return CpuLayers(every, threads) if len(shapes) == len(names) and len(types) == 1 else None
 
 
-def _operations_of(layer: Layer) -> _Operations | None:
+def _operations_of(layer: Layer | EncoderLayer) -> _Operations | None:
     """None if the layer has a part that the kernel lacks, or one that a feature has wrapped."""
     attention = layer.attention
     if not isinstance(attention, SelfAttention) or attention.gate or layer.end:
@@ -78,9 +79,10 @@ def _operations_of(layer: Layer) -> _Operations | None:
 
     if not all(isinstance(linear, CpuLinear) for linear in linears.values()):
         return None
+    keeps_norm = isinstance(layer, EncoderLayer)
     for name, norm in (("qkv", layer.attention_norm), ("up", layer.mlp_norm)):
         if norm:
-            linears[name] = linears[name].after_norm(norm)
+            linears[name] = linears[name].after_norm(norm, keeps_norm=keeps_norm)
     return _Operations(linears, attention.paged_attention, norms, experts, layer.rotary_index)
 
 

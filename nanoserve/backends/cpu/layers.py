@@ -258,7 +258,7 @@ def forward(
     room = linear.scratch(rows, depth, threads)
     tables = step.tables[0]
     plan = attention.plan(
-        step.queries, first.cache, tables, step.starts, step.lengths, threads, first.rule.block_size
+        step.queries, first.cache, tables, step.starts, step.lengths, threads, first.rule
     )
     shape = 4 * len(table) + threads, max(stages.COUNTER_SETS, 1 + bands), team.COUNTER_WORDS
     counters = np.zeros(shape, np.intp)

@@ -19,6 +19,8 @@ from nanoserve.backends.cpu.simd import LANES, TILE_ROWS
 
 BAND = 96  # rows that share one pass over the weights; their inputs stay in the L2 cache
 SMALLEST_JOB = 1 << 19  # weights. Memory is faster if it is read in long stretches
+# With these factors of x, x**3 and so on, x * sigmoid(their sum) is within 4e-6 of the exact GELU.
+GELU_TERMS = (1.59565507, 0.0729400251, -2.51040286e-4, -6.091821e-5, 2.22435329e-6)
 
 
 bind_read, _call_read = callbacks.callback(types.intp, types.float32[::1])
@@ -46,8 +48,10 @@ class Packed(NamedTuple):
     gated: bool
     norm: Array  # as `normalize` takes it, or empty
     eps: float
+    keeps_norm: bool  # whether the normed input replaces the input, as an encoder's residual
     linear_term: float  # with `cubic_term`, the activation (see `SIGMOID_FORMS`); or zero
     cubic_term: float
+    is_exact_gelu: bool  # then `GELU_TERMS` continue the series
     limit: float  # see `SWIGLU_LIMITS`; or zero
     addend: LoraKernel
 
@@ -73,7 +77,12 @@ def scratch(rows: int, depth: int, threads: int) -> Scratch:
 
 @helper
 def _activate(value: Any, layer: Packed) -> Any:
-    slope = simd.fma(value * value, simd.splat(layer.cubic_term), simd.splat(layer.linear_term))
+    square = value * value
+    higher = simd.splat(layer.cubic_term)
+    if layer.is_exact_gelu:
+        highest = simd.fma(square, simd.splat(GELU_TERMS[4]), simd.splat(GELU_TERMS[3]))
+        higher = simd.fma(square, simd.fma(square, highest, simd.splat(GELU_TERMS[2])), higher)
+    slope = simd.fma(square, higher, simd.splat(layer.linear_term))
     return value * sigmoid(value * slope)
 
 
@@ -135,6 +144,8 @@ def stage(
             break
         for row in range(top, min(top + 4, len(x))):
             normalize(x[row], layer.norm, layer.eps, room.inputs[row])
+            if layer.keeps_norm:
+                normalize(room.inputs[row, : x.shape[1]], layer.norm[:0], layer.eps, x[row])
             if addend.read:
                 _call_read(addend.read, addend.record, room.tokens[row], room.inputs[row])
             products.prepare(weights, room.inputs[row], room.line[thread])

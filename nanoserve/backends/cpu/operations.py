@@ -45,10 +45,11 @@ class CpuLinear:
         linear.linear(x.numpy(), self.packed, added, y, self.threads)
         return torch.from_numpy(y)
 
-    def after_norm(self, norm: "CpuNorm") -> "CpuLinear":
+    def after_norm(self, norm: "CpuNorm", *, keeps_norm: bool = False) -> "CpuLinear":
         """The same layer, but its kernel applies this norm to the input first."""
         fused = copy.copy(self)
-        fused.packed = self.packed._replace(norm=norm.parameters.weights, eps=norm.parameters.eps)
+        weights, eps = norm.parameters
+        fused.packed = self.packed._replace(norm=weights, eps=eps, keeps_norm=keeps_norm)
         return fused
 
     def rows(self, ids: Tensor) -> Tensor:

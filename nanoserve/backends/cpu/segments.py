@@ -62,6 +62,7 @@ class ScoreRule(NamedTuple):
     balance: Array  # for an int16 cache: see `rounding.attention_balance`
     sink_scores: Array  # learned scores of attention sinks, shaped like the slopes
     block_size: int  # or zero, if the size of a page tells it
+    causal: bool
 
 
 def score_rule(spec: AttentionSpec, balance: Array | None = None, sinks: Any = ()) -> ScoreRule:
@@ -76,6 +77,7 @@ def score_rule(spec: AttentionSpec, balance: Array | None = None, sinks: Any = (
         balance=balance,
         sink_scores=np.array(sinks, np.float32).reshape(spec.kv_heads, -1),
         block_size=spec.block_size,
+        causal=spec.causal,
     )
 
 
@@ -199,8 +201,15 @@ def merge(
     """Combine each query's parts, in the order of their segments."""
     for row in range(len(query_slots) * q_per_kv):
         token, member = divmod(row, q_per_kv)
-        seen = segments_seen(query_slots[token], query_slots[token], rule)
+        head_out = out[token, (head * q_per_kv + member) * size :]
         has_sink = rule.sink_scores.size > 0
+        if query_slots[token] < SEGMENT and not has_sink:  # a short cut to the same bits
+            total = simd.splat(parts[0, row, -1])
+            for d in range(0, size, LANES):
+                weighted = simd.load(parts, 0, row, d) + simd.splat(0)
+                simd.store_within(weighted / total, head_out, d, size)
+            continue
+        seen = segments_seen(query_slots[token], query_slots[token], rule)
         sink = rule.sink_scores[head, member] if has_sink else np.float32(-np.inf)
         peak = sink
         for first, end in seen:
@@ -218,7 +227,6 @@ def merge(
                 for segment in range(first, end):
                     weight = simd.splat(parts[segment, row, -2])
                     weighted = simd.fma(weight, simd.load(parts, segment, row, d), weighted)
-            head_out = out[token, (head * q_per_kv + member) * size :]
             simd.store_within(weighted / total, head_out, d, size)
 
 

@@ -151,7 +151,7 @@ def _attend(
     table_width: tl.tensor, lists: tl.tensor, list_width: tl.tensor, sink_scores: tl.tensor,
     KV_HEADS: tl.constexpr, Q_PER_KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, SOFT_CAP: tl.constexpr,
-    PAGE: tl.constexpr, COPIES: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    CAUSAL: tl.constexpr, PAGE: tl.constexpr, COPIES: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     TOKENS: tl.constexpr = ROWS // Q_PER_KV
@@ -180,7 +180,8 @@ def _attend(
     # Each turn of the walk starts at a multiple of COLUMNS, and one that a row cannot see leaves
     # its sums as they were. So an unsplit row's bits do not depend on the other rows of its tile.
     oldest = 0
-    high = stop + shift
+    high = (stop if CAUSAL else end) + shift
+    seen_by_first = first + shift + 1 if CAUSAL else high
     if WINDOW is not None:
         oldest = tl.maximum(first + shift - WINDOW + 1, 0)
     edge = oldest // COLUMNS * COLUMNS  # from here on, all slots are walked
@@ -206,7 +207,7 @@ def _attend(
     stored_head = kv_head // COPIES
     if ROWS > DECODE_ROWS and WINDOW is None and lists is None:
         # A prefill is bound by arithmetic, and the turns that all rows see whole need no masks.
-        seen_by_all = tl.minimum(first + shift + 1, high) // COLUMNS * COLUMNS
+        seen_by_all = tl.minimum(seen_by_first, high) // COLUMNS * COLUMNS
         for base in range(low, seen_by_all, COLUMNS):
             slot = tl.multiple_of(base, COLUMNS) + tl.arange(0, COLUMNS)
             block = tl.load(table + slot // BLOCK_SIZE)
@@ -237,7 +238,7 @@ def _attend(
         k = tl.load(keys, mask=written, other=0.0)
         v = tl.load(keys + VALUES, mask=written, other=0.0).to(q.dtype)
         distance = (token + shift)[:, None] - slot[None, :]
-        visible = slot[None, :] <= (token + shift)[:, None]
+        visible = slot[None, :] <= (token + shift)[:, None] if CAUSAL else walked[None, :]
         if WINDOW is not None:
             visible &= (distance < WINDOW) | (slot < SINKS)[None, :]
         scores = _scores(q, k, distance, slopes, head, SCALE, SOFT_CAP)
@@ -309,7 +310,7 @@ def attend(
         lists, 0 if lists is None else lists.shape[2], sink_scores,
         kv_heads, q_per_kv, size, cache.shape[2],
         spec.scale, spec.window, spec.sinks, spec.soft_cap,
-        page, kv_heads // spec.kv_heads, cache.stride(0),
+        spec.causal, page, kv_heads // spec.kv_heads, cache.stride(0),
         rows, tile.columns, dims, **tile.options,
     )  # fmt: skip
     return out.flatten(1)

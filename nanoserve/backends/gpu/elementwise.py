@@ -48,14 +48,16 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 class ActivationForm(NamedTuple):
     """The constants that `activated` takes. See `SIGMOID_FORMS` and `SWIGLU_LIMITS`."""
 
-    linear: float | None = None
-    cubic: float | None = None
+    linear: float | None = None  # None for no activation
+    cubic: float | None = None  # None for the exact GELU
     limit: float | None = None
 
 
 def form_of(activation: Activation | None) -> ActivationForm:
     if activation is None:
         return ActivationForm()
+    if activation == "gelu":
+        return ActivationForm(linear=0.5**0.5)
     return ActivationForm(*SIGMOID_FORMS[activation], SWIGLU_LIMITS.get(activation))
 
 
@@ -67,7 +69,10 @@ def activated(
     if LIMIT is not None:  # these comparisons keep a NaN
         x = tl.where(x > LIMIT, LIMIT, x)
         value = tl.where(value > LIMIT, LIMIT, tl.where(value < -LIMIT, -LIMIT, value)) + 1
-    y = x / (1 + tl.exp(-x * (LINEAR + CUBIC * x * x)))
+    if CUBIC is None:
+        y = x * (1 + tl.erf(x * LINEAR)) / 2
+    else:
+        y = x / (1 + tl.exp(-x * (LINEAR + CUBIC * x * x)))
     return y * value if GATED else y
 
 

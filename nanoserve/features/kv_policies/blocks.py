@@ -68,6 +68,9 @@ class PolicyBlocks(CacheHook):
         cached = self._plain.admit(request, hit)
         return cached + self._start_run(request)
 
+    def is_mid_block(self, position: int) -> bool:
+        return False  # a position does not tell the slot, so every decode takes the long way
+
     def room(self, request: Request) -> int:
         """A request cannot pass one of its schedule's stops until that step is committed."""
         start = request.scheduled

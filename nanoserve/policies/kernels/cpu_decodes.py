@@ -84,8 +84,9 @@ def attend_plain(
     pages = Segment(cache, blocks, head, size, block_size, first == 0, blocks, head)
     window = last - first + 1  # which hides the slots before `first`
     rule = ScoreRule(
-        dense.scale, window, 0, dense.soft_cap, dense.slopes, dense.balance, dense.sink_scores, 0
-    )
+        dense.scale, window, 0, dense.soft_cap, dense.slopes, dense.balance, dense.sink_scores, 0,
+        True,
+    )  # fmt: skip
     slots: Any = (last,)
     room = Room(scores, scores, scores)  # float arithmetic needs only the first
     attend_segment(cache, scaled, slots, segment * SEGMENT, rule, pages, room, part)

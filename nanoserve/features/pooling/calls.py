@@ -1,0 +1,295 @@
+"""Checks the arguments of `embed`, `score`, `choose` and `hidden_states`, and makes their requests.
+
+Every request has max_tokens=0, so it ends when its prompt is computed. Nothing here queues work.
+"""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nanoserve.features.pooling import options as choices
+from nanoserve.features.pooling.hooks import Wanted
+from nanoserve.features.pooling.recipe import ACTIVATIONS, POOLINGS, Recipe
+from nanoserve.features.pooling.texts import TextReader, blaming, pair_template, pairs_of
+from nanoserve.pooling_outputs import ChoiceOutput, EmbeddingOutput, Floats, ScoringOutput
+from nanoserve.prompts import LoRARequest, TokenizedPrompt
+from nanoserve.sampling_params import SamplingParams
+from nanoserve.session.calls import Call, Started
+from nanoserve.session.inputs import InputProcessor
+from nanoserve.session.request_group import RequestGroup
+from nanoserve.support import checks
+from nanoserve.text.control_tokens import ControlTokens
+from nanoserve.text.segments import Segments
+from nanoserve.text.tokenizer import template_source
+
+_ONLY_PROMPT = SamplingParams(max_tokens=0, detokenize=False, seed=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """What the calls need to know of the engine's model."""
+
+    recipe: Recipe
+    hidden_size: int
+    limit: int  # of the tokens in a text or a pair
+    is_encoder: bool
+    classifies: bool
+    token_types: int
+    padding_id: int | None  # RoBERTa does not count this token's position, and we would
+    abilities: str  # a sentence that says what it can do
+    control_tokens: ControlTokens | None
+
+
+@dataclass(frozen=True)
+class Calls:
+    inputs: InputProcessor
+    model: Model
+
+    def embed(
+        self,
+        texts: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequest | None = None,
+        cache_salt: str = "",
+    ) -> Call[EmbeddingOutput]:
+        recipe = self.model.recipe
+        self._require(bool(recipe.poolings), "embed")
+        size = len(recipe.poolings) * self.model.hidden_size
+        dimensions = (
+            size if dimensions is None else checks.integer("dimensions", dimensions, 1, size)
+        )
+        template = None
+        if recipe.uses_template:
+            template = template_source(self.inputs.prompts.tokenizer, None, has_tools=False)
+        reader = self._reader(truncate_prompt_tokens, prompt_name, prompt, template)
+        given = _one_or_many("texts", texts)
+        read = self._read(reader, given, "text")
+        submit = self._submitter(lora_request, cache_salt)
+        # Vectors allocated one by one, between the steps' buffers, would fragment the heap.
+        vectors = np.empty((len(read), dimensions), np.float32)
+
+        def start(index: int) -> Started:
+            ids = read[index].ids
+            has_prompt = isinstance(given[index], str) and not recipe.pools_prompt
+            first = min(reader.prompt_length, len(ids) - 1) if has_prompt else 0
+            positions = range(first, len(ids))
+            if recipe.poolings in (("cls",), ("lasttoken",)):  # the other rows can stay behind
+                positions = positions[:1] if recipe.poolings == ("cls",) else positions[-1:]
+            wanted = Wanted(positions, partial(_pool, recipe, first, vectors[index]), len(ids))
+            group = submit(ids, wanted)
+            return Started(
+                [group],
+                lambda: EmbeddingOutput(embedding=wanted.result, **_facts(ids, group, wanted)),
+            )
+
+        return Call(len(read), start)
+
+    def score(
+        self,
+        query: Any,
+        documents: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        chat_template: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: LoRARequest | None = None,
+        cache_salt: str = "",
+    ) -> Call[ScoringOutput]:
+        model = self.model
+        recipe = model.recipe
+        self._require(model.classifies or not (model.is_encoder or recipe.poolings), "score")
+        template = None
+        if recipe.uses_template or chat_template or not (model.classifies or recipe.yes_and_no):
+            template = pair_template(self.inputs.prompts.tokenizer, chat_template)
+            if template is None:
+                raise ValueError(
+                    f"{self.inputs.model} has no way to score. {model.abilities} To have it answer "
+                    "yes or no, pass a chat_template that writes the roles query and document"
+                )
+        reader = self._reader(truncate_prompt_tokens, prompt_name, prompt, template)
+        read = self._read(reader, pairs_of(query, documents), "document")
+        submit = self._submitter(lora_request, cache_salt)
+        if model.classifies:
+            return Call(len(read), lambda index: self._classify(read[index], submit))
+        answers = self._yes_and_no()
+        return Call(len(read), lambda index: self._ask(read[index].ids, answers, submit))
+
+    def choose(
+        self,
+        prompts: Any,
+        options: Sequence[str],
+        *,
+        lora_request: LoRARequest | None = None,
+        **chat_options: Any,
+    ) -> Call[ChoiceOutput]:
+        self._require(not (self.model.is_encoder or self.model.recipe.poolings), "choose")
+        options = choices.checked(options)
+        questions = []
+        for index, prompt in enumerate(choices.one_or_many(prompts)):
+            with blaming("prompt", index):
+                questions.append(choices.read_question(self.inputs, prompt, options, chat_options))
+        self.inputs.open_adapter(lora_request)
+
+        def start(index: int) -> Started:
+            question = questions[index]
+            submit = self._submitter(lora_request, question.cache_salt)
+            groups = choices.start(question.ids, question.endings, submit)
+
+            def output() -> ChoiceOutput:
+                totals, error = choices.totals(groups, len(question.ids))
+                shares = None if error else dict(zip(options, choices.softmax(totals), strict=True))
+                return ChoiceOutput(
+                    probabilities=shares, **_facts(question.ids, groups[0], None, error)
+                )
+
+            return Started(groups, output)
+
+        return Call(len(questions), start)
+
+    def hidden_states(
+        self, prompt: Any, *, lora_request: LoRARequest | None = None
+    ) -> Call[EmbeddingOutput]:
+        """Its one output's `embedding` has a row for each token."""
+        with blaming("prompt", 0):
+            tokenized = self.inputs.prompts.read(prompt)
+            self.inputs.prompts.check_length(tokenized, _ONLY_PROMPT)
+            self.inputs.check_ids("it", tokenized.ids)
+            ids = np.array(tokenized.ids, np.int32)
+            self._check_padding(ids)
+        submit = self._submitter(lora_request, tokenized.cache_salt)
+
+        def start(_: int) -> Started:
+            wanted = Wanted(range(len(ids)), np.copy, len(ids))
+            group = submit(ids, wanted)
+            return Started(
+                [group],
+                lambda: EmbeddingOutput(embedding=wanted.result, **_facts(ids, group, wanted)),
+            )
+
+        return Call(1, start)
+
+    def _classify(self, read: Segments, submit: choices.Submit) -> Started:
+        def reduce(rows: Floats) -> Any:
+            (logits,) = rows.astype(np.float64)
+            default = "Sigmoid" if len(logits) == 1 else "Identity"
+            scores = ACTIVATIONS[self.model.recipe.activation or default](logits).astype(np.float32)
+            return float(scores[0]) if len(scores) == 1 else scores
+
+        first_length = read.first_length if self.model.token_types > 1 else len(read.ids)
+        wanted = Wanted(range(1), reduce, first_length, classifies=True)
+        group = submit(read.ids, wanted)
+        return Started(
+            [group], lambda: ScoringOutput(score=wanted.result, **_facts(read.ids, group, wanted))
+        )
+
+    def _ask(self, ids: Any, answers: tuple[int, int], submit: choices.Submit) -> Started:
+        """A decoder's score is the logit of yes, less that of no."""
+        groups = choices.start(ids, [[token] for token in answers], submit)
+
+        def output() -> ScoringOutput:
+            (yes, no), error = choices.totals(groups, len(ids))
+            activation = ACTIVATIONS[self.model.recipe.activation or "Sigmoid"]
+            score = None if error else float(np.float32(activation(yes - no)))
+            return ScoringOutput(score=score, **_facts(ids, groups[0], None, error))
+
+        return Started(groups, output)
+
+    def _yes_and_no(self) -> tuple[int, int]:
+        if self.model.recipe.yes_and_no:
+            return self.model.recipe.yes_and_no
+        encode = partial(self.inputs.prompts.tokenizer.encode, add_special_tokens=False)
+        yes = encode("yes")
+        no = encode("no")
+        if len(yes) != 1 or len(no) != 1:
+            raise ValueError(f"{self.inputs.model} lacks a token for yes or no; use choose()")
+        return yes[0], no[0]
+
+    def _require(self, is_able: bool, action: str) -> None:
+        if not is_able:
+            raise ValueError(f"{self.inputs.model} cannot {action}. {self.model.abilities}")
+
+    def _reader(
+        self, truncate_to: int | None, name: str | None, prompt: str | None, template: str | None
+    ) -> TextReader:
+        recipe = self.model.recipe
+        if name is not None and prompt is not None:
+            raise ValueError("give either prompt_name or prompt")
+        if name is not None and not recipe.prompts:
+            raise ValueError(f"{self.inputs.model} has no named prompts; pass the text as prompt")
+        if name is not None:
+            prompt = recipe.prompts[checks.one_of("prompt_name", name, recipe.prompts)]
+        return TextReader(
+            self.inputs,
+            recipe,
+            self.model.control_tokens,
+            limit=self.model.limit,
+            truncate_to=truncate_to,
+            prompt=recipe.default_prompt if prompt is None else checks.text("prompt", prompt),
+            template=template,
+        )
+
+    def _read(self, reader: TextReader, items: Sequence[Any], noun: str) -> list[Segments]:
+        read = reader.read(items, noun)
+        for index, segments in enumerate(read if self.model.padding_id is not None else ()):
+            with blaming(noun, index):
+                self._check_padding(segments.ids)
+        return read
+
+    def _check_padding(self, ids: Any) -> None:
+        if self.model.padding_id in ids:
+            raise ValueError("it has the padding token; inputs of any lengths share a batch")
+
+    def _submitter(self, lora_request: LoRARequest | None, cache_salt: str) -> choices.Submit:
+        adapter = self.inputs.open_adapter(lora_request)
+        blank = TokenizedPrompt(None, [], checks.text("cache_salt", cache_salt), adapter=adapter)
+
+        def submit(ids: Any, wanted: Wanted | None) -> RequestGroup:
+            prompt = replace(
+                blank, ids=ids.tolist(), attachments={Wanted: wanted} if wanted else {}
+            )
+            return self.inputs.checked_group(prompt, _ONLY_PROMPT if wanted else choices.SCORED)
+
+        return submit
+
+
+def _one_or_many(name: str, given: Any) -> list[Any]:
+    """Each is a text, or token ids."""
+    if isinstance(given, str | Mapping):
+        given = [given]
+    items = checks.listed(name, given)
+    items = [items] if items and isinstance(items[0], numbers.Number) else items
+    return [_unwrapped(item) for item in items]
+
+
+def _unwrapped(item: Any) -> Any:
+    """vLLM's programs also give a text or its ids in a dict."""
+    is_wrapped = isinstance(item, Mapping) and item.keys() in ({"prompt"}, {"prompt_token_ids"})
+    return next(iter(item.values())) if is_wrapped else item
+
+
+def _pool(recipe: Recipe, first: int, out: Floats, rows: Floats) -> Floats:
+    exact = rows.astype(np.float64)
+    vector = np.concatenate([POOLINGS[name](exact, first) for name in recipe.poolings])
+    vector = vector[: len(out)]
+    if recipe.normalizes:
+        vector = vector / max(np.sqrt(np.square(vector).sum()), 1e-12)
+    out[:] = vector
+    return out
+
+
+def _facts(
+    ids: Any, group: RequestGroup, wanted: Wanted | None, error: str | None = None
+) -> dict[str, Any]:
+    """What every kind of output has."""
+    request = group.requests[0]
+    error = error or (wanted and wanted.error) or choices.unfinished_because(group)
+    return {"_ids": ids, "num_cached_tokens": request.cached_tokens or 0, "error": error}
