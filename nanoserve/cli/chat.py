@@ -57,6 +57,7 @@ def _add_reasoning_flags(parser: argparse.ArgumentParser) -> None:
 
 def _chat(args: argparse.Namespace) -> int:
     engine, params = start(args, max_tokens=None)
+    engine.session.inputs.prompts.require_generation()  # before anybody types a message
     talk = Talk(
         engine,
         params,

@@ -27,6 +27,7 @@ def _generate(args: argparse.Namespace) -> int:
     if prompt is None:
         prompt = _read_piped().removesuffix("\n")
     engine, params = start(args)
+    engine.session.inputs.prompts.require_generation()
     with closing(engine.stream(prompt, params)) as stream:
         try:
             for piece in stream:

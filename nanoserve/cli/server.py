@@ -189,6 +189,8 @@ def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
         from nanoserve.loading.resolved import Requirements
 
     config = EngineConfig.from_keywords(options)
+    if config.max_num_batched_tokens is None and _writes_no_text(model, config):
+        return nanoserve.Engine(model, **options)  # it has no streams to keep smooth
     needs = []
     if config.kv_policy is not None:
         from nanoserve.features.kv_policies.policy_set import PolicySet
@@ -197,3 +199,15 @@ def _start_engine(model: str, options: dict[str, Any]) -> "Engine":
     on_cpu = select_device(config).type == "cpu"
     budget = default_budget(CPU_BUDGET if on_cpu else GPU_BUDGET, needs)
     return nanoserve.Engine(model, **{"max_num_batched_tokens": budget, **options})
+
+
+def _writes_no_text(model: str, config: EngineConfig) -> bool:
+    with collector_paused():
+        from nanoserve.builder import open_checkpoint
+        from nanoserve.families.registry import family_for
+        from nanoserve.loading.sources import is_gguf
+
+    if is_gguf(model):  # opening one may download all its weights
+        return False
+    checkpoint = open_checkpoint(model, config.revision, config.download_dir)
+    return checkpoint.embeds or family_for(checkpoint.name, checkpoint.config).config.is_encoder

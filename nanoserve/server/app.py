@@ -33,6 +33,7 @@ from nanoserve.server.json_text import Json, json_pieces, read_object, to_json
 from nanoserve.server.limits import MAX_BACKLOG, Timeouts
 from nanoserve.server.messages_reply import MessagesReply
 from nanoserve.server.metrics import Metrics
+from nanoserve.server.pooling import EMBEDDINGS, RERANK, PoolingRequest, paired_bytes, parse_pooling
 from nanoserve.server.protocol import parse_request, prepare
 from nanoserve.server.refusals import refuse
 from nanoserve.server.replies import Reply
@@ -91,6 +92,8 @@ class Server:
         v1.get("/models/{name:path}")(self._show_model)
         app = FastAPI(openapi_url=None, redirect_slashes=False)
         app.include_router(v1)
+        for route in (EMBEDDINGS, *RERANK):
+            app.post(route, dependencies=keyed)(self._pool)
         app.post("/tokenize", dependencies=keyed)(self._tokenize)
         app.post("/detokenize", dependencies=keyed)(self._detokenize)
         app.get("/health")(self._health)
@@ -164,14 +167,33 @@ class Server:
         parse = partial(self._parse, route)
         job, reply = await self._intake.take(request, parse, chat=route != "/completions")
         self._check_room()
-        updates = self._driver.submit(job)
+        updates = self._submit(request, job)
         outcome = Outcome.of(request.scope)
-        self._watchers[job] = asyncio.create_task(self._release_when_gone(request, job))
         if job.stream:
             events = self._events(reply, updates, outcome)
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         return await self._send(reply.pieces((await self._next(updates, outcome)).outputs))
+
+    async def _pool(self, request: Request) -> Response:
+        """The parts run one after another, so that one long list cannot fill the queue."""
+        path = request.scope["route"].path
+        reranks = path in RERANK  # which may run a chat template
+        parse = partial(self._parse_pooling, path)
+        weigh = self._weigh_pairs if reranks else None
+        pooling = await self._intake.take(request, parse, chat=reranks, weigh=weigh)
+        self._check_room()
+        reply = pooling.reply
+        job = None
+        for part in pooling.parts:
+            if job:  # the last one keeps its places until the reply has been sent
+                self._release(job)
+            job = Job(part.groups, fails_as_one=False)
+            progress = await self._submit(request, job).next()
+            self._metrics.observe(progress.outputs)
+            await self._writers.run(partial(reply.add, part))
+        Outcome.of(request.scope).note_tokens(reply.prompt_tokens, reply.cached_tokens, 0)
+        return await self._send(json_pieces(reply.whole()))
 
     async def _send(self, pieces: Iterable[str]) -> Response:
         blocks = self._writers.blocks(pieces)
@@ -179,10 +201,21 @@ class Server:
             return Response(first, media_type="application/json")
         return StreamingResponse(_chain(first, blocks), media_type="application/json")
 
+    def _submit(self, request: Request, job: Job) -> Updates:
+        updates = self._driver.submit(job)
+        self._watchers[job] = asyncio.create_task(self._release_when_gone(request, job))
+        return updates
+
     async def _release_when_gone(self, request: Request, job: Job) -> None:
         await until_gone(request)
         self._driver.release(job)
         del self._watchers[job]
+
+    def _release(self, job: Job) -> None:
+        """For a job that has ended, while its client may still be waiting for others."""
+        self._driver.release(job)
+        if watcher := self._watchers.pop(job, None):
+            watcher.cancel()
 
     def _check_room(self) -> None:
         self._driver.check_alive()
@@ -218,8 +251,20 @@ class Server:
             return job, MessagesReply(model, request)
         return job, Reply(self._engine, model, request)
 
+    def _parse_pooling(self, path: str, data: bytes) -> PoolingRequest:
+        body, model = self._read(data)
+        adapter = self._models.adapters.get(model)
+        return parse_pooling(
+            self._engine, path, body, model=model, adapter=adapter, template=self._template
+        )
+
+    def _weigh_pairs(self, data: bytes) -> int:
+        body, _ = self._read(data)
+        return paired_bytes(body)
+
     async def _count_tokens(self, request: Request) -> Response:
         def count(body: Json, template: TemplateDefaults) -> Json:
+            self._engine.session.inputs.prompts.require_generation()
             ids = tokens.prompt_ids(self._engine, messages.to_chat(body, counting=True), template)
             return {"input_tokens": len(ids)}
 

@@ -4,9 +4,10 @@
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,12 +22,13 @@ from nanoserve.prompts import LoRARequest
 from nanoserve.server import batch_input, batch_output
 from nanoserve.server.adapters import ServedModels, check_names
 from nanoserve.server.batch_model import ModelDigests
-from nanoserve.server.errors import ApiError, failed_completion
+from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json, json_pieces
+from nanoserve.server.pooling import PoolingRequest, parse_pooling
 from nanoserve.server.protocol import ApiRequest, parse_request, prepare
 from nanoserve.server.replies import Reply
 from nanoserve.server.template_defaults import MODELS_OWN, TemplateDefaults
-from nanoserve.session.jobs import Job, failure
+from nanoserve.session.jobs import Job
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -39,9 +41,8 @@ class _OpenLine:
     """A line that the engine is working on."""
 
     record: Json  # the ids of its result
-    model: str  # or the adapter that answers it
-    request: ApiRequest
-    parts: list[Job]  # one for each prompt, so that each can have its own seed
+    parts: list[Job]
+    answer: Callable[[list[RequestOutput]], Json]  # makes its body, from each part's first output
     outputs: dict[Job, RequestOutput] = field(default_factory=dict)  # of the finished parts
 
 
@@ -140,24 +141,34 @@ def _results(
             record: Json = {"id": f"{batch_output.ID_PREFIX}{number}", "custom_id": str(number)}
             try:
                 record["custom_id"], fields = batch_input.read_line(number, text)
-                body, chat = batch_input.read_body(fields)
+                body, url = batch_input.read_body(fields)
                 # Without adapters there is no choice to get wrong, so any name will do.
                 model = models.choose(body.get("model")) if models.adapters else models.model
                 if not warned and (warned := body.get("model", model) != model):
                     asked = f"Line {number} asks for the model {brief(body['model'])}"
                     logger.warning(f"{asked}. {model} answers every line; --model sets another.")
-                request = parse_request(
-                    engine,
-                    body,
-                    chat=chat,
-                    adapter=models.adapters.get(model),
-                    template=template.for_body(len(text)),
-                )
-                parts = _add_all(engine, _seeded_parts(request, f"{config.seed} {number}"))
-                owners |= dict.fromkeys(parts, _OpenLine(record, model, request, parts))
-                load += sum(part.size for part in parts)
+                adapter = models.adapters.get(model)
+                limited = template.for_body(len(text))
+                if url in (batch_input.TEXT, batch_input.CHAT):
+                    chat = url == batch_input.CHAT
+                    request = parse_request(
+                        engine, body, chat=chat, adapter=adapter, template=limited
+                    )
+                    parts = _prepare_all(engine, _seeded_parts(request, f"{config.seed} {number}"))
+                    line = _OpenLine(record, parts, Reply(engine, model, request).whole)
+                else:
+                    pooling = parse_pooling(
+                        engine, url, body, model=model, adapter=adapter, template=limited
+                    )
+                    parts = [Job(part.groups, fails_as_one=False) for part in pooling.parts]
+                    line = _OpenLine(record, parts, partial(_pooled, pooling))
             except ApiError as error:
                 yield _error(record, error)
+                continue
+            for part in parts:
+                engine.session.submit(part)
+                owners[part] = line
+                load += part.size
         if not owners:
             return
         for part, progress in engine.session.step_jobs(fair=False).items():
@@ -166,7 +177,7 @@ def _results(
                 load = load - part.size
                 line.outputs[part] = progress.outputs[0]
                 if len(line.outputs) == len(line.parts):
-                    yield _result(engine, line)
+                    yield _result(line)
 
 
 def _seeded_parts(request: ApiRequest, place: str) -> list[ApiRequest]:
@@ -186,8 +197,8 @@ def _seeded_parts(request: ApiRequest, place: str) -> list[ApiRequest]:
     return parts
 
 
-def _add_all(engine: "Engine", parts: list[ApiRequest]) -> list[Job]:
-    """If one part is refused, none is queued, and the error has its number in the line."""
+def _prepare_all(engine: "Engine", parts: list[ApiRequest]) -> list[Job]:
+    """If one part is refused, the error has its number in the line."""
     prepared = []
     for index, part in enumerate(parts):
         try:
@@ -195,18 +206,22 @@ def _add_all(engine: "Engine", parts: list[ApiRequest]) -> list[Job]:
         except ApiError as error:
             message = str(error).replace("prompt 0", f"prompt {index}", 1)
             raise ApiError(error.status, message, code=error.code) from None
-    for job in prepared:
-        engine.session.submit(job)
     return prepared
 
 
-def _result(engine: "Engine", line: _OpenLine) -> Json:
+def _pooled(request: PoolingRequest, _: list[RequestOutput]) -> Json:
+    """Vectors and scores are kept by the request's parts, and not in the jobs' outputs."""
+    for part in request.parts:
+        request.reply.add(part)
+    return request.reply.whole()
+
+
+def _result(line: _OpenLine) -> Json:
     """The line's answer, or an error if the engine could not compute one of its choices."""
-    outputs = [line.outputs[part] for part in line.parts]
-    for output in outputs:
-        if cause := failure(output):
-            return _error(line.record, failed_completion(cause))
-    body = Reply(engine, line.model, line.request).whole(outputs)
+    try:
+        body = line.answer([line.outputs[part] for part in line.parts])
+    except ApiError as error:
+        return _error(line.record, error)
     response = {"status_code": 200, "request_id": body["id"], "body": body}
     return {**line.record, "response": response, "error": None}
 

@@ -14,6 +14,7 @@ import xxhash
 from nanoserve.server.errors import ApiError
 from nanoserve.server.json_text import Json, present, read_object
 from nanoserve.server.limits import MAX_BODY
+from nanoserve.server.pooling import EMBEDDINGS, RERANK
 from nanoserve.support.checks import brief
 from nanoserve.support.log import logger
 
@@ -25,7 +26,10 @@ _OTHER_FORMATS = (
     b"PK\x03\x04",
     b"PAR1",
 )
-_URLS = ("/v1/completions", "/v1/chat/completions")
+TEXT = "/v1/completions"
+CHAT = "/v1/chat/completions"
+# A line that states no URL has that of the first of these fields in its body.
+_URLS = {"messages": CHAT, "prompt": TEXT, "input": EMBEDDINGS, "query": RERANK[0]}
 
 
 def survey(source: Path) -> bytearray:
@@ -66,15 +70,16 @@ def read_line(number: int, text: str) -> tuple[str, Json]:
     return str(custom_id), line
 
 
-def read_body(line: Json) -> tuple[Json, bool]:
-    """The line's request body, and whether it is a chat request."""
+def read_body(line: Json) -> tuple[Json, str]:
+    """The line's request body, and its URL."""
     body = present(line["body"], "body") if "body" in line else line
     if "body" in line and (extra := line.keys() - {"method", "url", "body"}):
         raise ApiError(400, f"the field {brief(min(extra))} does not belong beside body")
-    url = line.get("url", _URLS["messages" in body])
-    if url not in _URLS or line.get("method", "POST") != "POST":
-        raise ApiError(400, f"method must be POST, and url {' or '.join(_URLS)}")
-    return body, url == _URLS[1]
+    implied = next((url for name, url in _URLS.items() if name in body), TEXT)
+    url = line.get("url", implied)
+    if url not in (*_URLS.values(), *RERANK) or line.get("method", "POST") != "POST":
+        raise ApiError(400, f"method must be POST, and url one of {', '.join(_URLS.values())}")
+    return body, url
 
 
 def _lines(source: Path) -> Iterator[str]:

@@ -4,12 +4,14 @@ A name does not tell: a trainer may save over a folder, and the hub may get a ne
 sizes and dates, which change when a folder is copied. So the files' contents are hashed.
 """
 
+import json
 from pathlib import Path
 
 import xxhash
 
 from nanoserve.config import EngineConfig
-from nanoserve.loading.files import ModelFiles, Unchanged
+from nanoserve.loading.files import MODULES, ModelFiles, Unchanged
+from nanoserve.server.batch_output import POOLING_PREFIX
 
 # Beside the weights, these decide the answers. `.resume` files name them, so the list is fixed.
 _SETTINGS = (
@@ -25,6 +27,8 @@ _SETTINGS = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+# With each module's config.json, these decide how hidden states become a vector or a score.
+_POOLING_SETTINGS = (MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 
 
 class ModelDigests:
@@ -62,7 +66,20 @@ def _model_files(model: str, config: EngineConfig) -> dict[str, Path]:
         for setting in [*_SETTINGS, *(f"{path.parent.name}/{path.name}" for path in templates)]:
             if path := files.find(setting):
                 paths[prefix + setting] = path
+    if checkpoint.files:
+        paths |= _pooling_files(checkpoint.files)
     return paths
+
+
+def _pooling_files(files: ModelFiles) -> dict[str, Path]:
+    """Opening the checkpoint has checked modules.json, and fetched the files that are read."""
+    listed = files.text(MODULES)
+    if listed is None:
+        return {}
+    folders = [module["path"] for module in json.loads(listed) if module.get("path")]
+    names = [*_POOLING_SETTINGS, *(f"{folder}/config.json" for folder in folders)]
+    paths = {POOLING_PREFIX + name: files.folder / name for name in names}
+    return {name: path for name, path in paths.items() if path.is_file()}
 
 
 def _digest(path: Path) -> str:

@@ -20,6 +20,7 @@ from nanoserve.support.terminal import harmless
 
 RESUME_VERSION = 1
 ID_PREFIX = "batch_req_"
+POOLING_PREFIX = "pooling/"  # in `model_files`, before the files of sentence-transformers
 _ADVICE = "To start afresh, add --restart, which keeps the old output under another name"
 
 
@@ -131,7 +132,11 @@ def check_model(target: Path, earlier: EarlierRun, digests: Json) -> None:
     """Refuse to add another model's answers. A trainer may have saved over the folder."""
     if not earlier.model_files:
         return
-    for name in sorted(earlier.model_files.keys() | digests.keys()):
+    names = earlier.model_files.keys() | digests.keys()
+    if not any(name.startswith(POOLING_PREFIX) for name in earlier.model_files):
+        # An older version may have written the file, and those did not list them.
+        names = {name for name in names if not name.startswith(POOLING_PREFIX)}
+    for name in sorted(names):
         if earlier.model_files.get(name) != digests.get(name):
             raise ValueError(
                 f"{target} cannot be resumed: the model has changed, in {harmless(name)}. {_ADVICE}"

@@ -13,7 +13,8 @@ from nanoserve.server.errors import ApiError, unsupported
 from nanoserve.server.json_text import Json
 from nanoserve.server.limits import MAX_CHARACTERS, MAX_ITEMS
 
-_PYTHON_ONLY = {"logprobs", "prompt_logprobs", "detokenize"}  # the API has its own `logprobs`
+# The API has its own `logprobs`.
+_PYTHON_ONLY = {"logits_processors", "logprobs", "prompt_logprobs", "detokenize"}
 SAMPLING = {field.name for field in fields(SamplingParams)} - _PYTHON_ONLY
 _SHARED = {
     *SAMPLING,
@@ -63,6 +64,16 @@ _NEUTRAL: dict[str, list[Any]] = {
     "media_io_kwargs": [{}],
     "vllm_xargs": [{}],
 }
+# The same, in a request for embeddings or for reranking.
+_NEUTRAL_IN_POOLING: dict[str, list[Any]] = {
+    "add_special_tokens": [True],
+    "truncation_side": ["right"],
+    "embed_dtype": ["float32"],
+    "endianness": ["native", "little"],
+    "rank_fields": [["text"]],
+    "priority": [0],
+    "stream": [False],
+}
 # Lists of tools, and the field that can forbid calling them.
 _TOOL_CHOICES = {"tools": "tool_choice", "functions": "function_call"}
 # Switches that a Responses or Messages request may turn off, because they are off already.
@@ -92,6 +103,15 @@ _OTHER_NAMES = {
         *("thinking_budget", "thinking_budget_tokens", "budget_tokens"),
         *("reasoning_budget", "max_thinking_tokens"),
     ),
+}
+# What Cohere, Jina, Voyage and Text Embeddings Inference call the fields of those requests.
+_POOLING_NAMES = {
+    "texts": "documents",
+    "top_k": "top_n",
+    "return_text": "return_documents",
+    "output_dimension": "dimensions",
+    **dict.fromkeys(("input_type", "task"), "prompt_name"),
+    **dict.fromkeys(("truncate", "truncation", "max_tokens_per_doc"), "truncate_prompt_tokens"),
 }
 _OUR_NAMES = {other: ours for ours, others in _OTHER_NAMES.items() for other in others}
 
@@ -133,6 +153,17 @@ def check_fields(body: Json, chat: bool) -> None:
                 raise unsupported(name, fix=advice(name, known, {}))
             if body.get(choice := _TOOL_CHOICES[name]) != "none":
                 raise unsupported(name, fix=f"use tools in a chat, or set {choice} to 'none'")
+
+
+def check_pooling_fields(body: Json, required: Collection[str], known: Collection[str]) -> None:
+    for name in required:
+        if name not in body:
+            raise ApiError(400, f"{name} is required", param=name)
+    for name, value in body.items():
+        if name in known:
+            _check_size(name, value)
+        elif name not in _HARMLESS and value not in _NEUTRAL_IN_POOLING.get(name, ()):
+            raise unsupported(name, fix=advice(name, known, _POOLING_NAMES))
 
 
 def _check_size(name: str, value: Any) -> None:

@@ -28,7 +28,15 @@ class Intake:
         self.workers = *self._small.values(), *self._large.values()
         self._open_bytes = 0
 
-    async def take(self, request: Request, parse: Callable[[bytes], T], *, chat: bool) -> T:
+    async def take(
+        self,
+        request: Request,
+        parse: Callable[[bytes], T],
+        *,
+        chat: bool,
+        weigh: Callable[[bytes], int] | None = None,
+    ) -> T:
+        """`weigh` counts the bytes to tokenise, where a small body may ask for many."""
         _check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         try:
@@ -40,7 +48,12 @@ class Intake:
                     message = "too many large requests are being read; try again later"
                     raise ApiError(429, message, code="rate_limit_exceeded")
             self._check_room()  # before the cost of tokenising
-            workers = self._large if len(data) > _LARGE else self._small
+            size = len(data)
+            if weigh and size <= _LARGE:
+                size = await _while_connected(
+                    request, self._small[chat], lambda: weigh(bytes(data))
+                )
+            workers = self._large if size > _LARGE else self._small
             return await _while_connected(request, workers[chat], lambda: parse(bytes(data)))
         finally:
             self._open_bytes -= len(data)

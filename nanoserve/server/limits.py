@@ -14,6 +14,8 @@ MAX_BODY = 4 * 2**20  # bytes
 MAX_OPEN_BODIES = 512 * 2**20  # bytes of all the bodies that are being read or checked
 MAX_JSON_PARTS = 250_000  # lists, objects and strings in a body
 MAX_CHOICES = 256
+MAX_INPUTS = 2048  # texts to embed, or documents to rerank
+MAX_PAIRED_BYTES = MAX_BODY  # of the documents to rerank, each with the query
 MAX_TOP_LOGPROBS = 20
 MAX_ITEMS = {
     "stop": 16,

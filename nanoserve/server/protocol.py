@@ -51,11 +51,13 @@ def parse_request(
     template: TemplateDefaults = MODELS_OWN,
     may_drop_messages: bool = False,  # from a chat that is too long
 ) -> ApiRequest:
+    with refusing():
+        engine.session.inputs.prompts.require_generation()
     check_fields(body, chat)
-    body = {name: _whole(value) for name, value in body.items()}
+    body = {name: whole(value) for name, value in body.items()}
     with refusing():
         params = read_sampling(engine.get_default_sampling_params(), body, chat)
-        given = [read_messages(body)] if chat else _prompts(body["prompt"])
+        given = [read_messages(body)] if chat else one_or_many(body["prompt"])
         if len(given) * params.n > MAX_CHOICES:
             asked = f"n={params.n} for {len(given)} prompts"
             raise ValueError(f"{asked} is over the limit of {MAX_CHOICES} choices a request")
@@ -115,7 +117,7 @@ def prepare(engine: "Engine", request: ApiRequest) -> Job:
     return Job(groups, request.stream)
 
 
-def _whole(value: Any) -> Any:
+def whole(value: Any) -> Any:
     """Turn 3.0 into 3, because data frames write integers as floats if a column has gaps."""
     exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return int(value) if exact else value
@@ -160,7 +162,8 @@ def _response_format(value: Any) -> Json | None:
     return {"json": stated["schema"]}
 
 
-def _prompts(prompt: Any) -> list[Any]:
+def one_or_many(prompt: Any) -> list[Any]:
+    """A list of numbers is one prompt, of token ids."""
     many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     return list(prompt) if many else [prompt]
 

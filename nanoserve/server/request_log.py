@@ -40,6 +40,9 @@ class Outcome:
         read = sum(len(output.prompt_token_ids) for output in outputs)
         cached = sum(output.num_cached_tokens for output in outputs)
         written = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
+        self.note_tokens(read, cached, written)
+
+    def note_tokens(self, read: int, cached: int, written: int) -> None:
         self.tokens = f"prompt={read} cached={cached} generated={written}"
 
     def details(self) -> list[str]:

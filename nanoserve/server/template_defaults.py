@@ -1,4 +1,7 @@
-"""What `--chat-template` and `--default-chat-template-kwargs` set for every chat."""
+"""What `--chat-template` and `--default-chat-template-kwargs` set for every chat.
+
+A template that writes a query and a document is for reranking instead.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -38,12 +41,26 @@ class TemplateDefaults:
         """Refuse at the start what would otherwise fail every chat."""
         if self.template is None and not self.variables:
             return
+        inputs = engine.session.inputs
         options = self.applied_to({"chat_template_kwargs": {}})
         try:
-            engine.session.inputs.chats.render([{"role": "user", "content": "Hi"}], **options)
+            inputs.prompts.require_generation()
+            inputs.chats.render([{"role": "user", "content": "Hi"}], **options)
         except (TypeError, ValueError) as error:
+            if self._writes_pairs(engine):
+                return
             flag = "--chat-template" if self.template else "--default-chat-template-kwargs"
             raise ValueError(f"{flag}: {error}") from None
+
+    def _writes_pairs(self, engine: "Engine") -> bool:
+        """Reranking passes no variables to its template."""
+        if self.template is None or self.variables:
+            return False
+        try:
+            engine.session.inputs.pooling().score("a", "b", chat_template=self.template)
+        except (TypeError, ValueError):
+            return False
+        return True
 
 
 MODELS_OWN = TemplateDefaults()

@@ -95,7 +95,7 @@ def test_bad_lines_get_error_records_and_the_rest_go_on(command, target, expecte
         jsonl({"prompt": [259]}): "259",
         jsonl({**TEXT, "custom_id": []}): "custom_id",
         jsonl({**CHAT, "tools": [{}]}): "tools",
-        jsonl({"url": "/v1/embeddings", "body": TEXT}): "url",
+        jsonl({"url": "/v1/moderations", "body": TEXT}): "url",
         jsonl({"body": TEXT, "temperature": 0}): "temperature",
     }
     assert command(b"".join(bad) + jsonl({"custom_id": "own", "prompt": ""}, TEXT))[0] == 0

@@ -137,5 +137,5 @@ def test_unknown_models_and_routes_get_openais_errors(served, client):
     with pytest.raises(openai.NotFoundError, match=MODEL) as caught:
         client.completions.create(model="other", prompt="a")
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
-    assert refusal(served, "/v1/models/other")[0] == refusal(served, "/v1/embeddings", {})[0] == 404
+    assert refusal(served, "/v1/models/other")[0] == refusal(served, "/v1/files", {})[0] == 404
     assert refusal(served, TEXT)[0] == 405
