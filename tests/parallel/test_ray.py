@@ -6,12 +6,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
-from nanoserve import SamplingParams
+from nanoserve import Engine, SamplingParams
 from tests.checkpoints import CURSED, spoil
 from tests.helpers import run
+from tests.pooling.checkpoints import save_embedder
 
 pytestmark = pytest.mark.processes
 
@@ -158,6 +160,23 @@ def test_a_row_whose_logits_are_not_finite_gets_an_error(generate, tiny_copy):
     good, bad = generate(rows, tiny_copy, params, kv_cache_dtype="float32").take_all()
     assert good["error"] is None and len(good["generated_token_ids"]) == 3
     assert "non-finite" in bad["error"] and bad["generated_text"] is bad["finish_reason"] is None
+
+
+def test_rows_get_the_engines_vectors_or_their_own_errors(cluster, tmp_path):
+    from nanoserve.ray_data import embed
+
+    spoil(save_embedder(tmp_path), "embeddings.word_embeddings.weight", (CURSED, 0))
+    good = [{"text": "Hello"}, {"prompt_token_ids": [0, 9, 2]}]
+    bad = [{"text": ""}, {"text": "x" * 99}, {}, {"prompt_token_ids": [0, CURSED, 2]}]
+    empty = dict.fromkeys(["text", "prompt_token_ids"])
+    rows = ray.data.from_items([empty | row for row in good + bad], override_num_blocks=1)
+    first, second, *failed = embed(rows, tmp_path, dimensions=8, prompt="q: ").take_all()
+    with Engine(tmp_path, device="cpu") as engine:
+        expected = engine.embed(["Hello", [0, 9, 2]], dimensions=8, prompt="q: ", use_tqdm=False)
+    for row, output in zip([first, second], expected, strict=True):
+        assert row["error"] is None and np.array_equal(row["embedding"], output.embedding)
+    for row, cause in zip(failed, ["empty", "too long", "exactly one", "non-finite"], strict=True):
+        assert cause in row["error"] and row["embedding"] is None
 
 
 def test_a_conversation_is_truncated_if_the_params_ask(generate, make_engine, tiny):
