@@ -37,16 +37,16 @@ class PagedAttention:
             keys = self.k_norm(keys) if self.k_norm else keys
             keys = _rotate(keys, key_cos_sin)
             kv = torch.stack([keys, values], dim=1)  # [tokens, 2, KV head, head size]
-            block_size = cache.shape[2]
-            blocks = slot_mapping // block_size
-            offsets = slot_mapping % block_size
-            cache[blocks, :, offsets] = narrowed(kv, cache.dtype)
+            _store(narrowed(kv, cache.dtype), cache, slot_mapping)
         queries = heads[:, : self.spec.heads]
         queries = self.q_norm(queries) if self.q_norm else queries
         return _rotate(queries, query_cos_sin)
 
     def attend(self, queries: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
-        """softmax(queries @ keys.T * scale) @ values, for one chunk after another."""
+        """softmax(queries @ keys.T * scale) @ values, for one chunk after another.
+
+        `queries` is [tokens, heads, head size], and the result is [tokens, heads * head size].
+        """
         spec = self.spec
         block_size = cache.shape[2]
         starts = context.starts.tolist()
@@ -60,10 +60,7 @@ class PagedAttention:
             all_slots = torch.arange(length, device=cache.device)
 
             # Gather the request's keys and values through its block table.
-            key_slots = all_slots
-            if spec.window is not None:  # the blocks behind the window are gone
-                oldest = max(0, first_query_slot - spec.window + 1)
-                key_slots = torch.cat([all_slots[: min(spec.sinks, oldest)], all_slots[oldest:]])
+            key_slots = self._slots_to_read(all_slots, first_query_slot)
             blocks = context.tables[chunk, key_slots // block_size]
             kv = cache[blocks, :, key_slots % block_size].float()
             keys, values = kv.unbind(1)  # each [slots, KV head, head size]
@@ -78,11 +75,24 @@ class PagedAttention:
                 out[rows] = torch.einsum("hgqk,khd->qhgd", self._softmax(scores), values)
         return out.flatten(1).to(queries.dtype)
 
+    def _slots_to_read(self, all_slots: Tensor, first_query_slot: int) -> Tensor:
+        """All of a request's slots, but for any behind a window, whose blocks are gone."""
+        if self.spec.window is None:
+            return all_slots
+        oldest = max(0, first_query_slot - self.spec.window + 1)
+        return torch.cat([all_slots[: min(self.spec.sinks, oldest)], all_slots[oldest:]])
+
     def _softmax(self, scores: Tensor) -> Tensor:
         if self.sink_scores is None:
             return scores.softmax(-1)
         sinks = self.sink_scores.view(*scores.shape[:2], 1, 1).expand_as(scores[..., :1])
         return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+def _store(kv: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
+    """Write each token's KV at its entry of `slot_mapping`: block * block size + offset."""
+    block_size = cache.shape[2]
+    cache[slot_mapping // block_size, :, slot_mapping % block_size] = kv
 
 
 def adjust_scores(

@@ -87,6 +87,14 @@ class ReferenceRotary:
         return torch.stack([angles.cos(), angles.sin()], dim=1) * self.scale
 
 
+def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
+    """[rows, vocabulary]: a hash of each row's key and each token's id, with no generator state."""
+    token_ids = torch.arange(vocab_size, device=keys.device)
+    bits = noise.bits(token_ids, keys[:, :1], keys[:, 1:])
+    uniform = (bits.double() + 0.5) / 2**32
+    return -torch.log(-torch.log1p(-uniform))  # -log(-log(u)), with u = 1 - uniform
+
+
 class ReferenceBackend:
     name = "reference"
     traits = Traits()
@@ -102,7 +110,10 @@ class ReferenceBackend:
             yield
 
     def sample(self, logits: Tensor, settings: SamplingBatch) -> Tensor:
-        """With Gumbel noise added, the largest score is a draw from the softmax of the scores."""
+        """A token for each row of logits, or NO_TOKEN if the row's largest is not finite.
+
+        With Gumbel noise added, the largest score is a draw from the softmax of the scores.
+        """
         greedy = settings.temperature == 0  # [rows]
         temperature = settings.temperature.masked_fill(greedy, 1)[:, None]
         largest = logits.amax(-1, keepdim=True)
@@ -120,12 +131,7 @@ class ReferenceBackend:
         lowest_kept = ordered.gather(1, (num_kept - 1).clamp(min=0))
         scores.masked_fill_(scores < lowest_kept, -torch.inf)
 
-        # The noise is a hash of the row's key and the token's id, so there is no generator state.
-        token_ids = torch.arange(logits.shape[1], device=logits.device)
-        bits = noise.bits(token_ids, settings.keys[:, :1], settings.keys[:, 1:])
-        uniform = (bits.double() + 0.5) / 2**32
-        gumbel = -torch.log(-torch.log1p(-uniform))  # -log(-log(u)), with u = 1 - uniform
-        drawn = (scores + gumbel).argmax(-1)
+        drawn = (scores + gumbel_noise(settings.keys, logits.shape[1])).argmax(-1)
         tokens = torch.where(greedy, logits.argmax(-1), drawn)
         return tokens.where(largest[:, 0].isfinite(), NO_TOKEN)
 

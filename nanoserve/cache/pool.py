@@ -51,12 +51,15 @@ class LeastRecentlyUsed:
         self._queue: OrderedDict[int, None] = OrderedDict()
 
     def add(self, block: CachedBlock) -> None:
+        """The block becomes the newest candidate for eviction."""
         self._queue[block.id] = None
 
     def remove(self, block_id: int) -> None:
+        """The block is in use again, so it is no candidate."""
         del self._queue[block_id]
 
     def evict(self) -> int:
+        """Forget the oldest candidate, and return its id."""
         return self._queue.popitem(last=False)[0]
 
 
@@ -114,6 +117,7 @@ class BlockPool:
         return block_id
 
     def share(self, block_id: int) -> None:
+        """Add a reference to a held or cached block, and count the hit."""
         block = self.blocks[block_id]
         if block.refs == 0:
             self._order.remove(block_id)
@@ -122,7 +126,7 @@ class BlockPool:
         block.hits += 1
 
     def release(self, block_id: int) -> None:
-        """Drop one reference. The counts change last, so `release_all` can redo a failed call."""
+        """Drop one reference. A block that loses its last one becomes cached or blank."""
         block = self.blocks[block_id]
         if block.refs == 1:
             if block.key is not None and block.written:
@@ -131,7 +135,7 @@ class BlockPool:
                 self._blank.append(block_id)
                 self._uncache(block)
             self.num_free += 1
-        block.refs -= 1
+        block.refs -= 1  # last, so that `release_all` can redo a call that has failed
 
     def release_all(self) -> None:
         """Free every block, whoever holds it. The ends of prefixes go first, as in a release."""

@@ -28,15 +28,18 @@ class H2O(DecodeEvictor, Observer):
         return self.budget
 
     def observe(self, view: View) -> None:
+        """Add the attention that each slot draws from these queries to its running total."""
         drawn = view.attention().sum((1, 2))  # [KV heads, slots]
         if view.state:
             drawn += F.pad(view.state["drawn"], (0, len(view.queries)))
         view.state["drawn"] = drawn
 
     def score(self, view: View) -> Tensor:
+        """[KV heads, length]: each slot's total, or infinity for the recent slots."""
         recent = self.budget // 2 if self.recent is None else self.recent
         drawn: Tensor = view.state["drawn"]
         return drawn.masked_fill(view.slots >= view.length - recent, torch.inf)
 
     def after_eviction(self, view: View) -> None:
+        """Move the totals of the kept tokens to their new slots."""
         view.state["drawn"] = view.state["drawn"].gather(1, view.kept)

@@ -177,7 +177,7 @@ class LayerGraphs(_Graphs):
     def __call__(self, batch: Batch) -> Tensor | None:
         """The result is good until the next call. It is None if no graph fits."""
         rows = len(batch.token_ids)
-        (_, chunks, width) = batch.tables.shape
+        chunks = batch.tables.shape[1]
         only_decodes = rows == chunks
         padded_rows = _bucket(self._buckets[only_decodes], rows)
         contexts = self._contexts_for(padded_rows)
@@ -188,22 +188,29 @@ class LayerGraphs(_Graphs):
         static = self._static[key]
         if chunks > len(static.drafts):
             return None
-        if rows < len(static.token_ids):
-            static.slot_mapping.fill_(NO_SLOT)
-        if chunks < len(static.drafts):
-            static.starts.fill_(rows)
-            static.lengths.zero_()
-        static.token_ids[:rows] = batch.token_ids
-        static.positions[:rows] = batch.positions
-        static.slot_mapping[:, :rows] = batch.slot_mapping
-        static.starts[: chunks + 1] = batch.starts
-        static.lengths[:, :chunks] = batch.lengths
-        static.tables[:, :chunks, :width] = batch.tables
-        static.drafts[:chunks] = batch.drafts
+        _copy_in(batch, static)
         self._planned(key, batch.host_starts, batch.host_lengths)
         self._graphs[key].replay()
         assert self._hidden is not None
         return self._hidden[:rows]
+
+
+def _copy_in(batch: Batch, static: Batch) -> None:
+    """Copy a batch into a graph's buffers. Spare rows get NO_SLOT, and spare chunks are empty."""
+    rows = len(batch.token_ids)
+    (_, chunks, width) = batch.tables.shape
+    if rows < len(static.token_ids):
+        static.slot_mapping.fill_(NO_SLOT)
+    if chunks < len(static.drafts):
+        static.starts.fill_(rows)
+        static.lengths.zero_()
+    static.token_ids[:rows] = batch.token_ids
+    static.positions[:rows] = batch.positions
+    static.slot_mapping[:, :rows] = batch.slot_mapping
+    static.starts[: chunks + 1] = batch.starts
+    static.lengths[:, :chunks] = batch.lengths
+    static.tables[:, :chunks, :width] = batch.tables
+    static.drafts[:chunks] = batch.drafts
 
 
 class HeadGraphs(_Graphs):

@@ -106,6 +106,7 @@ def _key_addresses(
     cache: tl.tensor, block: tl.tensor, slot: tl.tensor, head: tl.tensor, HEADS: tl.constexpr,
     SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, DIMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Pointers to one head's keys, [slots, DIMS]. `block` holds each slot's block id."""
     line = block.to(tl.int64) * BLOCK_STRIDE + (slot % BLOCK_SIZE * HEADS + head) * SIZE
     return cache + line[:, None] + tl.arange(0, DIMS)[None, :]
 
@@ -131,7 +132,12 @@ def _add_turn(
     scores: tl.tensor, v: tl.tensor, peak: tl.tensor, total: tl.tensor, weighted: tl.tensor,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """One turn of the online softmax. Each `fma` is spelt out, so that both loops round alike."""
+    """One turn of the online softmax. Returns the new `peak`, `total` and `weighted`.
+
+    A slot's weight is 2 ** (score * SCALE * LOG2_E - peak), where `peak` is the largest such
+    product so far. `total` adds up the weights, and `weighted` the values times their weights.
+    """
+    # Each `fma` is spelt out, so that both loops round alike.
     new_peak = tl.maximum(peak, tl.max(scores, 1) * (SCALE * LOG2_E))
     weights = tl.exp2(tl.fma(scores, SCALE * LOG2_E, -new_peak[:, None]))
     decay = tl.exp2(peak - new_peak)
