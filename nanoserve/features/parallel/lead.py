@@ -1,7 +1,8 @@
 """Runs each step on all ranks: `LeadWorker` on rank 0, and `follow` on the others.
 
 Only rank 0 has a scheduler, and it sends only plans, orders to copy blocks, and new weights. The
-other ranks keep no scheduling state, so they cannot come to disagree with it.
+other ranks decide nothing. They keep only the last plan's chunks, with their block tables, since a
+`PlanStream` sends a steady decode as its difference from those.
 """
 
 import math
