@@ -49,6 +49,7 @@ FEATURES = (
         "parallel.feature:TensorParallel", lambda s: s.config.tensor_parallel_size > 1, _RANKS
     ),
     FeatureEntry("quantized.feature:Int8", lambda s: s.config.quantization == "int8", _MODELS),
+    FeatureEntry("priority.feature:Priority", lambda s: s.config.scheduling_policy == "priority"),
     FeatureEntry(
         "lora.feature:Lora",
         lambda s: s.config.enable_lora or s.checkpoint.adapter,
@@ -79,6 +80,7 @@ FEATURES = (
     FeatureEntry(
         "pooling.feature:Pooling", lambda s: _only_pools(s), on_demand="pooling", reads_model=True
     ),
+    FeatureEntry("processors.feature:LogitsProcessors", lambda _: False, on_demand="processors"),
 )
 
 # The features that read other kinds of checkpoint than a folder of floats.

@@ -48,6 +48,7 @@ class EngineConfig:
     max_model_len: int | None = _option(None, int, "most tokens in a request, output included")
     max_num_batched_tokens: int | None = _option(None, int, "most tokens in a step")
     max_num_seqs: int = _option(256, int, "most requests in a step")
+    scheduling_policy: str = _option("fcfs", str, "fcfs: in order of arrival; or priority")
     enable_prefix_caching: bool = _option(True, bool, "reuse the KV of prefixes seen before")
     prefix_cache_eviction: Any = _option("lru", str, "lru, fifo or lfu")
     kv_offloading_size: float | None = _option(None, float, "GiB of host memory for evicted KV")
@@ -124,6 +125,7 @@ class EngineConfig:
         checks.one_of("load_format", self.load_format, ("auto", "safetensors", "gguf", "dummy"))
         checks.one_of("generation_config", self.generation_config, ("auto", "vllm"))
         checks.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
+        checks.one_of("scheduling_policy", self.scheduling_policy, ("fcfs", "priority"))
         checks.integer("max_loras", self.max_loras, 1, 256)
         checks.integer("max_lora_rank", self.max_lora_rank, 1, 1024)
         if self.quantization is not None:

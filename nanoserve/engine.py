@@ -49,12 +49,13 @@ class Engine:
         *,
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Complete one prompt or many. Outputs are in the order of the prompts."""
         if vllm_options:
             vllm_keywords.check_call(self.generate, vllm_options)
-        groups = self.session.inputs.prompt_groups(prompts, sampling_params, lora_request)
+        groups = self.session.inputs.prompt_groups(prompts, sampling_params, lora_request, priority)
         return self.session.complete(groups, use_tqdm)
 
     def chat(
@@ -64,6 +65,7 @@ class Engine:
         *,
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
@@ -80,6 +82,7 @@ class Engine:
             messages,
             sampling_params,
             lora_request,
+            priority,
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             add_generation_prompt=add_generation_prompt,
@@ -132,9 +135,10 @@ class Engine:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> str:
         """Queue a prompt for `step` to work on, and return its id."""
-        group = self.session.inputs.prompt_group(prompt, sampling_params, lora_request)
+        group = self.session.inputs.prompt_group(prompt, sampling_params, lora_request, priority)
         self.session.add_request(group)
         return group.id
 

@@ -4,7 +4,7 @@
     SchedulerHook   here         who starts next, where a chunk ends, what a plan carries
     Drafter         here         guesses the tokens that follow a decode
     CacheHook       here         what the prefix cache shares, and where evicted blocks go
-    RunnerHook      here         what the worker does around the model's forward pass
+    RunnerHook      here         what the worker does around the forward pass, and to the logits
     Grammar         request.py   which tokens one request may sample next
     WeightTransform loading/linears.py   changes linear layers as they load
 
@@ -12,6 +12,7 @@ Hooks, drafters and transforms are kept in lists, and called in order. So a seco
 needs no wrapper. A request has at most one grammar. Every method does nothing by default.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,8 +24,13 @@ if TYPE_CHECKING:  # the scheduler runs without torch
 
     from nanoserve.model.ops import Batch
 
+Queue = OrderedDict[str, Request]
+
 
 class SchedulerHook:
+    def reorder(self, running: Queue, waiting: Queue) -> None:
+        """Before a step is planned. The first of a queue is served first, and preempted last."""
+
     def next_to_admit(
         self, candidate: Request, waiting: Mapping[str, Request], running: Collection[Request]
     ) -> Request:
@@ -138,3 +144,10 @@ class RunnerHook:
         A hook that runs the model in its own way does not call `forward`, so it must come first.
         """
         return forward(batch)
+
+    def edit_logits(self, plan: StepPlan, logits: "Tensor") -> bool:
+        """Change them in place, before penalties and masks. Returns whether it has done so.
+
+        There is a row for each of the chunks' `sample_specs`.
+        """
+        return False

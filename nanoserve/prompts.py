@@ -51,6 +51,7 @@ class TokenizedPrompt:
     chunk_ends: tuple[int, ...] = ()  # of all its `chunks` but the last
     reply: ReplyFormat | None = None  # of a chat in which the model may reason or call tools
     adapter: Adapter | None = None
+    priority: int = 0
     shares_output: bool = True  # as in `Request`
     # The rest is filled in when the prompt is checked, and by each feature's `prepare`.
     max_length: int = 0  # that a request for this prompt can reach

@@ -46,6 +46,7 @@ class Request:
     max_length: int  # it ends with "length" at this many tokens, prompt included
     seed: int = 0
     index: int = 0  # among the `n` completions of one prompt
+    priority: int = 0  # only a scheduler hook reads it
     cache_salt: str = ""  # only requests with the same salt share blocks
     shares_output: bool = True  # whether its output may supply drafts to others with that salt
     stop_ids: frozenset[int] = frozenset()
@@ -69,6 +70,7 @@ class Request:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    error: str | None = None  # why a feature has left it no token to sample
     cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
     preemptions: int = 0
     peak_blocks: int = 0

@@ -29,6 +29,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    logits_processors: Sequence[Callable[[list[int], Any], Any]] | None = None
     seed: int | None = None
     n: int = 1
     max_tokens: int | None = 256
@@ -100,6 +101,10 @@ class SamplingParams:
                 setattr(self, name, [checks.integer(f"each of {name}", i, 0) for i in ids])
         if self.allowed_token_ids == []:
             raise ValueError("allowed_token_ids is empty; pass None to allow every token")
+        if self.logits_processors is not None:
+            self.logits_processors = checks.listed("logits_processors", self.logits_processors)
+            if not all(map(callable, self.logits_processors)):
+                raise TypeError("logits_processors must be functions f(output_token_ids, logits)")
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise TypeError("logit_bias must be a dict from token ids to numbers")

@@ -12,6 +12,7 @@ The lists `hooks` and `drafters` are empty unless a feature is on, so a first re
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.hooks import Drafter, SchedulerHook
@@ -54,6 +55,8 @@ class Scheduler:
         self.waiting: OrderedDict[str, Request] = OrderedDict()  # by id, oldest first
         self.running: OrderedDict[str, Request] = OrderedDict()  # in order of admission
         self._drafted_by: dict[str, Drafter] = {}  # for the requests that have drafts in flight
+        # For reports: how far each preempted request had got, and so what it computes again.
+        self.lost_until: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def __repr__(self) -> str:
         return f"Scheduler({len(self.running)} running, {len(self.waiting)} waiting)"
@@ -64,10 +67,25 @@ class Scheduler:
     # ---- Planning a step -------------------------------------------------------------------------
 
     def schedule(self) -> StepPlan:
+        for hook in self.hooks:
+            hook.reorder(self.running, self.waiting)
+        chunks = self._spend_budget()
+        # Drafts get only the budget and blocks that are left, so they never cause a preemption.
+        if self.drafters:
+            chunks = self._add_drafts(chunks, self.token_budget - sum(c.size for c in chunks))
+
+        attachments = {}
+        for hook in self.hooks:
+            attachment = hook.before_launch(chunks, self.running)
+            if attachment is not None:
+                attachments[type(attachment)] = attachment
+        return StepPlan(tuple(chunks), attachments)
+
+    def _spend_budget(self) -> list[Chunk]:
+        """A chunk for each running request in turn, and then for as many new ones as fit."""
         chunks: list[Chunk] = []
         budget = self.token_budget
         preemptions_before = self.stats.preemptions
-
         for request in list(self.running.values()):
             if budget == 0:
                 break
@@ -86,17 +104,7 @@ class Scheduler:
             if chunk is not None:
                 chunks.append(chunk)
                 budget -= chunk.size
-
-        # Drafts get only the budget and blocks that are left, so they never cause a preemption.
-        if self.drafters:
-            chunks = self._add_drafts(chunks, budget)
-
-        attachments = {}
-        for hook in self.hooks:
-            attachment = hook.before_launch(chunks, self.running)
-            if attachment is not None:
-                attachments[type(attachment)] = attachment
-        return StepPlan(tuple(chunks), attachments)
+        return chunks
 
     def can_plan_ahead(self) -> bool:
         """Whether `schedule` can run, without preempting, before the last plan is committed."""
@@ -242,10 +250,9 @@ class Scheduler:
         Without drafts, there is at most one token.
         """
         sampled = result.token_ids
-        matched = 0
-        if chunk.num_drafts:  # a sample counts only if every draft before it was right
-            matched = common_length(chunk.token_ids[1:], sampled)
-            sampled = sampled[: matched + 1]
+        if chunk.num_drafts:
+            sampled = _verified(chunk.token_ids[1:], sampled)
+        matched = len(sampled) - 1  # drafts
         failed = NO_TOKEN in sampled or (chunk.scoring is not None and result.has_bad_scores)
         if failed:
             sampled = sampled[:-1]
@@ -264,13 +271,14 @@ class Scheduler:
         self.stats.generated_tokens += num_appended
         if failed and not stopped:
             grammar_error = request.grammar.error if request.grammar else None
-            self.fail(request, grammar_error or NOT_FINITE)
+            self.fail(request, request.error or grammar_error or NOT_FINITE)
             return
 
         num_unused = len(chunk.sample_specs) - num_appended  # rejected drafts, or any after a stop
         released = self.blocks.commit(request, chunk.start + chunk.size - num_unused)
         if released:
-            self._note("released", request, f"{counted(released, 'block')} fell behind the window")
+            why = f"{format_blocks(released)} fell behind the window"
+            self._note("released", request, why, released)
         if num_unused:
             self.blocks.rewind(request)
         if chunk.num_drafts:
@@ -315,6 +323,7 @@ class Scheduler:
         """Put the request at the front of the queue. It keeps its tokens, and loses only its KV."""
         self.waiting[request.id] = self.running.pop(request.id)
         self.waiting.move_to_end(request.id, last=False)
+        self.lost_until[request] = max(request.computed, self.lost_until.get(request, 0))
         request.num_in_flight = 0
         self._release(request)
 
@@ -369,3 +378,8 @@ class Scheduler:
 
     def _note(self, kind: EventKind, request: Request, why: str, blocks: Table = ()) -> None:
         self.events.append(Event(kind, request.id, why, blocks))
+
+
+def _verified(drafts: tuple[int, ...], samples: tuple[int, ...]) -> tuple[int, ...]:
+    """The samples that count. Sample i followed the first i drafts, so those must all be right."""
+    return samples[: common_length(drafts, samples) + 1]

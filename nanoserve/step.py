@@ -67,8 +67,9 @@ class Chunk(NamedTuple):
 
     @property
     def can_take_drafts(self) -> bool:
-        """Whether it is a decode whose token is not in flight."""
-        return self.size == len(self.token_ids) == len(self.sample_specs) == 1
+        """Whether it is a decode whose token is not in flight. Logits processors see no drafts."""
+        is_decode = self.size == len(self.token_ids) == len(self.sample_specs) == 1
+        return is_decode and not self.sample_specs[0].params.logits_processors
 
     def __repr__(self) -> str:
         span = f"positions {self.start}..{self.start + self.size - 1}"
@@ -131,7 +132,7 @@ class Event:
     kind: EventKind
     request_id: str
     reason: str
-    blocks: tuple[int, ...] = ()  # that the request took by eviction_event, lost or got back
+    blocks: tuple[int, ...] = ()  # that the request took by eviction, gave up or got back
 
 
 def eviction_event(request_id: str, blocks: tuple[int, ...], eviction_note: str) -> Event:

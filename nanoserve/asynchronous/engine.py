@@ -59,12 +59,12 @@ class AsyncEngine:
         *,
         use_tqdm: bool = False,  # it has no effect: one bar could not show several calls
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         vllm_keywords.check_call(self.generate, vllm_options)
-        read = partial(
-            self._engine.session.inputs.prompt_groups, prompts, sampling_params, lora_request
-        )
+        inputs = self._engine.session.inputs
+        read = partial(inputs.prompt_groups, prompts, sampling_params, lora_request, priority)
         return await self._complete(await asyncio.to_thread(read))
 
     async def chat(
@@ -74,13 +74,16 @@ class AsyncEngine:
         *,
         use_tqdm: bool = False,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """The `options` are those of `Engine.chat`."""
         inputs = self._engine.session.inputs
         chat_options = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
         vllm_keywords.check_call(self._engine.chat, options)
-        read = partial(inputs.chat_groups, messages, sampling_params, lora_request, **chat_options)
+        read = partial(
+            inputs.chat_groups, messages, sampling_params, lora_request, priority, **chat_options
+        )
         return await self._complete(await asyncio.to_thread(read))
 
     def stream(

@@ -129,13 +129,13 @@ class BlockManager:
                 self._make_findable(request, depth)
         return tuple(self.pool.evicted)
 
-    def commit(self, request: Request, end: int) -> int:
-        """Mark the KV before `end` as written. Returns how many blocks fell behind a window."""
+    def commit(self, request: Request, end: int) -> tuple[int, ...]:
+        """Mark the KV before `end` as written. Returns the blocks that fell behind a window."""
         start = request.computed
         is_plain = not (self.pool.hooks or self.has_windows)
         if is_plain and start // self.block_size == end // self.block_size:  # as in most steps
             request.computed = end
-            return 0
+            return ()
         filled = range(start // self.block_size, end // self.block_size)
         for depth in filled:
             # `extend` could not hash a block that held a draft, or a token in flight.
@@ -148,7 +148,7 @@ class BlockManager:
             hook.on_written(request, filled)
         request.computed = end
         if not self.has_windows:
-            return 0
+            return ()
         before = self.layout.blocks_behind_window(start)
         now = self.layout.blocks_behind_window(end)
         newly_behind = [new[len(old) :] for old, new in zip(before, now, strict=True)]
@@ -177,10 +177,10 @@ class BlockManager:
             self.release(request)
         self.pool.release_all()
 
-    def release_ranges(self, request: Request, depths: Iterable[range]) -> int:
-        """Replace a range of each table with NULL_BLOCK. Returns how many blocks that frees."""
+    def release_ranges(self, request: Request, depths: Iterable[range]) -> tuple[int, ...]:
+        """Replace a range of each table with NULL_BLOCK. Returns the blocks that were there."""
         tables = list(request.tables)
-        released = 0
+        released: list[int] = []
         for group, span in enumerate(depths):
             table = tables[group]
             blocks = [block for block in table[span.start : span.stop] if block != NULL_BLOCK]
@@ -188,11 +188,11 @@ class BlockManager:
                 continue
             tables[group] = table[: span.start] + (NULL_BLOCK,) * len(span) + table[span.stop :]
             request.held_blocks -= len(blocks)
-            released += len(blocks)
+            released += blocks
             for block in blocks:
                 self.pool.release(block)
         request.tables = tuple(tables)
-        return released
+        return tuple(released)
 
     def prefix_hash(self, request: Request, depth: int) -> bytes:
         """The hash of the request's salt, and of its tokens up to the end of this block."""

@@ -84,6 +84,8 @@ class Bert(Llama):
     def outer(self, weights: Weights) -> OuterWeights:
         """The table of positions has a copy for each token type, with that type's vector added."""
         hidden = self.config.hidden_size
+        if self.classifies:  # `update_weights` takes only the names that a family reads
+            self.classifier(weights)
         words = weights.affine("embeddings.word_embeddings", self.config.vocab_size, hidden)
         first = self.first_position(self.settings)
         rows = first + self.config.max_length

@@ -106,7 +106,7 @@ class Decoder:
     soft_cap: Callable[[Tensor], Tensor] | None = None  # of the logits
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The last layer's output, [tokens, hidden], before the final norm in `logits`."""
+        """The last layer's output for the batch's `needed_rows`, before the norm in `logits`."""
         x = self.embed(batch)  # [tokens, hidden]
         cos_sin = [rotary(batch.positions) for rotary in self.rotaries]
         if self.fused:
@@ -118,7 +118,7 @@ class Decoder:
             x = layer.forward(x, batch, cos_sin[layer.rotary_index], cache)
             if layer.end:
                 x = layer.end(x, by_layer)
-        return x
+        return batch.only_needed(x)
 
     def embed(self, batch: Batch) -> Tensor:
         x = self.embedding.rows(batch.token_ids)

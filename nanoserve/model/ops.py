@@ -28,7 +28,7 @@ class AttentionContext(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's chunks, end to end. Every tensor is int32."""
+    """One step's chunks, end to end. Its tensors are int32."""
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], for RoPE
@@ -39,12 +39,15 @@ class Batch:
     tables: Tensor  # [layer groups, chunks, blocks]
     longest_chunk: int
     longest_context: int
-    # For each chunk, how many of its last rows become logits. If it is empty, any row may.
-    num_rows_needed: tuple[int, ...] = ()
+    num_rows_needed: Sequence[int] = ()  # for each chunk, how many of its last rows become logits
+    needed_rows: Tensor | None = None  # their indices, in int64; or None if that is every row
     host_starts: Sequence[int] = ()  # `starts` and `lengths` again, as lists on the host
     host_lengths: Sequence[Sequence[int]] = ()
     attention_plans: Sequence[object] = ()  # for each layer group, if a kernel needs such metadata
     stage: object = None  # an attention kernel for `Fused` to call in place of its usual one
+
+    def only_needed(self, rows: Tensor) -> Tensor:
+        return rows if self.needed_rows is None else rows[self.needed_rows]
 
     def context(self, layer_group: int) -> AttentionContext:
         return AttentionContext(

@@ -41,7 +41,7 @@ def build_batch(
     else:
         token_ids, positions, starts, slot_mapping, lengths = _lay_out(chunks, block_size)
     drafts = [chunk.num_drafts for chunk in chunks]
-    num_rows_needed = tuple(map(_num_rows_needed, chunks)) if longest_chunk > 1 else ()
+    num_rows_needed = list(map(_num_rows_needed, chunks))
     tensors = upload(device, np.int32, token_ids, positions, slot_mapping, starts, lengths, drafts)
     token_tensor, position_tensor, slot_tensor, start_tensor, length_tensor, draft_tensor = tensors
     return Batch(
@@ -55,6 +55,7 @@ def build_batch(
         longest_chunk=longest_chunk,
         longest_context=max(map(max, lengths)),
         num_rows_needed=num_rows_needed,
+        needed_rows=last_rows(starts[1:], num_rows_needed, device),
         host_starts=starts,
         host_lengths=lengths,
     )
@@ -118,6 +119,16 @@ def _num_rows_needed(chunk: Chunk) -> int:
     if chunk.scoring:
         return chunk.start + chunk.size - chunk.scoring.start
     return len(chunk.sample_specs)
+
+
+def last_rows(ends: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor | None:
+    """The indices of so many rows before each of these ends, or None if that is every row."""
+    if sum(counts) == ends[-1]:
+        return None
+    rows: list[int] = []
+    for end, count in zip(ends, counts, strict=True):
+        rows += range(end - count, end)
+    return upload(device, np.int64, rows)[0]
 
 
 def carry_tokens(

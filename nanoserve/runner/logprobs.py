@@ -48,11 +48,10 @@ def score_prompts(
     model: Decoder, backend: Backend, chunks: Sequence[Chunk], batch: Batch, hidden: Tensor
 ) -> list[Ranking]:
     rankings = []
-    for index, chunk in enumerate(chunks):
-        if scoring := chunk.scoring:
+    for index, rows in enumerate(hidden.split(list(batch.num_rows_needed))):
+        if scoring := chunks[index].scoring:
             (targets,) = upload(hidden.device, np.int64, scoring.targets)
-            first = batch.host_starts[index] + scoring.start - chunk.start
-            parts = hidden[first : first + len(targets)].split(SCORED_ROWS)
+            parts = rows[: len(targets)].split(SCORED_ROWS)
             logprobs = (backend.log_softmax(model.logits(part)) for part in parts)
             rankings.append(Ranking([index] * len(targets), targets, scoring.top, logprobs))
     return rankings

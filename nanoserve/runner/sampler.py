@@ -4,8 +4,9 @@ Each sample brings its own noise key, so its token does not depend on the rest o
 back end's `sample` does the arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -14,11 +15,14 @@ from torch import Tensor
 from nanoserve.backends.base import Backend, SamplingBatch
 from nanoserve.model.decoder import Decoder
 from nanoserve.model.ops import Batch
+from nanoserve.runner.batch import last_rows
 from nanoserve.runner.graphs import HeadGraphs
 from nanoserve.runner.logit_edits import edit_logits
 from nanoserve.runner.logprobs import Ranking, SampledLogprobs
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, SampleSpec
+
+Edit = Callable[[Tensor], bool]  # a hook's `edit_logits`, for this step
 
 
 @dataclass(frozen=True)
@@ -29,17 +33,17 @@ class Sampler:
     graphs: HeadGraphs | None = None  # on a GPU, these compute the logits and sample them
 
     def sample(
-        self, chunks: Sequence[Chunk], batch: Batch, hidden: Tensor
+        self, chunks: Sequence[Chunk], batch: Batch, hidden: Tensor, edits: Sequence[Edit] = ()
     ) -> tuple[Tensor, list[Ranking]]:
         """A token for each of the chunks' `sample_specs`, and any log-probabilities."""
         specs = [spec for chunk in chunks for spec in chunk.sample_specs]
         if not specs:  # every chunk ends in the middle of a prompt
             return torch.empty(0), []
 
-        # Only the rows that predict a new token need logits.
-        last_tokens = batch.token_ids  # a penalty needs these if they were still in flight
-        if len(specs) < len(last_tokens):
-            rows = _sampled_rows(chunks, batch)
+        last_tokens = batch.only_needed(batch.token_ids)  # a penalty needs those that are in flight
+        if len(specs) < len(hidden):  # the other rows were needed to score a prompt
+            ends = list(accumulate(batch.num_rows_needed))
+            rows = last_rows(ends, [len(chunk.sample_specs) for chunk in chunks], hidden.device)
             hidden = hidden[rows]
             last_tokens = last_tokens[rows]
         settings = sampling_batch(specs, hidden.device)
@@ -53,22 +57,18 @@ class Sampler:
         logprobs = None
         if any(spec.params.logprobs is not None for spec in specs):
             logprobs = SampledLogprobs(self.backend, chunks, self.logprobs_mode, logits)
+        for edit in edits:
+            if edit(logits):
+                tokens = None  # a graph's tokens came from the unedited logits
         # Log-probabilities may have to show what top-k has cut.
         leaves_top_k = self.backend.traits.top_k and logprobs is None
         if needs_edits(specs, counting_top_k=not leaves_top_k):
             edit_logits(logits, specs, last_tokens, settings, self.backend)
-            tokens = None  # a graph's tokens came from the unedited logits
+            tokens = None
         if tokens is None:
             tokens = self.backend.sample(logits, settings)
         rankings = logprobs.rankings(logits, tokens, settings) if logprobs else []
         return tokens, rankings
-
-
-def _sampled_rows(chunks: Sequence[Chunk], batch: Batch) -> Tensor:
-    rows: list[int] = []
-    for chunk, end in zip(chunks, batch.host_starts[1:], strict=True):
-        rows += range(end - len(chunk.sample_specs), end)
-    return upload(batch.token_ids.device, np.int64, rows)[0]
 
 
 def sampling_batch(specs: Sequence[SampleSpec], device: torch.device) -> SamplingBatch:

@@ -89,19 +89,20 @@ class Worker:
             batch = build_batch(chunks, self.limits.layout.block_size, device, self.tables)
             if previous is not None:
                 carry_tokens(previous.plan, previous.tokens, chunks, batch)
-            hidden = forward(batch)  # [tokens, hidden]
+            hidden = forward(batch)  # [needed rows, hidden]
 
             scores = []
             if any(chunk.scoring for chunk in chunks):
                 scores = score_prompts(self.model, self.backend, chunks, batch, hidden)
-            tokens, logprobs = self.sampler.sample(chunks, batch, hidden)
+            edits = [partial(hook.edit_logits, plan) for hook in self.hooks]
+            tokens, logprobs = self.sampler.sample(chunks, batch, hidden, edits)
             return Launched(plan, tokens, download(tokens), logprobs, scores, fence(device))
 
     def forward(self, batch: Batch) -> Tensor:
         """Replay a CUDA graph if one fits the batch, and otherwise run the model."""
         hidden = self.graphs.layers(batch) if self.graphs else None
         if hidden is not None:
-            return hidden
+            return batch.only_needed(hidden)
         if self.planner:
             batch = replace(batch, attention_plans=self.planner(batch, None))
         return self.model.forward(batch, self.caches)

@@ -17,7 +17,7 @@ from nanoserve.support import checks
 SHARED = (
     *("model", "stream", "temperature", "top_p", "top_k", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("chat_template_kwargs", "cache_salt", "thinking_token_budget"),
+    *("chat_template_kwargs", "cache_salt", "priority", "thinking_token_budget"),
 )
 # The types of content that are plain text, and the key that holds the text.
 _TEXT_KEYS = {

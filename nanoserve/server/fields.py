@@ -23,6 +23,7 @@ _SHARED = {
     "stream",
     "stream_options",
     "cache_salt",
+    "priority",
     "response_format",
     "return_token_ids",
 }
@@ -54,7 +55,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "use_beam_search": [False],
     "early_stopping": [False],
     "length_penalty": [1],
-    "priority": [0],
     "include_reasoning": [True],
     "truncation_side": ["left"],
     "return_tokens_as_token_ids": [False],
@@ -71,7 +71,6 @@ _NEUTRAL_IN_POOLING: dict[str, list[Any]] = {
     "embed_dtype": ["float32"],
     "endianness": ["native", "little"],
     "rank_fields": [["text"]],
-    "priority": [0],
     "stream": [False],
 }
 # Lists of tools, and the field that can forbid calling them.

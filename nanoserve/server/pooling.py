@@ -6,7 +6,7 @@ Embeddings follow OpenAI's schema. Reranking has the shape that Cohere, Jina and
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nanoserve.prompts import Adapter
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 EMBEDDINGS = "/v1/embeddings"
 RERANK = ("/v1/rerank", "/v2/rerank", "/rerank")
 
-_OPTIONS = ("prompt_name", "truncate_prompt_tokens", "cache_salt")  # keywords of both calls
+_OPTIONS = ("prompt_name", "truncate_prompt_tokens", "cache_salt", "priority")  # of both calls
 _EMBEDDING_FIELDS = {*_OPTIONS, "model", "input", "encoding_format", "dimensions"}
 _RERANK_FIELDS = {*_OPTIONS, "model", "query", "documents", "top_n", "return_documents"}
 
@@ -78,7 +78,7 @@ def _embedding(
     form = checks.one_of(
         "encoding_format", body.get("encoding_format", "float"), ("float", "base64")
     )
-    call = _calls(inputs, adapter).embed(texts, dimensions=body.get("dimensions"), **_options(body))
+    call = inputs.pooling(adapter).embed(texts, dimensions=body.get("dimensions"), **_options(body))
     return PoolingRequest(_parts(call), EmbeddingReply(model, in_base64=form == "base64"))
 
 
@@ -97,7 +97,7 @@ def _reranking(
         )
     top_n = checks.integer("top_n", body.get("top_n", 0), 0)  # as in vLLM, 0 means all
     echoes = checks.flag("return_documents", body.get("return_documents", True))
-    call = _calls(inputs, adapter).score(
+    call = inputs.pooling(adapter).score(
         query, documents, chat_template=template.template, **_options(body)
     )
     reply = RerankReply(model, top_n or len(documents), documents if echoes else None)
@@ -145,22 +145,3 @@ def _refusing_long_texts() -> Iterator[None]:
         yield
     except PromptTooLongError as error:
         raise ApiError(400, str(error), code="context_length_exceeded") from None
-
-
-def _calls(inputs: InputProcessor, adapter: Adapter | None) -> Any:
-    calls = inputs.pooling()
-    return replace(calls, inputs=_WithAdapter(inputs, adapter)) if adapter else calls
-
-
-@dataclass(frozen=True, slots=True)
-class _WithAdapter:
-    """The engine's inputs, with an adapter that was read at the start. A request reads no file."""
-
-    inputs: InputProcessor
-    adapter: Adapter
-
-    def open_adapter(self, _: None) -> Adapter:
-        return self.adapter
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inputs, name)

@@ -37,6 +37,7 @@ class ApiRequest:
     reply: ReplyFormat | None
     adapter: Adapter | None
     cache_salt: str | None
+    priority: int
     return_token_ids: bool
     stream: bool
     stream_usage: bool
@@ -86,6 +87,7 @@ def parse_request(
             reply=prompts[0].reply,
             adapter=adapter,
             cache_salt=body.get("cache_salt"),
+            priority=engine.session.inputs.check_priority(body.get("priority", 0)),
             return_token_ids=checks.flag("return_token_ids", body.get("return_token_ids", False)),
             stream=checks.flag("stream", body.get("stream", False)),
             stream_usage=checks.flag("include_usage", options.get("include_usage", False)),
@@ -104,6 +106,7 @@ def prepare(engine: "Engine", request: ApiRequest) -> Job:
                 boundary,
                 reply=request.reply,
                 adapter=request.adapter,
+                priority=request.priority,
                 # Clients without a salt may be strangers, and drafts show in timing.
                 shares_output=bool(salt),
             )

@@ -61,6 +61,7 @@ class InputProcessor:
         self._seeds = random.Random(str(config.seed))
         self._ids = count()
         self._is_closed = False
+        self._has_priorities = config.scheduling_policy == "priority"
         self._max_logprobs = min(config.max_logprobs or limits.vocab_size, limits.vocab_size)
         self._has_warned = config.skip_tokenizer_init  # that there is no tokenizer
         if tokenizer is not None:  # cached, because all the prompts of a call have the same words
@@ -74,7 +75,7 @@ class InputProcessor:
         self.defaults = self._generation.defaults
 
     def prompt_groups(
-        self, prompts: Any, params: OneOrEach, lora_request: Any = None
+        self, prompts: Any, params: OneOrEach, lora_request: Any = None, priority: Any = None
     ) -> list[RequestGroup]:
         """For one prompt or many."""
         if isinstance(prompts, str | Mapping):
@@ -82,47 +83,69 @@ class InputProcessor:
         prompts = checks.listed("prompts", prompts)
         if prompts and isinstance(prompts[0], numbers.Number):  # one prompt, of token ids
             prompts = [prompts]
-        return self._groups(prompts, params, lora_request, self.prompts.tokenize)
+        return self._groups(prompts, params, lora_request, priority, self.prompts.tokenize)
 
     def prompt_group(
-        self, prompt: Any, params: SamplingParams | None, lora_request: Any = None
+        self,
+        prompt: Any,
+        params: SamplingParams | None,
+        lora_request: Any = None,
+        priority: Any = None,
     ) -> RequestGroup:
-        return self._groups([prompt], [params], [lora_request], self.prompts.tokenize)[0]
+        return self._groups([prompt], [params], [lora_request], [priority], self.prompts.tokenize)[
+            0
+        ]
 
     def chat_groups(
-        self, messages: Any, params: OneOrEach, lora_request: Any = None, **options: Any
+        self,
+        messages: Any,
+        params: OneOrEach,
+        lora_request: Any = None,
+        priority: Any = None,
+        **options: Any,
     ) -> list[RequestGroup]:
         """For one conversation or many."""
         chats = checks.listed("messages", messages)
         if chats and not isinstance(chats[0], list | tuple):
             chats = [chats]
-        return self._groups(chats, params, lora_request, partial(self.chats.tokenize, **options))
+        tokenize = partial(self.chats.tokenize, **options)
+        return self._groups(chats, params, lora_request, priority, tokenize)
 
     def stream_group(self, prompt: Any, params: Any, chat_options: dict[str, Any]) -> RequestGroup:
         """For one prompt or one conversation, whose output is one text."""
-        checks.known_names("keyword", chat_options, (*CHAT_OPTIONS, "lora_request"))
+        checks.known_names("keyword", chat_options, (*CHAT_OPTIONS, "lora_request", "priority"))
         chat_options = dict(chat_options)
         lora_request = chat_options.pop("lora_request", None)
+        priority = chat_options.pop("priority", None)
         self.prompts.tokenizer  # noqa: B018 (it raises if there is none, and so no text to stream)
         if isinstance(params, SamplingParams) and params.n != 1:
             raise ValueError("a stream is one completion; for n > 1 use generate() or step()")
         if isinstance(params, SamplingParams) and not params.detokenize:
             raise ValueError("a stream is text, so it needs detokenize=True")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.chat_groups([prompt], [params], [lora_request], **chat_options)[0]
+            return self.chat_groups([prompt], [params], [lora_request], [priority], **chat_options)[
+                0
+            ]
         if chat_options:
             raise TypeError(f"{next(iter(chat_options))} is for conversations, not plain prompts")
-        return self.prompt_group(prompt, params, lora_request)
+        return self.prompt_group(prompt, params, lora_request, priority)
 
-    def pooling(self) -> Any:
-        """What makes the `Call` of `embed`, `score`, `choose` or `hidden_states`."""
+    def pooling(self, adapter: Adapter | None = None) -> Any:
+        """What makes the `Call` of `embed`, `score`, `choose` or `hidden_states`.
+
+        A server gives an `adapter` that it has opened already, in place of a `lora_request`.
+        """
         if self._is_closed:
             raise RuntimeError(CLOSED)
-        return self._on_demand["pooling"]().calls(self)
+        return self._on_demand["pooling"]().calls(self, adapter)
 
     def checked_group(self, prompt: TokenizedPrompt, params: SamplingParams) -> RequestGroup:
         """For a feature's own request, whose `params` need no check and never change."""
         return self._group(self._prepare(prompt, params, None), params)
+
+    def check_prompt(self, prompt: TokenizedPrompt, params: SamplingParams) -> None:
+        """Refuse now what `checked_group` would refuse later."""
+        self._prepare(prompt, params, None)
 
     def open_adapter(self, request: LoRARequest | None) -> Adapter | None:
         for feature in self._features:
@@ -150,6 +173,7 @@ class InputProcessor:
         prompts: list[Any],
         params: OneOrEach,
         lora_request: Any,
+        priority: Any,
         tokenize: Callable[..., TokenizedPrompt],
     ) -> list[RequestGroup]:
         """Check everything first, so that a refusal uses up no id and no seed."""
@@ -158,6 +182,7 @@ class InputProcessor:
         self.prompts.require_generation()
         all_params = _one_for_each(params, len(prompts), "SamplingParams", "SamplingParams")
         lora_requests = _one_for_each(lora_request, len(prompts), "in lora_request", "LoRARequest")
+        priorities = _one_for_each(priority, len(prompts), "priorities", "priority")
         # An object that several prompts share is read only once.
         distinct = {id(request): request for request in lora_requests}
         adapters = {key: self.open_adapter(request) for key, request in distinct.items()}
@@ -169,6 +194,8 @@ class InputProcessor:
                     checked_params[id(given)] = self._check_params(given)
                 prompt_params = checked_params[id(given)]
                 tokenized = tokenize(prompt, prompt_params)
+                if priorities[index] is not None:
+                    tokenized = replace(tokenized, priority=self.check_priority(priorities[index]))
                 adapter = adapters[id(lora_requests[index])]
                 checked.append((self._prepare(tokenized, prompt_params, adapter), prompt_params))
             except (TypeError, ValueError) as error:
@@ -231,9 +258,17 @@ class InputProcessor:
         )
         if params.structured_outputs or prompt.reply:
             self._on_demand["structured"]()
+        if params.logits_processors:
+            self._on_demand["processors"]()
         for feature in self._features:
             prompt = feature.prepare(prompt, params)
         return prompt
+
+    def check_priority(self, given: Any) -> int:
+        priority = checks.integer("priority", given)
+        if priority and not self._has_priorities:
+            raise ValueError("a priority other than 0 needs scheduling_policy='priority'")
+        return priority
 
     def check_ids(self, name: str, ids: Sequence[int]) -> None:
         last = self._limits.vocab_size - 1
@@ -271,6 +306,7 @@ class InputProcessor:
                 max_length=max_length,
                 seed=seed,
                 index=index,
+                priority=prompt.priority,
                 cache_salt=prompt.cache_salt,
                 shares_output=prompt.shares_output,
                 stop_ids=prompt.stop_ids,

@@ -154,7 +154,7 @@ class Session:
         """It starts in the next step, if there is room."""
         with self._guard.held():
             self._register(job.groups, job)
-            job.held.extend(RequestGroup.all_requests(job.groups))
+            job.held.extend(sorted(RequestGroup.all_requests(job.groups), key=lambda r: r.priority))
             self._served[job] = None
 
     def cancel(self, job: Job) -> None:

@@ -46,8 +46,8 @@ _FIXED: Fixed = {
     "distributed_executor_backend": (("mp", "uni"), "ranks are local processes"),
     "cpu_offload_gb": ((0,), "weights stay on their device"),
     "kv_offloading_backend": (("native",), "use kv_offloading_size and kv_cache_dir"),
-    "task": (("auto", "generate"), "models only generate and score text"),
-    "runner": (("auto", "generate"), "models only generate and score text"),
+    "task": (("auto", "generate", "embed", "score"), "the checkpoint says what a model can do"),
+    "runner": (("auto", "generate", "pooling"), "the checkpoint says what a model can do"),
     "override_generation_config": (({},), "pass SamplingParams to override the model's defaults"),
     "rope_scaling": (({},), "edit config.json in a copy of the model's folder"),
     "config_format": (("auto", "hf"), "the model is described by config.json or a GGUF file"),
@@ -79,7 +79,6 @@ _FIXED_IN_CALLS: Fixed = {
 FIXED_IN_SAMPLING: Fixed = {
     "best_of": ((1,), "use n, and choose by cumulative_logprob"),
     "spaces_between_special_tokens": ((True, False), "it must be True or False"),  # no effect
-    "logits_processors": (([],), "use logit_bias, allowed_token_ids or bad_words"),
     "guided_decoding": ((), "use structured_outputs=StructuredOutputsParams(...)"),
 }
 _SECRETS = ("hf_token", "token")  # an error may end up in a log

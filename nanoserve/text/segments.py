@@ -39,9 +39,11 @@ def encode_segments(codec: Codec, inputs: Sequence[Sequence[str]], limit: int) -
     results = []
     for parts in inputs:
         pieces = [next(encodings) for _ in parts]
-        room = max(limit - inner.num_special_tokens_to_add(len(parts) == 2), 0)
+        room = limit - inner.num_special_tokens_to_add(len(parts) == 2)
         lengths = [len(piece) for piece in pieces]
         was_cut = sum(lengths) > room
+        if was_cut and room < len(parts):
+            raise ValueError(f"a limit of {limit} tokens leaves no room for the text")
         if was_cut:
             for piece, length in zip(pieces, _shares(lengths, room), strict=True):
                 piece.truncate(length)

@@ -197,7 +197,7 @@ class PagedAttention:
             back = torch.arange(len(q))[:, None] - torch.arange(len(q))
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap) if spec.soft_cap else scores
             scores -= torch.tensor(spec.alibi_slopes or [0])[:, None, None] * back
-            scores[:, (back < 0) | (back >= (spec.window or len(q)))] = -torch.inf
+            scores[:, (back < 0) & spec.causal | (back >= (spec.window or len(q)))] = -torch.inf
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
         return torch.cat(outputs)
 
@@ -216,6 +216,17 @@ class PagedAttention:
 def test_attention_over_shuffled_blocks(backend, heads, kv_heads, size, block_size, dtype):
     case = PagedAttention(backend, heads, kv_heads, size, block_size, dtype)
     close(case.run(chunk_size=171), case.expected())
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(3, 3, 32), (4, 2, 20)])
+def test_attention_in_both_directions(backend, heads, kv_heads, size):
+    case = PagedAttention(backend, heads, kv_heads, size, 16, torch.float32, causal=False)
+    close(case.run(chunk_size=600), case.expected())
+
+
+def test_the_exact_gelu(backend):
+    x = torch.cat([torch.linspace(-9, 9, 501), torch.tensor([-1e9, -40, 40, 1e9])])[:, None]
+    close(backend.linear(Affine(torch.ones(1, 1)), activation="gelu")(x), F.gelu(x.double()), 5e-6)
 
 
 def test_the_attention_check_finds_a_small_error_with_a_narrow_cache():

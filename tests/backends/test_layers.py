@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from nanoserve.backends.cpu import attention, layers
 from nanoserve.families.registry import FAMILIES
@@ -81,6 +82,18 @@ def test_reading_a_prefix_together_changes_no_bit(make_engine, tmp_path, window,
     for threads, budget in [(1, 2000), (usable_cores(), 100)]:
         engine = make_engine(model, num_threads=threads, max_num_batched_tokens=budget, **options)
         assert list(map(answer, run(engine, prompts, params))) == expected
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_decoder_returns_only_rows_that_it_has_finished(make_engine, backend):
+    engine, prompt = make_engine(backend=backend), random_ids(9)
+    every_row = engine.hidden_states(prompt)
+    model = worker_of(engine).model
+    forward, returned = model.forward, []
+    model.forward = lambda *arguments: returned.append(forward(*arguments)) or returned[-1]
+    engine.reset_prefix_cache()
+    run(engine, prompt, greedy(1))
+    torch.testing.assert_close(model.norm(torch.cat(returned)), every_row[-1:])
 
 
 def test_the_last_layer_finishes_only_the_rows_that_are_read(make_engine, monkeypatch):

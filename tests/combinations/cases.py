@@ -23,6 +23,12 @@ POLICIES = {
     "inf_llm": "inf_llm:sinks=1,window=3,unit=3,units=1,representatives=2,span=2",
     "shadowkv": "shadowkv:budget=4,rank=4,page=2,outliers=1,window=2",
 }
+
+
+def _by_last_token(output_token_ids, logits):
+    return logits.roll(sum(output_token_ids[-1:]) % 3)
+
+
 SAMPLING = {
     "greedy": {"temperature": 0},
     "filtered": {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "min_p": 0.01},
@@ -36,6 +42,8 @@ SAMPLING = {
     },
     "scored": {"prompt_logprobs": 2},
     "grammar": {"structured_outputs": {"regex": r"([(]=[)]|[a-z])+"}},
+    "processed": {"logits_processors": [_by_last_token]},
+    "pooled": {},  # it also asks for hidden states, and for the probabilities of options
 }
 # The first values go with everything.
 DIMENSIONS = {
@@ -52,6 +60,7 @@ DIMENSIONS = {
     "kv": ["float16", "float32", "fp8"],
     "weights": ["plain", "int8", "int4"],
     "adapters": [False, True],
+    "priorities": [False, True],
     "sampling": list(SAMPLING),
     "n": [1, 2],
 }
@@ -76,7 +85,7 @@ def rules(case):
     policies = set(case.get("policy", "none").split("+")) - {"none"}
     together = 16 if "minference" in policies else 2 if policies & OBSERVING else 1
     together += bool(policies & {"snapkv", "pyramidkv", "index"})
-    scored = case.get("sampling") == "scored"
+    unscorable = {"scored": {"minference", "blend"}, "pooled": {"minference"}}
     cannot_be_copied = bool(backend not in (None, "cpu") or policies or family in NOT_DENSE)
     cannot_be_copied |= case.get("kv") == "float32" or case.get("weights", "plain") != "plain"
     return {
@@ -98,7 +107,7 @@ def rules(case):
         "multiple of kivi's group": "kivi" in policies and size and size < 16,
         "multiple of block_size": "minference" in policies and size and size > 16,
         "tokens together": case.get("budget", together) < together,
-        "has no prompt_logprobs": scored and policies & {"minference", "blend"},
+        "has no prompt_logprobs": policies & unscorable.get(case.get("sampling"), set()),
     }
 
 
@@ -109,8 +118,8 @@ def refusals(case):
 def masks(case):
     """The settings that may do nothing in a case, or a part, each with the one that is to blame."""
     found = {}
-    if case.get("overlap") and case.get("sampling") == "grammar":
-        found["overlap"] = "sampling"  # a mask needs the newest token
+    if case.get("overlap") and case.get("sampling") in ("grammar", "processed"):
+        found["overlap"] = "sampling"  # a mask or a processor needs the newest token
     if case.get("overlap") and case.get("proposer", "none") != "none":
         found["overlap"] = "proposer"  # drafting needs every token on the host
     if case.get("proposer") == "auto" and case.get("backend", "cpu") != "cpu":

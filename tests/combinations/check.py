@@ -65,7 +65,30 @@ class Models:
         base, each = self.of(case), None
         if case["adapters"]:
             each = [adapters.random_for(base, seed=int(prompt == LOOP)) for prompt in prompts]
-        return engine.generate(prompts, params, lora_request=each, use_tqdm=False)
+        if not case["priorities"]:
+            return engine.generate(prompts, params, lora_request=each, use_tqdm=False)
+        ids, finished = [], []
+        for index, prompt in enumerate(prompts):  # the later ones outrank the first, which runs
+            options = {"lora_request": each and each[index], "priority": int(index == 0)}
+            ids.append(engine.add_request(prompt, params[index], **options))
+            finished += engine.step().finished if index == 0 else []
+        while engine.has_unfinished_requests():
+            finished += engine.step().finished
+        return sorted(finished, key=lambda output: ids.index(output.request_id))
+
+    def pool(self, engine, case, prompts):
+        """Numbers from the calls that sample nothing. They find the cache as `run` has left it."""
+        if case["sampling"] != "pooled":
+            return torch.empty(0)
+        ids = joined(prompts[0])[:-2]
+        adapter = adapters.random_for(self.of(case), seed=0) if case["adapters"] else None
+        (choice,) = engine.choose(ids, ["a", "bc"], lora_request=adapter, use_tqdm=False)
+        hidden = engine.hidden_states(ids, lora_request=adapter)
+        return torch.cat([torch.tensor(list(choice.probabilities.values())), hidden.flatten()])
+
+
+def joined(prompt):
+    return [token for chunk in prompt["chunks"] for token in chunk]
 
 
 def layers_for(case):
@@ -161,6 +184,7 @@ def workload(case, rng):
     settings["min_tokens"] = min(settings.get("min_tokens", 0), new)
     params = [SamplingParams(**settings, seed=rng.randrange(1000)) for _ in prompts]
     params[1].allowed_token_ids, params[1].structured_outputs = [7, 8], None
+    params[1].logits_processors = None  # or it would take no drafts
     if case["proposer"] != "none":  # it outlasts the others, which leaves budget for its drafts
         params[1].max_tokens += 2 if small else 8 if case["budget"] > 5 else 40
     params[2].prompt_logprobs = None  # or it would not read the cache
@@ -187,6 +211,7 @@ def build(models, case, backend=None, **options):
         quantization=None if case["weights"] == "plain" else case["weights"],
         enable_lora=case["adapters"],
         enforce_eager=True,
+        scheduling_policy="priority" if case["priorities"] else "fcfs",
         **{"device": device, "num_blocks": 256, "num_threads": 1, "speculative_model": "none"}
         | options,
     )
@@ -195,6 +220,8 @@ def build(models, case, backend=None, **options):
 def fewest_blocks(models, case, prompts, params):
     """The smallest pool in which each request can finish alone."""
     engine = build(models, case, "reference", block_size=case["block_size"])
+    if case["sampling"] == "pooled":
+        prompts, params = [*prompts, joined(prompts[0])], [*params, SamplingParams(max_tokens=0)]
     return -(
         -blocks_to_finish(engine, prompts, params) // len(engine.session.limits.layout.windows)
     )
@@ -295,6 +322,7 @@ def compute(models, case, seed):
     with libraries(case["backend"]), same_rounding(case["backend"]):
         alone = build(models, case, **one_at_a_time)
         plain = models.run(alone, case, prompts, params)
+        pooled = models.pool(alone, case, prompts)
         options = exact_options(models, case, plain, rng)
         if case["pool"] == "tight":
             fewest = fewest_blocks(models, case, prompts, params)
@@ -306,6 +334,9 @@ def compute(models, case, seed):
                 for _ in range(rounds)
                 for out in run_case(models, engine, case, prompts, params)
             ]
+            tolerance = 0 if case["backend"] in ("cpu", *FLASH) else TOLERANCE
+            also_pooled = models.pool(engine, case, prompts)
+            torch.testing.assert_close(also_pooled, pooled, atol=tolerance, rtol=0)
             assert_idle(engine)
     return outputs, plain * rounds, happened
 
@@ -315,7 +346,9 @@ def check_refused(models, case, seed=0):
     try:
         with libraries(case["backend"]):
             engine = build(models, case, **exact_options(models, case, [], rng))
-            models.run(engine, case, *workload(case, rng))
+            prompts, params = workload(case, rng)
+            models.run(engine, case, prompts, params)
+            models.pool(engine, case, prompts)
     except ValueError as refusal:
         assert any(words in str(refusal) for words in refusals(case)), refusal
     else:

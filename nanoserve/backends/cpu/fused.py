@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nanoserve.backends.cpu import callbacks, layers, stages
@@ -124,12 +125,11 @@ class CpuLayers:
             stores=True,
             finishes=True,
         )
-        needs_all_rows = not batch.num_rows_needed or sum(batch.num_rows_needed) == len(rows)
         threads = self._threads.count_for(len(rows))
         if batch.stage:  # its scratch memory was made for all threads
             self._run(step, self._table, self._threads.most)
-            return x
-        if needs_all_rows:
+            return batch.only_needed(x)
+        if batch.needed_rows is None:
             start = time.perf_counter()
             self._run(step, self._table, threads)
             self._threads.observe(len(rows), time.perf_counter() - start)
@@ -139,15 +139,11 @@ class CpuLayers:
         self._run(step, self._table[:-1], threads)
         self._run(step._replace(finishes=False), self._table[-1:], threads)
         starts = np.cumsum([0, *batch.num_rows_needed], dtype=np.int32)
-        read = np.repeat(step.starts[1:] - starts[1:], batch.num_rows_needed) + np.arange(
-            starts[-1]
-        )
+        read = batch.needed_rows.numpy()
+        step = step._replace(x=rows[read], tokens=read, starts=starts, queries=step.queries[read])
         if len(read):
-            queries = step.queries[read]
-            step = step._replace(x=rows[read], tokens=read, starts=starts, queries=queries)
             self._run(step._replace(stores=False), self._table[-1:], threads)
-            rows[read] = step.x
-        return x
+        return torch.from_numpy(step.x)
 
     def _bind(self, caches: Sequence[Tensor]) -> None:
         self.forget_caches()  # until the table is whole

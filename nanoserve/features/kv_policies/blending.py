@@ -99,7 +99,7 @@ class Blender:
         """Run the model only until this layer has stored its KV."""
         model = self.model
         first_layers = replace(model, layers=model.layers[:last_layer], fused=None)
-        x = first_layers.forward(batch, self.caches[:last_layer])
+        x = first_layers.forward(replace(batch, needed_rows=None), self.caches[:last_layer])
         last = model.layers[last_layer]
         cos_sin = model.rotaries[last.rotary_index](batch.positions)
         normed = last.attention_norm(x) if last.attention_norm else x

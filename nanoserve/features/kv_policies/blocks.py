@@ -19,7 +19,7 @@ from nanoserve.features.kv_policies.memory import Memory
 from nanoserve.features.kv_policies.schedule import PolicySchedule, PolicyWork
 from nanoserve.hooks import CacheHook, DescribedTables
 from nanoserve.request import Request
-from nanoserve.step import Event, Tables
+from nanoserve.step import Event, Tables, format_blocks
 from nanoserve.support.host_budget import HostMemory
 
 
@@ -98,7 +98,7 @@ class PolicyBlocks(CacheHook):
         self._resize_run(request)
         return tuple(self.pool.evicted)
 
-    def commit(self, request: Request, end: int) -> int:
+    def commit(self, request: Request, end: int) -> tuple[int, ...]:
         released = self._plain.commit(request, end)
         self._commit_run(request)
         return released
@@ -213,9 +213,11 @@ class PolicyBlocks(CacheHook):
             run.blending = run.blending if run.blending.left else None
             return
         self._release_sources(request, run)
+        freed: tuple[int, ...] = ()
         if any(run.survivors) and end == request.scheduled:
             depth = len(request.tables[0])
-            self._plain.release_ranges(request, (range(depth * bool(new)) for new in run.survivors))
+            replaced = (range(depth if new else 0) for new in run.survivors)
+            freed += self._plain.release_ranges(request, replaced)
             pairs = zip(request.tables, run.survivors, strict=True)
             request.tables = tuple(table[: depth - len(new)] + new for table, new in pairs)
             run.survivors = self._empty
@@ -223,8 +225,9 @@ class PolicyBlocks(CacheHook):
             size = self.block_size
             moved = zip(schedule.dropped_at(end), schedule.packed_at(end), strict=True)
             packed = (range(dropped // size + slots // size) for dropped, slots in moved)
-            self._plain.release_ranges(request, packed)
-        self._events += (Event("compressed", request.id, why) for why in _savings(schedule, end))
+            freed += self._plain.release_ranges(request, packed)
+        if savings := _savings(schedule, end, freed):
+            self._events.append(Event("compressed", request.id, "; ".join(savings), freed))
         name = schedule.context
         if end == schedule.boundary and name and not self._contexts.find(name):
             self._contexts.add(name, run.context, request.tables, run.packed)
@@ -374,14 +377,16 @@ def _unfinished(context: Context, schedule: PolicySchedule) -> Tables:
     return (*plain, *(table[slots // packing.per_block :] for table, slots in counts if packing))
 
 
-def _savings(schedule: PolicySchedule, end: int) -> list[str]:
-    """What compression does at this position, in words. Packing is told only at the boundary."""
+def _savings(schedule: PolicySchedule, end: int, freed: tuple[int, ...]) -> list[str]:
+    """What compression does at this position, and which blocks that frees, in words."""
     pairs = zip(schedule.dropped_at(end - 1), schedule.dropped_at(end), strict=True)
     savings = []
     if counts := sorted({end - after for before, after in pairs if after > before}):
         kept = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
         rest = ", and the rest move to host memory" if schedule.host_bytes else ""
         savings.append(f"{kept} of its {end} tokens stay, in fresh blocks{rest}")
-    if end == schedule.boundary and (packed := max(schedule.packed_at(end))):
+    if (freed or end == schedule.boundary) and (packed := max(schedule.packed_at(end))):
         savings.append(f"{packed} of its tokens are packed into fewer bits")
+    if freed:
+        savings.append(f"it gives up {format_blocks(freed)}")
     return savings

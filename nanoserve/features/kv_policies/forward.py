@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nanoserve.backends.base import Backend
@@ -23,7 +24,7 @@ from nanoserve.hooks import Forward, RunnerHook
 from nanoserve.model.decoder import Decoder, SelfAttention
 from nanoserve.model.ops import Attention, AttentionContext, Batch
 from nanoserve.policies.stored import BlockFormat, CacheLayer
-from nanoserve.runner.batch import build_batch
+from nanoserve.runner.batch import build_batch, last_rows
 from nanoserve.runner.transfer import upload
 from nanoserve.step import Chunk, StepPlan
 from nanoserve.support.threads import torch_threads
@@ -108,7 +109,7 @@ class PolicyForward(RunnerHook):
         return step.decoder(self.model).forward(batch, self.caches)
 
     def _forward_with_blending(self, parts: list[_Part], batch: Batch, forward: Forward) -> Tensor:
-        """Chunks that blend run by themselves, and nothing reads their rows of the result."""
+        """Chunks that blend run by themselves, and none of their rows is needed."""
         layers = cast(list[CacheLayer], self.layers)  # blend allows no windows
         for _, chunk, work in parts:
             if work.blending:
@@ -117,14 +118,16 @@ class PolicyForward(RunnerHook):
                 )
                 blender.run(work.schedule.recomputed, self.memory.kept[work.run])
         if not (others := [part for part in parts if not part.work.blending]):
-            return batch.token_ids.new_empty(0)
+            return torch.empty(0, self.model.config.hidden_size, device=self.geometry.device)
         rows, sub_batch = _sub_batch(others, self.geometry)
         sub_batch.token_ids.copy_(batch.token_ids[rows])  # with those that were in flight
+        # Another hook may have asked for more rows than the chunks show.
+        counts = zip(parts, batch.num_rows_needed, strict=True)
+        needed = [count for part, count in counts if not part.work.blending]
+        needed_rows = last_rows(sub_batch.host_starts[1:], needed, self.geometry.device)
+        sub_batch = replace(sub_batch, num_rows_needed=needed, needed_rows=needed_rows)
         _, chunks, their_work = zip(*others, strict=True)
-        hidden = self._forward(_parts(chunks, their_work), sub_batch, forward)
-        return hidden.new_empty((len(batch.token_ids), hidden.shape[1])).index_copy_(
-            0, rows, hidden
-        )
+        return self._forward(_parts(chunks, their_work), sub_batch, forward)
 
 
 class _Step:

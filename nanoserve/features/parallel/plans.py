@@ -3,6 +3,7 @@
 Most chunks are a request's next decode, with the block tables and the settings of its last one.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from nanoserve.step import Chunk, SampleSpec, StepPlan
@@ -18,6 +19,7 @@ class PlanStream:
         self._last: dict[str, Chunk] = {}  # by request id, the last plan's chunks that sampled
 
     def pack(self, plan: StepPlan) -> PackedPlan:
+        plan = replace(plan, chunks=tuple(map(_without_functions, plan.chunks)))
         packed = [self._shortened(chunk) for chunk in plan.chunks]
         self._remember(plan)
         return packed, plan.attachments
@@ -44,3 +46,12 @@ class PlanStream:
 
     def _remember(self, plan: StepPlan) -> None:
         self._last = {chunk.request_id: chunk for chunk in plan.chunks if chunk.sample_specs}
+
+
+def _without_functions(chunk: Chunk) -> Chunk:
+    """Logits processors may not pickle, and only rank 0 runs them."""
+    if not (chunk.sample_specs and chunk.sample_specs[0].params.logits_processors):
+        return chunk
+    (spec,) = chunk.sample_specs
+    params = replace(spec.params, logits_processors=None)
+    return chunk._replace(sample_specs=(spec._replace(params=params),))

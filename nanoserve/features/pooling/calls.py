@@ -4,7 +4,7 @@ Every request has max_tokens=0, so it ends when its prompt is computed. Nothing 
 """
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from nanoserve.features.pooling.hooks import Wanted
 from nanoserve.features.pooling.recipe import ACTIVATIONS, POOLINGS, Recipe
 from nanoserve.features.pooling.texts import TextReader, blaming, pair_template, pairs_of
 from nanoserve.pooling_outputs import ChoiceOutput, EmbeddingOutput, Floats, ScoringOutput
-from nanoserve.prompts import LoRARequest, TokenizedPrompt
+from nanoserve.prompts import Adapter, LoRARequest, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.session.calls import Call, Started
 from nanoserve.session.inputs import InputProcessor
@@ -47,6 +47,7 @@ class Model:
 @dataclass(frozen=True)
 class Calls:
     inputs: InputProcessor
+    adapter: Adapter | None
     model: Model
 
     def embed(
@@ -59,6 +60,7 @@ class Calls:
         truncate_prompt_tokens: int | None = None,
         lora_request: LoRARequest | None = None,
         cache_salt: str = "",
+        priority: int = 0,
     ) -> Call[EmbeddingOutput]:
         recipe = self.model.recipe
         self._require(bool(recipe.poolings), "embed")
@@ -71,8 +73,9 @@ class Calls:
             template = template_source(self.inputs.prompts.tokenizer, None, has_tools=False)
         reader = self._reader(truncate_prompt_tokens, prompt_name, prompt, template)
         given = _one_or_many("texts", texts)
-        read = self._read(reader, given, "text")
-        submit = self._submitter(lora_request, cache_salt)
+        read = reader.read(given, "text")
+        self._check("text", (each.ids for each in read), _ONLY_PROMPT)
+        submit = self._submitter(lora_request, cache_salt, priority)
         # Vectors allocated one by one, between the steps' buffers, would fragment the heap.
         vectors = np.empty((len(read), dimensions), np.float32)
 
@@ -103,6 +106,7 @@ class Calls:
         truncate_prompt_tokens: int | None = None,
         lora_request: LoRARequest | None = None,
         cache_salt: str = "",
+        priority: int = 0,
     ) -> Call[ScoringOutput]:
         model = self.model
         recipe = model.recipe
@@ -116,11 +120,15 @@ class Calls:
                     "yes or no, pass a chat_template that writes the roles query and document"
                 )
         reader = self._reader(truncate_prompt_tokens, prompt_name, prompt, template)
-        read = self._read(reader, pairs_of(query, documents), "document")
-        submit = self._submitter(lora_request, cache_salt)
+        read = reader.read(pairs_of(query, documents), "document")
+        submit = self._submitter(lora_request, cache_salt, priority)
         if model.classifies:
+            self._check("document", (each.ids for each in read), _ONLY_PROMPT)
             return Call(len(read), lambda index: self._classify(read[index], submit))
         answers = self._yes_and_no()
+        self._check(
+            "document", (np.append(each.ids, max(answers)) for each in read), choices.SCORED
+        )
         return Call(len(read), lambda index: self._ask(read[index].ids, answers, submit))
 
     def choose(
@@ -129,6 +137,7 @@ class Calls:
         options: Sequence[str],
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
         **chat_options: Any,
     ) -> Call[ChoiceOutput]:
         self._require(not (self.model.is_encoder or self.model.recipe.poolings), "choose")
@@ -137,11 +146,16 @@ class Calls:
         for index, prompt in enumerate(choices.one_or_many(prompts)):
             with blaming("prompt", index):
                 questions.append(choices.read_question(self.inputs, prompt, options, chat_options))
-        self.inputs.open_adapter(lora_request)
+        longest = (np.append(each.ids, max(each.endings, key=len)) for each in questions)
+        self._check("prompt", longest, choices.SCORED)
+        submitters = {
+            salt: self._submitter(lora_request, salt, priority)
+            for salt in {question.cache_salt for question in questions}
+        }
 
         def start(index: int) -> Started:
             question = questions[index]
-            submit = self._submitter(lora_request, question.cache_salt)
+            submit = submitters[question.cache_salt]
             groups = choices.start(question.ids, question.endings, submit)
 
             def output() -> ChoiceOutput:
@@ -156,16 +170,16 @@ class Calls:
         return Call(len(questions), start)
 
     def hidden_states(
-        self, prompt: Any, *, lora_request: LoRARequest | None = None
+        self, prompt: Any, *, lora_request: LoRARequest | None = None, priority: int = 0
     ) -> Call[EmbeddingOutput]:
         """Its one output's `embedding` has a row for each token."""
         with blaming("prompt", 0):
             tokenized = self.inputs.prompts.read(prompt)
             self.inputs.prompts.check_length(tokenized, _ONLY_PROMPT)
             self.inputs.check_ids("it", tokenized.ids)
-            ids = np.array(tokenized.ids, np.int32)
-            self._check_padding(ids)
-        submit = self._submitter(lora_request, tokenized.cache_salt)
+        ids = np.array(tokenized.ids, np.int32)
+        self._check("prompt", [ids], _ONLY_PROMPT)
+        submit = self._submitter(lora_request, tokenized.cache_salt, priority)
 
         def start(_: int) -> Started:
             wanted = Wanted(range(len(ids)), np.copy, len(ids))
@@ -237,20 +251,22 @@ class Calls:
             template=template,
         )
 
-    def _read(self, reader: TextReader, items: Sequence[Any], noun: str) -> list[Segments]:
-        read = reader.read(items, noun)
-        for index, segments in enumerate(read if self.model.padding_id is not None else ()):
+    def _check(self, noun: str, inputs: Iterable[Any], params: SamplingParams) -> None:
+        """Refuse now what would otherwise end the call after some of its work was done."""
+        for index, ids in enumerate(inputs):
             with blaming(noun, index):
-                self._check_padding(segments.ids)
-        return read
+                prompt = TokenizedPrompt(None, ids.tolist())
+                self.inputs.check_prompt(prompt, params)
+                if self.model.padding_id in prompt.ids:
+                    raise ValueError("it has the padding token, which no input needs")
 
-    def _check_padding(self, ids: Any) -> None:
-        if self.model.padding_id in ids:
-            raise ValueError("it has the padding token; inputs of any lengths share a batch")
-
-    def _submitter(self, lora_request: LoRARequest | None, cache_salt: str) -> choices.Submit:
-        adapter = self.inputs.open_adapter(lora_request)
-        blank = TokenizedPrompt(None, [], checks.text("cache_salt", cache_salt), adapter=adapter)
+    def _submitter(
+        self, lora_request: LoRARequest | None, cache_salt: str, priority: int
+    ) -> choices.Submit:
+        adapter = self.adapter or self.inputs.open_adapter(lora_request)
+        salt = checks.text("cache_salt", cache_salt)
+        priority = self.inputs.check_priority(priority)
+        blank = TokenizedPrompt(None, [], salt, adapter=adapter, priority=priority)
 
         def submit(ids: Any, wanted: Wanted | None) -> RequestGroup:
             prompt = replace(

@@ -18,6 +18,7 @@ from nanoserve.loading.resolved import Requirements, Resolved, Rule
 from nanoserve.model.decoder import Decoder
 from nanoserve.model.formats import Affine
 from nanoserve.model.weights import Weights
+from nanoserve.prompts import Adapter
 from nanoserve.session.inputs import InputProcessor
 from nanoserve.text.control_tokens import ControlTokens
 
@@ -65,13 +66,14 @@ class Pooling(Feature):
         else:
             parts.blocks.pool.hooks.append(collector)
 
-    def calls(self, inputs: InputProcessor) -> Calls:
+    def calls(self, inputs: InputProcessor, adapter: Adapter | None) -> Calls:
         limit = min(inputs.max_model_len, self._trained_length)
         if not (self._encoder or self._recipe.poolings):
             limit = min(limit, inputs.max_model_len - 1)  # a score also reads its yes or no
         family = self._family
         return Calls(
             inputs,
+            adapter,
             Model(
                 recipe=self._recipe,
                 hidden_size=family.config.hidden_size,
@@ -92,7 +94,8 @@ class Pooling(Feature):
         if self._recipe.poolings:
             return "It is an embedding model: call embed() or hidden_states(), or /v1/embeddings."
         scoring = "score(), " if self._recipe.yes_and_no else ""
-        return f"It writes text: call generate(), chat(), {scoring}choose() or hidden_states()."
+        calls = f"generate(), chat(), {scoring}choose() or hidden_states()"
+        return f"It writes text: call {calls}, or /v1/chat/completions."
 
     @cached_property
     def _trained_length(self) -> int:

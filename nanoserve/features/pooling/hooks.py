@@ -7,6 +7,7 @@ it does not depend on how the prompt was cut into chunks.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from nanoserve.model.ops import Batch
 from nanoserve.outputs import Stats
 from nanoserve.pooling_outputs import Floats
 from nanoserve.request import Request
+from nanoserve.runner.batch import last_rows
 from nanoserve.runner.transfer import download, upload
 from nanoserve.step import Chunk, StepPlan
 from nanoserve.support.log import logger
@@ -82,11 +84,9 @@ class Collector(SchedulerHook, CacheHook):
         return wanted is None or position <= wanted.next_position
 
     def reason_to_wait(self, request: Request, running: Collection[Request]) -> str | None:
-        if not (self._whole_prompts and running):
-            return None
-        *_, newest = running
-        if not newest.scheduled:
-            return f"request {newest.id} waits for a step with room for all of it"
+        for other in running if self._whole_prompts else ():
+            if not other.scheduled:
+                return f"request {other.id} waits for a step with room for all of it"
         return None
 
     def shorten(self, request: Request, size: int, cause: str) -> tuple[int, str]:
@@ -149,26 +149,32 @@ class RowKeeper(RunnerHook):
         attachment: Spans | None = plan.attachments.get(Spans)
         if attachment is None:
             return forward(batch)
-        rows: dict[bool, list[int]] = {}
-        second_type: list[int] = []
         needed = list(batch.num_rows_needed)
+        second_type: list[int] = []
         for span in attachment.spans:
             chunk = plan.chunks[span.chunk]
-            shift = batch.host_starts[span.chunk] - chunk.start  # from a position to its row
-            end = chunk.start + chunk.size
-            kept = range(span.positions.start + shift, span.positions.stop + shift)
-            rows.setdefault(span.classifies, []).extend(kept)
-            second_type += range(span.first_length + shift, end + shift)
-            if needed:
-                needed[span.chunk] = end - span.positions.start
+            needed[span.chunk] = chunk.start + chunk.size - span.positions.start
+            first_row = batch.host_starts[span.chunk]
+            if span.classifies:  # then the chunk is a whole prompt, and may be a pair of texts
+                second_type += range(first_row + span.first_length, first_row + chunk.size)
         if second_type:
-            batch.positions[upload(self._device, np.int64, second_type)[0]] += self._rows_per_type
-        hidden = forward(replace(batch, num_rows_needed=tuple(needed)))
-        for classifies, indices in rows.items():
-            is_all = len(indices) == len(hidden)
-            x = self._norm(hidden if is_all else hidden[upload(self._device, np.int64, indices)[0]])
+            batch.positions[self._indices(second_type)] += self._rows_per_type
+        needed_rows = last_rows(batch.host_starts[1:], needed, self._device)
+        hidden = forward(replace(batch, num_rows_needed=needed, needed_rows=needed_rows))
+
+        starts = [0, *accumulate(needed)]
+        kept: dict[bool, list[int]] = {}
+        for span in attachment.spans:
+            first = starts[span.chunk]
+            kept.setdefault(span.classifies, []).extend(range(first, first + len(span.positions)))
+        for classifies, rows in kept.items():
+            x = self._norm(hidden if len(rows) == len(hidden) else hidden[self._indices(rows)])
             attachment.rows[classifies] = download((self._classify(x) if classifies else x).float())
-        return hidden
+        for_logits = last_rows(starts[1:], batch.num_rows_needed, self._device)
+        return hidden if for_logits is None else hidden[for_logits]
+
+    def _indices(self, rows: list[int]) -> Tensor:
+        return upload(self._device, np.int64, rows)[0]
 
     def _classify(self, x: Tensor) -> Tensor:
         """In float32, PyTorch's tanh gives an element other bits at the end of a tensor."""

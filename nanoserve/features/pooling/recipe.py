@@ -119,7 +119,7 @@ def _folders(modules: list[Any]) -> dict[str, str]:
     for kind, name in zip(kinds, names, strict=True):
         if name not in known or not kind.startswith("sentence_transformers."):
             raise ValueError(
-                f"the module {checks.brief(kind)} is not supported, only {', '.join(sorted(known))}"
+                f"the module {kind[:100]!r} is not supported, only {', '.join(sorted(known))}"
             )
     if names[:1] != ["Transformer"] or modules[0].get("path") or tuple(names[1:]) not in _SEQUENCES:
         raise ValueError(f"the modules {checks.brief(names)} are not supported in this order")

@@ -1,0 +1,1 @@
+"""`scheduling_policy="priority"`: a request with a lower number goes first."""

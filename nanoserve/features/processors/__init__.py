@@ -1,0 +1,1 @@
+"""`SamplingParams(logits_processors=)`: functions that change logits before sampling."""

@@ -1,0 +1,121 @@
+"""scheduling_policy="priority": who starts first, and who is preempted last."""
+
+import asyncio
+import random
+
+import pytest
+
+from nanoserve import AsyncEngine, Engine
+from tests.helpers import answer, assert_idle, greedy, random_ids, run
+from tests.server.serving import CHAT, HELLO, OPTIONS, TEXT, serve
+
+
+@pytest.fixture
+def make(make_engine):
+    return lambda **options: make_engine(scheduling_policy="priority", **options)
+
+
+def reports(engine):
+    while engine.has_unfinished_requests():
+        yield engine.step()
+
+
+def ids_with(kind, steps):
+    return [event.request_id for step in steps for event in step.events if event.kind == kind]
+
+
+def test_a_lower_number_goes_first_and_equals_go_in_order_of_arrival(make):
+    engine = make(max_num_seqs=1)
+    for priority in (5, 0, -1, 5, 0):
+        engine.add_request([1, 2], greedy(2), priority=priority)
+    first = engine.step()
+    engine.add_request([1, 2], greedy(2), priority=1)
+    assert ids_with("admitted", [first, *reports(engine)]) == list("214503")
+
+
+@pytest.mark.parametrize(("priority", "victim"), [(-1, "0"), (0, "1"), (1, "1")])
+def test_the_least_urgent_is_preempted_even_if_it_is_older(make, priority, victim):
+    engine = make(num_blocks=6)
+    engine.add_request(random_ids(4, 1), greedy(16))
+    engine.step()
+    engine.add_request(random_ids(4, 2), greedy(16), priority=priority)
+    assert set(ids_with("preempted", reports(engine))) == {victim}
+
+
+def test_an_urgent_prompt_does_not_stall_other_decodes(make):
+    engine = make(max_num_batched_tokens=8)
+    for seed in range(3):
+        engine.add_request(random_ids(2, seed), greedy(20))
+    engine.step()
+    urgent = engine.add_request(random_ids(40), greedy(1), priority=-1)
+    for _ in range(8):  # of 5 tokens each, beside three decodes
+        step = engine.step()
+        assert {delta.request_id for delta in step.deltas} >= {"0", "1", "2"}
+    assert [output.request_id for output in step.finished] == [urgent]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_any_arrivals_give_the_same_answers_and_pass_no_equal(make, make_engine, seed, overlap):
+    rng = random.Random(seed)
+    engine = make(num_blocks=12, max_num_batched_tokens=9, async_scheduling=overlap)
+    shared = random_ids(12)
+    prompts = [shared[: rng.randrange(13)] + random_ids(rng.randint(1, 9), i) for i in range(16)]
+    priorities = [rng.randrange(3) for _ in prompts]
+    params = greedy(20, logprobs=1)
+    steps = []
+    for prompt, priority in zip(prompts, priorities, strict=True):
+        engine.add_request(prompt, params, priority=priority)
+        steps += [engine.step() for _ in range(rng.randrange(4))]
+    steps += reports(engine)
+    assert_idle(engine)
+    assert engine.stats.preemptions
+
+    outputs = {int(out.request_id): answer(out) for step in steps for out in step.finished}
+    assert outputs == dict(enumerate(map(answer, run(make_engine(), prompts, params))))
+    finished = list(outputs)  # all write equally much, so equals end in their order of arrival
+    for priority in range(3):
+        equals = [index for index in finished if priorities[index] == priority]
+        assert equals == sorted(equals)
+
+
+def test_every_call_takes_a_priority(make, tiny):
+    engine, chat, seen = make(), [{"role": "user", "content": "hi"}], []
+    add = engine.session.scheduler.add
+    engine.session.scheduler.add = lambda request: seen.append(request.priority) or add(request)
+    engine.generate(["a", "b"], greedy(1), priority=[1, 2], use_tqdm=False)
+    engine.chat(chat, greedy(1, n=2), priority=3, use_tqdm=False)
+    list(engine.stream("a", greedy(1), priority=4))
+    list(engine.stream(chat, greedy(1), priority=5))
+    engine.choose("a", ["b"], priority=6, use_tqdm=False)
+    engine.hidden_states("a", priority=7)
+    assert seen == [1, 2, 3, 3, 4, 5, 6, 7]
+
+    async def cached_tokens():
+        async with AsyncEngine(tiny, scheduling_policy="priority", max_num_seqs=1) as engine:
+            outputs = await engine.generate(["abcde" * 9] * 2, greedy(2), priority=[1, 0])
+            return [output.num_cached_tokens for output in outputs]
+
+    assert asyncio.run(cached_tokens()) == [32, 0]  # the second has filled the cache for the first
+
+
+def test_the_server_passes_a_priority_on(tiny):
+    engine, seen = Engine(tiny, scheduling_policy="priority", **OPTIONS), []
+    add = engine.session.scheduler.add
+    with serve(engine) as served:
+        engine.session.scheduler.add = lambda request: seen.append(request.priority) or add(request)
+        served.answer(TEXT, {"prompt": "a", "max_tokens": 1, "priority": -2})
+        served.answer(CHAT, {"messages": HELLO, "max_tokens": 1, "priority": 3})
+        served.answer("/v1/responses", {"input": "a", "max_output_tokens": 16, "priority": 4})
+    assert seen == [-2, 3, 4]
+
+
+def test_bad_priorities_are_refused(make, make_engine):
+    with pytest.raises(ValueError, match="needs scheduling_policy='priority'"):
+        make_engine().generate("a", priority=1)
+    with pytest.raises(TypeError, match="prompt 1: priority must be an integer"):
+        make().generate(["a", "b"], priority=[0, "high"])
+    with pytest.raises(ValueError, match="2 prompts and 1 priorities"):
+        make().generate(["a", "b"], priority=[0])
+    with pytest.raises(ValueError, match="scheduling_policy must be one of fcfs, priority"):
+        make_engine(scheduling_policy="shortest")
