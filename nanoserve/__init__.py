@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nanoserve.asynchronous.engine import AsyncEngine
     from nanoserve.engine import Engine
     from nanoserve.features.speculative.proposer import DraftRequest, Proposer
+    from nanoserve.pooling_outputs import ChoiceOutput, EmbeddingOutput, ScoringOutput
 
     LLM = Engine
 
@@ -23,8 +24,10 @@ __all__ = [
     "LLM",
     "AsyncEngine",
     "CachedBlock",
+    "ChoiceOutput",
     "CompletionOutput",
     "DraftRequest",
+    "EmbeddingOutput",
     "Engine",
     "EvictionOrder",
     "LoRARequest",
@@ -32,6 +35,7 @@ __all__ = [
     "Proposer",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
     "StepReport",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -44,6 +48,8 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, since torch takes seconds to import and features are optional."""
     if name in ("DraftRequest", "Proposer"):
         return getattr(import_module("nanoserve.features.speculative.proposer"), name)
+    if name in ("ChoiceOutput", "EmbeddingOutput", "ScoringOutput"):
+        return getattr(import_module("nanoserve.pooling_outputs"), name)
     if name == "AsyncEngine":
         with collector_paused():
             return import_module("nanoserve.asynchronous.engine").AsyncEngine

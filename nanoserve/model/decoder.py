@@ -65,6 +65,7 @@ class Mlp:
     post_norm: TokenOp | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """down(gate_up(x)), then any post-norm, and last any residual."""
         inner = self.gate_up(x)  # [tokens, MLP width]
         if self.post_norm:
             return self.post_norm(self.down(inner), residual)

@@ -62,13 +62,14 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """A norm's weights. Calling it is the norm in plain PyTorch, computed in float32."""
+    """A norm's weights, and the norm in plain PyTorch."""
 
     weight: Tensor  # [features]
     eps: float
     bias: Tensor | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Norm each row in float32, convert it to x's type, and add any residual."""
         weight = self.weight.float()
         if self.bias is None:  # RMS norm: x / sqrt(mean(x**2) + eps) * weight
             y = F.rms_norm(x.float(), weight.shape, weight, self.eps)

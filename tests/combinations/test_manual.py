@@ -10,6 +10,7 @@ from tests.combinations.cases import rules
 
 ROOT = Path(__file__).parents[2]
 RULE_FILES = ["loading/resolve.py", "features/kv_policies/rules.py", "features/parallel/feature.py"]
+RULE_FILES += ["features/pooling/feature.py"]
 # These refuse mostly bad input, but also a few combinations.
 OTHER_FILES = ["features/kv_policies/policy_set.py", "features/speculative/feature.py", "config.py"]
 OTHER_FILES += ["features/kv_policies/feature.py"]
