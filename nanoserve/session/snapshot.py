@@ -64,11 +64,13 @@ class Snapshot:
     block_size: int
     block_bytes: int
     windows: tuple[int | None, ...]  # of each layer group
+    eviction_note: str  # if a lower tier keeps evicted KV: the end of a sentence that says so
 
     @classmethod
     def of(cls, scheduler: Scheduler, limits: Limits, ran: Iterable[Request] = ()) -> "Snapshot":
         blocks = scheduler.blocks
         ended = (request for request in ran if request.finish_reason)
+        keeps_evicted = any(hook.eviction_note for hook in blocks.pool.hooks)
         return cls(
             waiting=tuple(_state(request, blocks) for request in scheduler.waiting.values()),
             running=tuple(_state(request, blocks) for request in scheduler.running.values()),
@@ -87,6 +89,7 @@ class Snapshot:
             block_size=limits.layout.block_size,
             block_bytes=limits.block_bytes,
             windows=limits.layout.windows,
+            eviction_note=blocks.pool.eviction_note if keeps_evicted else "",
         )
 
     def block_counts(self) -> dict[BlockStatus, int]:

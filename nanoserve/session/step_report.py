@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from html import escape
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nanoserve.outputs import Delta, RequestOutput
 from nanoserve.request import Request
@@ -13,7 +13,8 @@ from nanoserve.step import Chunk, Event, StepPlan, counted
 
 Purpose = Literal["prefill", "decode", "recompute", "verify"]
 Row = tuple[str, str, str]  # who, what and why
-Spell = Callable[[Iterable[int]], list[str]]  # from token ids to the text of each
+Shares = dict[Purpose, int]  # how many of a chunk's tokens serve each purpose, in their order
+Spell = Callable[[Chunk], list[str]]  # gives the text of each of a chunk's drafts
 
 REASONS = {
     "prefill": "reads its prompt",
@@ -25,6 +26,15 @@ REASONS = {
 AT_COMMIT = ("released", "drafted", "compressed", "finished")  # other events come from planning
 
 
+class Work(NamedTuple):
+    """A chunk, or the part of one that has a single purpose."""
+
+    request_id: str
+    purpose: str
+    start: int
+    size: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepReport:
     """What one step did and why. Print it, or leave it as the value of a notebook's cell."""
@@ -33,6 +43,7 @@ class StepReport:
     token_budget: int
     plan: StepPlan
     purposes: dict[str, Purpose]  # of the plan's chunks, by request id
+    shares: dict[str, Shares]  # the same; a recompute may go on to positions that are new
     events: list[Event]
     deltas: list[Delta]
     finished: list[RequestOutput]
@@ -42,12 +53,17 @@ class StepReport:
         cls, scheduler: Scheduler, plan: StepPlan, events: list[Event], ran: Iterable[Request]
     ) -> "StepReport":
         requests = {request.id: request for request in ran}
-        live = (chunk for chunk in plan.chunks if chunk.request_id in requests)
+        shares = {
+            chunk.request_id: _shares(chunk, requests[chunk.request_id], scheduler)
+            for chunk in plan.chunks
+            if chunk.request_id in requests
+        }
         return cls(
             number=scheduler.stats.steps,
             token_budget=scheduler.token_budget,
             plan=plan,
-            purposes={c.request_id: _purpose(c, requests[c.request_id]) for c in live},
+            purposes={request_id: next(iter(each)) for request_id, each in shares.items()},
+            shares=shares,
             events=events,
             deltas=[],
             finished=[],
@@ -61,27 +77,44 @@ class StepReport:
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        cell = '<td style="text-align: left">{}</td>'
+        """The table's classes keep a notebook from reading "$...$" in an output as a formula."""
+        cell = '<td style="text-align: left; white-space: pre-wrap">{}</td>'
         rows = ("".join(cell.format(escape(text)) for text in row) for row in _rows(self))
         return (
             f"<p><b>{escape(headline(self))}</b> "
             f'<meter value="{self.plan.num_tokens}" max="{self.token_budget}"></meter></p>'
-            f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+            '<table class="tex2jax_ignore mathjax_ignore">'
+            f"{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
         )
 
 
-def _purpose(chunk: Chunk, request: Request) -> Purpose:
-    """The usual name for this kind of chunk. The scheduler itself treats all kinds alike."""
+def _shares(chunk: Chunk, request: Request, scheduler: Scheduler) -> Shares:
+    """The usual names for this chunk's work. The scheduler itself treats all kinds alike."""
     if len(chunk.sample_specs) > 1:
-        return "verify"
-    if chunk.size == 1 and chunk.sample_specs and chunk.start >= request.prompt_length:
-        return "decode"
-    return "recompute" if request.preemptions or chunk.start >= request.prompt_length else "prefill"
+        return {"verify": chunk.size}
+    ends_in_output = chunk.start + chunk.size > request.prompt_length
+    fresh: Purpose = "decode" if ends_in_output else "prefill"
+    if ends_in_output or (request.output_length and not chunk.sample_specs):
+        again = chunk.size - len(chunk.sample_specs)  # only its newest token never had KV
+    else:
+        again = min(chunk.size, scheduler.lost_until.get(request, 0) - chunk.start)
+    if again <= 0:
+        return {fresh: chunk.size}
+    if again == chunk.size:
+        return {"recompute": again}
+    return {"recompute": again, fresh: chunk.size - again}
 
 
-def purpose_of(report: StepReport, chunk: Chunk) -> str:
+def work_of(report: StepReport, chunk: Chunk) -> list[Work]:
     """When steps overlap, a request can end after its next chunk was planned: that is wasted."""
-    return report.purposes.get(chunk.request_id, "wasted")
+    if chunk.request_id not in report.shares:
+        return [Work(chunk.request_id, "wasted", chunk.start, chunk.size)]
+    parts = []
+    start = chunk.start
+    for purpose, size in report.shares[chunk.request_id].items():
+        parts.append(Work(chunk.request_id, purpose, start, size))
+        start += size
+    return parts
 
 
 def span(noun: str, first: int, last: int) -> str:
@@ -93,7 +126,8 @@ def headline(report: StepReport) -> str:
         return "Nothing ran"
     spent: Counter[str] = Counter()
     for chunk in report.plan.chunks:
-        spent[purpose_of(report, chunk)] += chunk.size
+        for work in work_of(report, chunk):
+            spent[work.purpose] += work.size
     shares = ", ".join(f"{tokens} {purpose}" for purpose, tokens in spent.items())
     budget = f"{report.plan.num_tokens} of its budget of {counted(report.token_budget, 'token')}"
     return f"Step {report.number} spent {budget}: {shares}"
@@ -110,10 +144,9 @@ def as_text(report: StepReport, spell: Spell | None = None) -> str:
 
 def remark(report: StepReport, chunk: Chunk, spell: Spell | None) -> str:
     """The drafts that a chunk checks, if it has any."""
-    if purpose_of(report, chunk) != "verify":
+    if report.purposes.get(chunk.request_id) != "verify":
         return ""
-    drafts = chunk.token_ids[1:]
-    return f": |{'|'.join(spell(drafts))}|" if spell else f": ids {list(drafts)}"
+    return f": |{'|'.join(spell(chunk))}|" if spell else f": ids {list(chunk.token_ids[1:])}"
 
 
 def _rows(report: StepReport, spell: Spell | None = None) -> list[Row]:
@@ -121,10 +154,9 @@ def _rows(report: StepReport, spell: Spell | None = None) -> list[Row]:
     events = [(f"request {event.request_id}", event.kind, event.reason) for event in report.events]
     rows: list[Row] = [row for row in events if row[1] not in AT_COMMIT]
     for chunk in report.plan.chunks:
-        purpose = purpose_of(report, chunk)
-        last = chunk.start + chunk.size - 1
-        why = f"{span('position', chunk.start, last)}, {REASONS[purpose]}"
-        rows.append((f"request {chunk.request_id}", purpose, why + remark(report, chunk, spell)))
+        for request_id, purpose, start, size in work_of(report, chunk):
+            why = f"{span('position', start, start + size - 1)}, {REASONS[purpose]}"
+            rows.append((f"request {request_id}", purpose, why + remark(report, chunk, spell)))
     for delta in report.deltas:
         who = f"request {delta.request_id}" + (f".{delta.index}" if delta.index else "")
         if delta.token_ids:  # the repr escapes control characters, which a terminal would obey

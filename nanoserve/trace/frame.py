@@ -1,25 +1,19 @@
 """What the page keeps of one step. A frame is the state before the first step, or after any."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import NamedTuple
 
 from nanoserve.session import step_report
 from nanoserve.session.snapshot import RequestState, Snapshot
-from nanoserve.session.step_report import StepReport
-from nanoserve.step import Event
+from nanoserve.session.step_report import StepReport, Work
+from nanoserve.step import Event, common_length
 from nanoserve.trace.memory import Memory, memory_during
 
 
-class Work(NamedTuple):
-    request_id: str
-    purpose: str
-    start: int
-    size: int
-
-
 class Drafts(NamedTuple):
+    start: int  # the position of the first
     token_ids: tuple[int, ...]
     accepted: int
     gained: int  # tokens: the accepted drafts, and the model's own next one unless it had to stop
@@ -46,13 +40,13 @@ class Frame:
         chunks = []
         drafts = {}
         for chunk in report.plan.chunks:
-            purpose = step_report.purpose_of(report, chunk)
-            chunks.append(Work(chunk.request_id, purpose, chunk.start, chunk.size))
-            if purpose == "verify":
-                guesses = chunk.token_ids[1:]
+            chunks += step_report.work_of(report, chunk)
+            if report.purposes.get(chunk.request_id) == "verify":
                 gained = requests[chunk.request_id].token_ids[chunk.start + 1 :]
-                accepted = len(commonprefix([guesses, gained]))
-                drafts[chunk.request_id] = Drafts(guesses, accepted, len(gained))
+                accepted = common_length(chunk.token_ids[1:], gained)
+                drafts[chunk.request_id] = Drafts(
+                    chunk.start + 1, chunk.token_ids[1:], accepted, len(gained)
+                )
         return cls(
             number=report.number,
             headline=step_report.headline(report),
@@ -65,3 +59,14 @@ class Frame:
 
     def has(self, kind: str) -> bool:
         return any(event.kind == kind for event in self.events)
+
+
+def step_names(frames: Sequence[Frame]) -> list[str]:
+    """A step in which nothing ran has no number from the engine. After step 2, it is "2.1"."""
+    seen: Counter[int] = Counter()
+    names = []
+    for frame in frames:
+        earlier = seen[frame.number]
+        names.append(f"{frame.number}.{earlier}" if earlier else str(frame.number))
+        seen[frame.number] += 1
+    return names

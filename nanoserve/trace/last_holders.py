@@ -28,9 +28,10 @@ class LastHolders:
         """The last holder of a cached block, if a step that was noted shows one."""
         return self._holders.get(block.id) if block.status == "cached" else None
 
-    def retell(self, report: StepReport) -> StepReport:
+    def retell(self, report: StepReport, snapshot: Snapshot) -> StepReport:
         """The report with each eviction filed under the loser. Call it before `note`."""
-        return replace(report, events=[new for old in report.events for new in self._retell(old)])
+        events = [new for old in report.events for new in self._retell(old, snapshot.eviction_note)]
+        return replace(report, events=events)
 
     def note(self, report: StepReport, snapshot: Snapshot) -> None:
         self.requests |= {r.id: r for r in snapshot.running + snapshot.waiting + snapshot.ended}
@@ -46,7 +47,7 @@ class LastHolders:
                 if tokens[last.start : last.start + snapshot.block_size] != block.token_ids:
                     del self._holders[block.id]
 
-    def _retell(self, event: Event) -> Iterator[Event]:
+    def _retell(self, event: Event, eviction_note: str) -> Iterator[Event]:
         if event.kind != "evicted":
             yield event
             return
@@ -63,4 +64,6 @@ class LastHolders:
                 itself = loser == event.request_id
                 gainer = "its own later tokens" if itself else f"request {event.request_id}"
                 reason = f"its cached {names} {verb} overwritten, to make room for {gainer}"
+            if eviction_note:
+                reason += f", {eviction_note}"
             yield Event("evicted", loser or event.request_id, reason, tuple(blocks))

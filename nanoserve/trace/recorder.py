@@ -19,9 +19,9 @@ from nanoserve.session.step_report import StepReport
 from nanoserve.step import counted
 from nanoserve.support import checks
 from nanoserve.trace import page, summary
-from nanoserve.trace.frame import Frame
+from nanoserve.trace.frame import Drafts, Frame, step_names
 from nanoserve.trace.last_holders import Holder, LastHolders
-from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller
+from nanoserve.trace.spelling import CUT, CUT_DRAFT_NOTE, CUT_NOTE, Speller
 from nanoserve.trace.tables import NO_TABLE_NOTE, SURVIVOR, SURVIVOR_NOTE, tables_of
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Recorder:
         self._spell = Speller(engine)
         self._heading = {"title": checks.text("title", title), "about": checks.text("about", about)}
         self._sizes: dict[str, Any] = {}
+        self._eviction_note = ""
         self._frames: list[Frame] = []
         self._last_holders = LastHolders()
         self._requests: dict[str, _History] = {}
@@ -67,6 +68,7 @@ class Recorder:
             "blockSize": start.block_size,
             "blockBytes": start.block_bytes,
         }
+        self._eviction_note = start.eviction_note
         self._add_frame(Frame.first(engine.stats.steps, start), start)
         engine.session.between_steps(lambda: engine.session.watchers.append(self._watch))
         return self
@@ -95,7 +97,7 @@ class Recorder:
     def _watch(self, report: StepReport, snapshot: Snapshot) -> None:
         if report.plan.chunks or report.events:
             before = {request_id: self._requests[request_id].latest for request_id in self._live}
-            frame = Frame.of(self._last_holders.retell(report), snapshot, before)
+            frame = Frame.of(self._last_holders.retell(report, snapshot), snapshot, before)
             self._last_holders.note(report, snapshot)
             self._add_frame(frame, snapshot)
 
@@ -140,6 +142,10 @@ class Recorder:
             """A cached block's text is a part of its last holder's, if that is known."""
             return known._asdict() if isinstance(known, Holder) else {"texts": spell(known)}
 
+        def verdict(request_id: str, drafts: Drafts) -> tuple[list[str], int]:
+            request = self._requests[request_id].latest
+            return self._spell.drafts(request, drafts.start, drafts.token_ids), drafts.accepted
+
         blocks = [
             [
                 (frame, (*state, content(known)) if known else state)
@@ -160,24 +166,32 @@ class Recorder:
         frames = [
             {
                 "number": frame.number,
+                "name": name,
                 "headline": frame.headline,
                 "chunks": frame.chunks,
                 "events": [(e.request_id, e.kind, e.reason) for e in frame.events],
                 "losses": [(e.request_id, e.kind, e.blocks) for e in frame.events if e.blocks],
-                "drafts": {k: (spell(d.token_ids), d.accepted) for k, d in frame.drafts.items()},
+                "drafts": {who: verdict(who, drafts) for who, drafts in frame.drafts.items()},
                 "memory": frame.memory._asdict(),
             }
-            for frame in self._frames
+            for frame, name in zip(self._frames, step_names(self._frames), strict=True)
         ]
         return {
             **self._heading,
             **self._sizes,
-            "findings": summary.findings(self._frames, self._sizes["blockBytes"]),
+            "findings": summary.findings(
+                self._frames, self._sizes["blockBytes"], self._eviction_note
+            ),
             "savers": list(summary.savers(self._frames)),
             "reasons": step_report.REASONS,
             "atCommit": step_report.AT_COMMIT,
             "signs": {"survivor": SURVIVOR, "cut": CUT},
-            "notes": {"survivor": SURVIVOR_NOTE, "cut": CUT_NOTE, "noTable": NO_TABLE_NOTE},
+            "notes": {
+                "survivor": SURVIVOR_NOTE,
+                "cut": CUT_NOTE,
+                "cutDraft": CUT_DRAFT_NOTE,
+                "noTable": NO_TABLE_NOTE,
+            },
             "frames": frames,
             "requests": requests,
             "blocks": blocks,

@@ -39,6 +39,8 @@ _REPEATED = (
     f"{_RULES} What is rain?",
 )
 _SMALL = {"block_size": 4, "num_blocks": 16, "max_num_batched_tokens": 32}
+# A lesson shows the same run every time, and the default drafts depend on timing.
+_REPEATABLE = {"seed": 0, "speculative_model": "none"}
 
 SCENARIOS = {
     "prefix-sharing": Scenario(
@@ -146,8 +148,7 @@ class Experiment:
         )
         self.about = "\n".join(filter(None, about))
         self.engine: Engine
-        # A lesson shows the same run every time, and the default drafts depend on timing.
-        defaults = {"seed": 0, "speculative_model": "none"} | defaults
+        defaults = _REPEATABLE | defaults
         if model is None:
             known = (text for each in SCENARIOS.values() for text in each.prompts)
             self.engine = stand_in.stand_in([*known, *texts], scenario.window, defaults | options)
@@ -187,6 +188,12 @@ def _as_flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
     return f"{flag(name)}={value}"
+
+
+def stand_in_engine(texts: Sequence[str] = (), **options: Any) -> "Engine":
+    """An engine on the stand-in, with a token for each word of `texts`. It has no requests."""
+    texts = [checks.text("a text", text) for text in checks.listed("texts", texts)]
+    return stand_in.stand_in(texts, None, _REPEATABLE | stand_in.OPTIONS | options)
 
 
 def run_scenario(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.session.snapshot import RequestState
+from nanoserve.step import common_length
 from nanoserve.text.detokenizer import Detokenizer
 from nanoserve.text.tokenizer import Tokenizer
 
@@ -20,10 +21,14 @@ if TYPE_CHECKING:
 
 CUT = "✂"
 CUT_NOTE = f"{CUT} marks a cut character: it takes several tokens, and only some are in this block."
+CUT_DRAFT_NOTE = (
+    f"{CUT} marks a cut character: it takes several tokens, and this draft is one of them."
+)
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an unfinished character decode to
 _JOINER = "\N{ZERO WIDTH JOINER}"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_CONTEXT = 32  # tokens on each side of a draft; the longest emoji has about as many bytes
 # Control characters, line ends, and the codes that change the direction of the text after them.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MODIFIER = re.compile("[\u200d\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]")  # of an emoji
@@ -57,6 +62,22 @@ class Speller:
     def __call__(self, token_ids: Iterable[int]) -> list[str]:
         """The pieces of tokens whose neighbours are unknown, so that either end may be cut."""
         tokens = tuple(token_ids)
+        return self._fragment(tokens).excerpt(0, len(tokens))
+
+    def drafts(self, request: RequestState, start: int, drafts: Sequence[int]) -> list[str]:
+        """The text of each draft from position `start` on, once the request has verified them."""
+        before = request.token_ids[max(0, start - _CONTEXT) : start]
+        after = request.token_ids[start : start + len(drafts) + _CONTEXT]
+        accepted = common_length(drafts, after)
+        written = self._fragment((*before, *after))
+        guessed = self._fragment((*before, *drafts))
+        texts = []
+        for index in range(len(before), len(before) + len(drafts)):
+            spelling = written if len(texts) < accepted else guessed
+            texts += spelling.excerpt(index, index + 1)
+        return texts
+
+    def _fragment(self, tokens: tuple[int, ...]) -> Spelling:
         pieces, unfinished = self._decode(tokens)
         skipped = 0
         if unfinished:  # Bytes left from an earlier character can spoil those after them.
@@ -70,7 +91,7 @@ class Speller:
             if skipped or pieces[first][0] == _BROKEN or _is_modifier(pieces[first][0]):
                 unfinished.add(0)
             pieces[first] = pieces[first].lstrip(_BROKEN)
-        return _by_character(pieces, unfinished, 0).excerpt(0, len(tokens))
+        return _by_character(pieces, unfinished, 0)
 
     def _decode(self, tokens: Sequence[int]) -> tuple[list[str], set[int]]:
         """The text that each token completes, and the tokens that start inside a code point."""

@@ -13,14 +13,14 @@ from typing import get_args
 from nanoserve.session import step_report
 from nanoserve.session.snapshot import RequestState, Snapshot
 from nanoserve.session.step_report import StepReport
-from nanoserve.step import Event, EventKind
+from nanoserve.step import Chunk, Event, EventKind
 from nanoserve.support import checks
 from nanoserve.support.terminal import harmless
 from nanoserve.trace import screen
 from nanoserve.trace.last_holders import LastHolders
 from nanoserve.trace.recorder import aborted
 from nanoserve.trace.scenarios import Experiment
-from nanoserve.trace.spelling import Speller
+from nanoserve.trace.spelling import CUT, CUT_DRAFT_NOTE, Speller
 
 HELP = f"""\
   step [N]      run one step, or N. At the prompt, so does Enter
@@ -148,12 +148,18 @@ class Stepper(cmd.Cmd):
         while not found and self._engine.has_unfinished_requests():
             report = self._engine.step()
             report = replace(report, events=self._retold.pop(report.number, report.events))
-            headline, *rows = step_report.as_text(report, self._spell).splitlines()
+            headline, *rows = step_report.as_text(report, self._spell_drafts).splitlines()
+            if any(CUT in row for row in rows if " verify: " in row):
+                rows.append(f"  {CUT_DRAFT_NOTE}")
             print(screen.paint(headline, "bold"), *rows, sep="\n")
             found = reached(report)
         print()
         self._show_state()
         return found
+
+    def _spell_drafts(self, chunk: Chunk) -> list[str]:
+        request = self._last_holders.requests[chunk.request_id]
+        return self._spell.drafts(request, chunk.start + 1, chunk.token_ids[1:])
 
     def _show_state(self) -> None:
         if not self._engine.has_unfinished_requests():
@@ -166,7 +172,7 @@ class Stepper(cmd.Cmd):
         return known[checks.one_of("the request", request_id, sorted(known, key=int))]
 
     def _watch(self, report: StepReport, snapshot: Snapshot) -> None:
-        self._retold[report.number] = self._last_holders.retell(report).events
+        self._retold[report.number] = self._last_holders.retell(report, snapshot).events
         self._last_holders.note(report, snapshot)
         self._ended |= {request.id: request for request in snapshot.ended}
 

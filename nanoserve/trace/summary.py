@@ -12,16 +12,17 @@ class Finding(NamedTuple):
     lead: str  # the result, in a few words
     text: str  # how it came about
     frame: int  # where to see it
+    event: str = ""  # the kind of event to show there
 
 
-def findings(frames: Sequence[Frame], block_bytes: int) -> list[Finding]:
+def findings(frames: Sequence[Frame], block_bytes: int, eviction_note: str) -> list[Finding]:
     return [
         *_failures(frames),
         *_speculation(frames),
         *_memory(frames, block_bytes),
         *_chunking(frames),
         *_preemptions(frames),
-        *_evictions(frames),
+        *_evictions(frames, eviction_note),
         *_cache_hits(frames),
         *_tier_hits(frames),
     ]
@@ -53,6 +54,7 @@ def _failures(frames: Sequence[Frame]) -> Iterator[Finding]:
             f"{counted(failed, 'request')} ended with an error.",
             "The engine's log gives the cause.",
             next(i for i, frame in enumerate(frames) if frame.failed),
+            "finished",
         )
 
 
@@ -71,6 +73,7 @@ def _speculation(frames: Sequence[Frame]) -> Iterator[Finding]:
         f"{accepted:,}. That gave {counted(gained, 'token')} in {counted(len(checks), 'step')}, "
         "where each token would have taken a step of its own.",
         max(range(len(frames)), key=lambda i: _most_accepted(frames[i])),
+        "drafted",
     )
 
 
@@ -98,12 +101,14 @@ def _cache_hits(frames: Sequence[Frame]) -> Iterator[Finding]:
     for frame in frames:
         hits = {event.request_id for event in frame.events if event.kind == "cache_hit"}
         hits -= {event.request_id for event in frame.events if event.kind == "blended"}
-        found += sum(work.start for work in frame.chunks if work.request_id in hits)
+        starts = {work.request_id: work.start for work in reversed(frame.chunks)}
+        found += sum(starts.get(request_id, 0) for request_id in hits)
     if found:
         yield Finding(
             f"The prefix cache saved computing {counted(found, 'token')}.",
             "Their KV had been computed before.",
             _first(frames, "cache_hit"),
+            "cache_hit",
         )
 
 
@@ -114,6 +119,7 @@ def _tier_hits(frames: Sequence[Frame]) -> Iterator[Finding]:
                 f"{counted(blocks, 'block')} came back from {place}.",
                 "The pool did not have their KV, so it was copied in, and not computed again.",
                 _first(frames, kind),
+                kind,
             )
 
 
@@ -124,6 +130,7 @@ def _chunking(frames: Sequence[Frame]) -> Iterator[Finding]:
             f"{counted(len(cuts), 'prompt')} took more than one step to read.",
             "Each step read a chunk, as much as it had room for.",
             _first(frames, "chunked"),
+            "chunked",
         )
 
 
@@ -136,19 +143,22 @@ def _preemptions(frames: Sequence[Frame]) -> Iterator[Finding]:
         times = f" {len(victims):,} times" if len(victims) > len(names) else ""
         yield Finding(
             f"{who} preempted{times}.",
-            "No block was free, so the newest request gave up its own and waited. "
-            f"Catching up took computing {counted(again, 'token')}.",
+            "No block was free, so a running request gave up its own and waited. "
+            f"Catching up took computing {counted(again, 'token')} again.",
             _first(frames, "preempted"),
+            "preempted",
         )
 
 
-def _evictions(frames: Sequence[Frame]) -> Iterator[Finding]:
+def _evictions(frames: Sequence[Frame], eviction_note: str) -> Iterator[Finding]:
     lost = sum(len(e.blocks) for frame in frames for e in frame.events if e.kind == "evicted")
     if lost:
+        ending = f", {eviction_note}" if eviction_note else ""
         yield Finding(
             f"{counted(lost, 'cached block')} {'was' if lost == 1 else 'were'} evicted.",
-            "No blank block was left, so KV that no request held was overwritten.",
+            f"When no block is blank, KV that no request holds is overwritten{ending}.",
             _first(frames, "evicted"),
+            "evicted",
         )
 
 

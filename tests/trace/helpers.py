@@ -1,8 +1,10 @@
 import json
 import re
 from functools import cache
+from types import SimpleNamespace
 
 from nanoserve import SamplingParams
+from nanoserve.step import TokenMask
 from nanoserve.trace import Recorder, run_scenario
 from nanoserve.trace.scenarios import SCENARIOS, Experiment
 
@@ -36,6 +38,20 @@ def under_policy(name, **options):
     for documents in ([ids[:10], ids[10:20]], [ids[10:20], ids[:10]]):
         engine.add_request({"chunks": [*documents, ids[20:]]}, params)
     return engine
+
+
+def writing_chinese():
+    """An experiment whose model repeats a character of three tokens, so that drafts cut it."""
+    made = experiment("speculation", prompts=[])
+    snow = made.engine.get_tokenizer().encode("。雪")[-3:]
+    scheduler = made.engine.session.scheduler
+    made.engine.add_request(snow * 3, SamplingParams(max_tokens=9, allowed_token_ids=snow))
+    (request,) = scheduler.waiting.values()
+    request.grammar = SimpleNamespace(
+        mask=lambda drafts, _: TokenMask([snow[(len(request.tokens) + len(drafts)) % 3]], ()),
+        advance=lambda _: False,
+    )
+    return made
 
 
 def reports(engine):

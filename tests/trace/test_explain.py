@@ -1,8 +1,11 @@
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import pytest
+
 from nanoserve.outputs import Delta
-from tests.trace.helpers import HOSTILE, experiment, lines, reports
+from nanoserve.step import NULL_BLOCK, format_blocks
+from tests.trace.helpers import HOSTILE, experiment, lines, reports, under_policy
 
 
 def test_a_report_says_who_ran_what_and_how_the_budget_went():
@@ -34,6 +37,29 @@ def test_an_idle_step_and_a_chunk_that_outlives_its_request_are_explained():
     )
     reports(engine)
     assert str(engine.step()) == "Nothing ran"
+
+
+@pytest.mark.parametrize("policy", ["rolling", "snapkv", "pyramidkv", "kivi", "both"])
+def test_every_block_that_a_running_request_gives_up_is_named(policy):
+    engine = under_policy(policy)
+    named = 0
+    while engine.has_unfinished_requests():
+        report = engine.step()
+        after = {request.id: request.tables for request in engine.snapshot().running}
+        for chunk in report.plan.chunks:
+            if chunk.request_id not in after:
+                continue
+            kept = set().union(*after[chunk.request_id], [NULL_BLOCK])
+            gone = set().union(*chunk.tables) - kept
+            own = [event for event in report.events if event.request_id == chunk.request_id]
+            events = [event for event in own if event.kind in ("released", "compressed")]
+            given_up = {block for event in events for block in event.blocks}
+            # A block may be filled with survivors and packed in one step, and never be in a table.
+            assert gone == given_up or (policy == "both" and gone < given_up)
+            assert not given_up & kept
+            assert all(format_blocks(e.blocks) in e.reason for e in events if e.blocks)
+            named += len(gone)
+    assert named
 
 
 def test_output_stays_text_in_a_terminal_and_in_a_notebook():

@@ -7,17 +7,20 @@ import pytest
 from nanoserve import Engine, SamplingParams
 from nanoserve.trace import Recorder, run_scenario, screen
 from nanoserve.trace.last_holders import LastHolders
-from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller
+from nanoserve.trace.spelling import CUT, CUT_DRAFT_NOTE, CUT_NOTE, Speller
 from tests.trace.helpers import (
     ARABIC,
+    DESKTOP,
     FAMILY,
     HOSTILE,
+    PHONE,
     WORLDLY,
     experiment,
     record,
     reports,
     scenario,
     under_policy,
+    writing_chinese,
 )
 
 CARDS_AT = """frames => frames.map(frame => {
@@ -27,6 +30,25 @@ CARDS_AT = """frames => frames.map(frame => {
         [...card.querySelectorAll('.slots span:not(.empty)')].map(s => s.textContent.trim()),
     ]);
 })"""
+UNCOVERED = """dot => {
+    dot.scrollIntoView({block: 'center'});
+    const {x, y, width, height} = dot.getBoundingClientRect();
+    return document.elementFromPoint(x + width / 2, y + height / 2) === dot;
+}"""
+# An element's characters in the order in which they stand on the screen, from left to right.
+AS_PAINTED = """part => {
+    const walker = document.createTreeWalker(part, NodeFilter.SHOW_TEXT);
+    const range = document.createRange();
+    const found = [];
+    while (walker.nextNode()) {
+        for (let i = 0; i < walker.currentNode.length; i++) {
+            range.setStart(walker.currentNode, i);
+            range.setEnd(walker.currentNode, i + 1);
+            found.push([range.getBoundingClientRect().x, range.toString()]);
+        }
+    }
+    return found.sort((a, b) => a[0] - b[0]).map(([, character]) => character).join('');
+}"""
 
 
 def test_slider_keys_buttons_and_timeline_all_choose_the_step(show):
@@ -51,7 +73,8 @@ def test_slider_keys_buttons_and_timeline_all_choose_the_step(show):
     page.click("#back")
     assert page.inner_text("#headline").startswith("Step 6 spent 3")
     page.click("#rows .lane span:text-is('9')")
-    assert "recompute" in page.inner_text("#story .chosen:has-text('positions 4..12')")
+    assert "recompute" in page.inner_text("#story .chosen:has-text('positions 4..11')")
+    assert page.inner_text("#headline").endswith("8 recompute, 1 decode")
     assert page.inner_text("#budget-now").endswith("9 of 32 spent")
 
 
@@ -241,6 +264,62 @@ def test_a_long_timeline_follows_the_step(show):
     assert page.evaluate(in_sight)
     page.click("#story div")
     assert page.inner_text("#details h2").startswith("Request 29 has ended")
+
+
+def test_the_dots_of_one_step_stand_apart_and_a_step_says_where_evicted_kv_went(show):
+    for size in (PHONE, DESKTOP):
+        page = show(scenario("offloading"), size=size, link="#step=4&request=2")
+        for kind in ("host_hit", "cache_hit"):
+            assert page.locator(f"#rows .chosen circle.{kind}").evaluate(UNCOVERED), kind
+    assert "request 1, and that KV moves to host memory" in page.inner_text("#story")
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "note", "count"),
+    [
+        ("sliding-window", 2, "released by request 0", 1),
+        ("kv-compression", 1, "given up by request 0", 8),
+    ],
+)
+def test_the_pool_marks_the_blocks_that_a_window_or_compression_frees(
+    show, name, step, note, count
+):
+    page = show(scenario(name), link=f"#step={step}")
+    notes = page.locator("#pool .card:has(.loss) :is(b, .loss)").all_inner_texts()
+    assert notes == [text for block in range(count) for text in (f"Block {block}", note)]
+
+
+def test_a_step_in_which_nothing_ran_has_its_own_number_and_link(show):
+    engine = experiment(prompts=["a b"]).engine
+    with Recorder(engine) as trace:
+        engine.step()
+        engine.step()
+        engine.abort_request("0")
+        engine.step()
+        engine.abort_request(engine.add_request("c"))
+        engine.step()
+        engine.add_request("d", SamplingParams(max_tokens=1))
+        engine.step()
+    page = show(trace, link="#step=2.1")
+    assert page.locator("#ticks span").all_inner_texts() == ["start", "1", "2", "2.1", "2.2", "3"]
+    assert page.inner_text("#position") == "Step 2.1 of 3"
+    assert "abort after 2 tokens" in page.inner_text("#story")
+    page.click("#forward")
+    assert page.get_attribute("#link", "href") == "#step=2.2"
+
+
+def test_an_escape_reads_from_left_to_right_beside_arabic(show):
+    page = show(run_scenario("eviction", prompts=["مرحبا\n\nبكم"], max_tokens=1), link="#request=0")
+    for selector in ("#rows button", "#details .text", "#pool .slots"):
+        assert "\\n\\n" in page.locator(selector).first.evaluate(AS_PAINTED), selector
+
+
+def test_drafts_that_are_parts_of_characters_are_spelled_and_have_a_key(show):
+    page = show(record(writing_chinese().engine), link="#step=2")
+    drafts = page.locator("#story .draft").all_inner_texts()
+    assert drafts == [f"✓ {CUT}雪{CUT}", f"✓ {CUT}雪", f"✓ 雪{CUT}"]
+    assert page.inner_text("#draft-key").startswith("✓ is an accepted draft, and ✗ a rejected")
+    assert CUT_DRAFT_NOTE in page.inner_text("#draft-key")
 
 
 def test_an_empty_trace_opens(show):

@@ -53,6 +53,24 @@ def crowded():
     return run_scenario("chunked-prefill", prompts=prompts, max_tokens=1, num_blocks=128)
 
 
+@pytest.fixture(scope="module")
+def many():
+    """400 requests, of which 200 run at a time, for two steps each."""
+    prompts = ["needle" if i == 333 else "fox" for i in range(400)]
+    options = {"num_blocks": 256, "max_num_seqs": 200, "max_num_batched_tokens": 256}
+    return run_scenario("eviction", prompts=prompts, max_tokens=2, **options)
+
+
+def is_scrolled_to(page, selector):
+    """Whether it is in sight once the window shows the list that it is in."""
+    entry = page.locator(selector).first
+    position = page.evaluate("scrollY")
+    entry.evaluate("entry => entry.parentElement.scrollIntoView({block: 'start'})")
+    seen = entry.evaluate(IN_SIGHT)
+    page.evaluate("y => scrollTo(0, y)", position)
+    return seen
+
+
 def in_sight(page, selector):
     return page.locator(selector).first.evaluate(IN_SIGHT)
 
@@ -118,7 +136,9 @@ def test_the_keyboard_reaches_everything_and_stepping_keeps_the_focus(show, size
     tab_to(page, "preempted")
     press("Enter")
     assert page.inner_text("#position") == "Step 7 of 14"
-    tab_to(page, "request 1")
+    tab_to(page, "request 2")
+    for _ in range(4):
+        press("ArrowDown")
     press("Enter")
     press("ArrowRight")
     assert focused(page) == "request 1" and page.inner_text("#details h2").startswith("Request 1")
@@ -139,10 +159,89 @@ def test_the_keyboard_chooses_among_small_squares(show, crowded):
     tab_to(page, "block-id")
     page.keyboard.type("65")
     page.keyboard.press("ArrowUp")
-    page.keyboard.press("ArrowRight")
-    assert page.inner_text("#details h2").startswith("Block 66 is cached")
-    assert page.inner_text("#position").startswith("Step 41 ")
+    assert page.inner_text("#details h2").startswith("Block 66 is ")
+    page.keyboard.press("Backspace")
+    page.keyboard.press("Home")
+    page.keyboard.type("1")
+    assert page.inner_text("#details h2").startswith("Block 16 is ")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.press("Delete")
+    assert page.inner_text("#details h2").startswith("Block 6 is ")
+    assert page.inner_text("#position").startswith("Step 40 ")
     assert page.evaluate("document.activeElement.id") == "block-id"
+
+
+def test_a_block_that_cannot_be_shown_gets_a_message_and_no_other_is_shown(show, crowded):
+    page = show(crowded)
+    for typed, message in {
+        "500": "There is no such block. The pool has blocks 0 to 127.",
+        "1.5": "There is no such block.",
+        "127": "Block 127 stays blank",
+    }.items():
+        page.fill("#block-id", "")
+        page.keyboard.type(typed)
+        assert page.inner_text("#block-message").startswith(message)
+        assert page.is_hidden("#close")
+    page.keyboard.press("Backspace")
+    assert page.inner_text("#details h2").startswith("Block 12 is ")
+    assert not page.inner_text("#block-message")
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_one_of_400_requests_comes_into_view(show, many, size):
+    page = show(many, size=size, link="#step=3&request=370")
+    assert in_sight(page, "#rows .chosen:has-text('Request 370')")
+    assert is_scrolled_to(page, "#story .chosen")
+
+    page = show(many, size=size, link="#step=3")
+    page.click("#story button[data-request='290']")
+    assert is_scrolled_to(page, "#rows .chosen:has-text('Request 290')")
+    assert in_sight(page, ":focus")
+
+    page = show(many, size=size)
+    for first in (0, 200):
+        page.click("#jumps button:has-text('finished')")
+        assert in_sight(page, f"#story div:has([data-request='{first}'][data-what=finished])")
+        assert is_scrolled_to(page, f"#rows .strip:nth-child({first + 1})")
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_a_search_finds_one_of_400_requests_by_text_or_id(show, many, size):
+    page = show(many, size=size)
+    press = page.keyboard.press
+    tab_to(page, "search")
+    page.keyboard.type("EEDLE")
+    press("Home")
+    page.keyboard.type("n")
+    assert page.inner_text("#matches").startswith("1 of 400 requests")
+    assert page.locator("#rows .strip:not([hidden]) b").all_text_contents() == ["Request 333 "]
+    press("Enter")
+    assert page.inner_text("#details h2").startswith("Request 333 ")
+    assert in_sight(page, "#rows .chosen") and page.inner_text("#position").startswith("Step 1 ")
+    page.fill("#search", "request 77")
+    press("Enter")
+    assert page.inner_text("#details h2").startswith("Request 77 ")
+    page.fill("#search", "<b>")
+    assert page.inner_text("#matches") == "No request matches."
+    page.click("#story button[data-request='3']")  # which the search had hidden
+    assert page.input_value("#search") == "" and is_scrolled_to(page, "#rows .chosen")
+
+
+def test_tab_stops_once_in_each_list_of_400_requests(show, many):
+    page = show(many)
+    press = page.keyboard.press
+    tab_to(page, "Request 0")
+    for key in ("PageDown", "PageDown", "ArrowDown", "ArrowDown", "ArrowUp"):
+        press(key)
+    assert focused(page).startswith("Request 21 ") and in_sight(page, ":focus")
+    press("Tab")
+    assert focused(page) == "admitted"
+    press("Shift+Tab")
+    press("Enter")
+    assert page.inner_text("#details h2").startswith("Request 21 ")
+    tab_to(page, "request 21")
+    press("Tab")
+    assert focused(page) == "Close"
 
 
 def test_the_squares_follow_a_change_of_theme(show, crowded):

@@ -7,8 +7,9 @@ import tokenizers
 
 from nanoserve.text.tokenizer import Tokenizer
 from nanoserve.trace import stand_in
-from nanoserve.trace.spelling import CUT, CUT_NOTE, Speller
-from tests.trace.helpers import ARABIC, FAMILY, experiment, lines, reports
+from nanoserve.trace.spelling import CUT, CUT_DRAFT_NOTE, CUT_NOTE, Speller
+from nanoserve.trace.stepper import Stepper
+from tests.trace.helpers import ARABIC, FAMILY, experiment, lines, reports, writing_chinese
 
 CHARACTERS = [  # what a reader sees as one
     FAMILY,
@@ -77,6 +78,21 @@ def test_tokens_with_unknown_neighbours_keep_their_whole_characters(tokenizer):
         pieces = spell(tokens[start:end])
         assert "".join(pieces) == f"{CUT}天下{CUT}" and len(pieces) == end - start
     assert set("".join(spell(tokens[1:3]))) == {CUT}
+
+
+def test_a_draft_is_spelled_with_the_tokens_around_it(tokenizer):
+    tokens = tokenizer.encode("今天下雪")[-12:]
+    request = SimpleNamespace(token_ids=tuple(tokens))
+    spell = speller(tokenizer)
+    assert spell.drafts(request, 4, tokens[4:7]) == [f"{CUT}天{CUT}", f"{CUT}天", f"下{CUT}"]
+    rejected = [*tokens[9:12], tokens[0]]
+    assert spell.drafts(request, 3, rejected) == [f"雪{CUT}", f"{CUT}雪{CUT}", f"{CUT}雪", CUT]
+
+
+def test_the_stepper_spells_cut_drafts_and_has_a_key(capsys):
+    Stepper(writing_chinese()).onecmd("until drafted")
+    out = capsys.readouterr().out
+    assert f"checks drafts: |{CUT}雪{CUT}|{CUT}雪|{CUT}|" in out and CUT_DRAFT_NOTE in out
 
 
 def test_the_output_takes_nothing_from_the_prompt(tokenizer):

@@ -3,6 +3,7 @@
 import pytest
 
 from nanoserve import SamplingParams
+from nanoserve.step import counted
 from nanoserve.trace.scenarios import SCENARIOS
 from tests.trace.helpers import experiment, lines, page_data, record, reports, scenario
 
@@ -12,7 +13,7 @@ def memory(trace):
 
 
 def leads(trace):
-    return [lead for lead, _, _ in page_data(trace._page())["findings"]]
+    return [lead for lead, *_ in page_data(trace._page())["findings"]]
 
 
 def evictions(trace):
@@ -67,6 +68,29 @@ def test_the_steps_saved_are_those_that_an_engine_without_drafts_takes_more():
     plain = reports(experiment("speculation", **off).engine)
     saved = len(plain) - len(memory(scenario("speculation")))
     assert leads(scenario("speculation")) == [f"Speculation saved {saved} steps."]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("blocks", "budget"), [(7, 4), (9, 32), (6, 3), (5, 2)])
+def test_the_tokens_computed_again_are_those_that_an_earlier_step_computed(blocks, budget, overlap):
+    options = {"num_blocks": blocks, "max_num_batched_tokens": budget, "async_scheduling": overlap}
+    data = page_data(record(experiment("preemption", **options).engine)._page())
+    seen = set()
+    again = 0
+    for frame in data["frames"]:
+        for request_id, purpose, start, size in frame["chunks"]:
+            positions = {(request_id, position) for position in range(start, start + size)}
+            repeated = len(positions & seen)
+            assert repeated == (size if purpose == "recompute" else 0)
+            again += repeated
+            seen |= positions
+    (text,) = (text for lead, text, *_ in data["findings"] if "preempted" in lead)
+    assert again and text.endswith(f"computing {counted(again, 'token')} again.")
+
+
+def test_an_eviction_says_where_its_kv_goes():
+    assert all(why.endswith("moves to host memory") for _, why in evictions(scenario("offloading")))
+    assert len(evictions(scenario("offloading"))) == 2
 
 
 def test_every_scenario_says_what_happened():

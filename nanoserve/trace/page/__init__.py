@@ -6,7 +6,19 @@ from string import Template
 from typing import Any
 
 STYLES = ("colours", "page")
-SCRIPTS = ("data", "parts", "timeline", "plots", "story", "pool", "details", "link", "main")
+SCRIPTS = (
+    "data",
+    "parts",
+    "lists",
+    "timeline",
+    "search",
+    "plots",
+    "story",
+    "pool",
+    "details",
+    "link",
+    "main",
+)
 
 
 def render(trace: dict[str, Any]) -> str:

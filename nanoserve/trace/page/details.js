@@ -14,7 +14,7 @@ function requestDetails(request, blocks) {
   }[status];
   const prompt = request.pieces.slice(0, request.promptLength).join("").replace(/^ /, "");
   const output = request.pieces.slice(request.promptLength, length).join("");
-  const text = element("p", "text", prompt, element("span", "output", output));
+  const text = element("p", "text", ...spelled(prompt), element("span", "output", ...spelled(output)));
   text.dir = "auto";
   const parts = [element("h2", "", `Request ${request.id} ${state}`), text];
   for (const { title, nullReason, ids } of tablesNow(request)) {

@@ -8,7 +8,7 @@ let addressTimer;
 function linkedChoice() {
   const fields = new URLSearchParams(location.hash.slice(1));
   const step = fields.get("step");
-  const found = frames.findIndex(({ number }, frame) => (frame ? String(number) : "start") === step);
+  const found = frames.findIndex(({ name }, frame) => (frame ? name : "start") === step);
   const block = trace.blocks.findIndex((_, id) => String(id) === fields.get("block"));
   return {
     frame: found < 0 ? 1 : found,
@@ -18,7 +18,7 @@ function linkedChoice() {
 }
 
 function showLink() {
-  const fields = new URLSearchParams({ step: chosen.frame ? frames[chosen.frame].number : "start" });
+  const fields = new URLSearchParams({ step: chosen.frame ? frames[chosen.frame].name : "start" });
   if (chosen.request) fields.set("request", chosen.request.id);
   if (chosen.block !== null) fields.set("block", chosen.block);
   Object.assign(byId("link"), { href: `#${fields}`, textContent: "Copy link", hidden: !hasAddress });

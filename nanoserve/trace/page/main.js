@@ -2,16 +2,18 @@
 
 let focusBefore = null; // what had the focus when the details opened
 
-/** Change the frame, the request or the block. Choosing a request clears the block, and vice versa. */
-function choose(change) {
+/**
+ * Change the frame, the request or the block. Choosing a request clears the block, and vice versa.
+ * The lists scroll to the choice, or to the step's events of this `kind`.
+ */
+function choose(change, kind = "") {
   chosen.request?.row.classList.remove("chosen");
   if ("request" in change || "block" in change) Object.assign(chosen, { request: null, block: null });
   Object.assign(chosen, change);
   chosen.frame = Math.max(0, Math.min(frames.length - 1, chosen.frame));
-  if ("frame" in change && !change.request) followStep();
   chosen.request?.row.classList.add("chosen");
 
-  const position = chosen.frame ? `Step ${frames[chosen.frame].number} of ${frames.at(-1).number}` : "Start";
+  const position = chosen.frame ? `Step ${frames[chosen.frame].name} of ${frames.at(-1).name}` : "Start";
   byId("position").textContent = position;
   byId("slider").value = chosen.frame;
   byId("slider").setAttribute("aria-valuetext", position);
@@ -22,17 +24,33 @@ function choose(change) {
   showStory();
   showDetails(blocks);
   showLink();
+
+  if (change.request?.row.hidden) clearSearch();
+  const moved = "frame" in change || change.request;
+  if (moved) bringIntoSight(byId("rows"), rowsOfInterest(kind));
+  if (moved) bringIntoSight(byId("story"), linesOfInterest(kind));
+  if (Number.isInteger(change.block)) followBlock();
+  placeTabStop(byId("rows"));
+  placeTabStop(byId("story"));
 }
 
+const reveal = (part) => part.scrollIntoView({ block: "nearest" });
+
 /** Choose, and scroll no further than it takes to show the result. */
-function openChoice(change) {
-  choose(change);
+function openChoice(change, kind = "") {
+  choose(change, kind);
   focusBefore = document.activeElement;
-  const reveal = (part) => part.scrollIntoView({ block: "nearest" });
   const sheet = byId("sheet");
   if ("frame" in change) reveal(byId("step"));
   else if (getComputedStyle(sheet).position === "fixed") reveal(focusBefore === document.body ? sheet : focusBefore);
   else if (sheet.classList.contains("open")) reveal(sheet);
+}
+
+/** Go to the choice that the address names, and scroll the window to its request or block. */
+function followLink() {
+  choose(linkedChoice());
+  if (chosen.request) reveal(chosen.request.row);
+  if (chosen.block !== null) reveal(byId("sheet"));
 }
 
 function closeDetails() {
@@ -44,6 +62,7 @@ function closeDetails() {
 function onKey(press) {
   if (press.altKey || press.ctrlKey || press.metaKey) return;
   if (press.key === "Escape") return closeDetails();
+  if (press.target.matches("#search, #block-id")) return; // there, these keys move the caret
   const stride = press.shiftKey ? 10 : 1;
   const frame = {
     ArrowLeft: chosen.frame - stride,
@@ -70,6 +89,7 @@ function start() {
   byId("timeline").style.setProperty("--column", `${100 / frames.length}%`);
   drawFindings();
   drawRows();
+  drawSearch();
   drawWorkLegend();
   drawPlots();
   drawJumps();
@@ -81,12 +101,14 @@ function start() {
   byId("forward").onclick = () => choose({ frame: chosen.frame + 1 });
   byId("close").onclick = closeDetails;
   byId("link").onclick = copyLink;
+  byId("rows").onkeydown = moveInList;
+  byId("story").onkeydown = moveInList;
   document.onkeydown = onKey;
   window.onresize = fitToWindow;
-  window.onhashchange = () => openChoice(linkedChoice());
+  window.onhashchange = followLink;
   matchMedia("(prefers-color-scheme: dark)").onchange = () => choose({}); // repaints the squares
 
-  choose(linkedChoice());
+  followLink();
   fitToWindow();
 }
 

@@ -15,8 +15,16 @@ function button(onclick, ...children) {
   return Object.assign(element("button", "", ...children), { onclick });
 }
 
+const ESCAPES = /((?:\\(?:[nrt]|x[\da-f]{2}|u[\da-f]{4}))+)/; // as spelling.py writes them
+
+/** A user's text as nodes. An escape such as \n reads from left to right, even beside Arabic. */
+function spelled(text) {
+  const escape = (part) => Object.assign(element("bdi", "", part), { dir: "ltr" });
+  return text.split(ESCAPES).map((part, i) => (i % 2 ? escape(part) : part));
+}
+
 /** A user's text, which takes its own direction and cannot reorder the words around it. */
-const isolated = (text) => element("bdi", "", text);
+const isolated = (text) => element("bdi", "", ...spelled(text));
 
 function painted(made, colour) {
   made.style.background = `var(--${colour})`;

@@ -18,7 +18,7 @@ function slotsRow(block) {
   const row = Object.assign(element("span", "slots"), { dir: "auto" });
   const texts = slotsOf(block);
   let shown = 0;
-  for (const text of texts) row.append(element("span", text && shown++ % 2 ? "other" : "", text));
+  for (const text of texts) row.append(element("span", text && shown++ % 2 ? "other" : "", ...spelled(text)));
   const empty = (block.holders[0]?.table.perBlock ?? texts.length) - texts.length;
   if (empty > MOST_EMPTY_SLOTS) row.append(" ", isolated(`+ ${empty} empty`));
   else for (let i = 0; i < empty; i++) row.append(element("span", "empty"));
@@ -40,10 +40,12 @@ function lossNote({ losses, holders, content }) {
   const text = {
     evicted: taken,
     preempted: `given up by request ${loser}`,
+    released: `released by request ${loser}`,
+    compressed: `given up by request ${loser}`,
     host_hit: "back from host memory",
     disk_hit: "back from disk",
   }[kind];
-  return element("span", "loss", dot(kind), text ?? `${eventName(kind)} in this step`);
+  return element("span", "loss", dot(kind), text);
 }
 
 function fillCard(card, block) {
@@ -55,9 +57,11 @@ function fillCard(card, block) {
   return painted(card, block.status);
 }
 
+const side = trace.blocks.length > 4000 ? 6 : trace.blocks.length > 600 ? 11 : 20; // of a square
+const squaresAcross = () => Math.max(1, Math.floor((byId("pool").offsetWidth - 18) / side));
+
 function squares(blocks) {
-  const side = blocks.length > 4000 ? 6 : blocks.length > 600 ? 11 : 20;
-  const across = Math.max(1, Math.floor((byId("pool").offsetWidth - 18) / side));
+  const across = squaresAcross();
   const [width, height] = [across * side, Math.ceil(blocks.length / across) * side];
   const canvas = element("canvas", "");
   [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
@@ -91,8 +95,23 @@ function drawPool() {
   }
   byId("block-id").max = trace.blocks.length - 1;
   byId("block-id").oninput = ({ target }) => {
-    if (target.value && target.validity.valid) openChoice({ block: target.valueAsNumber });
+    openChoice({ block: target.value && target.validity.valid ? target.valueAsNumber : null });
+    byId("block-message").textContent = target.validity.valid ? "" : whyNotShown(target.valueAsNumber);
   };
+}
+
+function whyNotShown(id) {
+  const inPool = Number.isInteger(id) && id >= 0 && id < trace.numBlocks;
+  if (inPool) return `Block ${id} stays blank: this trace uses only blocks 0 to ${trace.blocks.length - 1}.`;
+  return `There is no such block. The pool has blocks 0 to ${trace.numBlocks - 1}.`;
+}
+
+/** Scroll the pool to the chosen block. */
+function followBlock() {
+  const pool = byId("pool");
+  if (usesCards) return bringIntoSight(pool, [pool.querySelectorAll("button")[chosen.block]]);
+  const top = Math.floor(chosen.block / squaresAcross()) * side;
+  pool.scrollTop = Math.max(top + side - pool.clientHeight, Math.min(top, pool.scrollTop));
 }
 
 /** The notes that explain the signs in these blocks' slots. */
@@ -107,7 +126,7 @@ function notesOn(blocks) {
 }
 
 function showPool(blocks) {
-  const when = chosen.frame ? `after step ${frames[chosen.frame].number}` : "at the start";
+  const when = chosen.frame ? `after step ${frames[chosen.frame].name}` : "at the start";
   byId("pool-title").textContent =
     `The pool ${when}: ${counted(trace.numBlocks, "block")} of ${trace.blockSize} tokens`;
   if (usesCards) {
@@ -117,7 +136,10 @@ function showPool(blocks) {
     });
   } else {
     byId("pool").replaceChildren(squares(blocks));
-    if (document.activeElement !== byId("block-id")) byId("block-id").value = chosen.block ?? "";
+    if (document.activeElement !== byId("block-id")) {
+      byId("block-id").value = chosen.block ?? "";
+      byId("block-message").textContent = "";
+    }
   }
   const unused = trace.numBlocks - blocks.length;
   byId("pool-note").replaceChildren(

@@ -1,8 +1,8 @@
 // The trace in words: what happened in the whole of it, and in the chosen step.
 
 function drawFindings() {
-  for (const [lead, text, frame] of trace.findings) {
-    const link = button(() => openChoice({ frame }), `See step ${frames[frame].number}`);
+  for (const [lead, text, frame, kind] of trace.findings) {
+    const link = button(() => openChoice({ frame }, kind), `See step ${frames[frame].name}`);
     byId("findings").append(element("p", "", element("b", "", lead), ` ${text} `, frame ? link : ""));
   }
   byId("findings").hidden = !trace.findings.length;
@@ -11,12 +11,26 @@ function drawFindings() {
 const positions = (start, size) =>
   size === 1 ? `position ${start}` : `positions ${start}..${start + size - 1}`;
 
+/** A draft that has no text of its own is described. */
+function draftText(text) {
+  if (!text.replaceAll(trace.signs.cut, "")) return element("i", "", "part of a character");
+  return text.trim() ? isolated(text.trim()) : element("i", "", "space");
+}
+
+/** What the signs on the chosen step's drafts mean. */
+function draftKey() {
+  const texts = Object.values(frames[chosen.frame].drafts).flatMap(([each]) => each);
+  if (!texts.length) return "";
+  const showsCut = texts.some((text) => text.includes(trace.signs.cut) && text.replaceAll(trace.signs.cut, ""));
+  return `✓ is an accepted draft, and ✗ a rejected one. ${showsCut ? trace.notes.cutDraft : ""}`;
+}
+
 /** The drafts that a request's chunk checked, each marked as accepted or rejected. */
 function draftsOf(id) {
   const [texts, accepted] = frames[chosen.frame].drafts[id] ?? [[]];
   const marked = texts.map((text, i) => {
     const [verdict, sign] = i < accepted ? ["accepted", "✓"] : ["rejected", "✗"];
-    const made = element("span", `draft ${verdict}`, `${sign} `, isolated(text.trim() || "…"));
+    const made = element("span", `draft ${verdict}`, `${sign} `, draftText(text));
     return Object.assign(made, { title: verdict });
   });
   return marked.length ? [": ", ...marked] : [];
@@ -36,6 +50,7 @@ function storyLine(id, mark, what, ...why) {
   const made = element("div", id === chosen.request?.id ? "chosen" : "", ...cells);
   who.dataset.request = id;
   who.dataset.what = what;
+  who.tabIndex = -1;
   made.onclick = () => openChoice({ request: requestsById.get(id) ?? null });
   return made;
 }
@@ -53,11 +68,13 @@ function showStory() {
       .filter(([, kind]) => trace.atCommit.includes(kind) === late)
       .sort((a, b) => (a[1] === "finished") - (b[1] === "finished"))
       .map(([id, kind, reason]) => storyLine(id, dot(kind), eventName(kind), reason));
-  const chunkLines = chunks.map(([id, purpose, start, size]) => {
+  const chunkLines = chunks.map(([id, purpose, start, size], i) => {
     const why = `${positions(start, size)}, ${trace.reasons[purpose]}`;
-    return storyLine(id, swatch(purpose), purpose, why, ...draftsOf(id), ...gainOf(id));
+    const goesOn = chunks[i + 1]?.[0] === id; // a chunk with two purposes has two lines
+    return storyLine(id, swatch(purpose), purpose, why, ...draftsOf(id), ...(goesOn ? [] : gainOf(id)));
   });
   byId("headline").textContent = headline || "The recording starts here";
+  byId("draft-key").textContent = draftKey();
   byId("step-memory").textContent = chosen.frame ? memorySentence(memory) : "";
   replaceLines([...eventLines(false), ...chunkLines, ...eventLines(true)]);
 }
@@ -73,4 +90,15 @@ function replaceLines(lines) {
   const own = buttons.filter(({ dataset }) => dataset.request === request);
   const next = own.find(({ dataset }) => dataset.what === what) ?? own[0] ?? buttons[0] ?? story;
   next.focus({ preventScroll: true });
+}
+
+/** The lines to keep in sight: the first event of this kind, or the one in use, or the chosen ones. */
+function linesOfInterest(kind) {
+  const lines = [...byId("story").children];
+  const candidates = [
+    lines.filter((line) => line.firstChild.dataset.what === eventName(kind)).slice(0, 1),
+    lines.filter((line) => line.contains(document.activeElement) && (!chosen.request || line.matches(".chosen"))),
+    lines.filter((line) => line.matches(".chosen")),
+  ];
+  return candidates.find((found) => found.length) ?? [];
 }

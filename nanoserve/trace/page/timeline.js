@@ -1,8 +1,5 @@
 // The timeline: a ruler of steps, and a lane for each request. Its lanes are drawn only once.
 
-/** Where in its column an event's dot goes, so that the dots of one step stand side by side. */
-const dotOffset = (kind) => (trace.atCommit.includes(kind) ? 0.8 : kind === "evicted" ? 0.5 : 0.2);
-
 /** For each request, its stretches of consecutive frames with the same purpose, and its events. */
 function gatherLanes() {
   const lanes = new Map(requests.map(({ id }) => [id, { runs: [], marks: new Map() }]));
@@ -10,19 +7,35 @@ function gatherLanes() {
     for (const [id, purpose, , size] of chunks) {
       const runs = lanes.get(id)?.runs ?? [];
       const last = runs.at(-1);
-      if (!numbered && last?.purpose === purpose && last.end === frame) last.end += 1;
+      if (last?.end > frame) last.rest = { purpose, size }; // the same chunk goes on to new positions
+      else if (!numbered && last?.purpose === purpose && last.end === frame && !last.rest) last.end += 1;
       else runs.push({ purpose, size, start: frame, end: frame + 1 });
     }
     for (const [id, kind] of events) {
       if (!MARKED.includes(kind) || !lanes.has(id)) continue;
-      append(lanes.get(id).marks, kind, `M${frame + dotOffset(kind)} 0.2h0`);
+      const { marks } = lanes.get(id);
+      if (!marks.get(frame)?.includes(kind)) append(marks, frame, kind);
     }
   });
   return lanes;
 }
 
-const sizeOf = (request, { purpose, size, start }) =>
-  purpose === "verify" ? `${size}→${gainedAt(request, start).length}` : size;
+const sizeOf = (request, { purpose, size, start, rest }) =>
+  purpose === "verify" ? `${size}→${gainedAt(request, start).length}` : size + (rest?.size ?? 0);
+
+/** A dot for each event. Those of one step stand side by side, however narrow its column is. */
+function drawMarks(marks) {
+  const picture = svg("svg", { class: "marks", "aria-hidden": true });
+  const r = numbered ? 4.5 : 3;
+  for (const [frame, kinds] of marks) {
+    const cx = `${(100 * (frame + 0.5)) / frames.length}%`;
+    kinds.forEach((kind, i) => {
+      const transform = `translate(${(2 * i + 1 - kinds.length) * r})`;
+      picture.append(svg("circle", { cx, cy: r + 1, r, transform, class: kind, fill: `var(--${kind})` }));
+    });
+  }
+  return picture;
+}
 
 function drawLane(request, { runs, marks }) {
   const boxes = new Map();
@@ -31,17 +44,13 @@ function drawLane(request, { runs, marks }) {
     const end = request.progress[i + 1]?.[0] ?? frames.length;
     if (status === "waiting") append(boxes, "waiting", bar(frame, end));
   });
-  for (const run of runs) append(boxes, run.purpose, bar(run.start, run.end));
-  const picture = drawing(boxes);
-  for (const [kind, pieces] of marks) {
-    const size = numbered ? 8 : 5;
-    for (const [colour, width] of [["panel", size + 2], [kind, size]]) {
-      const stroke = `var(--${colour})`;
-      picture.append(svg("path", { d: pieces.join(""), class: "mark", stroke, "stroke-width": width }));
-    }
+  for (const { purpose, size, start, end, rest } of runs) {
+    const split = rest && numbered ? end - rest.size / (size + rest.size) : end;
+    append(boxes, purpose, bar(start, split < end ? split + gap : end));
+    if (split < end) append(boxes, rest.purpose, bar(split - gap, end));
   }
   const sizes = numbered ? runs.map((run) => textAt(run.start, sizeOf(request, run))) : [];
-  const lane = element("div", "lane", picture, ...sizes);
+  const lane = element("div", "lane", drawing(boxes), drawMarks(marks), ...sizes);
   lane.onclick = (click) => openChoice({ request, frame: frameUnder(click) });
   return lane;
 }
@@ -52,6 +61,7 @@ function drawRows() {
     const prompt = request.pieces.slice(0, Math.min(request.promptLength, 80)).join("");
     const toggle = () => openChoice({ request: chosen.request === request ? null : request });
     const label = button(toggle, element("b", "", `Request ${request.id} `), isolated(prompt));
+    label.tabIndex = -1;
     request.row = element("div", "strip", label, drawLane(request, lanes.get(request.id)));
     byId("rows").append(request.row);
   }
@@ -61,14 +71,15 @@ function drawRows() {
 /** As many step numbers as have room, at round intervals. */
 function drawTicks() {
   const column = columnWidth();
-  const widest = widthOf(frames.at(-1).number);
+  const longest = frames.reduce((most, { name }) => (name.length > most.length ? name : most), "");
+  const widest = widthOf(longest);
   const needed = (widest + 10) / Math.max(column, 1e-3);
   const power = 10 ** Math.max(0, Math.floor(Math.log10(needed)));
   const every = [1, 2, 5, 10].map((n) => n * power).find((n) => n >= needed);
   const ticks = widthOf("start") + 4 <= column ? [textAt(0, "start")] : [];
   for (let frame = every; frame < frames.length; frame += every) {
     const roomOnRight = (frames.length - frame - 0.5) * column;
-    if (roomOnRight >= widest / 2) ticks.push(textAt(frame, frames[frame].number));
+    if (roomOnRight >= widest / 2) ticks.push(textAt(frame, frames[frame].name));
   }
   byId("ticks").replaceChildren(...ticks);
 }
@@ -79,7 +90,7 @@ function drawJumps() {
     for (const [, kind] of events) append(framesWith, kind, frame);
   });
   for (const [kind, found] of framesWith) {
-    const jump = () => openChoice({ frame: found.find((frame) => frame > chosen.frame) ?? found[0] });
+    const jump = () => openChoice({ frame: found.find((frame) => frame > chosen.frame) ?? found[0] }, kind);
     byId("jumps").append(button(jump, dot(kind), eventName(kind)));
   }
   byId("jumps").hidden = !framesWith.size;
@@ -99,12 +110,14 @@ function drawWorkLegend() {
   );
 }
 
-/** Scroll the timeline to the requests that ran in the chosen step, unless one is in sight. */
-function followStep() {
-  const rows = frames[chosen.frame].chunks.flatMap(([id]) => requestsById.get(id)?.row ?? []);
-  const { top, bottom } = byId("rows").getBoundingClientRect();
-  const edges = rows.map((row) => row.getBoundingClientRect());
-  if (edges.length && !edges.some((edge) => edge.top >= top - 1 && edge.bottom <= bottom + 1)) {
-    byId("rows").scrollTop += edges[0].top - top;
-  }
+/** The rows to keep in sight: the first with this kind of event, or the chosen one, or those that ran. */
+function rowsOfInterest(kind) {
+  const { chunks, events } = frames[chosen.frame];
+  const rowsOf = (entries) => entries.flatMap(([id]) => requestsById.get(id)?.row ?? []);
+  const candidates = [
+    rowsOf(events.filter((event) => event[1] === kind)).slice(0, 1),
+    chosen.request ? [chosen.request.row] : [],
+    rowsOf(chunks),
+  ];
+  return candidates.find((found) => found.length) ?? [];
 }
