@@ -1,7 +1,9 @@
 """Runs what the tour and the reference tell readers to type, and looks for what they promise."""
 
+import ast
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,37 @@ def test_the_tour_explains_a_term_where_it_first_uses_it(term):
     text = " ".join(re.sub(r"^#.*|\[`.*?\)|\*\*.*?\*\*", "", body, flags=re.MULTILINE).split())
     first = re.search(rf"\b{term}", text, re.IGNORECASE)
     assert text[: first.start()].count("*") % 2, text[first.start() - 60 : first.end() + 60]
+
+
+def lines_of(name, path):
+    """The lines of a function, a method or a class's body."""
+    node = ast.parse(path.read_text("utf-8"))
+    for part in name.split("."):
+        node = next(each for each in ast.walk(node) if getattr(each, "name", None) == part)
+    if isinstance(node, ast.ClassDef):  # an import runs its first line, and that is no stop
+        return range(node.lineno + 1, node.end_lineno)
+    return range(min(each.lineno for each in [node, *node.decorator_list]), node.end_lineno)
+
+
+def test_the_tours_debugger_command_reaches_every_stop(command, hybrid):
+    (typed,) = fenced("sh", TOUR)
+    local = f"{shlex.quote(str(hybrid[0]))} --load-format dummy --num-blocks 8"
+    _, arguments = typed.replace("\\\n", "").replace(REAL_MODEL, local).split(" -m nanoserve ")
+    called = set()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code))
+    try:
+        status, _, _ = command(*shlex.split(arguments))
+    finally:
+        sys.setprofile(None)
+    assert status == 0
+    stops = re.findall(r"\[`([\w.]+)`\]\(\.\./(nanoserve/\S+?\.py)\)", TOUR)
+    assert "attend" in dict(stops)
+    for name, path in stops:
+        if name != "Chunk":  # a record, with no code to stop in
+            reached = {
+                code.co_firstlineno for code in called if Path(code.co_filename) == ROOT / path
+            }
+            assert reached & set(lines_of(name, ROOT / path)), name
 
 
 def test_the_tour_points_at_functions_that_exist():
