@@ -14,7 +14,7 @@ else:
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-OWN = {"nanoserve", "tests", "benchmarks", "bench", "examples"}
+OWN = {"nanoserve", "tests", "benchmarks", "bench", "examples", "course"}
 # The extras that each part may use, beside the required packages. The longest match counts.
 EXTRAS = {
     "nanoserve": [],
@@ -25,6 +25,7 @@ EXTRAS = {
     "examples/reinforce.py": ["dev"],  # for transformers, which its trainer uses
     "benchmarks/training.py": ["dev"],
     "bench.py": [],
+    "course": [],
     "benchmarks": ["charts"],
     "tests": ["dev", "ray"],
 }

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
+from course.graders.replay import fake_cuda_graphs
 from nanoserve.backends.reference import ReferenceBackend
 from nanoserve.backends.select import select_backend
 from nanoserve.config import EngineConfig
@@ -21,7 +22,6 @@ from tests.gpu import fake_flashinfer
 from tests.gpu.cases import MIXED, check_attention, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, stands_in_for_gpu, triton_device
 from tests.gpu.fake_card import FakeGpu
-from tests.gpu.replay import fake_cuda_graphs
 from tests.helpers import greedy, random_ids, run, worker_of
 
 REAL = ON_GPU and importlib.util.find_spec("flashinfer") is not None

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from course.graders.replay import FakeGraph, HostSync, fake_cuda_graphs
 from nanoserve.families.llama import Llama
 from nanoserve.families.registry import FAMILIES
 from nanoserve.runner.batch import build_batch
@@ -17,7 +18,6 @@ from nanoserve.runner.worker import Worker
 from tests import checkpoints
 from tests.gpu.cases import assert_same_as_reference, close, shuffled_chunks
 from tests.gpu.device import ON_GPU, skip_unless_the_card_has, stands_in_for_gpu, triton_device
-from tests.gpu.replay import FakeGraph, HostSync, fake_cuda_graphs
 from tests.helpers import answer, greedy, random_ids, run, worker_of
 from tests.lora import adapters
 

@@ -1,10 +1,13 @@
 """A stand-in for CUDA graphs on a CPU: record the operations, and later run those and no Python.
 
 As in a real graph, whatever Python computed while recording is frozen, tensors are held by address,
-and reading a value back to the host is an error.
+and reading a value back to the host is an error. The engine's own tests of graphs use it too.
 """
 
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import Any
 from unittest import mock
 
 import torch
@@ -18,18 +21,18 @@ class HostSync(AssertionError):
     pass
 
 
-def _by_address(tree):
+def _by_address(tree: Any) -> Any:
     return tree_map_only(torch.Tensor, torch.Tensor.detach, tree)
 
 
 class FakeGraph(TorchDispatchMode):
     replays = 0
 
-    def __init__(self):
-        super().__init__()
-        self.steps = []
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.steps: list[tuple[Any, ...]] = []  # a function, its arguments and its result
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self:
             result = op.decompose(*args, **kwargs)
@@ -44,7 +47,7 @@ class FakeGraph(TorchDispatchMode):
             self.steps.append((op, *_by_address((args, kwargs, result))))
         return result
 
-    def replay(self):
+    def replay(self) -> None:
         FakeGraph.replays += 1
         for function, args, kwargs, recorded in self.steps:
             fresh = function(*args, **kwargs)
@@ -54,25 +57,32 @@ class FakeGraph(TorchDispatchMode):
 
 
 @contextmanager
-def _recording(graph, pool, stream, capture_error_mode):
-    from triton.runtime.interpreter import InterpretedFunction
-
-    launch = InterpretedFunction.run
-
-    def record_launch(kernel, *args, **kwargs):
-        """Like a real capture, this does not run the kernel."""
-        with _disable_current_modes():
-            graph.steps.append((launch, (kernel, *_by_address(args)), kwargs, None))
-
+def _recording(
+    graph: FakeGraph, pool: object, stream: object, capture_error_mode: str
+) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(InterpretedFunction, "run", record_launch))
+        if find_spec("triton"):
+            stack.enter_context(_recording_launches(graph))
         for name in ("tolist", "numpy", "cpu"):
             stack.enter_context(mock.patch.object(torch.Tensor, name, side_effect=HostSync(name)))
         with graph:
             yield
 
 
-def fake_cuda_graphs():
+def _recording_launches(graph: FakeGraph) -> AbstractContextManager[object]:
+    from triton.runtime.interpreter import InterpretedFunction
+
+    launch = InterpretedFunction.run
+
+    def record_launch(kernel: object, *args: object, **kwargs: object) -> None:
+        """Like a real capture, this does not run the kernel."""
+        with _disable_current_modes():
+            graph.steps.append((launch, (kernel, *_by_address(args)), kwargs, None))
+
+    return mock.patch.object(InterpretedFunction, "run", record_launch)
+
+
+def fake_cuda_graphs() -> AbstractContextManager[object]:
     return mock.patch.multiple(
         torch.cuda, CUDAGraph=FakeGraph, graph=_recording, Stream=object, graph_pool_handle=object
     )
