@@ -71,7 +71,7 @@ class Speller:
         accepted = common_length(drafts, after)
         written = self._fragment((*before, *after))
         guessed = self._fragment((*before, *drafts))
-        texts = []
+        texts: list[str] = []
         for index in range(len(before), len(before) + len(drafts)):
             spelling = written if len(texts) < accepted else guessed
             texts += spelling.excerpt(index, index + 1)

@@ -275,7 +275,20 @@ def test_a_link_to_what_is_not_there_opens_the_first_step(show):
     assert page.inner_text("#position") == "Step 1 of 14" and page.is_hidden("#close")
 
 
+def test_a_page_that_a_notebook_loads_while_it_is_hidden_has_all_its_numbers(show):
+    numbers = "#ticks span, .lane span:not([hidden])"
+    page = show(scenario("preemption"))
+    expected = page.locator(numbers).all_text_contents()
+    page.goto("about:blank")
+    page.set_content(f"<div hidden>{scenario('preemption')._repr_html_()}</div>")
+    page.evaluate("document.querySelector('div').hidden = false")
+    frame = page.frames[-1]
+    frame.wait_for_selector("#ticks span")
+    assert frame.locator(numbers).all_text_contents() == expected
+
+
 def test_a_notebook_offers_no_link(show):
     frame = show(scenario("preemption"), inline=True).frames[-1]
+    frame.wait_for_selector("#ticks span")  # the page starts once its frame has a size
     frame.click("#forward")
     assert frame.inner_text("#position") == "Step 2 of 14" and frame.is_hidden("#link")

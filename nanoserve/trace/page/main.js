@@ -112,4 +112,15 @@ function start() {
   fitToWindow();
 }
 
-start();
+/** A notebook may load the page before it gives it a size, and drawing needs one. */
+function startWhenLaidOut() {
+  if (document.body.clientWidth && innerWidth) return start();
+  const observer = new ResizeObserver(() => {
+    if (!document.body.clientWidth || !innerWidth) return;
+    observer.disconnect();
+    start();
+  });
+  observer.observe(document.body);
+}
+
+startWhenLaidOut();
