@@ -1,6 +1,7 @@
 """The real bucket and padding code, on real CUDA graphs or on their stand-in."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from unittest import mock
@@ -89,7 +90,8 @@ def test_replay_equals_eager_over_changing_batches_and_padding_writes_nowhere(ma
         if (replayed := graphs(batch)) is None:
             declined.append(len(batch.token_ids))
             continue
-        torch.testing.assert_close(replayed, eager(batch), atol=1e-4, rtol=1e-4)
+        every_row = eager(replace(batch, needed_rows=None))
+        torch.testing.assert_close(replayed, every_row, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(pools[1], pools[0], atol=1e-4, rtol=1e-4)
     assert declined == [13, 5, 6]
 
