@@ -3,7 +3,8 @@
 import textwrap
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ class Failure(NamedTuple):
 class Comparison:
     graft: Graft
     seconds: float  # for the learner's engine to play one history
+    # The cases in which the learner's code has printed, or has met a breakpoint.
+    debugged: dict[Case, None] = field(default_factory=dict)
 
     def first_failure(self, cases: Iterable[Case]) -> Failure | None:
         for case in cases:
@@ -51,8 +54,9 @@ class Comparison:
     def failure(self, case: Case) -> Failure | None:
         ours = list(case.play())
         actions = []
+        note = partial(self.debugged.setdefault, case)
         try:
-            with self.graft.applied(), supervised(self.seconds, aloud=False):
+            with self.graft.applied(), supervised(self.seconds, aloud=False, on_debugging=note):
                 # Both plays are of one length, unless a fact has differed first.
                 for expected, yours in zip(ours, case.play(), strict=True):
                     if isinstance(expected, Action):
@@ -66,8 +70,14 @@ class Comparison:
             return Failure(case, actions, lines, isinstance(error, OutOfTime))
         return None
 
-    def play_aloud(self, case: Case, failure: Failure | None) -> None:
-        """Let the learner's prints and breakpoints work, up to the end of the step that failed."""
+    def play_aloud(self, failure: Failure | None) -> None:
+        """Let the learner's prints and breakpoints work, up to the end of the step that failed.
+
+        If nothing has failed, they work in the first history that reaches one.
+        """
+        case = failure.case if failure else next(iter(self.debugged), None)
+        if case is None:
+            return
         seconds = REPLAY_SECONDS if failure and failure.timed_out else self.seconds
         steps = 0
         try:

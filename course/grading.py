@@ -45,7 +45,7 @@ def _grade_functions(job: Job) -> Verdict:
     comparison = Comparison(_graft(job, written), job.seconds)
     failure = comparison.first_failure(cases)
     if job.aloud:
-        comparison.play_aloud(failure.case if failure else cases[0], failure)
+        comparison.play_aloud(failure)
     if failure:
         details = failure.report()
         if changed := ignored_changes(job.folder, written):

@@ -11,7 +11,7 @@ import os
 import pdb
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO
 from unittest import mock
@@ -25,8 +25,13 @@ class OutOfTime(Exception):
 
 
 @contextmanager
-def supervised(seconds: float, *, aloud: bool) -> Iterator[None]:
-    """A breakpoint ends the supervision, so that the learner can take their time."""
+def supervised(
+    seconds: float, *, aloud: bool, on_debugging: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """`on_debugging` hears of every print and breakpoint, even of those that are silenced.
+
+    Stopping at a breakpoint ends the supervision, so that the learner can take their time.
+    """
     expired = threading.Event()
 
     def interrupt() -> None:
@@ -36,6 +41,7 @@ def supervised(seconds: float, *, aloud: bool) -> Iterator[None]:
     with ExitStack() as supervision:
 
         def set_trace(**_: object) -> None:
+            on_debugging()
             if aloud:
                 supervision.close()
                 pdb.Pdb().set_trace(sys._getframe(1))
@@ -47,7 +53,7 @@ def supervised(seconds: float, *, aloud: bool) -> Iterator[None]:
         timer = threading.Timer(seconds, interrupt)
         supervision.callback(timer.cancel)
 
-        output = _FirstLines(sys.stdout, MOST_LINES if aloud else 0)
+        output = _FirstLines(sys.stdout, MOST_LINES if aloud else 0, on_debugging)
         supervision.enter_context(redirect_stdout(output))
         supervision.enter_context(redirect_stderr(output))
         supervision.enter_context(mock.patch.object(pdb, "set_trace", set_trace))
@@ -63,12 +69,14 @@ def supervised(seconds: float, *, aloud: bool) -> Iterator[None]:
 class _FirstLines(io.StringIO):
     """Passes on so many lines, and drops the rest."""
 
-    def __init__(self, target: TextIO, lines: int) -> None:
+    def __init__(self, target: TextIO, lines: int, on_write: Callable[[], None]) -> None:
         super().__init__()
         self._target = target
         self._lines_left = lines
+        self._on_write = on_write
 
     def write(self, text: str) -> int:
+        self._on_write()
         if self._lines_left > 0:
             self._target.write(text)
             self._lines_left -= text.count("\n")

@@ -18,6 +18,7 @@ from course import grading
 from course.__main__ import main
 from course.check import Job, check
 from course.exercises import CHECKOUT, EXERCISES, REAL_MODEL, find_exercise
+from course.graft import Graft
 from course.source import functions_in, is_blank, parse, with_bodies
 from course.start import start
 from tests.course_grading.attempts import MISTAKES, write_attempt
@@ -308,6 +309,12 @@ def test_print_and_breakpoint_act_only_in_the_history_that_is_reported(pool_atte
     assert_says(result.stdout, "releasing", str(file), "(Pdb) 42", "failed", "reference counts")
 
 
+def test_if_all_pass_the_first_history_that_prints_is_heard(pool_attempt, tmp_path, capfd):
+    pool_attempt("self.evicted.append(block_id)", "self.evicted.append(block_id); print('evicts')")
+    assert grade_pool(tmp_path, aloud=True).status == "passed"
+    assert 0 < capfd.readouterr().out.count("evicts") < 10  # a history takes at most ten blocks
+
+
 def test_the_progress_list_has_every_exercise(blank, tmp_path):
     folder = shutil.copytree(blank, tmp_path / "copy")
     write_attempt(folder, "block-pool")
@@ -363,3 +370,12 @@ def test_a_model_runs_on_the_exercises_that_pass_and_its_speed_is_measured(blank
     assert_says(result.stdout, yours, "prefix-cache, preemption, sampler", "GB of memory")
     rows = re.findall(r"^ +(\d) +[\d.]+ +[\d.]+ +\d+%$", result.stdout, re.MULTILINE)
     assert rows == ["1", "8"]
+
+
+def test_a_model_that_answers_differently_on_the_learners_code_fails(tiny, tmp_path):
+    from course.real_model import run  # which imports torch
+
+    write_attempt(tmp_path, "layer", "return x + self.mlp(", "return -x - self.mlp(")
+    verdict = run(str(tiny), Graft(tmp_path, find_exercise("layer").functions), seconds=300)
+    assert verdict.status == "failed"
+    assert_says(verdict.details, "Token 0 of the answer differs", "yours:", "ours:")
