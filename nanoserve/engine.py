@@ -107,26 +107,26 @@ class Engine:
         self, texts: Any, *, use_tqdm: bool = True, **options: Any
     ) -> list["EmbeddingOutput"]:
         """A vector for each text. docs/retrieval.md has the options of this and the next three."""
-        call = self.session.inputs.pooling().embed(texts, **options)
+        call = self.session.inputs.pooling().start("embed", texts, **options)
         return list(call.run(self.session, use_tqdm))
 
     def score(
         self, query: Any, documents: Any, *, use_tqdm: bool = True, **options: Any
     ) -> list["ScoringOutput"]:
         """How well each document answers the query."""
-        call = self.session.inputs.pooling().score(query, documents, **options)
+        call = self.session.inputs.pooling().start("score", query, documents, **options)
         return list(call.run(self.session, use_tqdm))
 
     def choose(
         self, prompts: Any, options: Sequence[str], *, use_tqdm: bool = True, **keywords: Any
     ) -> list["ChoiceOutput"]:
         """Each option's probability among them, after each prompt or conversation."""
-        call = self.session.inputs.pooling().choose(prompts, options, **keywords)
+        call = self.session.inputs.pooling().start("choose", prompts, options, **keywords)
         return list(call.run(self.session, use_tqdm))
 
     def hidden_states(self, prompt: Prompt, **options: Any) -> torch.Tensor:
         """The last layer's output after the final norm, [tokens, hidden] in float32 on the CPU."""
-        call = self.session.inputs.pooling().hidden_states(prompt, **options)
+        call = self.session.inputs.pooling().start("hidden_states", prompt, **options)
         return torch.from_numpy(call.run(self.session, use_tqdm=False)[0].embedding)
 
     def add_request(

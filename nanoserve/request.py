@@ -70,7 +70,7 @@ class Request:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from the second token on
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    error: str | None = None  # why a feature has left it no token to sample
+    error: str | None = None  # from a feature: the cause to give if no token can be sampled
     cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
     preemptions: int = 0
     peak_blocks: int = 0

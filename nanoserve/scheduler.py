@@ -271,7 +271,7 @@ class Scheduler:
         self.stats.generated_tokens += num_appended
         if failed and not stopped:
             grammar_error = request.grammar.error if request.grammar else None
-            self.fail(request, request.error or grammar_error or NOT_FINITE)
+            self.fail(request, grammar_error or request.error or NOT_FINITE)
             return
 
         num_unused = len(chunk.sample_specs) - num_appended  # rejected drafts, or any after a stop

@@ -83,6 +83,15 @@ def test_a_bad_processor_fails_its_own_request_with_the_cause(make_engine, proce
     assert_idle(engine)
 
 
+def test_a_conflict_with_a_mask_is_not_blamed_on_the_model(make_engine):
+    def only_zero(_, logits):
+        logits[1:] = -torch.inf
+        return logits
+
+    with pytest.raises(RuntimeError, match="processors left only tokens that"):
+        run(make_engine(), LOOP, greedy(logits_processors=[only_zero], allowed_token_ids=[5]))
+
+
 def test_only_a_list_of_functions_is_accepted():
     for given in (counting, [3]):
         with pytest.raises(TypeError, match="logits_processors"):

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from nanoserve import AsyncEngine, Engine
+from nanoserve.session.jobs import Job
 from tests.helpers import answer, assert_idle, greedy, random_ids, run
 from tests.server.serving import CHAT, HELLO, OPTIONS, TEXT, serve
 
@@ -97,6 +98,17 @@ def test_every_call_takes_a_priority(make, tiny):
             return [output.num_cached_tokens for output in outputs]
 
     assert asyncio.run(cached_tokens()) == [32, 0]  # the second has filled the cache for the first
+
+
+def test_a_large_urgent_job_is_not_held_back_for_the_sake_of_less_urgent_ones(make):
+    session = make(max_num_seqs=4).session
+    urgent = Job(session.inputs.prompt_groups([[1]] * 12, greedy(3), priority=0))
+    others = [Job(session.inputs.prompt_groups([1], greedy(3), priority=9)) for _ in range(8)]
+    for job in [*others, urgent]:
+        session.submit(job)
+    while not (ended := session.step_jobs(fair=True)):
+        pass
+    assert list(ended) == [urgent]
 
 
 def test_the_server_passes_a_priority_on(tiny):

@@ -137,8 +137,8 @@ class AsyncEngine:
         self, name: str, *arguments: Any, use_tqdm: bool = False, **options: Any
     ) -> list[Any]:
         def check() -> Call[Any]:
-            call: Call[Any] = getattr(self._engine.session.inputs.pooling(), name)(
-                *arguments, **options
+            call: Call[Any] = self._engine.session.inputs.pooling().start(
+                name, *arguments, **options
             )
             return call
 

@@ -92,9 +92,10 @@ class InputProcessor:
         lora_request: Any = None,
         priority: Any = None,
     ) -> RequestGroup:
-        return self._groups([prompt], [params], [lora_request], [priority], self.prompts.tokenize)[
-            0
-        ]
+        (group,) = self._groups(
+            [prompt], [params], [lora_request], [priority], self.prompts.tokenize
+        )
+        return group
 
     def chat_groups(
         self,
@@ -123,9 +124,10 @@ class InputProcessor:
         if isinstance(params, SamplingParams) and not params.detokenize:
             raise ValueError("a stream is text, so it needs detokenize=True")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.chat_groups([prompt], [params], [lora_request], [priority], **chat_options)[
-                0
-            ]
+            (group,) = self.chat_groups(
+                [prompt], [params], [lora_request], [priority], **chat_options
+            )
+            return group
         if chat_options:
             raise TypeError(f"{next(iter(chat_options))} is for conversations, not plain prompts")
         return self.prompt_group(prompt, params, lora_request, priority)

@@ -40,6 +40,10 @@ class Job:
     def size(self) -> int:
         return sum(len(group.completions) for group in self.groups)
 
+    def release_next(self, scheduler: Scheduler) -> None:
+        self.released.append(self.held.popleft())
+        scheduler.add(self.released[-1])
+
     def take_changes(self) -> tuple[list[Delta], list[RequestOutput]]:
         """What its prompts have gained since the last call, and the outputs of those that ended."""
         groups = list(self.changed.values())
@@ -78,14 +82,21 @@ def release_held(jobs: Iterable[Job], scheduler: Scheduler, *, fair: bool) -> No
     """If `fair`, each job gets a few places, and more only while other jobs would find room."""
     few = max(1, scheduler.max_running // 16)
     crowded = scheduler.max_running * 3 // 4
-    for job in jobs:
-        if not job.held:
-            continue
+    holding = [job for job in jobs if job.held]
+    for job in holding:
         job.released = [request for request in job.released if request.finish_reason is None]
         waiting = len(scheduler.waiting)
         spare = min(few - waiting, crowded - len(scheduler.running) - waiting)
         count = max(few - len(job.released), spare) if fair else len(job.held)
         for _ in range(min(count, len(job.held))):
-            request = job.held.popleft()
-            job.released.append(request)
-            scheduler.add(request)
+            job.release_next(scheduler)
+
+    # Fairness is among equals. The scheduler must see what outranks a request that it could admit.
+    if holding and scheduler.waiting:
+        least_urgent = max(request.priority for request in scheduler.waiting.values())
+        for job in holding:
+            room = 2 * scheduler.max_running - len(job.released)
+            for _ in range(min(room, len(job.held))):
+                if job.held[0].priority >= least_urgent:
+                    break
+                job.release_next(scheduler)

@@ -1,6 +1,6 @@
 """Turns a plain prompt, in any of its forms, into token ids. `chats.py` does conversations."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate, chain
 from typing import Any
 
@@ -40,6 +40,10 @@ class PromptTokenizer:
     ) -> TokenizedPrompt:
         self.require_generation()
         return self.read(prompt, params, add_special_tokens)
+
+    @property
+    def special_ids(self) -> Collection[int]:
+        return self._tokenizer.all_special_ids if self._tokenizer is not None else ()
 
     def require_generation(self) -> None:
         if self.refusal:

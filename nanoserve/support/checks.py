@@ -51,6 +51,8 @@ def text(name: str, value: Any) -> str:
 
 def listed(name: str, value: Any) -> list[Any]:
     """The items of a list, tuple, array or other collection that is not text or a mapping."""
+    if hasattr(value, "columns"):  # a data frame would give their names
+        raise TypeError(f"{name} must be a list, and not a table; pass one of its columns")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):

@@ -58,8 +58,10 @@ class ControlTokens:
         steps = [drop, definition["normalizer"]] if definition["normalizer"] else [drop]
         definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
         model = definition["model"]
+        special = set(original.all_special_tokens)
+        if model["type"] == "Unigram":  # they are pieces too, and now lose to any other spelling
+            model["vocab"] = [(x, -1e6 if x in special else score) for x, score in model["vocab"]]
         if "merges" in model:  # a vocabulary may also be able to put a token together from pieces
-            special = set(original.all_special_tokens)
             model["merges"] = [pair for pair in model["merges"] if "".join(pair) not in special]
         inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
         inner.encode_special_tokens = original._inner.encode_special_tokens

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers.models import Unigram
 
 from nanoserve.text.codec import Codec
 
@@ -35,6 +36,8 @@ def encode_segments(codec: Codec, inputs: Sequence[Sequence[str]], limit: int) -
     """Each input is one text or two. It gets its special tokens, and is cut to `limit` in all."""
     inner = codec._inner
     texts = [start_of(codec, text, limit) for parts in inputs for text in parts]
+    if isinstance(inner.model, Unigram):  # as SentencePiece does, which some conversions have lost
+        texts = [text.strip() for text in texts]
     encodings = iter(inner.encode_batch_fast(texts, add_special_tokens=False))
     results = []
     for parts in inputs:
@@ -43,7 +46,7 @@ def encode_segments(codec: Codec, inputs: Sequence[Sequence[str]], limit: int) -
         lengths = [len(piece) for piece in pieces]
         was_cut = sum(lengths) > room
         if was_cut and room < len(parts):
-            raise ValueError(f"a limit of {limit} tokens leaves no room for the text")
+            raise ValueError(f"truncate_prompt_tokens={limit} leaves no room for the text")
         if was_cut:
             for piece, length in zip(pieces, _shares(lengths, room), strict=True):
                 piece.truncate(length)

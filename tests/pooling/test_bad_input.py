@@ -1,22 +1,34 @@
 """What is refused, and what the error says."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+from nanoserve.features.pooling.recipe import Recipe
+from nanoserve.features.pooling.texts import TextReader, pairs_of
 from nanoserve.session import calls
 from tests import checkpoints as decoders
 from tests.checkpoints import edit_json
 from tests.helpers import assert_idle
 from tests.pooling import checkpoints
-from tests.pooling.checkpoints import LENGTH, TEXTS, VOCABULARY
+from tests.pooling.checkpoints import (
+    LENGTH,
+    LETTERS,
+    RERANKING_TEMPLATE,
+    SPECIAL,
+    TEXTS,
+    VOCABULARY,
+)
 from tests.pooling.helpers import scores, vectors
 
 CHAT = [{"role": "user", "content": "hi"}]
 
 
 @pytest.mark.parametrize(
-    "long", ["a" * (LENGTH - 1), "ab " * 5_000_000, [5] * (LENGTH + 1)], ids=len
+    "long", ["a" * (LENGTH - 1), "ab " * 5_000_000, [5] * LENGTH + [2]], ids=len
 )
 def test_a_long_text_is_refused_with_its_index_unless_it_may_be_cut(make_engine, embedder, long):
     engine = make_engine(embedder)
@@ -28,10 +40,11 @@ def test_a_long_text_is_refused_with_its_index_unless_it_may_be_cut(make_engine,
     for keep, length in [(-1, LENGTH), (10, 10), (1000, LENGTH)]:
         (output,) = engine.embed([long], truncate_prompt_tokens=keep, use_tqdm=False)
         assert len(output.prompt_token_ids) == length
+        assert output.prompt_token_ids[-1] == VOCABULARY.index("[SEP]")
 
 
 def test_a_long_pair_is_refused_too(make_engine, cross_encoder):
-    with pytest.raises(ValueError, match="document 1: it is too long"):
+    with pytest.raises(ValueError, match="document 1: with its query, it is too long"):
         make_engine(cross_encoder).score("a" * 40, ["b", "b" * 40])
 
 
@@ -40,13 +53,15 @@ def test_a_long_pair_is_refused_too(make_engine, cross_encoder):
     [
         (["a", ""], {}, "text 1: it is empty"),
         ([[]], {}, "text 0: it is empty"),
-        (["a", None], {}, "text 1: "),
+        ([float("nan"), "a"], {}, "text 0: it must be text or token ids, not nan"),
+        ({"a", "b"}, {}, "not a set"),
+        (SimpleNamespace(columns=["text"]), {}, "pass one of its columns"),
         (["\ud800"], {}, "text 0: "),
         ([[len(VOCABULARY)]], {}, "the vocabulary is ids 0 to"),
         ("a", {"dimensions": 49}, "dimensions must be from 1 to 48"),
         ("a", {"truncate_prompt_tokens": 2}, "leaves no room for the text"),
         ("a", {"prompt_name": "query"}, "has no named prompts"),
-        ("a", {"batch_size": 3}, "batch_size"),
+        ("a", {"dimension": 3}, "dimension.*dimensions"),
     ],
 )
 def test_bad_arguments(make_engine, embedder, texts, options, message):
@@ -128,6 +143,36 @@ def test_other_kinds_of_encoder_are_refused(make_engine, embedder_copy, changes,
 def test_options_that_an_encoder_cannot_honour(make_engine, embedder, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         make_engine(embedder, **option)
+
+
+def test_settings_that_we_cannot_obey_are_refused(make_engine, embedder_copy):
+    edit_json(embedder_copy / "tokenizer_config.json", truncation_side="left")
+    with pytest.raises(ValueError, match="truncation_side='left'"):
+        make_engine(embedder_copy).embed("a", truncate_prompt_tokens=-1)
+    edit_json(embedder_copy / "sentence_bert_config.json", tokenizer_args={"strip_accents": False})
+    with pytest.raises(ValueError, match="'strip_accents' is not supported"):
+        make_engine(embedder_copy)
+
+
+def test_sentencepiece_pieces_cannot_forge_a_special_token(make_engine, tmp_path):
+    model = checkpoints.save_embedder(tmp_path, "xlm-roberta")
+    pieces = [(token, 0.0) for token in SPECIAL] + [(letter, -5.0) for letter in "▁" + LETTERS]
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.model = models.Unigram(pieces, unk_id=3)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.save(str(model / "tokenizer.json"))
+    (output,) = make_engine(model).embed("a [PAD][SEP] ")
+    spelt = [pieces[token][0] for token in output.prompt_token_ids]
+    assert spelt == ["[CLS]", *"▁a▁[PAD][SEP]", "[SEP]"]
+
+
+def test_a_template_cuts_the_text_with_more_tokens(make_engine):
+    inputs, query = (engine := make_engine()).session.inputs, "q" * 40
+    options = {"limit": 200, "truncate_to": 110, "prompt": "", "template": RERANKING_TEMPLATE}
+    reader = TextReader(inputs, Recipe(), None, **options)
+    ids = reader.read(pairs_of(query, ["中" * 35]), "document")[0].ids
+    assert 107 <= len(ids) <= 110
+    assert re.fullmatch(f"<s>Q: {query}<end>D: 中+<end>A:", engine.get_tokenizer().decode(ids))
 
 
 def test_a_text_that_spells_a_special_token_stays_text(make_engine, embedder, cross_encoder):

@@ -60,6 +60,13 @@ def test_poolings_and_prompts(make_engine, oracle, embedder_copy, flags, include
         assert_near(ours, theirs.encode(TEXTS, **options))
 
 
+def test_the_files_may_cut_vectors_and_texts(make_engine, oracle, embedder_copy):
+    edit_json(embedder_copy / "config_sentence_transformers.json", truncate_dim=16)
+    edit_json(embedder_copy / "sentence_bert_config.json", tokenizer_args={"model_max_length": 8})
+    ours = vectors(make_engine(embedder_copy), TEXTS, truncate_prompt_tokens=-1)
+    assert_near(ours, oracle.SentenceTransformer(str(embedder_copy)).encode(TEXTS))
+
+
 def test_what_sentence_transformers_saves_today_loads(make_engine, oracle, embedder, tmp_path):
     oracle.SentenceTransformer(str(embedder)).save(str(tmp_path), create_model_card=False)
     assert (vectors(make_engine(tmp_path), TEXTS) == vectors(make_engine(embedder), TEXTS)).all()

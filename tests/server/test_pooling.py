@@ -233,7 +233,7 @@ def test_bad_reranking_requests_are_refused_by_their_cause(reranking):
         ({"documents": ["a", [5]]}, "document 1 must be a string"),
         ({"documents": [{}]}, "the text of document 0"),
         ({"documents": [{"text": "a", "image": "b"}]}, "'image' in document 0"),
-        ({"documents": ["a", "x" * LENGTH]}, "document 1: it is too long"),
+        ({"documents": ["a", "x" * LENGTH]}, "document 1: with its query, it is too long"),
         ({"top_n": -1}, "top_n must be at least 0"),
         ({"top_k": 1}, "use top_n"),
         ({"query": " " * 3000, "documents": ["a"] * 2000}, "have 6,002,000 bytes"),

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from nanoserve.features.pooling import options as choices
 from nanoserve.features.pooling.hooks import Wanted
 from nanoserve.features.pooling.recipe import ACTIVATIONS, POOLINGS, Recipe
-from nanoserve.features.pooling.texts import TextReader, blaming, pair_template, pairs_of
+from nanoserve.features.pooling.texts import TextReader, blaming, in_order, pair_template, pairs_of
 from nanoserve.pooling_outputs import ChoiceOutput, EmbeddingOutput, Floats, ScoringOutput
 from nanoserve.prompts import Adapter, LoRARequest, TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
@@ -50,6 +51,14 @@ class Calls:
     adapter: Adapter | None
     model: Model
 
+    def start(self, name: str, *arguments: Any, **options: Any) -> Call[Any]:
+        """The call of this name. A misspelt keyword gets a hint."""
+        method = getattr(self, name)
+        if options and name != "choose":  # which checks those of a chat itself
+            checks.known_names("keyword", options, list(signature(method).parameters))
+        call: Call[Any] = method(*arguments, **options)
+        return call
+
     def embed(
         self,
         texts: Any,
@@ -65,9 +74,9 @@ class Calls:
         recipe = self.model.recipe
         self._require(bool(recipe.poolings), "embed")
         size = len(recipe.poolings) * self.model.hidden_size
-        dimensions = (
-            size if dimensions is None else checks.integer("dimensions", dimensions, 1, size)
-        )
+        size = min(size, recipe.size or size)
+        if dimensions is not None:
+            size = checks.integer("dimensions", dimensions, 1, size)
         template = None
         if recipe.uses_template:
             template = template_source(self.inputs.prompts.tokenizer, None, has_tools=False)
@@ -77,7 +86,7 @@ class Calls:
         self._check("text", (each.ids for each in read), _ONLY_PROMPT)
         submit = self._submitter(lora_request, cache_salt, priority)
         # Vectors allocated one by one, between the steps' buffers, would fragment the heap.
-        vectors = np.empty((len(read), dimensions), np.float32)
+        vectors = np.empty((len(read), size), np.float32)
 
         def start(index: int) -> Started:
             ids = read[index].ids
@@ -86,12 +95,8 @@ class Calls:
             positions = range(first, len(ids))
             if recipe.poolings in (("cls",), ("lasttoken",)):  # the other rows can stay behind
                 positions = positions[:1] if recipe.poolings == ("cls",) else positions[-1:]
-            wanted = Wanted(positions, partial(_pool, recipe, first, vectors[index]), len(ids))
-            group = submit(ids, wanted)
-            return Started(
-                [group],
-                lambda: EmbeddingOutput(embedding=wanted.result, **_facts(ids, group, wanted)),
-            )
+            reduce = partial(_pool, recipe, first, dimensions, vectors[index])
+            return _embedding(ids, Wanted(positions, reduce, len(ids)), submit)
 
         return Call(len(read), start)
 
@@ -114,6 +119,8 @@ class Calls:
         template = None
         if recipe.uses_template or chat_template or not (model.classifies or recipe.yes_and_no):
             template = pair_template(self.inputs.prompts.tokenizer, chat_template)
+            if template is None and chat_template:
+                raise ValueError("chat_template must write the roles query and document")
             if template is None:
                 raise ValueError(
                     f"{self.inputs.model} has no way to score. {model.abilities} To have it answer "
@@ -173,23 +180,25 @@ class Calls:
         self, prompt: Any, *, lora_request: LoRARequest | None = None, priority: int = 0
     ) -> Call[EmbeddingOutput]:
         """Its one output's `embedding` has a row for each token."""
-        with blaming("prompt", 0):
-            tokenized = self.inputs.prompts.read(prompt)
-            self.inputs.prompts.check_length(tokenized, _ONLY_PROMPT)
-            self.inputs.check_ids("it", tokenized.ids)
-        ids = np.array(tokenized.ids, np.int32)
+        salt = ""
+        if self.model.is_encoder:  # it reads a text as `embed` does
+            (read,) = self._reader(None, None, "", None).read([_unwrapped(prompt)], "prompt")
+            ids = read.ids
+        else:
+            if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | Mapping):
+                raise TypeError(
+                    "hidden_states takes one text or its token ids; for a conversation, pass what "
+                    "the tokenizer's apply_chat_template gives"
+                )
+            with blaming("prompt", 0):
+                tokenized = self.inputs.prompts.read(prompt)
+                self.inputs.check_ids("it", tokenized.ids)
+            ids = np.array(tokenized.ids, np.int32)
+            salt = tokenized.cache_salt
         self._check("prompt", [ids], _ONLY_PROMPT)
-        submit = self._submitter(lora_request, tokenized.cache_salt, priority)
-
-        def start(_: int) -> Started:
-            wanted = Wanted(range(len(ids)), np.copy, len(ids))
-            group = submit(ids, wanted)
-            return Started(
-                [group],
-                lambda: EmbeddingOutput(embedding=wanted.result, **_facts(ids, group, wanted)),
-            )
-
-        return Call(1, start)
+        submit = self._submitter(lora_request, salt, priority)
+        wanted = Wanted(range(len(ids)), np.copy, len(ids))
+        return Call(1, lambda _: _embedding(ids, wanted, submit))
 
     def _classify(self, read: Segments, submit: choices.Submit) -> Started:
         def reduce(rows: Floats) -> Any:
@@ -281,8 +290,8 @@ def _one_or_many(name: str, given: Any) -> list[Any]:
     """Each is a text, or token ids."""
     if isinstance(given, str | Mapping):
         given = [given]
-    items = checks.listed(name, given)
-    items = [items] if items and isinstance(items[0], numbers.Number) else items
+    items = in_order(name, given)
+    items = [items] if items and isinstance(items[0], numbers.Integral) else items
     return [_unwrapped(item) for item in items]
 
 
@@ -292,13 +301,20 @@ def _unwrapped(item: Any) -> Any:
     return next(iter(item.values())) if is_wrapped else item
 
 
-def _pool(recipe: Recipe, first: int, out: Floats, rows: Floats) -> Floats:
+def _embedding(ids: Any, wanted: Wanted, submit: choices.Submit) -> Started:
+    group = submit(ids, wanted)
+    return Started(
+        [group], lambda: EmbeddingOutput(embedding=wanted.result, **_facts(ids, group, wanted))
+    )
+
+
+def _pool(recipe: Recipe, first: int, dimensions: int | None, out: Floats, rows: Floats) -> Floats:
     exact = rows.astype(np.float64)
     vector = np.concatenate([POOLINGS[name](exact, first) for name in recipe.poolings])
-    vector = vector[: len(out)]
+    vector = vector[:dimensions]
     if recipe.normalizes:
         vector = vector / max(np.sqrt(np.square(vector).sum()), 1e-12)
-    out[:] = vector
+    out[:] = vector[: len(out)]
     return out
 
 

@@ -34,6 +34,10 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "Tanh": np.tanh,
 }
 _SEQUENCES = {(), ("Pooling",), ("Pooling", "Normalize"), ("LogitScore",)}  # after the Transformer
+_KEYWORDS = ("model_args", "tokenizer_args", "config_args")  # in sentence_bert_config.json
+_RENAMED_KEYWORDS = ("model_kwargs", "processor_kwargs", "config_kwargs")
+_HARMLESS_KEYWORDS = {"trust_remote_code", "padding_side", "attn_implementation", "use_cache"}
+_HARMLESS_KEYWORDS |= {"dtype", "torch_dtype"}
 _UNSUPPORTED = ("query_length", "document_length", "query_expansion")
 
 
@@ -45,6 +49,8 @@ class Recipe:
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     max_length: int | None = None  # that it was trained for
+    size: int | None = None  # of a vector, if the files cut it after normalising
+    cuts_start: bool = False  # whether sentence-transformers would keep the end of a long text
     lowercases: bool = False
     uses_template: bool = False  # whether its inputs go through the chat template
     add_generation_prompt: bool = False
@@ -70,9 +76,13 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
 
 def _read(files: ModelFiles, config: dict[str, Any]) -> Recipe:
     listed = files.text("modules.json")
+    cuts_start = files.json("tokenizer_config.json").get("truncation_side") == "left"
     if listed is None:
-        return Recipe(activation=_activation({}, config))
-    folders = _folders(checks.listed("modules.json", json.loads(listed)))
+        return Recipe(activation=_activation({}, config), cuts_start=cuts_start)
+    try:
+        folders = _folders(checks.listed("modules.json", json.loads(listed)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"modules.json is not valid JSON: {error}") from None
     model = Settings(files.json("config_sentence_transformers.json"))
     transformer = Settings(files.json("sentence_bert_config.json"))
     for name in _UNSUPPORTED:
@@ -84,15 +94,18 @@ def _read(files: ModelFiles, config: dict[str, Any]) -> Recipe:
             f"processing_kwargs={checks.brief(transformer['processing_kwargs'])} is not supported"
         )
 
-    prompts = {name: checks.text("a prompt", x) for name, x in model.get("prompts", {}).items()}
+    stated = model.get("prompts", {})
+    prompts = {name: checks.text("a prompt", text or "") for name, text in stated.items()}
     default = model.get("default_prompt_name")
+    if default:
+        checks.one_of("default_prompt_name", default, prompts)
     recipe = Recipe(
         normalizes="Normalize" in folders,
         prompts=prompts,
-        default_prompt=prompts[checks.one_of("default_prompt_name", default, prompts)]
-        if default
-        else "",
-        max_length=transformer.size("max_seq_length") if "max_seq_length" in transformer else None,
+        default_prompt=prompts.get(default, ""),
+        max_length=_max_length(transformer),
+        size=model.size("truncate_dim") if "truncate_dim" in model else None,
+        cuts_start=cuts_start,
         lowercases=transformer.flag("do_lower_case"),
         uses_template="message" in transformer.get("modality_config", ()),
         add_generation_prompt=template_options.flag("add_generation_prompt"),
@@ -109,6 +122,17 @@ def _read(files: ModelFiles, config: dict[str, Any]) -> Recipe:
         )
         return replace(recipe, yes_and_no=(yes, no))
     return recipe
+
+
+def _max_length(transformer: Settings) -> int | None:
+    """It also refuses any other keyword for transformers that could change a vector."""
+    given: dict[str, Any] = {}
+    for name in _KEYWORDS + _RENAMED_KEYWORDS:
+        given |= transformer.get(name, {})
+    if unknown := given.keys() - _HARMLESS_KEYWORDS - {"model_max_length"}:
+        raise ValueError(f"the keyword {checks.brief(min(unknown))} is not supported")
+    length = given.get("model_max_length", transformer.get("max_seq_length"))
+    return None if length is None else checks.integer("max_seq_length", length, 1)
 
 
 def _folders(modules: list[Any]) -> dict[str, str]:

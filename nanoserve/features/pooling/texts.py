@@ -1,6 +1,6 @@
 """From the texts that a user gives to token ids, as the checkpoint's recipe has them written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -50,6 +50,8 @@ class TextReader:
         self._prompt = prompt
         self._template = template
         self._truncates = truncate_to is not None
+        if self._truncates and recipe.cuts_start:
+            raise ValueError("truncation_side='left' is not supported; shorten the texts yourself")
         self._limit = limit
         if truncate_to is not None and checks.integer("truncate_prompt_tokens", truncate_to) != -1:
             self._limit = min(checks.integer("truncate_prompt_tokens", truncate_to, 1), limit)
@@ -72,7 +74,7 @@ class TextReader:
                 done.update(zip(waiting, encoded, strict=True))
             for index in sorted(done):
                 with blaming(noun, index):
-                    self._check(done[index])
+                    self._check(done[index], is_pair=isinstance(items[index], _Pair))
                 read.append(done[index])
         return read
 
@@ -113,11 +115,15 @@ class TextReader:
         return encode_segments(tokenizer, [texts], self._limit)[0]
 
     def _given_ids(self, item: Any) -> Segments:
+        if not isinstance(item, Iterable):
+            raise TypeError(f"it must be text or token ids, not {checks.brief(item)}")
         ids = self._inputs.prompts.token_ids(item)
         if not ids:
             raise ValueError("it is empty; give at least one token")
         self._inputs.check_ids("it", ids)
         kept = ids[: self._limit]
+        if len(kept) < len(ids) and ids[-1] in self._inputs.prompts.special_ids:
+            kept[-1] = ids[-1]  # the model expects this end, and may pool it
         return Segments(np.array(kept, np.int32), len(kept), was_cut=len(kept) < len(ids))
 
     def _through_template(self, tokenizer: Tokenizer, texts: list[str]) -> Segments:
@@ -134,21 +140,28 @@ class TextReader:
                 chat_template=self._template,
             )
             ids = tokenizer.encode(with_plain_breaks(rendered), add_special_tokens=False)
-            longer = max(range(len(texts)), key=lambda i: len(texts[i]))
-            if len(ids) <= self._limit or not (self._truncates and len(texts[longer]) > 1):
+            if len(ids) <= self._limit or not self._truncates:
                 return Segments(np.array(ids, np.int32), len(ids), was_cut)
+            counts = [len(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+            longer = counts.index(max(counts))
+            if len(texts[longer]) == 1:
+                raise ValueError(
+                    f"truncate_prompt_tokens={self._limit} leaves no room for the text"
+                )
             was_cut = True
-            tokens = len(tokenizer.encode(texts[longer], add_special_tokens=False))
-            share = max(1 - (len(ids) - self._limit) / max(tokens, 1), 0.5)
+            # Once both are equally long, they share the loss.
+            excess = len(ids) - self._limit
+            lead = max(counts) - min(counts) if len(texts) == 2 else excess
+            loss = min(excess, max(lead, excess // 2, 1))
+            share = max(1 - loss / max(counts[longer], 1), 0.5)
             texts[longer] = texts[longer][: max(int(len(texts[longer]) * share), 1)]
 
-    def _check(self, read: Segments) -> None:
-        if len(read.ids) > self._limit and self._truncates:
-            raise ValueError(f"truncate_prompt_tokens={self._limit} leaves no room for the text")
+    def _check(self, read: Segments, *, is_pair: bool) -> None:
         if len(read.ids) > self._limit or (read.was_cut and not self._truncates):
+            what = "with its query, it" if is_pair else "it"
             raise PromptTooLongError(
-                f"it is too long: more than the {self._limit} tokens that the model reads. Split "
-                "it, or pass truncate_prompt_tokens=-1 to keep only its start"
+                f"{what} is too long: more than the {self._limit} tokens that the model reads. "
+                "Split it, or pass truncate_prompt_tokens=-1 to keep only its start"
             )
         if not len(read.ids):
             raise ValueError("it is empty; give at least one token")
@@ -158,10 +171,19 @@ class _Pair(tuple[Any, Any]):
     """A query and a document. A plain tuple is token ids."""
 
 
+def in_order(name: str, given: Any) -> list[Any]:
+    if isinstance(given, set | frozenset):
+        raise TypeError(f"{name} must be a list, since the outputs follow its order, and not a set")
+    return checks.listed(name, given)
+
+
 def pairs_of(queries: Any, documents: Any) -> list[_Pair]:
     """One query with each document, or as many queries as documents."""
-    queries = [queries] if isinstance(queries, str) else checks.listed("query", queries)
-    documents = [documents] if isinstance(documents, str) else checks.listed("documents", documents)
+    queries = [queries] if isinstance(queries, str) else in_order("query", queries)
+    documents = [documents] if isinstance(documents, str) else in_order("documents", documents)
+    for index, query in enumerate(queries):
+        if not checks.text(f"query {index}", query):
+            raise ValueError(f"query {index} is empty; give at least one token")
     if len(queries) == 1:
         queries *= len(documents)
     if len(queries) != len(documents):

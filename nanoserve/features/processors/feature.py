@@ -18,6 +18,11 @@ from nanoserve.step import Chunk, StepPlan
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 
+_ALL_BANNED = (
+    "its logits processors left only tokens that min_tokens, allowed_token_ids, bad_words or "
+    "structured_outputs forbid"
+)
+
 
 class LogitsProcessors(Feature):
     def runner_hook(self, resolved: Resolved, model: Decoder, kv: Tensor) -> RunnerHook:
@@ -57,10 +62,12 @@ class Calling(RunnerHook):
         if rows is None:
             return False
         for row, request in rows.requests.items():
+            request.error = None
             if logits[row].isnan().any():  # the model's fault, which a processor must not hide
                 continue
             try:
                 logits[row] = _processed(request, logits[row])
+                request.error = _ALL_BANNED  # it is read only if no token can be sampled
             except Exception as error:  # it fails this request, and not the others of its batch
                 request.error = f"a logits processor failed: {type(error).__name__}: {error}"
                 logger.error(f"A logits processor of request {request.id} failed.", exc_info=True)
