@@ -5,7 +5,10 @@
     check.py        hands exercises to a second process, `grading.py`, and collects its verdicts
     graft.py        puts the learner's functions into our engine, in that process's memory
     compare.py      plays a history on both engines, finds the first difference, and shrinks it
+    supervision.py  limits the learner's time, and lets their prints and breakpoints work
+    history.py      what a grader is made of: cases, actions and facts
     graders/        each exercise's histories, and what to observe in them
+    real_model.py   the last exercise's run, whose formula is in `prediction.py`
 
 The solutions are the engine's own source. nanoserve never imports this package.
 """

@@ -13,6 +13,7 @@ from course.graft import Graft
 from course.history import Action, Case, Fact, show, simpler
 from course.supervision import OutOfTime, supervised
 
+WIDTH = 96  # of a report's sentences
 MOST_SHRINKING_TRIES = 500
 REPLAY_SECONDS = 0.5  # to show what an endless loop prints, or to reach a breakpoint in it
 
@@ -25,7 +26,7 @@ class Failure(NamedTuple):
 
     def report(self) -> str:
         title = "A history" if self.timed_out else "The smallest history found"
-        setting = textwrap.wrap(self.case.setting(), 96)
+        setting = textwrap.wrap(self.case.setting(), WIDTH)
         steps = [f"{number}. {action}" for number, action in enumerate(self.actions, 1)]
         return "\n".join(
             [
@@ -113,7 +114,7 @@ def _difference(ours: Fact, yours: Action | Fact) -> list[str]:
     contrast = ours.contrast(yours)
     if not contrast:
         return []
-    return [ours.name, *_indented(contrast), *textwrap.wrap(ours.hint, 96)]
+    return [ours.name, *_indented(contrast), *textwrap.wrap(ours.hint, WIDTH)]
 
 
 def explain_error(error: BaseException, folder: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from course.exercises import CHECKOUT, EXERCISES, CourseError
@@ -18,10 +19,10 @@ def start(folder: Path) -> int:
         raise CourseError(f"{folder} is a file. Name a folder for your copy.")
     added = 0
     for file, content in _files(folder):
-        if not file.exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with file.open("xb") as new_file:
-                new_file.write(content)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # Mode "x" refuses any name that is taken, even by a link that leads nowhere.
+        with suppress(FileExistsError), file.open("xb") as new_file:
+            new_file.write(content)
             added += 1
     return added
 

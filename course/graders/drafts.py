@@ -8,6 +8,7 @@ from random import Random
 
 from course.graders.workload import (
     AMPLE,
+    BLOCK_SIZE,
     Arrival,
     Workload,
     chunk_facts,
@@ -19,10 +20,13 @@ from course.graders.workload import (
     toy_token,
 )
 from course.history import Action, Case, Fact, Play, shrinks_to
+from nanoserve.cache.layout import CacheLayout
 from nanoserve.hooks import Drafter
 from nanoserve.request import Request
 from nanoserve.scheduler import Scheduler
 from nanoserve.step import StepPlan
+
+WINDOW = 2  # tokens
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,17 @@ class _ScriptedDrafter(Drafter):
 @dataclass(frozen=True, kw_only=True)
 class Drafting(Workload):
     guesses: tuple[Guess, ...] = shrinks_to(())
+    has_window: bool = shrinks_to(False)
 
     def setting(self) -> str:
         pattern = ", ".join("right" if guess.is_right else "wrong" for guess in self.guesses)
-        return f"{super().setting()} The drafts for each decode are: {pattern}."
+        words = f"{super().setting()} The drafts for each decode are: {pattern}."
+        if self.has_window:
+            words += f" A request has a second block table, for a window of {WINDOW} tokens."
+        return words
+
+    def layout(self) -> CacheLayout:
+        return CacheLayout(BLOCK_SIZE, (None, WINDOW)) if self.has_window else super().layout()
 
     def make_scheduler(self) -> Scheduler:
         scheduler = super().make_scheduler()
@@ -92,8 +103,12 @@ class Drafting(Workload):
             "none counts after the first that differs from its draft."
         )
         yield tokens_fact(requests, hint)
-        hint = "rewind keeps just the blocks that hold computed tokens, a partly filled one too."
-        lengths = [f"{each.id}: {len(each.tables[0])}" for each in scheduler.running.values()]
+        hint = (
+            "rewind cuts each table after the last block with computed tokens, which may be partly "
+            "filled. A NULL_BLOCK before that block stays."
+        )
+        running = scheduler.running.values()
+        lengths = [f"{each.id}: {[len(table) for table in each.tables]}" for each in running]
         yield Fact("the length of each block table", lengths, hint)
         hint = "self.release_ranges frees blocks, and counts them."
         yield Fact("the number of free blocks", scheduler.blocks.pool.num_free, hint)
@@ -106,8 +121,10 @@ def cases() -> Iterator[Case]:
     patterns = [tuple(map(Guess, rights)) for rights in product((True, False), repeat=3)]
     for guesses in [patterns[1], *patterns]:
         yield Drafting(arrivals=(Arrival(0, 2, 6),), guesses=guesses)
+    for guesses in patterns:
+        yield Drafting(arrivals=(Arrival(0, 2, 6),), guesses=guesses, has_window=True)
     random = Random(0)
-    for _ in range(50):
+    for _ in range(40):
         yield Drafting(
             arrivals=random_arrivals(random, longest_prompt=4),
             num_blocks=random.choice((5, 6, AMPLE)),

@@ -47,7 +47,7 @@ class Preempting(Workload):
     has_drafter: bool = shrinks_to(False)  # which proposes nothing
 
     def setting(self) -> str:
-        hook = " A hook gives C no chunk in the step that admits it."
+        hook = " C gets no chunk in the step that admits it, so it runs without any block."
         return super().setting() + (hook if self.has_hook else "")
 
     def make_scheduler(self) -> Scheduler:
@@ -81,7 +81,7 @@ def _queue_facts(scheduler: Scheduler, requests: list[Request]) -> Play:
     yield Fact("the running requests", list(scheduler.running), hint)
     hint = "A preempted request goes to the front of the queue, since it came before the others."
     yield Fact("the waiting requests, in order", list(scheduler.waiting), hint)
-    hint = "self._release frees a request's blocks, and tells the drafters."
+    hint = "Call self._release. It frees the blocks, and tells the drafters (exercise 8) too."
     yield field_fact(requests, "held_blocks", hint)
     yield Fact("the number of free blocks", scheduler.blocks.pool.num_free, hint)
     for drafter in scheduler.drafters:
@@ -90,7 +90,7 @@ def _queue_facts(scheduler: Scheduler, requests: list[Request]) -> Play:
     yield tokens_fact(requests, "A preempted request keeps its tokens, and loses only their KV.")
     hint = "A request in the queue has no token in flight."
     yield field_fact(requests, "num_in_flight", hint)
-    hint = "_make_room counts each preemption. _requeue does not, since a failed step calls it too."
+    hint = "Count each victim in _make_room, and not in _requeue, which a failed step calls too."
     yield field_fact(requests, "preemptions", hint)
     yield Fact("stats.preemptions", scheduler.stats.preemptions, hint)
 

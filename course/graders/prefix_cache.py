@@ -8,7 +8,7 @@ from course.history import Action, Case, Fact, Play, shrinks_to
 from nanoserve import SamplingParams
 from nanoserve.cache.layout import CacheLayout
 from nanoserve.cache.manager import BlockManager
-from nanoserve.cache.pool import BlockPool
+from nanoserve.cache.pool import BlockPool, CachedBlock, LeastRecentlyUsed
 from nanoserve.request import Request
 from nanoserve.step import NULL_BLOCK, counted
 
@@ -34,6 +34,26 @@ class LookUp(Case):
         yield Fact("the block that is found", "NULL_BLOCK" if found == NULL_BLOCK else found, hint)
         hint = "find only looks. The manager shares the block later, if it admits the request."
         yield Fact("block 0's record", repr(pool.blocks[0]), hint)
+
+
+@dataclass(frozen=True)
+class Evicting(Case):
+    def setting(self) -> str:
+        return "An empty LeastRecentlyUsed."
+
+    def play(self) -> Play:
+        order = LeastRecentlyUsed()
+        yield Action("add() for blocks 2, 0 and 1, in that order")
+        for block_id in (2, 0, 1):
+            order.add(CachedBlock(id=block_id, hits=0, depth=0))
+        hint = "evict forgets the candidate that was added first, and returns only its id."
+        yield Action("evict()")
+        yield Fact("what evict returns", order.evict(), hint, echo=True)
+        yield Action("remove(0)")
+        order.remove(0)
+        yield Action("evict()")
+        hint = "A block that was evicted or removed is no candidate any more."
+        yield Fact("what evict returns", order.evict(), hint)
 
 
 @dataclass(frozen=True)
@@ -69,7 +89,8 @@ class Prompts(Case):
             yield from _hash_facts(manager, request, prefixes)
 
             cached = manager.admit(request, manager.find_prefix(request))
-            yield Fact("the cache hit", f"{cached} tokens were cached", echo=True)
+            hint = "A prompt starts from the longest prefix for whose blocks find returns an id."
+            yield Fact("the cache hit", f"{cached} tokens were cached", hint, echo=True)
             manager.extend(request, len(tokens) - cached)
             manager.commit(request, len(tokens))
             hint = (
@@ -98,6 +119,9 @@ def _hash_facts(manager: BlockManager, request: Request, prefixes: dict[bytes, s
     for depth in range(full_blocks):
         block_hash = manager.prefix_hash(request, depth)
         yield Fact("the type of a hash", type(block_hash).__name__)
+        is_listed = request.block_hashes[depth : depth + 1] == [block_hash]
+        hint = "Return the hash at the depth that was asked for. Later ones may be known already."
+        yield Fact(f"whether prefix_hash({depth}) is block_hashes[{depth}]", is_listed, hint)
         prefix = _prefix(request, (depth + 1) * BLOCK_SIZE)
         owner = prefixes.setdefault(block_hash, prefix)
         is_known = [*prefixes.values()].count(prefix) == 1
@@ -105,8 +129,9 @@ def _hash_facts(manager: BlockManager, request: Request, prefixes: dict[bytes, s
         if owner != prefix:
             relation = f"is also the hash of {owner}"
         hint = (
-            "Two hashes must be equal just if the salts are, and all the tokens up to the block's "
-            "end. So a hash covers the hash before it, and the first one covers the salt."
+            "Equal prefixes have equal hashes, and no others do. A prefix is the salt and all the "
+            "tokens up to the block's end. So a hash covers the hash before it, and the first one "
+            "covers the salt."
         )
         yield Fact(f"the hash of {prefix}", relation, hint)
 
@@ -121,9 +146,11 @@ def _release_facts(pool: BlockPool, request: Request) -> Play:
 
 
 def cases() -> Iterator[Case]:
+    # Single calls come first, since their failures point to one function.
+    yield from (LookUp(b"x", (5, 6)), LookUp(b"y", (5, 6)), LookUp(b"x", (5, 7)))
+    yield Evicting()
     repeated = Prompt((1, 2, 3, 4, 5))
     yield Prompts((repeated, repeated), 4)
-    yield from (LookUp(b"x", (5, 6)), LookUp(b"y", (5, 6)), LookUp(b"x", (5, 7)))
     random = Random(0)
 
     def prompt() -> Prompt:

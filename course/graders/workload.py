@@ -74,14 +74,17 @@ class Workload(Case):
 
     def is_valid(self) -> bool:
         longest = max(arrival.prompt + arrival.output for arrival in self.arrivals)
-        return longest <= self.num_blocks * BLOCK_SIZE
+        return self.layout().blocks_to_run(longest) <= self.num_blocks
 
     def setting(self) -> str:
         pool = f"A pool of {counted(self.num_blocks, 'block')}, of {BLOCK_SIZE} tokens each"
         return f"{pool}, and a budget of {counted(self.budget, 'token')}."
 
+    def layout(self) -> CacheLayout:
+        return CacheLayout(BLOCK_SIZE)
+
     def make_scheduler(self) -> Scheduler:
-        blocks = BlockManager(BlockPool(self.num_blocks), CacheLayout(BLOCK_SIZE))
+        blocks = BlockManager(BlockPool(self.num_blocks), self.layout())
         return Scheduler(blocks, token_budget=self.budget, max_running=AMPLE)
 
     @abstractmethod

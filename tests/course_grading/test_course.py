@@ -192,9 +192,13 @@ def test_starting_again_keeps_all_work_and_restores_what_is_missing(tmp_path, ca
     lost = folder / "nanoserve" / "scheduler.py"
     before = {file: file.read_bytes() for file in (work, notes, lost)}
     lost.unlink()
+    link = folder / "README.md"
+    link.unlink()
+    link.symlink_to(tmp_path / "nowhere")
     assert main(["start", str(folder)]) == 0
     assert "Added 1 file to" in capsys.readouterr().out
     assert {file: file.read_bytes() for file in before} == before
+    assert link.is_symlink() and not link.exists()
 
 
 # ---- A learner's files ---------------------------------------------------------------------------
