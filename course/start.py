@@ -10,6 +10,7 @@ from course.source import with_bodies
 
 ENGINE = CHECKOUT / "nanoserve"
 COURSE = CHECKOUT / "course"
+_SUFFIXES = (".py", ".md", ".js", ".css", ".html", ".typed")  # an editor's backup has solutions
 
 
 def start(folder: Path) -> int:
@@ -50,5 +51,5 @@ def _files(folder: Path) -> Iterator[tuple[Path, bytes]]:
     for ours, theirs in files.items():
         if ours in blanks:
             yield theirs, with_bodies(ours.read_text("utf-8"), blanks[ours]).encode()
-        elif ours.is_file() and "__pycache__" not in ours.parts:
+        elif ours.suffix in _SUFFIXES:
             yield theirs, ours.read_bytes()

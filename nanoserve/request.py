@@ -73,6 +73,7 @@ class Request:
     error: str | None = None  # from a feature: the cause to give if no token can be sampled
     cached_tokens: int | None = None  # found in the prefix cache when it was first admitted
     preemptions: int = 0
+    lost_until: int = 0  # for reports: the positions before this one have been computed once
     peak_blocks: int = 0
     final_blocks: int = 0
     first_token_time: float | None = None

@@ -12,7 +12,6 @@ The lists `hooks` and `drafters` are empty unless a feature is on, so a first re
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 from nanoserve.cache.manager import BlockManager, live_blocks
 from nanoserve.hooks import Drafter, SchedulerHook
@@ -55,8 +54,6 @@ class Scheduler:
         self.waiting: OrderedDict[str, Request] = OrderedDict()  # by id, oldest first
         self.running: OrderedDict[str, Request] = OrderedDict()  # in order of admission
         self._drafted_by: dict[str, Drafter] = {}  # for the requests that have drafts in flight
-        # For reports: how far each preempted request had got, and so what it computes again.
-        self.lost_until: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def __repr__(self) -> str:
         return f"Scheduler({len(self.running)} running, {len(self.waiting)} waiting)"
@@ -323,7 +320,7 @@ class Scheduler:
         """Put the request at the front of the queue. It keeps its tokens, and loses only its KV."""
         self.waiting[request.id] = self.running.pop(request.id)
         self.waiting.move_to_end(request.id, last=False)
-        self.lost_until[request] = max(request.computed, self.lost_until.get(request, 0))
+        request.lost_until = max(request.lost_until, request.computed)
         request.num_in_flight = 0
         self._release(request)
 

@@ -54,7 +54,7 @@ class StepReport:
     ) -> "StepReport":
         requests = {request.id: request for request in ran}
         shares = {
-            chunk.request_id: _shares(chunk, requests[chunk.request_id], scheduler)
+            chunk.request_id: _shares(chunk, requests[chunk.request_id])
             for chunk in plan.chunks
             if chunk.request_id in requests
         }
@@ -88,7 +88,7 @@ class StepReport:
         )
 
 
-def _shares(chunk: Chunk, request: Request, scheduler: Scheduler) -> Shares:
+def _shares(chunk: Chunk, request: Request) -> Shares:
     """The usual names for this chunk's work. The scheduler itself treats all kinds alike."""
     if len(chunk.sample_specs) > 1:
         return {"verify": chunk.size}
@@ -97,7 +97,7 @@ def _shares(chunk: Chunk, request: Request, scheduler: Scheduler) -> Shares:
     if ends_in_output or (request.output_length and not chunk.sample_specs):
         again = chunk.size - len(chunk.sample_specs)  # only its newest token never had KV
     else:
-        again = min(chunk.size, scheduler.lost_until.get(request, 0) - chunk.start)
+        again = min(chunk.size, request.lost_until - chunk.start)
     if again <= 0:
         return {fresh: chunk.size}
     if again == chunk.size:

@@ -127,7 +127,7 @@ def test_reports_and_the_trace_page_show_each_tiers_hits(make_engine, tmp_path):
         said = str(reports(engine)[0])
     assert "host_hit: 8 tokens come back from host memory" in said
     assert "disk_hit: 32 tokens come back from disk" in said
-    leads = [lead for lead, _, _ in page_data(trace._page())["findings"]]
+    leads = [lead for lead, *_ in page_data(trace._page())["findings"]]
     assert {"2 blocks came back from host memory.", "8 blocks came back from disk."} < set(leads)
 
 
