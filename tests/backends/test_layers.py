@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from nanoserve.backends.cpu import attention, layers
+from nanoserve.backends.cpu.segments import score_rule
 from nanoserve.families.registry import FAMILIES
+from nanoserve.model.config import AttentionSpec
 from nanoserve.support.host import usable_cores
 from tests import checkpoints
 from tests.helpers import answer, greedy, random_ids, run, worker_of
@@ -44,10 +46,11 @@ def plan_for(tables, size, context, threads):
     """For a model with three KV heads, and a chunk of this size for each table."""
     queries, cache = np.empty((len(tables) * size, 9, 64)), np.empty((1, 3, 2, 1024))
     starts, lengths = np.arange(len(tables) + 1) * size, np.full((1, len(tables)), context)
+    rule = score_rule(AttentionSpec(9, 3, 64, scale=1, block_size=16))
     with pytest.MonkeyPatch.context() as patch:  # as plain Python
         for name in ("ceil_div", "_cut_spans", "_read_together", "matrix"):
             patch.setattr(attention, name, getattr(attention, name).py_func)
-        return attention.plan.py_func(queries, cache, tables, starts, lengths, threads, 16)
+        return attention.plan.py_func(queries, cache, tables, starts, lengths, threads, rule)
 
 
 @pytest.mark.parametrize(

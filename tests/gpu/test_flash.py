@@ -162,6 +162,7 @@ def test_a_batch_padded_for_a_graph_keeps_the_rules(install, build, version):
     runner = worker_of(build())
     chunks, _ = shuffled_chunks([(0, 1)] * 3, runner.limits.layout.block_size)
     batch = build_batch(chunks, runner.limits.layout.block_size, runner.backend.device)
+    batch = replace(batch, needed_rows=None)  # all of them
     padded = replace(
         batch,
         token_ids=pad(batch.token_ids, (0, 1)),
