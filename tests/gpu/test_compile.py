@@ -1,6 +1,5 @@
 """What only Triton's compiler can tell: that the kernels are legal, and fit each card."""
 
-import itertools
 import json
 import os
 import subprocess
@@ -43,9 +42,11 @@ LONGEST_PREFILL_TURN = 600  # instructions, on sm_90
 MOST_PER_QUANTIZED_WEIGHT = 14  # instructions in a decode
 
 
-@pytest.fixture(
-    scope="module", params=itertools.product(SHARED_MEMORY, ["installed", "oldest"]), ids=str
-)
+# Each takes half a minute, so the oldest Triton compiles for one card alone.
+COMPILED_FOR = [*((capability, "installed") for capability in SHARED_MEMORY), (90, "oldest")]
+
+
+@pytest.fixture(scope="module", params=COMPILED_FOR, ids=str)
 def card(request):
     """A capability, and all that is compiled for it at real shapes."""
     capability, version = request.param
