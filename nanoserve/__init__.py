@@ -9,7 +9,7 @@ from nanoserve.prompts import LoRARequest, TextPrompt, TokensPrompt
 from nanoserve.sampling_params import SamplingParams
 from nanoserve.session.step_report import StepReport
 from nanoserve.structured_params import StructuredOutputsParams
-from nanoserve.support.startup import collector_paused
+from nanoserve.support.guard import collector_paused
 
 if TYPE_CHECKING:
     from nanoserve.asynchronous.engine import AsyncEngine

@@ -26,7 +26,7 @@ from nanoserve.session.session import Session
 from nanoserve.session.training import Training
 from nanoserve.support.guard import Guard
 from nanoserve.support.host_budget import HostMemory
-from nanoserve.support.startup import once
+from nanoserve.support.once import once
 from nanoserve.text import sandbox
 
 

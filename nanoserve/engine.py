@@ -18,7 +18,7 @@ from nanoserve.session.inputs import OneOrEach
 from nanoserve.session.snapshot import Snapshot
 from nanoserve.session.step_report import StepReport
 from nanoserve.support import checks, vllm_keywords
-from nanoserve.support.startup import collector_paused
+from nanoserve.support.guard import collector_paused
 from nanoserve.text.chat_template import Message
 from nanoserve.text.tokenizer import Tokenizer
 

@@ -114,13 +114,13 @@ def test_a_finaliser_leaves_its_chore_to_a_thread_that_is_about_to_step():
 
 def test_a_pause_of_the_collector_never_disables_it_unless_it_will_enable_it(monkeypatch):
     """Another thread's pause may end between this one's look at the collector and its next line."""
-    from nanoserve.support import startup
+    from nanoserve.support import guard
 
     calls = []
     fake = SimpleNamespace(disable=lambda: calls.append("off"), enable=lambda: calls.append("on"))
-    monkeypatch.setattr(startup, "gc", fake)
+    monkeypatch.setattr(guard, "gc", fake)
     for state in (False, True):
         fake.isenabled = lambda state=state: state
-        with startup.collector_paused():
+        with guard.collector_paused():
             calls.append("work")
     assert calls == ["work", "off", "work", "on"]

@@ -1,11 +1,13 @@
 """SamplingParams(logits_processors=): what the functions see, and what comes of their results."""
 
+import asyncio
 import pickle
+import sys
 
 import pytest
 import torch
 
-from nanoserve import SamplingParams
+from nanoserve import AsyncEngine, SamplingParams
 from nanoserve.features.parallel.plans import PlanStream
 from tests import checkpoints
 from tests.helpers import answer, assert_idle, greedy, random_ids, run, worker_of
@@ -69,6 +71,8 @@ def test_masks_hold_after_a_processor_and_raw_logprobs_come_before_it(make_engin
         (lambda ids, logits: None, "must return a tensor of shape [259], not None"),
         (lambda ids, logits: logits[:5], "not [5]"),
         (lambda ids, logits: logits - torch.inf, "must leave a finite logit"),
+        (lambda ids, logits: logits > 0, "floating-point logits, not torch.bool"),
+        (lambda ids, logits: logits.double() + 1e300, "no positive infinity"),
         (lambda ids, logits: logits.log(), "give no NaN"),
         (lambda prompt, ids, logits: logits, "missing 1 required positional argument"),
     ],
@@ -90,6 +94,30 @@ def test_a_conflict_with_a_mask_is_not_blamed_on_the_model(make_engine):
 
     with pytest.raises(RuntimeError, match="processors left only tokens that"):
         run(make_engine(), LOOP, greedy(logits_processors=[only_zero], allowed_token_ids=[5]))
+
+
+def test_a_processor_has_ordinary_tensors_that_it_can_keep_and_differentiate(make_engine):
+    kept = []
+
+    def steering(_, logits):
+        kept.append(logits)
+        with torch.enable_grad():
+            probe = logits.clone().requires_grad_()
+            probe[5].backward()
+        return probe + 100 * probe.grad
+
+    (output,) = run(make_engine(), LOOP, greedy(2, logits_processors=[steering]))
+    assert output.token_ids == [5, 5] and not kept[0].zero_().any()
+
+
+def test_a_processor_that_exits_leaves_no_caller_waiting(tiny):
+    async def call():
+        async with AsyncEngine(tiny, device="cpu") as engine:
+            params = greedy(logits_processors=[lambda *_: sys.exit()])
+            await asyncio.wait_for(engine.generate(LOOP, params), 60)
+
+    with pytest.raises(RuntimeError, match="the engine has failed"):
+        asyncio.run(call())
 
 
 def test_only_a_list_of_functions_is_accepted():

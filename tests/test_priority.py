@@ -84,7 +84,7 @@ def test_every_call_takes_a_priority(make, tiny):
     engine, chat, seen = make(), [{"role": "user", "content": "hi"}], []
     add = engine.session.scheduler.add
     engine.session.scheduler.add = lambda request: seen.append(request.priority) or add(request)
-    engine.generate(["a", "b"], greedy(1), priority=[1, 2], use_tqdm=False)
+    engine.generate(["a", "b"], greedy(1), priority=range(1, 3), use_tqdm=False)
     engine.chat(chat, greedy(1, n=2), priority=3, use_tqdm=False)
     list(engine.stream("a", greedy(1), priority=4))
     list(engine.stream(chat, greedy(1), priority=5))
@@ -106,9 +106,46 @@ def test_a_large_urgent_job_is_not_held_back_for_the_sake_of_less_urgent_ones(ma
     others = [Job(session.inputs.prompt_groups([1], greedy(3), priority=9)) for _ in range(8)]
     for job in [*others, urgent]:
         session.submit(job)
-    while not (ended := session.step_jobs(fair=True)):
-        pass
-    assert list(ended) == [urgent]
+    started = {}
+    while session.has_work():
+        session.step_jobs(fair=True)
+        started |= {request.id: request.priority for request in session.scheduler.running.values()}
+    assert list(started.values()) == [0] * 12 + [9] * 8
+
+
+def steps_until_done(session, prompts, params, priority):
+    job = Job(session.inputs.prompt_groups(prompts, params, priority=priority))
+    session.submit(job)
+    return next(count for count in range(1, 999) if job in session.step_jobs(fair=True))
+
+
+def test_a_large_urgent_job_passes_a_queue_of_less_urgent_ones(make):
+    session = make(max_num_seqs=16).session
+    for _ in range(200):
+        session.submit(Job(session.inputs.prompt_groups([1], greedy(20), priority=9)))
+    session.step_jobs(fair=True)
+    assert steps_until_done(session, [[1]] * 12, greedy(20), priority=0) < 100  # one by one: 240
+
+
+@pytest.mark.parametrize("priority", [0, -1])
+def test_a_less_urgent_request_does_not_let_a_large_job_take_every_place(make, priority):
+    session = make(max_num_seqs=16).session
+    session.submit(Job(session.inputs.prompt_groups([[1]] * 64, greedy(100))))
+    session.submit(Job(session.inputs.prompt_groups([2], greedy(5), priority=9)))
+    for _ in range(20):
+        session.step_jobs(fair=True)
+    assert steps_until_done(session, [3], greedy(1), priority) == 1
+
+
+def test_an_urgent_prompt_preempts_nobody_whose_step_is_in_flight(make):
+    engine = make(num_blocks=7, max_num_batched_tokens=17, async_scheduling=True)
+    first = engine.add_request([1] * 2, greedy(20))
+    engine.step()
+    engine.add_request([2] * 24, greedy(1), priority=-1)
+    for step in reports(engine):
+        if step.purposes.get(first) == "decode":
+            assert first in {delta.request_id for delta in step.deltas}
+    assert engine.stats.preemptions
 
 
 def test_the_server_passes_a_priority_on(tiny):

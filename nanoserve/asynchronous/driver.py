@@ -139,7 +139,7 @@ class Driver:
                 self._post(self._session.step_jobs(fair=True))
                 if not had_work:
                     self._wait_for_command()
-        except Exception:
+        except BaseException:  # even `sys.exit` in a plug-in must not leave callers waiting
             logger.exception("The engine failed. From now on, every request is refused.")
             self.failed = True
             self.stop("the engine has failed; see its log, and restart it")

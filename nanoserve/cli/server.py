@@ -18,8 +18,8 @@ from nanoserve.cli.flags import add_engine_flags, add_template_flags
 from nanoserve.config import EngineConfig
 from nanoserve.server.limits import Timeouts
 from nanoserve.support import checks
+from nanoserve.support.guard import collector_paused
 from nanoserve.support.log import logger
-from nanoserve.support.startup import collector_paused
 
 if TYPE_CHECKING:
     from nanoserve.engine import Engine

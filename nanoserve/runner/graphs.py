@@ -23,7 +23,7 @@ from nanoserve.loading.resolved import Resolved
 from nanoserve.model.decoder import Decoder
 from nanoserve.model.ops import NO_SLOT, Batch
 from nanoserve.runner.tables import zero_tables
-from nanoserve.support.startup import collector_paused
+from nanoserve.support.guard import collector_paused
 
 FEW_DECODES = 32  # so few fill a GPU only if attention divides each one's context among programs
 SHORTEST_CONTEXT = 512  # of those that have graphs of their own

@@ -325,7 +325,7 @@ class InputProcessor:
 
 
 def _one_for_each(given: Any, prompts: int, plural: str, kind: str) -> list[Any]:
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, list | tuple | range):
         return [given] * prompts
     if len(given) != prompts:
         raise ValueError(

@@ -4,7 +4,7 @@ The scheduler serves requests in order of arrival, so one job with hundreds of c
 every place in the batch. A server therefore holds choices back, and releases them as there is room.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -79,24 +79,27 @@ def failure(output: RequestOutput) -> str | None:
 
 
 def release_held(jobs: Iterable[Job], scheduler: Scheduler, *, fair: bool) -> None:
-    """If `fair`, each job gets a few places, and more only while other jobs would find room."""
+    """If `fair`, each job gets a few places, and more only while other jobs would find room.
+
+    Fairness is among equals. Less urgent requests take no room from them, and are held meanwhile.
+    """
     few = max(1, scheduler.max_running // 16)
     crowded = scheduler.max_running * 3 // 4
-    holding = [job for job in jobs if job.held]
-    for job in holding:
-        job.released = [request for request in job.released if request.finish_reason is None]
-        waiting = len(scheduler.waiting)
-        spare = min(few - waiting, crowded - len(scheduler.running) - waiting)
-        count = max(few - len(job.released), spare) if fair else len(job.held)
-        for _ in range(min(count, len(job.held))):
-            job.release_next(scheduler)
-
-    # Fairness is among equals. The scheduler must see what outranks a request that it could admit.
-    if holding and scheduler.waiting:
-        least_urgent = max(request.priority for request in scheduler.waiting.values())
-        for job in holding:
-            room = 2 * scheduler.max_running - len(job.released)
-            for _ in range(min(room, len(job.held))):
-                if job.held[0].priority >= least_urgent:
-                    break
+    by_priority = defaultdict(list)
+    for job in jobs:
+        if job.held:
+            by_priority[job.held[0].priority].append(job)
+    for priority, equals in sorted(by_priority.items()):
+        running = sum(request.priority <= priority for request in scheduler.running.values())
+        waiting = sum(request.priority <= priority for request in scheduler.waiting.values())
+        # A short queue is enough, unless less urgent requests would take the places beyond it.
+        queue_length = few if waiting == len(scheduler.waiting) else crowded
+        for job in equals:
+            job.released = [request for request in job.released if request.finish_reason is None]
+            spare = min(queue_length - waiting, crowded - running - waiting)
+            count = max(few - len(job.released), spare) if fair else len(job.held)
+            for _ in range(min(count, len(job.held))):
                 job.release_next(scheduler)
+                waiting += 1
+        if any(job.held and job.held[0].priority == priority for job in equals):
+            return

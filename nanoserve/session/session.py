@@ -20,10 +20,9 @@ from nanoserve.session.request_group import RequestGroup
 from nanoserve.session.snapshot import Snapshot
 from nanoserve.session.step_report import StepReport
 from nanoserve.step import Event, StepPlan, counted
-from nanoserve.support.guard import Guard
+from nanoserve.support.guard import Guard, collector_paused
 from nanoserve.support.host_budget import HostMemory
 from nanoserve.support.log import logger
-from nanoserve.support.startup import collector_paused
 
 if TYPE_CHECKING:  # it imports torch, which front ends may not need yet
     from nanoserve.session.training import Training

@@ -5,6 +5,7 @@ and while it holds that lock, Ctrl-C is noted and only raised later. The one exc
 model's forward pass, which takes long and is safe to interrupt.
 """
 
+import gc
 import signal
 import sys
 import threading
@@ -22,6 +23,19 @@ _SIGNALS = [
 def _in_main_thread() -> bool:
     """Python runs signal handlers only in the main thread."""
     return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and almost no cyclic garbage, like a step or an import."""
+    was_enabled = gc.isenabled()
+    if was_enabled:  # or another thread could enable it in between, and nobody would again
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Guard:

@@ -4,6 +4,7 @@ The scheduler admits from the front of one, and preempts from the back of the ot
 stable, so within one priority everything happens as it does without this feature.
 """
 
+from collections.abc import Collection
 from itertools import pairwise
 
 from nanoserve.feature import Feature, Parts
@@ -32,6 +33,11 @@ class ByPriority(SchedulerHook):
         active = [request.id for request in running.values() if request.num_unscheduled_tokens]
         self._ahead_of_others = set(active[:-1])
         self._spare = max(self._token_budget - len(active), 0)
+
+    def can_plan_ahead(self, running: Collection[Request]) -> bool:
+        """A prompt that is not last could take the blocks of a request whose step is in flight."""
+        in_order = sorted(running, key=lambda request: request.priority)
+        return all(request.num_unscheduled_tokens <= 1 for request in in_order[:-1])
 
     def shorten(self, request: Request, size: int, cause: str) -> tuple[int, str]:
         """An urgent prompt comes before other requests' decodes, and must not stall them."""

@@ -18,9 +18,9 @@ from nanoserve.step import Chunk, StepPlan
 from nanoserve.support import checks
 from nanoserve.support.log import logger
 
-_ALL_BANNED = (
+_NO_TOKEN_LEFT = (
     "its logits processors left only tokens that min_tokens, allowed_token_ids, bad_words or "
-    "structured_outputs forbid"
+    "structured_outputs forbid, or a logit so large that a penalty or bias made it infinite"
 )
 
 
@@ -67,7 +67,7 @@ class Calling(RunnerHook):
                 continue
             try:
                 logits[row] = _processed(request, logits[row])
-                request.error = _ALL_BANNED  # it is read only if no token can be sampled
+                request.error = _NO_TOKEN_LEFT  # it is read only if no token can be sampled
             except Exception as error:  # it fails this request, and not the others of its batch
                 request.error = f"a logits processor failed: {type(error).__name__}: {error}"
                 logger.error(f"A logits processor of request {request.id} failed.", exc_info=True)
@@ -76,6 +76,8 @@ class Calling(RunnerHook):
         return True
 
 
+@torch.inference_mode(False)  # or its tensors could not be changed later, or enter a gradient
+@torch.no_grad()
 def _processed(request: Request, logits: Tensor) -> Tensor:
     """Each processor gets copies, which it may change or keep."""
     shape = logits.shape
@@ -84,6 +86,9 @@ def _processed(request: Request, logits: Tensor) -> Tensor:
         if not isinstance(logits, Tensor) or logits.shape != shape:
             found = list(logits.shape) if isinstance(logits, Tensor) else checks.brief(logits)
             raise TypeError(f"it must return a tensor of shape {list(shape)}, not {found}")
+        if not logits.is_floating_point():
+            raise TypeError(f"it must return floating-point logits, not {logits.dtype}")
+        logits = logits.float()
     if not logits.max().isfinite():
         raise ValueError("it must leave a finite logit, and give no NaN and no positive infinity")
     return logits

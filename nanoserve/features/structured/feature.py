@@ -22,7 +22,7 @@ from nanoserve.features.structured.templates import traits_for
 from nanoserve.features.structured.tools import read_tools
 from nanoserve.prompts import TokenizedPrompt
 from nanoserve.sampling_params import SamplingParams
-from nanoserve.support.startup import once
+from nanoserve.support.once import once
 from nanoserve.text.replies import Conversation
 from nanoserve.text.template_probe import probe_of
 from nanoserve.text.tokenizer import Tokenizer
