@@ -50,6 +50,18 @@ def test_linear_layers_with_norm_bias_gate_and_residual(integers, rows, inputs, 
     assert error(plain.rows(ids), exact[0].weight[ids].float()) < 2e-4
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("change", [3e-6, 1e-5, 3e-5])
+def test_a_change_of_16_bit_weights_by_less_than_a_step_is_not_rounded_away(
+    integers, stored, change
+):
+    """As in a step of training. Here the weights are rounded in steps of 1.2e-4."""
+    before = (torch.randn(2048, 1024) * 0.2).to(stored).float()
+    x = torch.randn(1, 1024).sign()
+    outputs = [integers.linear(Affine(weight))(x) for weight in (before, before + change * x)]
+    assert float((outputs[1] - outputs[0]).mean()) == pytest.approx(1024 * change, rel=0.1)
+
+
 @pytest.mark.parametrize("inputs", [1, 2, 4, 1024, 30_000])
 def test_no_sum_overflows_when_the_input_points_the_same_way_as_the_weights(integers, inputs):
     """That is where a dot product reaches the product of the lengths."""

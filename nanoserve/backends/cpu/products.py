@@ -24,7 +24,7 @@ PREFETCH = 4096  # bytes ahead, in each panel
 STREAM_AHEAD = 4 * WIDTH * LANES
 # Pairs of inputs whose weights share a scale, and stay in the L2 cache while all rows pass them.
 DEPTH_BLOCK = 512
-REMAINDER_STEPS = 254  # in one step of an int16 weight
+REMAINDER_STEPS = 127  # in one step of an int16 weight
 OUTLIER_COUNT = -2  # its place in a rounded row
 SCALE = -1  # likewise
 

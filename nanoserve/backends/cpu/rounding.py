@@ -7,8 +7,13 @@ column of weights is divided by its size, and the input is multiplied by it: the
 Balances and scales are powers of two. A bfloat16 weight has only eight significant bits, so all but
 the smallest are then rounded without any error, which an outlier among the inputs would multiply.
 float32 weights have more bits, and keep what rounding left of them in one more byte.
+
+Training in float32 moves a 16-bit model's weights by far less than a step of the rounding, which
+would move every one of them back. So such weights are *dithered*: a fixed noise of under half a
+step is added before rounding, and their change survives on average.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -29,11 +34,14 @@ from nanoserve.model.config import AttentionSpec
 from nanoserve.model.ops import Norm
 from nanoserve.support.host import in_shares
 
-# Of one block of the depth. Rounding lengthens n numbers by up to sqrt(n) / 2, which is 16 here.
+# Of one block of the depth. Rounding lengthens n numbers by up to sqrt(n), which is 32 here.
 # Even so, this times `integer.LENGTH` stays under 2**31.
 WEIGHT_LENGTH = 65_000
 AT_A_TIME = 1 << 20  # quantised weights that are turned into floats
 _NO_REMAINDERS = np.empty((0, 0, 0, 4), np.int16)
+_DITHER_STARTS = 4099  # each row of weights starts at another place in the noise
+_DITHER = np.frombuffer(hashlib.shake_128().digest(2 * (_DITHER_STARTS + 2 * DEPTH_BLOCK)), "<i2")
+_DITHER = (_DITHER / 65_800).astype(np.float32)  # so a whole number of steps stays as it is
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
@@ -54,10 +62,10 @@ def _add_squares(weights: Array, columns: Array) -> None:
 
 
 @helper
-def _round_block(weights: Array, factors: Array, pairs: Array, left: Array) -> float:
+def _round_block(weights: Array, factors: Array, dither: Array, pairs: Array, left: Array) -> float:
     """Round one output's weights in a block of the depth, and return their scale.
 
-    `left` gets what the rounding left of each weight, unless it is empty.
+    Unless `left` is empty, `dither` is added, and `left` gets what the rounding left of each.
     """
     squares = simd.splat(0)
     peak = simd.splat(0)
@@ -73,10 +81,13 @@ def _round_block(weights: Array, factors: Array, pairs: Array, left: Array) -> f
     inverse = np.float32(1 / scale)
     for i in range(0, len(factors), LANES):
         w = simd.load(weights, i) * simd.load(factors, i)
-        integer.store_rounded(w, inverse, pairs, i)
         if len(left):
-            rest = w * simd.splat(inverse) - integer.load_shorts(pairs, i, False)
+            steps = w * simd.splat(inverse)
+            integer.store_rounded(steps + simd.load(dither, i), np.float32(1), pairs, i)
+            rest = steps - integer.load_shorts(pairs, i, False)
             integer.store_rounded(rest, np.float32(REMAINDER_STEPS), left, i)
+        else:
+            integer.store_rounded(w, inverse, pairs, i)
     return float(scale)
 
 
@@ -91,7 +102,14 @@ class Rounded(NamedTuple):
 
 @kernel
 def _round_panels(
-    weights: Array, factors: Array, out: Rounded, turn: int, turns: int, first: int, end: int
+    weights: Array,
+    factors: Array,
+    noise: Array,
+    out: Rounded,
+    turn: int,
+    turns: int,
+    first: int,
+    end: int,
 ) -> None:
     """Fill a matrix's panels from `first` to `end`. It takes this turn among the matrices."""
     # Rows that lay a power of two apart would compete for the same few lines of the L1 cache.
@@ -109,7 +127,10 @@ def _round_panels(
                 row = panel * LANES + lane
                 if row < len(weights):
                     its_weights = weights[row, start:]
-                    scales[lane] = _round_block(its_weights, its_factors, pairs[lane], left[lane])
+                    dither = noise[(1021 * row + start) % _DITHER_STARTS :]
+                    scales[lane] = _round_block(
+                        its_weights, its_factors, dither, pairs[lane], left[lane]
+                    )
                 else:
                     scales[lane] = 0
                     pairs[lane].fill(0)
@@ -130,6 +151,16 @@ def _padded_rows(weights: Tensor) -> Array:
     return raw((F.pad(weights, (0, extra)) if extra else weights).contiguous())
 
 
+def _is_near_16_bits(matrix: Array) -> bool:
+    """Whether float32 weights cluster beside bfloat16 or float16 numbers."""
+    if matrix.dtype != np.float32:
+        return False
+    sample = matrix[:: max(len(matrix) // 64, 1)].view(np.int32).ravel()
+    # In other weights, the first four bits that those types lack take all 16 values equally often.
+    counts = [np.bincount(sample >> (lacking - 4) & 15).max() for lacking in (16, 13)]
+    return bool(max(counts) > 1.2 * len(sample) / 16)
+
+
 def round_weights(weights: Sequence[Tensor], allocate: Allocate, threads: int) -> Rounded:
     """Matrices that read the same input. Their panels take turns."""
     outputs, inputs = weights[0].shape
@@ -143,6 +174,7 @@ def round_weights(weights: Sequence[Tensor], allocate: Allocate, threads: int) -
 
     units = math.ceil(outputs * len(weights) / (MAX_PANELS * LANES))
     has_remainders = any(matrix.dtype == torch.float32 for matrix in weights)
+    noise = _DITHER if any(map(_is_near_16_bits, matrices)) else np.zeros_like(_DITHER)
 
     def strips(depth: int, dtype: torch.dtype) -> Array:
         return allocate((units, MAX_PANELS // WIDTH, depth, WIDTH * LANES), dtype).numpy()
@@ -158,7 +190,7 @@ def round_weights(weights: Sequence[Tensor], allocate: Allocate, threads: int) -
         first = share.start * MAX_PANELS // len(weights)
         end = share.stop * MAX_PANELS // len(weights)
         for turn, matrix in enumerate(matrices):
-            _round_panels(matrix, 1 / balance, out, turn, len(weights), first, end)
+            _round_panels(matrix, 1 / balance, noise, out, turn, len(weights), first, end)
 
     in_shares(round_units, units, threads if outputs * inputs > AT_A_TIME else 1)
     return out
