@@ -25,7 +25,6 @@ from nanoserve.text.control_tokens import ControlTokens
 _ENCODER_BUDGET = 1024  # half the default. No decode waits for an encoder's step, so it can be long
 # Options that an encoder has no use for, with their defaults.
 _FOR_DECODERS = {
-    "kv_policy": (None,),
     "kv_offloading_size": (None, 0),
     "kv_cache_dir": (None,),
     "enable_lora": (False,),
