@@ -8,12 +8,13 @@ import os
 import shutil
 import signal
 import sys
+from fnmatch import fnmatchcase
 
 import pytest
 from huggingface_hub import constants as hub_settings
 
 # pyproject.toml describes these marks. Each of them implies the mark `slow`.
-SLOW_TIERS = {"kernels", "gpu_sim", "hub", "browser", "processes", "combinations"}
+SLOW_TIERS = {"kernels", "gpu_sim", "hub", "browser", "processes", "combinations", "exhaustive"}
 GPU_BACKENDS = {"triton", "flash2", "flash3"}  # as tests name them in their parameters
 FIRST_FILES = [
     # Each of these keeps one process busy for minutes, so none may come last.
@@ -92,6 +93,11 @@ def uses_gpu_path(item):
     return item.path.parent.name == "gpu" or not names.isdisjoint(GPU_BACKENDS)
 
 
+def is_outside_its_sample(item):
+    sample = item.get_closest_marker("sampled")
+    return sample and not any(fnmatchcase(item.callspec.id, pattern) for pattern in sample.args)
+
+
 def place_in_queue(item):
     name = f"{item.path.parent.name}/{item.path.name}"
     return FIRST_FILES.index(name) if name in FIRST_FILES else len(FIRST_FILES)
@@ -104,6 +110,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if uses_gpu_path(item):
             item.add_marker("gpu_sim")
+        if is_outside_its_sample(item):
+            item.add_marker("exhaustive")
         if "tab" in item.fixturenames:
             item.add_marker("browser")
         if any(mark.name in SLOW_TIERS for mark in item.iter_markers()):

@@ -119,6 +119,7 @@ def test_a_copy_of_the_file_alone_prints_a_race_without_the_limit(run_alone, mod
 
 
 @pytest.mark.processes
+@pytest.mark.exhaustive
 def test_a_copy_of_the_file_alone_runs_a_chat_workload(run_alone, model):
     done = run_alone("natural", "--json", f"--model={model}", *QUICK)
     assert done.returncode == 0, done.stderr
@@ -203,6 +204,7 @@ def test_a_printed_cost_has_only_its_name_and_figure(capsys):
 
 
 @pytest.mark.processes
+@pytest.mark.exhaustive
 def test_the_baseline_runs_the_package_of_the_other_checkout(tmp_path, model):
     # This stand-in package uses the real one's modules, and prints a line when it is imported.
     package = tmp_path / "nanoserve"

@@ -106,6 +106,7 @@ def test_an_engine_with_graphs_overlap_and_preemption_gives_the_references_answe
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+@pytest.mark.sampled("llama", "gpt2", "bloom", "gemma4_text", "gpt_oss", "qwen3_5_text")
 def test_every_family(graphed_engine, make_engine, tmp_path, family):
     model = checkpoints.save_family(tmp_path, family, layers=2)
     params, prompt = greedy(3, logprobs=0), random_ids(13)

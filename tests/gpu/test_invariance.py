@@ -66,6 +66,7 @@ def test_it_follows_the_reference(make, make_engine):
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.sampled("qwen3_5_moe_text")
 def test_experts_sinks_and_recurrence(make, tmp_path, model_type):
     (family,) = (family for family in FAMILIES if family.model_type == model_type)
     model = checkpoints.save_family(tmp_path, family, layers=2)

@@ -22,6 +22,7 @@ each_family = pytest.mark.parametrize("family", registry.FAMILIES, ids=lambda f:
 @pytest.mark.kernels
 @each_family
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+@pytest.mark.sampled("auto-*", "fp8-llama", "fp8-gemma4_text")
 def test_the_same_bits_however_they_are_computed(make_engine, tmp_path, family, kv_cache_dtype):
     model = checkpoints.save_family(tmp_path, family)
 

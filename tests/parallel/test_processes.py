@@ -67,6 +67,7 @@ def test_a_script_needs_no_main_guard_and_its_worker_ends_even_after_sigkill(
         assert has_ended(worker)
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_under_torchrun(tiny, tmp_path, expected):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as probe:

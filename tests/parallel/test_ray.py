@@ -151,6 +151,7 @@ def test_bad_rows_get_errors_and_the_others_answers(generate, make_engine, tiny)
         assert cause in row["error"] and row["generated_text"] is None
 
 
+@pytest.mark.exhaustive
 def test_a_row_whose_logits_are_not_finite_gets_an_error(generate, tiny_copy):
     spoil(tiny_copy, "model.embed_tokens.weight", (CURSED, 0))
     rows = ray.data.from_items(
@@ -179,6 +180,7 @@ def test_rows_get_the_engines_vectors_or_their_own_errors(cluster, tmp_path):
         assert cause in row["error"] and row["embedding"] is None
 
 
+@pytest.mark.exhaustive
 def test_a_conversation_is_truncated_if_the_params_ask(generate, make_engine, tiny):
     chat = [{"role": "user", "content": "x" * 2000}]  # too long for the model
     params = SamplingParams(seed=5, max_tokens=8, truncate_prompt_tokens=20)
@@ -188,6 +190,7 @@ def test_a_conversation_is_truncated_if_the_params_ask(generate, make_engine, ti
     assert row["generated_token_ids"] == expected.token_ids
 
 
+@pytest.mark.exhaustive
 def test_actors_do_not_repeat_each_others_unseeded_samples(generate, tiny):
     rows = ray.data.from_items([{"prompt": "a"}] * 200, override_num_blocks=50)
     job = generate(
@@ -204,6 +207,7 @@ def test_bad_options_are_refused_before_any_actor_starts(generate, tiny):
         generate(rows, tiny, SamplingParams(n=2))
 
 
+@pytest.mark.exhaustive
 def test_the_example_runs(generate, tiny, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["ray_batch.py", str(tiny)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_batch.py"))

@@ -75,6 +75,7 @@ def assert_close(sharded, single, prompts=PROMPTS, params=PARAMS):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+@pytest.mark.sampled("llama", "gpt2", "bloom", "gemma4_text", "gpt_oss", "qwen3_5_moe_text")
 def test_every_family_with_chunks_hits_overlap_and_preemption(
     make_engine, in_threads, tmp_path, family
 ):

@@ -61,6 +61,7 @@ def check(make_engine, model, policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=short)
+@pytest.mark.sampled("*+*", "fading")
 def test_batch_cache_budget_overlap_drafts_and_preemption_change_nothing(make_engine, deep, policy):
     check(make_engine, deep, policy)
 
