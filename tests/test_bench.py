@@ -75,6 +75,7 @@ def test_the_gpus_ceilings_can_be_measured_on_any_device():
 
 
 @pytest.mark.processes
+@pytest.mark.exhaustive
 def test_a_race_reports_json(model):
     args = [
         "prefix",

@@ -97,6 +97,7 @@ def test_a_block_beyond_element_two_to_the_31(name):
     assert results[0].equal(results[1]) and cache[0].isnan().all()
 
 
+@pytest.mark.sampled("cpu", "reference", "triton", "flash3")
 def test_a_draft_models_logits_equal_a_fresh_runs(make_engine, tiny, monkeypatch, on, fresh):
     """Across block edges, after rejections and after a cache hit."""
     engine = make_engine(speculative_model=tiny, num_speculative_tokens=2, num_blocks=16, **on)

@@ -55,7 +55,13 @@ def test_a_policy_changes_the_answer_even_to_the_shortest_prompts(models, policy
     assert check.distance(lossy, dense) > 0.02
 
 
-@pytest.mark.parametrize("case", RUNNING, ids=name_of)
+def marked(case):
+    """CI has no time for the back end that is only a stand-in here."""
+    is_flash = case["backend"].startswith("flash")
+    return pytest.param(case, marks=[pytest.mark.exhaustive] if is_flash else [])
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in RUNNING], ids=name_of)
 def test_a_case_gives_the_plain_runs_answer(models, case):
     happened = check.check_same_answer(models, case)
     assert "overlapped" in happened or not case["overlap"] or "overlap" in masks(case)

@@ -106,6 +106,7 @@ def actors():
     ]
 
 
+@pytest.mark.exhaustive
 def test_two_actors_answer_each_row_once_though_one_is_killed(generate, make_engine, tiny):
     prompts = [f"prompt {i}" for i in range(400)]
     rows = ray.data.from_items(
