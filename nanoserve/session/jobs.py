@@ -40,10 +40,6 @@ class Job:
     def size(self) -> int:
         return sum(len(group.completions) for group in self.groups)
 
-    def release_next(self, scheduler: Scheduler) -> None:
-        self.released.append(self.held.popleft())
-        scheduler.add(self.released[-1])
-
     def take_changes(self) -> tuple[list[Delta], list[RequestOutput]]:
         """What its prompts have gained since the last call, and the outputs of those that ended."""
         groups = list(self.changed.values())
@@ -99,7 +95,9 @@ def release_held(jobs: Iterable[Job], scheduler: Scheduler, *, fair: bool) -> No
             spare = min(queue_length - waiting, crowded - running - waiting)
             count = max(few - len(job.released), spare) if fair else len(job.held)
             for _ in range(min(count, len(job.held))):
-                job.release_next(scheduler)
+                request = job.held.popleft()
+                job.released.append(request)
+                scheduler.add(request)
                 waiting += 1
         if any(job.held and job.held[0].priority == priority for job in equals):
             return
